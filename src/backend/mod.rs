@@ -1,0 +1,106 @@
+//! A small set of fused operations, and the devices that run them.
+//!
+//! The model records a [`Pass`], a list of [`Op`]s over handles, and a [`Backend`] executes it. The bits of a row's
+//! results never depend on the other rows, on their number, or on the thread count.
+
+pub(crate) mod cpu;
+mod op;
+mod pass;
+pub(crate) mod vulkan;
+
+use std::time::Duration;
+
+pub(crate) use op::*;
+pub(crate) use pass::*;
+
+use crate::Result;
+use crate::weights::{DType, Matrix};
+
+/// Memory on a backend. It lives as long as the backend, and its first contents are unspecified.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Buffer(pub u32);
+
+/// A matrix, or a stack of experts, in a backend's own layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Weights {
+    pub id: u32,
+    pub shape: WeightShape,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct WeightShape {
+    pub dtype: DType,
+    pub rows: usize,
+    pub cols: usize,
+    /// 1 for a plain matrix.
+    pub experts: usize,
+}
+
+impl WeightShape {
+    pub fn of(stack: &[Matrix]) -> Self {
+        Self { dtype: stack[0].dtype, rows: stack[0].rows, cols: stack[0].cols, experts: stack.len() }
+    }
+}
+
+/// What a backend runs on.
+#[derive(Clone, Debug)]
+pub(crate) struct Capabilities {
+    pub name: String,
+    /// The total size of the memory that the backend can use; never what is free just now.
+    pub memory_bytes: u64,
+    /// The largest part of a buffer.
+    pub max_part_bytes: usize,
+}
+
+/// Running totals of the costs that carry over to any GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counters {
+    pub dispatches: u64,
+    pub barriers: u64,
+    pub submissions: u64,
+    pub host_waits: u64,
+    pub bytes_read_back: u64,
+    pub allocations: u64,
+    pub allocated_bytes: u64,
+    pub pipelines_created: u64,
+}
+
+/// The time spent in one kernel since profiling began.
+#[derive(Clone, Debug)]
+pub(crate) struct KernelTime {
+    pub kernel: String,
+    pub calls: u64,
+    pub time: Duration,
+}
+
+pub(crate) trait Backend: Send {
+    fn capabilities(&self) -> &Capabilities;
+
+    /// What [`Backend::load`] would allocate.
+    fn weight_bytes(&self, shape: WeightShape) -> u64;
+
+    /// The private memory (staging, partial results) that the backend holds once it has prepared `pass`.
+    /// Only the shapes in `pass` are looked at: its handles need not exist.
+    fn workspace_bytes(&self, pass: &Pass) -> u64;
+
+    /// Repacks one matrix, or one per expert, and releases its mapped pages on the way.
+    fn load(&mut self, stack: &[Matrix]) -> Result<Weights>;
+
+    /// A buffer of equal parts. Caches have one part per head, so that a device can split them; all else has one.
+    fn alloc(&mut self, label: &str, parts: usize, part_bytes: usize) -> Result<Buffer>;
+
+    /// Creates whatever is needed to run these operations at their row counts and any lower ones, at any position that
+    /// the caches allow. An operation that was not prepared still runs, but may allocate or compile.
+    fn prepare(&mut self, pass: &Pass) -> Result<()>;
+
+    /// Runs the operations as if one after another, waits once, and replaces the contents of `results`.
+    fn execute(&mut self, pass: &Pass, results: &mut Results) -> Result<()>;
+
+    fn counters(&self) -> Counters;
+
+    /// Turns per-kernel timing on or off, and returns what was gathered since the last call.
+    fn profile(&mut self, on: bool) -> Vec<KernelTime>;
+
+    /// Measures how fast this device streams memory that does not fit its caches, in bytes per second.
+    fn measure_bandwidth(&mut self) -> Result<f64>;
+}

@@ -1,0 +1,100 @@
+//! The crate's one error type.
+
+/// The result of a fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for a program to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A model or drafter is missing, damaged, unsupported, or does not match its partner.
+    Load,
+    /// An option or a request is not valid.
+    InvalidInput,
+    /// The prompt does not fit the context.
+    TooLong,
+    /// The queue is full; the request may be tried again.
+    Busy,
+    /// There is no usable device of the kind asked for.
+    NoDevice,
+    /// The plan or an allocation does not fit the device.
+    OutOfMemory,
+    /// The device was lost or did not answer in time. The engine serves no further requests.
+    DeviceLost,
+    /// The model gave a logit that is NaN or infinite.
+    NonFinite,
+    /// The engine has shut down.
+    ShutDown,
+    /// Drafted and plain decoding differed, or the comparison proved nothing.
+    Mismatch,
+    /// A fault in this crate or in the driver.
+    Internal,
+}
+
+/// A failure, with whatever had been generated before it.
+///
+/// ```
+/// use redraft::{Engine, ErrorKind};
+///
+/// let error = Engine::builder("no-such-model.gguf").build().unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Load);
+/// assert!(error.tokens().is_empty());
+/// ```
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    tokens: Vec<u32>,
+    text: String,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), tokens: Vec::new(), text: String::new() }
+    }
+
+    /// Puts `what` (a file, a tensor) in front of the message.
+    pub(crate) fn context(mut self, what: impl std::fmt::Display) -> Self {
+        self.message = format!("{what}: {}", self.message);
+        self
+    }
+
+    pub(crate) fn with_output(self, tokens: Vec<u32>, text: String) -> Self {
+        Self { tokens, text, ..self }
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The tokens generated before the failure. They are the ones a healthy run gives.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// The text generated before the failure.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+}
+
+/// `error!(Kind, "format", ...)` makes an [`Error`].
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// `ensure!(condition, Kind, "format", ...)` returns an [`Error`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!($kind, $($message)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};

@@ -1,0 +1,34 @@
+//! What a model's files say about text, before anything is built from it.
+
+/// Everything needed to build a model's tokenizer and chat template.
+#[derive(Clone, Debug)]
+pub(crate) struct TextSpec {
+    pub vocabulary: VocabularySpec,
+    pub chat_template: Option<String>,
+    /// The template variables of the same names.
+    pub bos_token: Option<String>,
+    pub eos_token: Option<String>,
+    /// End tokens that the files give by id. `eos_token` and the well-known names are added to these.
+    pub end_ids: Vec<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum VocabularySpec {
+    /// A `tokenizer.json`.
+    Json {
+        json: String,
+        /// `added_tokens_decoder` of `tokenizer_config.json`, as (id, text, special). Some exports list tokens only there.
+        added: Vec<(u32, String, bool)>,
+    },
+    /// GGUF's `tokenizer.ggml.*` keys for byte-level BPE.
+    Bpe {
+        /// The name of the pre-tokenizer.
+        pre: String,
+        tokens: Vec<String>,
+        token_types: Vec<i32>,
+        merges: Vec<String>,
+        bos_id: Option<u32>,
+        /// `add_bos_token`; the pre-tokenizer decides when it is absent.
+        add_bos: Option<bool>,
+    },
+}

@@ -1,0 +1,61 @@
+//! The tensor types, and the size of their blocks.
+
+/// How a matrix's elements are stored. The block layouts are ggml's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[allow(non_camel_case_types, clippy::upper_case_acronyms)]
+pub(crate) enum DType {
+    F32,
+    F16,
+    BF16,
+    /// E4M3, with one scale per 128 x 128 block kept beside the matrix.
+    FP8,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Q2_K,
+    Q3_K,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    IQ4_NL,
+    IQ4_XS,
+}
+
+impl DType {
+    pub const ALL: [DType; 16] = {
+        use DType::*;
+        [F32, F16, BF16, FP8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
+    };
+
+    /// The elements and the bytes of one block.
+    pub const fn block(self) -> (usize, usize) {
+        match self {
+            Self::F32 => (1, 4),
+            Self::F16 | Self::BF16 => (1, 2),
+            Self::FP8 => (1, 1),
+            Self::Q4_0 | Self::IQ4_NL => (32, 18),
+            Self::Q4_1 => (32, 20),
+            Self::Q5_0 => (32, 22),
+            Self::Q5_1 => (32, 24),
+            Self::Q8_0 => (32, 34),
+            Self::Q2_K => (256, 84),
+            Self::Q3_K => (256, 110),
+            Self::Q4_K => (256, 144),
+            Self::Q5_K => (256, 176),
+            Self::Q6_K => (256, 210),
+            Self::IQ4_XS => (256, 136),
+        }
+    }
+
+    /// Whether a product with this type takes 8-bit activations.
+    pub const fn is_integer(self) -> bool {
+        self.block().0 > 1
+    }
+
+    pub const fn row_bytes(self, cols: usize) -> usize {
+        let (elements, bytes) = self.block();
+        cols / elements * bytes
+    }
+}

@@ -1,0 +1,190 @@
+//! The canonical layout: what every file format is turned into, with all shapes checked.
+//!
+//! Norm weights multiply directly (any "+1" is already added). Matrices stay as the file has them.
+
+use super::Matrix;
+use crate::text::TextSpec;
+
+/// A target model.
+pub(crate) struct TargetWeights {
+    /// For people: the file's or folder's name.
+    pub name: String,
+    /// `qwen35`, `qwen35moe`, `qwen3` or `llama`.
+    pub architecture: &'static str,
+    pub hidden: usize,
+    pub max_context: usize,
+    pub norm_eps: f32,
+    pub attention: AttentionShape,
+    pub delta: Option<DeltaShape>,
+    pub embedding: Matrix,
+    /// `None` when the head is the embedding.
+    pub head: Option<Matrix>,
+    pub final_norm: Vec<f32>,
+    pub layers: Vec<LayerWeights>,
+    pub text: TextSpec,
+    pub sampling: SamplingDefaults,
+}
+
+/// What `generation_config.json` or `general.sampling.*` recommends.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct AttentionShape {
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// A multiple of 32, at most 256.
+    pub head_dim: usize,
+    /// Each head of the query matrix is `[query | gate]`.
+    pub gated: bool,
+    /// Radians per position of each rotated pair, with any scaling applied.
+    pub rope_frequencies: Vec<f32>,
+    /// Pair i is (2i, 2i + 1), as in a Llama GGUF, and not (i, i + pairs).
+    pub adjacent_pairs: bool,
+}
+
+/// The taps of the delta net's convolution. Files with another count are refused.
+pub(crate) const CONV_TAPS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct DeltaShape {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    /// The size of key and value heads alike: 32, 64 or 128.
+    pub head_dim: usize,
+    /// Value head h pairs with key head `h % key_heads` (GGUF), and not `h / ratio` (safetensors).
+    pub tiled_heads: bool,
+}
+
+impl DeltaShape {
+    /// The width of all queries, keys and values together.
+    pub fn channels(&self) -> usize {
+        (2 * self.key_heads + self.value_heads) * self.head_dim
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.head_dim
+    }
+}
+
+pub(crate) struct LayerWeights {
+    pub mixer_norm: Vec<f32>,
+    pub mixer: MixerWeights,
+    pub ffn_norm: Vec<f32>,
+    pub ffn: FfnWeights,
+}
+
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum MixerWeights {
+    Attention(AttentionWeights),
+    Delta(DeltaWeights),
+}
+
+pub(crate) struct AttentionWeights {
+    pub query: Matrix,
+    pub key: Matrix,
+    pub value: Matrix,
+    pub output: Matrix,
+    /// The per-head norms of queries and keys. Llama has none.
+    pub head_norms: Option<[Vec<f32>; 2]>,
+}
+
+pub(crate) struct DeltaWeights {
+    pub qkv: Matrix,
+    pub gate: Matrix,
+    pub alpha: Matrix,
+    pub beta: Matrix,
+    pub output: Matrix,
+    /// `[channels, CONV_TAPS]`; the last tap is the current token's.
+    pub conv: Vec<f32>,
+    /// `-exp(A_log)` per value head.
+    pub decay: Vec<f32>,
+    pub dt_bias: Vec<f32>,
+    pub norm: Vec<f32>,
+}
+
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum FfnWeights {
+    Dense(DenseWeights),
+    Experts(ExpertWeights),
+}
+
+pub(crate) struct DenseWeights {
+    pub gate: Matrix,
+    pub up: Matrix,
+    pub down: Matrix,
+}
+
+/// Each list holds one matrix per expert, all of one type and shape. At most 512 experts, 16 chosen.
+pub(crate) struct ExpertWeights {
+    pub router: Matrix,
+    pub chosen: usize,
+    pub gate: Vec<Matrix>,
+    pub up: Vec<Matrix>,
+    pub down: Vec<Matrix>,
+    pub shared: DenseWeights,
+    /// `[1, hidden]`.
+    pub shared_gate: Matrix,
+}
+
+/// A DFlash or DFlash2 drafter.
+pub(crate) struct DrafterWeights {
+    pub name: String,
+    /// `z-lab`, `llama.cpp` or `beellama`.
+    pub dialect: &'static str,
+    pub hidden: usize,
+    pub norm_eps: f32,
+    pub attention: AttentionShape,
+    /// The anchor and the drafts.
+    pub block_size: usize,
+    pub mask_token: u32,
+    /// The target layers whose outputs are read, in the order that `fusion` takes them.
+    pub taps: Vec<usize>,
+    /// `[hidden, taps * hidden]`.
+    pub fusion: Matrix,
+    pub fusion_norm: Vec<f32>,
+    pub layers: Vec<DrafterLayerWeights>,
+    pub final_norm: Vec<f32>,
+    /// These replace the target's when present.
+    pub embedding: Option<Matrix>,
+    pub head: Option<Matrix>,
+    pub selector: Option<SelectorWeights>,
+}
+
+pub(crate) struct DrafterLayerWeights {
+    pub attention_norm: Vec<f32>,
+    pub attention: AttentionWeights,
+    pub ffn_norm: Vec<f32>,
+    pub ffn: DenseWeights,
+    /// All sliding layers of one drafter have the same window.
+    pub window: Option<usize>,
+    pub causal: bool,
+    /// DFlash2: around the attention, and around the FFN.
+    pub convs: Option<[BlockConvWeights; 2]>,
+}
+
+pub(crate) struct BlockConvWeights {
+    pub taps: usize,
+    pub group_size: usize,
+    /// `[2, taps, hidden]`.
+    pub base: Vec<f32>,
+    /// `[2 * taps * hidden / group_size, hidden]`.
+    pub projection: Matrix,
+}
+
+/// DFlash2's candidate selector.
+pub(crate) struct SelectorWeights {
+    /// At most 64.
+    pub candidates: usize,
+    /// Both `[vocabulary, rank]`.
+    pub predecessor: Matrix,
+    pub successor: Matrix,
+    /// `[rank, hidden]`.
+    pub gate: Matrix,
+}
