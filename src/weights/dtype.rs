@@ -59,3 +59,9 @@ impl DType {
         cols / elements * bytes
     }
 }
+
+impl std::fmt::Display for DType {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}"))
+    }
+}

@@ -188,3 +188,53 @@ pub(crate) struct SelectorWeights {
     /// `[rank, hidden]`.
     pub gate: Matrix,
 }
+
+impl TargetWeights {
+    /// Every matrix, each once.
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        let mut all = vec![&self.embedding];
+        all.extend(&self.head);
+        for layer in &self.layers {
+            match &layer.mixer {
+                MixerWeights::Attention(attention) => all.extend(attention.matrices()),
+                MixerWeights::Delta(net) => all.extend([&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output]),
+            }
+            match &layer.ffn {
+                FfnWeights::Dense(dense) => all.extend(dense.matrices()),
+                FfnWeights::Experts(experts) => {
+                    all.extend([&experts.router, &experts.shared_gate]);
+                    all.extend(experts.gate.iter().chain(&experts.up).chain(&experts.down));
+                    all.extend(experts.shared.matrices());
+                }
+            }
+        }
+        all
+    }
+}
+
+impl DrafterWeights {
+    /// Every matrix, each once.
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        let mut all = vec![&self.fusion];
+        all.extend(self.embedding.iter().chain(&self.head));
+        for layer in &self.layers {
+            all.extend(layer.attention.matrices());
+            all.extend(layer.ffn.matrices());
+            all.extend(layer.convs.iter().flatten().map(|conv| &conv.projection));
+        }
+        all.extend(self.selector.iter().flat_map(|it| [&it.predecessor, &it.successor, &it.gate]));
+        all
+    }
+}
+
+impl AttentionWeights {
+    fn matrices(&self) -> [&Matrix; 4] {
+        [&self.query, &self.key, &self.value, &self.output]
+    }
+}
+
+impl DenseWeights {
+    fn matrices(&self) -> [&Matrix; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+}

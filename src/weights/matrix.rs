@@ -1,55 +1,9 @@
 //! A matrix as it lies in a file.
 
-use std::ops::{Deref, Range};
-use std::sync::Arc;
-
-use super::DType;
+use super::{Bytes, DType, dequantize, quantize};
 
 /// The edge of the square that shares one FP8 scale.
 pub(crate) const FP8_BLOCK: usize = 128;
-
-/// A shared view of mapped, embedded or owned bytes. It has no particular alignment.
-#[derive(Clone)]
-pub(crate) struct Bytes {
-    store: Arc<Store>,
-    range: Range<usize>,
-}
-
-enum Store {
-    Mapped(memmap2::Mmap),
-    Static(&'static [u8]),
-    Owned(Vec<u8>),
-}
-
-impl Bytes {
-    /// A part of this view. The range must lie within it.
-    pub fn slice(&self, range: Range<usize>) -> Self {
-        assert!(range.start <= range.end && range.end <= self.len());
-        Self { store: self.store.clone(), range: self.range.start + range.start..self.range.start + range.end }
-    }
-
-    /// Takes mapped pages out of this process's resident set. The bytes stay readable.
-    pub fn release(&self) {}
-}
-
-impl From<Vec<u8>> for Bytes {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self { range: 0..bytes.len(), store: Arc::new(Store::Owned(bytes)) }
-    }
-}
-
-impl Deref for Bytes {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        let all = match &*self.store {
-            Store::Mapped(map) => &map[..],
-            Store::Static(bytes) => bytes,
-            Store::Owned(bytes) => bytes,
-        };
-        &all[self.range.clone()]
-    }
-}
 
 /// `rows` outputs by `cols` inputs, row after row. `cols` is a multiple of 32 and of the type's block.
 #[derive(Clone)]
@@ -71,5 +25,32 @@ impl Matrix {
 
     pub fn fp8_scale(&self, row: usize, col: usize) -> f32 {
         self.scales[row / FP8_BLOCK * self.cols.div_ceil(FP8_BLOCK) + col / FP8_BLOCK]
+    }
+
+    /// Writes one row's values to `out`, which is `cols` long.
+    pub fn dequantize_row(&self, row: usize, out: &mut [f32]) {
+        assert_eq!(out.len(), self.cols);
+        dequantize::values(self.dtype, self.row(row), out);
+        if self.dtype == DType::FP8 {
+            for (index, block) in out.chunks_mut(FP8_BLOCK).enumerate() {
+                let scale = self.fp8_scale(row, index * FP8_BLOCK);
+                block.iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+    }
+
+    /// This matrix in Q8_0. The work is done when the data is first read, so the shape and type cost nothing.
+    pub fn quantize_q8_0(&self) -> Matrix {
+        let (source, len) = (self.clone(), self.rows * DType::Q8_0.row_bytes(self.cols));
+        let data = Bytes::lazy(len, move || {
+            let (mut bytes, mut values) = (Vec::with_capacity(len), vec![0.0; source.cols]);
+            for row in 0..source.rows {
+                source.dequantize_row(row, &mut values);
+                quantize::q8_0(&values, &mut bytes);
+            }
+            source.data.release();
+            bytes
+        });
+        Matrix { name: self.name.clone(), dtype: DType::Q8_0, rows: self.rows, cols: self.cols, data, scales: vec![] }
     }
 }

@@ -1,0 +1,87 @@
+//! Shared bytes: a mapped file, an embedded one, or a tensor made in memory.
+
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, LazyLock};
+
+/// A shared view of mapped, embedded or owned bytes. It has no particular alignment.
+#[derive(Clone)]
+pub(crate) struct Bytes {
+    store: Arc<Store>,
+    range: Range<usize>,
+}
+
+type Fill = Box<dyn FnOnce() -> Vec<u8> + Send>;
+
+enum Store {
+    Mapped(memmap2::Mmap),
+    Static(&'static [u8]),
+    Owned(Vec<u8>),
+    Lazy(LazyLock<Vec<u8>, Fill>),
+}
+
+impl Bytes {
+    fn whole(store: Store, len: usize) -> Self {
+        Self { store: Arc::new(store), range: 0..len }
+    }
+
+    pub(super) fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: the mapping is read-only. That nobody rewrites a model while it is in use is a documented condition.
+        let map = unsafe { memmap2::Mmap::map(file) }?;
+        let len = map.len();
+        Ok(Self::whole(Store::Mapped(map), len))
+    }
+
+    pub(super) fn embedded(bytes: &'static [u8]) -> Self {
+        Self::whole(Store::Static(bytes), bytes.len())
+    }
+
+    /// `len` bytes that are made when they are first read, and freed with their last view.
+    pub(super) fn lazy(len: usize, fill: impl FnOnce() -> Vec<u8> + Send + 'static) -> Self {
+        Self::whole(Store::Lazy(LazyLock::new(Box::new(fill))), len)
+    }
+
+    /// The length, without reading or making the bytes.
+    pub fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// A part of this view. The range must lie within it.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len());
+        Self { store: self.store.clone(), range: self.range.start + range.start..self.range.start + range.end }
+    }
+
+    /// Takes mapped pages out of this process's resident set. The bytes stay readable.
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Store::Mapped(map) = &*self.store {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the range lies in a read-only mapping of a file, so dropped pages come back with the same bytes.
+            // The call is only advice: when it fails, the pages stay.
+            let _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.len()) };
+        }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        let len = bytes.len();
+        Self::whole(Store::Owned(bytes), len)
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        let all = match &*self.store {
+            Store::Mapped(map) => &map[..],
+            Store::Static(bytes) => bytes,
+            Store::Owned(bytes) => bytes,
+            Store::Lazy(bytes) => &bytes[..],
+        };
+        &all[self.range.clone()]
+    }
+}

@@ -1,0 +1,119 @@
+//! Blocks into values: the plain reading of every tensor type.
+
+use half::f16;
+
+use super::DType;
+
+/// What the 4-bit codes of IQ4_NL and IQ4_XS stand for.
+pub(crate) const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+/// Decodes whole blocks. FP8 values come out unscaled.
+pub(super) fn values(dtype: DType, bytes: &[u8], out: &mut [f32]) {
+    match dtype {
+        DType::F32 => blocks::<4, 1>(bytes, out, |b, _| f32::from_le_bytes(*b)),
+        DType::F16 => blocks::<2, 1>(bytes, out, |b, _| half(b)),
+        DType::BF16 => blocks::<2, 1>(bytes, out, |b, _| f32::from_bits(u32::from(u16::from_le_bytes(*b)) << 16)),
+        DType::FP8 => blocks::<1, 1>(bytes, out, |b, _| fp8(b[0])),
+        DType::Q4_0 => blocks::<18, 32>(bytes, out, |b, i| half(b) * (code4(&b[2..], i) - 8) as f32),
+        DType::Q4_1 => blocks::<20, 32>(bytes, out, |b, i| half(b) * code4(&b[4..], i) as f32 + half(&b[2..])),
+        DType::Q5_0 => blocks::<22, 32>(bytes, out, |b, i| half(b) * (code5(&b[2..], i) - 16) as f32),
+        DType::Q5_1 => blocks::<24, 32>(bytes, out, |b, i| half(b) * code5(&b[4..], i) as f32 + half(&b[2..])),
+        DType::Q8_0 => blocks::<34, 32>(bytes, out, |b, i| half(b) * f32::from(b[2 + i] as i8)),
+        DType::IQ4_NL => blocks::<18, 32>(bytes, out, |b, i| half(b) * iq4(&b[2..], i)),
+        DType::Q2_K => blocks::<84, 256>(bytes, out, q2_k),
+        DType::Q3_K => blocks::<110, 256>(bytes, out, q3_k),
+        DType::Q4_K => blocks::<144, 256>(bytes, out, |b, i| k_affine(b, i, k_code4(&b[16..], i))),
+        DType::Q5_K => blocks::<176, 256>(bytes, out, |b, i| {
+            k_affine(b, i, k_code4(&b[48..], i) + 16 * bits(b[16 + i % 32], i / 32, 1))
+        }),
+        DType::Q6_K => blocks::<210, 256>(bytes, out, q6_k),
+        DType::IQ4_XS => blocks::<136, 256>(bytes, out, iq4_xs),
+    }
+}
+
+/// Fills `out` with `element(block, index in the block)`.
+fn blocks<const BYTES: usize, const LEN: usize>(
+    bytes: &[u8],
+    out: &mut [f32],
+    element: impl Fn(&[u8; BYTES], usize) -> f32,
+) {
+    for (block, out) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut::<LEN>().0) {
+        for (i, value) in out.iter_mut().enumerate() {
+            *value = element(block, i);
+        }
+    }
+}
+
+fn half(bytes: &[u8]) -> f32 {
+    // The portable conversion is plain arithmetic, which the compiler hoists out of a block's loop.
+    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const()
+}
+
+/// Field `index` of a byte cut into fields of `width` bits, lowest first.
+fn bits(byte: u8, index: usize, width: usize) -> i32 {
+    i32::from(byte) >> (index * width) & ((1 << width) - 1)
+}
+
+/// An E4M3 number. It has NaN but no infinity.
+pub(crate) fn fp8(byte: u8) -> f32 {
+    let magnitude = match byte & 0x7f {
+        0x7f => f32::NAN,
+        subnormal @ 0..8 => f32::from(subnormal) / 512.0,
+        normal => f32::from_bits((u32::from(normal) << 20) + ((127 - 7) << 23)),
+    };
+    if byte < 0x80 { magnitude } else { -magnitude }
+}
+
+fn code4(codes: &[u8], i: usize) -> i32 {
+    bits(codes[i % 16], i / 16, 4)
+}
+
+/// Four bytes of fifth bits, then the 4-bit codes.
+fn code5(codes: &[u8], i: usize) -> i32 {
+    code4(&codes[4..], i) + 16 * bits(codes[i / 8], i % 8, 1)
+}
+
+fn iq4(codes: &[u8], i: usize) -> f32 {
+    f32::from(IQ4_VALUES[code4(codes, i) as usize])
+}
+
+fn k_code2(codes: &[u8], i: usize) -> i32 {
+    bits(codes[i / 128 * 32 + i % 32], i % 128 / 32, 2)
+}
+
+fn k_code4(codes: &[u8], i: usize) -> i32 {
+    bits(codes[i / 64 * 32 + i % 32], i / 32 % 2, 4)
+}
+
+/// Q4_K and Q5_K start alike: two f16 factors, then a 6-bit scale and minimum for every 32 elements.
+fn k_affine(block: &[u8], i: usize, code: i32) -> f32 {
+    let (packed, j) = (&block[4..16], i / 32);
+    let six_bits = |side: usize| match j {
+        0..4 => bits(packed[j + 4 * side], 0, 6),
+        _ => bits(packed[j + 4], side, 4) + 16 * bits(packed[j - 4 + 4 * side], 3, 2),
+    };
+    half(block) * six_bits(0) as f32 * code as f32 - half(&block[2..]) * six_bits(1) as f32
+}
+
+fn q2_k(block: &[u8; 84], i: usize) -> f32 {
+    let (scale, minimum) = (bits(block[i / 16], 0, 4), bits(block[i / 16], 1, 4));
+    half(&block[80..]) * scale as f32 * k_code2(&block[16..], i) as f32 - half(&block[82..]) * minimum as f32
+}
+
+fn q3_k(block: &[u8; 110], i: usize) -> f32 {
+    let j = i / 16;
+    let scale = bits(block[96 + j % 8], j / 8, 4) + 16 * bits(block[104 + j % 4], j / 4, 2) - 32;
+    let code = k_code2(&block[32..], i) + 4 * bits(block[i % 32], i / 32, 1) - 4;
+    half(&block[108..]) * scale as f32 * code as f32
+}
+
+fn q6_k(block: &[u8; 210], i: usize) -> f32 {
+    let code = bits(block[i / 128 * 64 + i % 64], i % 128 / 64, 4) + 16 * k_code2(&block[128..], i) - 32;
+    half(&block[208..]) * f32::from(block[192 + i / 16] as i8) * code as f32
+}
+
+fn iq4_xs(block: &[u8; 136], i: usize) -> f32 {
+    let j = i / 32;
+    let scale = bits(block[4 + j / 2], j % 2, 4) + 16 * bits(block[2 + j / 4], j % 4, 2) - 32;
+    half(block) * scale as f32 * iq4(&block[8 + 16 * j..], i % 32)
+}
