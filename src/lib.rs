@@ -7,3 +7,4 @@ mod text;
 mod weights;
 
 pub use error::{Error, ErrorKind, Result};
+pub use text::{Message, Role, ToolCall, printable};

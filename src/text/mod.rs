@@ -1,5 +1,97 @@
 //! Tokenizer, chat template, streamed decoding, and the parsing of reasoning and tool calls.
 
+mod message;
+mod output;
+mod python;
 mod spec;
+mod template;
+mod terminal;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
 
+pub(crate) use message::Chat;
+pub use message::{Message, Role, ToolCall};
+#[cfg(fuzzing)]
+pub use output::fuzz_streams;
+pub(crate) use output::{Output, Parsing, Piece};
 pub(crate) use spec::{TextSpec, VocabularySpec};
+pub use terminal::printable;
+
+use crate::error::{Result, ensure};
+use template::Template;
+use vocabulary::Vocabulary;
+
+/// 16 bytes for each token of the longest published context.
+const MAX_PROMPT_BYTES: usize = 4 << 20;
+
+/// Model files often list only some of the tokens that end a reply.
+const END_TOKENS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
+const TURN_OPENERS: [&str; 2] = ["<|im_start|>", "<|start_header_id|>"];
+
+/// A model's tokenizer and chat template.
+pub(crate) struct Text {
+    vocabulary: Vocabulary,
+    /// Raw prompts work without a template, so its faults wait until a chat needs it.
+    template: Result<Template>,
+    end_ids: Vec<u32>,
+    checkpoint_ids: Vec<u32>,
+}
+
+impl Text {
+    pub fn new(spec: TextSpec) -> Result<Self> {
+        let vocabulary = Vocabulary::new(spec.vocabulary).map_err(|error| error.context("tokenizer"))?;
+        let mut end_ids = spec.end_ids;
+        end_ids.extend(END_TOKENS.into_iter().chain(spec.eos_token.as_deref()).filter_map(|name| vocabulary.id(name)));
+        end_ids.sort_unstable();
+        end_ids.dedup();
+        let checkpoint_ids = TURN_OPENERS.into_iter().filter_map(|name| vocabulary.id(name)).collect();
+        let template = Template::new(spec.chat_template, spec.bos_token, spec.eos_token);
+        Ok(Self { vocabulary, template, end_ids, checkpoint_ids })
+    }
+
+    /// Special tokens in `text` are recognised. `add_bos` adds one only if the model wants it and `text` has none.
+    pub fn encode(&self, text: &str, add_bos: bool) -> Result<Vec<u32>> {
+        let size = text.len();
+        ensure!(size <= MAX_PROMPT_BYTES, TooLong, "the prompt has {size} bytes; the limit is {MAX_PROMPT_BYTES}");
+        let mut ids = self.vocabulary.encode(text)?;
+        if let Some(bos) = self.vocabulary.bos().filter(|bos| add_bos && ids.first() != Some(bos)) {
+            ids.insert(0, bos);
+        }
+        Ok(ids)
+    }
+
+    /// The prompt that asks for the assistant's next turn.
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        self.template.as_ref().map_err(Clone::clone)?.render(chat)
+    }
+
+    pub fn end_ids(&self) -> &[u32] {
+        &self.end_ids
+    }
+
+    /// The ids that open a chat turn.
+    pub fn checkpoint_ids(&self) -> &[u32] {
+        &self.checkpoint_ids
+    }
+
+    /// Empty for an id without text. The bytes need not be whole characters.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.vocabulary.bytes(id)
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.vocabulary.is_special(id)
+    }
+
+    /// The text of `ids`, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.token_bytes(id)).copied().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// One more than the highest id with text.
+    pub fn size(&self) -> usize {
+        self.vocabulary.size()
+    }
+}

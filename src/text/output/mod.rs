@@ -1,0 +1,91 @@
+//! Turns the bytes of generated tokens into text, reasoning and tool calls.
+//!
+//! Bytes become characters, characters pass the stop strings, and what is left is sorted into sections. The last two
+//! stages see one character at a time, so the result cannot depend on how the text was cut.
+
+mod call;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
+mod schema;
+mod sections;
+mod stops;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::ToolCall;
+#[cfg(any(test, fuzzing))]
+pub use fuzz::fuzz_streams;
+use schema::Schemas;
+use sections::{Section, Sections, THINK};
+use stops::Stops;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Piece {
+    Text(String),
+    Reasoning(String),
+    ToolCall(ToolCall),
+}
+
+/// Which markup in a reply has a meaning.
+#[derive(Clone, Debug)]
+pub(crate) enum Parsing {
+    Plain,
+    Chat { in_reasoning: bool, tools: Option<Arc<Schemas>> },
+}
+
+impl Parsing {
+    /// Without `tools`, a tool call is text like any other.
+    pub fn chat(rendered_prompt: &str, tools: &[Value]) -> Self {
+        let in_reasoning = rendered_prompt.trim_end().ends_with(THINK);
+        Self::Chat { in_reasoning, tools: (!tools.is_empty()).then(|| Arc::new(Schemas::new(tools))) }
+    }
+}
+
+/// One reply on its way out.
+pub(crate) struct Output {
+    /// The start of a character whose other bytes are still to come.
+    partial: Vec<u8>,
+    stops: Stops,
+    sections: Sections,
+}
+
+impl Output {
+    /// Stop strings are matched in the raw text, markup included. Empty ones are ignored.
+    pub fn new(stops: &[String], parsing: Parsing) -> Self {
+        let sections = match parsing {
+            Parsing::Plain => Sections::new(Section::Answer, None),
+            Parsing::Chat { in_reasoning: true, tools } => Sections::new(Section::Reasoning, tools),
+            Parsing::Chat { in_reasoning: false, tools } => Sections::new(Section::Undecided, tools),
+        };
+        Self { partial: Vec::new(), stops: Stops::new(stops), sections }
+    }
+
+    /// Takes one token's bytes and appends what is now certain. Returns true once a stop string is complete.
+    pub fn push(&mut self, bytes: &[u8], pieces: &mut Vec<Piece>) -> bool {
+        self.partial.extend_from_slice(bytes);
+        let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_continue = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        self.release(self.partial.len() - if may_continue { tail.len() } else { 0 });
+        pieces.append(&mut self.sections.pieces);
+        self.stops.found()
+    }
+
+    /// Appends whatever was held back. Call it after a stop string too.
+    pub fn finish(&mut self, pieces: &mut Vec<Piece>) {
+        self.release(self.partial.len());
+        self.stops.finish(|c| self.sections.push(c));
+        self.sections.finish();
+        pieces.append(&mut self.sections.pieces);
+    }
+
+    fn release(&mut self, bytes: usize) {
+        for c in String::from_utf8_lossy(&self.partial[..bytes]).chars() {
+            self.stops.push(c, |c| self.sections.push(c));
+        }
+        self.partial.drain(..bytes);
+    }
+}

@@ -1,0 +1,117 @@
+//! Chat templates, rendered as transformers renders them.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, ErrorKind as JinjaErrorKind, Value};
+use serde_json::{Map, Value as Json, json};
+
+use super::{Chat, MAX_PROMPT_BYTES, Message, Role, python};
+use crate::error::{Error, Result, ensure, error};
+
+const NAME: &str = "chat template";
+/// Published templates are under 20 KiB.
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// One step is an instruction or 64 bytes of data, so this bounds both time and memory.
+const MAX_STEPS: u64 = 4_000_000;
+
+pub(super) struct Template {
+    environment: Environment<'static>,
+}
+
+/// Marks the errors that a template raises on purpose.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Refusal(String);
+
+impl Template {
+    pub fn new(source: Option<String>, bos_token: Option<String>, eos_token: Option<String>) -> Result<Self> {
+        let source = source.ok_or_else(|| error!(InvalidInput, "the model has no chat template; use a raw prompt"))?;
+        let size = source.len();
+        ensure!(size <= MAX_SOURCE_BYTES, Load, "the chat template has {size} bytes; the limit is {MAX_SOURCE_BYTES}");
+        let broken = |error| error!(Load, "the model's chat template is broken: {error}");
+
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(broken)?);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        // Debug information would copy the conversation into errors.
+        environment.set_debug(false);
+        environment.set_fuel(Some(MAX_STEPS));
+        environment.set_recursion_limit(100);
+        python::install(&mut environment);
+        environment.add_function("raise_exception", |message: String| -> Result<Value, minijinja::Error> {
+            Err(minijinja::Error::from(JinjaErrorKind::InvalidOperation).with_source(Refusal(message)))
+        });
+        for (name, token) in [("bos_token", bos_token), ("eos_token", eos_token)] {
+            environment.add_global(name, token.map_or(Value::UNDEFINED, Value::from));
+        }
+        environment.add_template_owned(NAME, plain_jinja(&source)).map_err(broken)?;
+        Ok(Self { environment })
+    }
+
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        let mut variables = Map::new();
+        variables.insert("messages".into(), chat.messages.iter().map(message_json).collect());
+        variables.insert("tools".into(), json!((!chat.tools.is_empty()).then_some(&chat.tools)));
+        variables.insert("add_generation_prompt".into(), true.into());
+        for (name, value) in &chat.template_args {
+            let is_new = variables.insert(name.clone(), value.clone()).is_none();
+            ensure!(is_new, InvalidInput, "`{name}` cannot be set as a template argument");
+        }
+        variables.entry("documents").or_insert(Json::Null);
+
+        let variables = python::from_json(&Json::Object(variables));
+        let prompt = self.environment.get_template(NAME).and_then(|t| t.render(variables)).map_err(render_error)?;
+        let size = prompt.len();
+        ensure!(size <= MAX_PROMPT_BYTES, TooLong, "the chat has {size} bytes; the limit is {MAX_PROMPT_BYTES}");
+        Ok(prompt)
+    }
+}
+
+/// Evens out line ends as Python's Jinja does, and disarms transformers' `generation` tag, which only serves training.
+fn plain_jinja(source: &str) -> String {
+    let mut source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    for (tag, replacement) in [("generation", "if true"), ("endgeneration", "endif")] {
+        for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
+            source = source.replace(&format!("{open} {tag} {close}"), &format!("{open} {replacement} {close}"));
+        }
+    }
+    source
+}
+
+/// Absent fields are left out, because templates test them with `in` and `is defined`.
+fn message_json(message: &Message) -> Json {
+    let role = match message.role {
+        Role::System => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
+    };
+    let mut object = json!({"role": role, "content": message.content});
+    if let Some(reasoning) = &message.reasoning {
+        object["reasoning_content"] = json!(reasoning);
+    }
+    if let Some(id) = &message.tool_call_id {
+        object["tool_call_id"] = json!(id);
+    }
+    if !message.tool_calls.is_empty() {
+        let calls = message.tool_calls.iter().map(|call| {
+            let mut object = json!({"type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+            if let Some(id) = &call.id {
+                object["id"] = json!(id);
+            }
+            object
+        });
+        object["tool_calls"] = calls.collect();
+    }
+    object
+}
+
+fn render_error(error: minijinja::Error) -> Error {
+    let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
+    if let Some(refusal) = causes.find_map(|cause| cause.downcast_ref::<Refusal>()) {
+        error!(InvalidInput, "the chat template refuses this conversation: {refusal}")
+    } else if error.kind() == JinjaErrorKind::OutOfFuel {
+        error!(InvalidInput, "the chat template needs more than the limit of {MAX_STEPS} steps for this conversation")
+    } else {
+        error!(InvalidInput, "the chat template fails on this conversation: {error}")
+    }
+}
