@@ -3,6 +3,7 @@
 //! The model records a [`Pass`], a list of [`Op`]s over handles, and a [`Backend`] executes it. The bits of a row's
 //! results never depend on the other rows, on their number, or on the thread count.
 
+pub(crate) mod check;
 pub(crate) mod cpu;
 mod op;
 mod pass;

@@ -1,0 +1,81 @@
+//! The norm and the gated activation.
+
+use super::Depth;
+use super::compare::{EPS, close, pick, rms_norm, same_bits, silu, widen, within};
+use super::rig::{Produced, Rig};
+use crate::Result;
+use crate::backend::{Norm, Op, SwiGlu};
+use crate::weights::DType;
+
+const TOLERANCE: f64 = 1e-5;
+const WIDTHS: [usize; 6] = [160, 17408, 32, 576, 5120, 25600];
+const ROWS: usize = 5;
+
+pub fn norm(rig: &mut Rig) -> Result<()> {
+    for &width in rig.depth.take(2, &WIDTHS) {
+        rig.begin(format!("Norm of width {width}"));
+        let (values, weights) = (rig.random.activations(ROWS, width), rig.random.norm_weights(width));
+        let run = |rig: &mut Rig, gather: Option<&[usize]>, normed: bool, quantized: bool| -> Result<Produced> {
+            let rows = gather.map_or(ROWS, <[usize]>::len);
+            let (input, weight) = (rig.input(&values)?, normed.then(|| rig.input(&weights)).transpose()?);
+            let gather = gather.map(|rows| rig.pass.add_words(rows.iter().map(|&row| row as u32)));
+            let destination = rig.destination(rows, width, quantized)?;
+            let output = destination.activations();
+            rig.pass.push(Op::Norm(Norm { input, gather, weight, eps: EPS, rows, width, output }));
+            rig.produced(destination)
+        };
+        let expected: Vec<f64> = values.chunks(width).flat_map(|row| rms_norm(&widen(row), &weights)).collect();
+        let expected = within(TOLERANCE, &expected, width);
+        let order = [4, 0, 4, 1];
+        for quantized in [false, true] {
+            rig.step(if quantized { "with 8-bit rows" } else { "without 8-bit rows" }, |rig| {
+                let (all, gathered) = (run(rig, None, true, quantized)?, run(rig, Some(&order), true, quantized)?);
+                close(&rig.case, &all.values, &expected, width)?;
+                close(&format!("{}, gathered", rig.case), &gathered.values, &pick(&expected, width, &order), width)?;
+                let copied = run(rig, Some(&order), false, quantized)?.values;
+                same_bits(&format!("{}, only copied", rig.case), &copied, &pick(&values, width, &order), width)
+            })?;
+        }
+        if width <= 5120 {
+            rig.rows_are_independent(rig.depth.widths(), ROWS, &|rig, rows| {
+                Ok(run(rig, Some(rows), true, true)?.observed)
+            })?;
+        }
+    }
+    // A GPU's division may miss the scale of exactly 1 that this needs, and harmlessly so.
+    if rig.depth == Depth::Full { codes_round_to_even(rig) } else { Ok(()) }
+}
+
+fn codes_round_to_even(rig: &mut Rig) -> Result<()> {
+    rig.begin("Norm, 8-bit codes halfway between integers".into());
+    let halves: Vec<f32> = (0..32).map(|index| if index == 0 { 127.0 } else { index as f32 - 16.5 }).collect();
+    let rounded: Vec<f32> = halves.iter().map(|value| value.round_ties_even()).collect();
+    let table = rig.table(DType::Q8_0, 1, 8, 32)?;
+    let got = table.multiply(rig, &halves, None)?;
+    close(&rig.case, &got, &table.product(0, &rounded), 8)
+}
+
+pub fn swiglu(rig: &mut Rig) -> Result<()> {
+    for &width in rig.depth.take(2, &WIDTHS) {
+        rig.begin(format!("SwiGlu of width {width}"));
+        let (mut gates, ups) = (rig.random.values(ROWS * width, 3.0), rig.random.activations(ROWS, width));
+        // The exponential of these overflows.
+        gates[..4].copy_from_slice(&[-100.0, 100.0, -1e5, 0.0]);
+        gates[width + 1] = 1e5;
+        let run = |rig: &mut Rig, rows: &[usize], quantized: bool| -> Result<Produced> {
+            let (gate, up) = (rig.input(&pick(&gates, width, rows))?, rig.input(&pick(&ups, width, rows))?);
+            let destination = rig.destination(rows.len(), width, quantized)?;
+            rig.pass.push(Op::SwiGlu(SwiGlu { gate, up, rows: rows.len(), width, output: destination.activations() }));
+            rig.produced(destination)
+        };
+        let expected: Vec<f64> = widen(&gates).iter().zip(widen(&ups)).map(|(&gate, up)| silu(gate) * up).collect();
+        for quantized in [false, true] {
+            let got = run(rig, &Vec::from_iter(0..ROWS), quantized)?.values;
+            close(&rig.case, &got, &within(TOLERANCE, &expected, width), width)?;
+        }
+        if width <= 576 {
+            rig.rows_are_independent(rig.depth.widths(), ROWS, &|rig, rows| Ok(run(rig, rows, true)?.observed))?;
+        }
+    }
+    Ok(())
+}
