@@ -12,6 +12,9 @@ const NAME: &str = "chat template";
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// One step is an instruction or 64 bytes of data, so this bounds both time and memory.
 const MAX_STEPS: u64 = 4_000_000;
+/// A template can nest a list once for every few steps, and MiniJinja walks and frees lists by recursion.
+/// Only the part that is used takes memory.
+const STACK_BYTES: usize = 512 << 20;
 
 pub(super) struct Template {
     environment: Environment<'static>,
@@ -59,7 +62,15 @@ impl Template {
         variables.entry("documents").or_insert(Json::Null);
 
         let variables = python::from_json(&Json::Object(variables));
-        let prompt = self.environment.get_template(NAME).and_then(|t| t.render(variables)).map_err(render_error)?;
+        let render = || self.environment.get_template(NAME)?.render(&variables);
+        let prompt = std::thread::scope(|scope| {
+            match std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, render) {
+                Ok(thread) => thread.join().map_err(|_| error!(Internal, "the chat template's renderer crashed")),
+                // Address space may be capped, and no real template needs the large stack.
+                Err(_) => Ok(render()),
+            }
+        })?
+        .map_err(render_error)?;
         let size = prompt.len();
         ensure!(size <= MAX_PROMPT_BYTES, TooLong, "the chat has {size} bytes; the limit is {MAX_PROMPT_BYTES}");
         Ok(prompt)
