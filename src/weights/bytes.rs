@@ -16,6 +16,7 @@ type Fill = Box<dyn FnOnce() -> Vec<u8> + Send>;
 
 enum Store {
     Mapped(memmap2::Mmap),
+    #[cfg(any(test, feature = "demo"))]
     Static(&'static [u8]),
     Owned(Vec<u8>),
     Lazy(LazyLock<Vec<u8>, Fill>),
@@ -33,6 +34,7 @@ impl Bytes {
         Ok(Self::whole(Store::Mapped(map), len))
     }
 
+    #[cfg(any(test, feature = "demo"))]
     pub(super) fn embedded(bytes: &'static [u8]) -> Self {
         Self::whole(Store::Static(bytes), bytes.len())
     }
@@ -78,6 +80,7 @@ impl Deref for Bytes {
     fn deref(&self) -> &[u8] {
         let all = match &*self.store {
             Store::Mapped(map) => &map[..],
+            #[cfg(any(test, feature = "demo"))]
             Store::Static(bytes) => bytes,
             Store::Owned(bytes) => bytes,
             Store::Lazy(bytes) => &bytes[..],

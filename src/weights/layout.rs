@@ -144,6 +144,9 @@ pub(crate) struct DrafterWeights {
     /// The anchor and the drafts.
     pub block_size: usize,
     pub mask_token: u32,
+    /// The vocabulary and the depth of the target it was trained for, where the file says.
+    pub vocabulary: Option<usize>,
+    pub target_layers: Option<usize>,
     /// The target layers whose outputs are read, in the order that `fusion` takes them.
     pub taps: Vec<usize>,
     /// `[hidden, taps * hidden]`.

@@ -1,14 +1,34 @@
 //! GGUF, safetensors and hub files, turned into one canonical layout.
+//!
+//! `gguf` and `huggingface` each read a file's settings into a `shape` and its table into `tensors`. `target` and
+//! `drafter` then take each tensor that the shape calls for, so both formats pass the same checks.
 
 mod bytes;
+#[cfg(any(test, feature = "demo"))]
+mod demo;
 mod dequantize;
+mod drafter;
 mod dtype;
+mod files;
+mod gguf;
+#[cfg(feature = "hub")]
+mod hub;
+mod huggingface;
 mod layout;
+mod limits;
+mod locate;
 mod matrix;
 mod quantize;
+mod scope;
+mod settings;
+mod shape;
+mod source;
+mod target;
+mod tensors;
 
 pub(crate) use bytes::Bytes;
 pub(crate) use dequantize::{IQ4_VALUES, fp8};
 pub(crate) use dtype::DType;
 pub(crate) use layout::*;
 pub(crate) use matrix::{FP8_BLOCK, Matrix};
+pub(crate) use source::{Opened, Source, open_any, open_drafter, open_target};

@@ -1,0 +1,288 @@
+//! Grows the small pair to a published model's shapes, in Q4_K_M with a Q8_0 drafter, keeping what it computes.
+//!
+//! Channels and heads are repeated and their sums divided; added layers write zeros to the residual stream. A step
+//! then costs what the published model's does, and the drafter is still right as often as the small one.
+
+use std::sync::Arc;
+
+use super::k_quants;
+use crate::error::{Result, ensure, error};
+use crate::weights::DType::{self, Q4_K, Q6_K, Q8_0};
+use crate::weights::{
+    AttentionShape, AttentionWeights, Bytes, CONV_TAPS, DeltaShape, DeltaWeights, DenseWeights, DrafterLayerWeights,
+    DrafterWeights, FfnWeights, LayerWeights, Matrix, MixerWeights, TargetWeights, limits, quantize,
+};
+
+/// The small pair's hidden and feed-forward width, and the size of all its heads.
+const SMALL: usize = 256;
+const SMALL_HEAD: usize = 64;
+const ROPE_BASE: f64 = 1e7;
+
+#[derive(Clone, Copy)]
+struct Size {
+    hidden: usize,
+    ffn: usize,
+    /// Layers, heads and KV heads.
+    target: [usize; 3],
+    drafter: [usize; 3],
+    value_heads: usize,
+    tied: bool,
+}
+
+const SIZES: [(&str, Size); 4] = [
+    ("0.8b", Size { hidden: 1024, ffn: 3584, target: [24, 8, 2], drafter: [3, 16, 4], value_heads: 16, tied: true }),
+    ("4b", Size { hidden: 2560, ffn: 9216, target: [32, 16, 4], drafter: [5, 32, 8], value_heads: 32, tied: true }),
+    ("9b", Size { hidden: 4096, ffn: 12288, target: [32, 16, 4], drafter: [5, 32, 8], value_heads: 32, tied: false }),
+    ("27b", Size { hidden: 5120, ffn: 17408, target: [64, 24, 4], drafter: [5, 32, 8], value_heads: 48, tied: false }),
+];
+
+fn size(shape: &str, vocabulary: Option<usize>, least: usize) -> Result<(Size, usize)> {
+    let size = SIZES.iter().find(|size| size.0 == shape);
+    let size = size.ok_or_else(|| error!(Load, "the demo grows only to the shapes 0.8b, 4b, 9b and 27b"))?;
+    let (vocabulary, most) = (vocabulary.unwrap_or(248_320), limits::VOCABULARY);
+    ensure!((least..=most).contains(&vocabulary), Load, "the vocabulary must be from {least} to {most}");
+    Ok((size.1, vocabulary))
+}
+
+pub(in crate::weights) fn grown_target(shape: &str, vocabulary: Option<usize>) -> Result<TargetWeights> {
+    let small = super::target()?;
+    let tokens = small.embedding.rows;
+    let (size, vocabulary) = size(shape, vocabulary, tokens)?;
+    let [layers, heads, kv_heads] = size.target;
+    let attention = AttentionShape { gated: true, ..AttentionShape::new(heads, kv_heads, 256, 64, ROPE_BASE)? };
+    let delta = DeltaShape { key_heads: 16, value_heads: size.value_heads, head_dim: 128, tiled_heads: true };
+    let (plan, delta_plan, copies) = (Plan::new(size, &attention), DeltaPlan::new(delta), (size.hidden / SMALL) as f32);
+
+    // Added tokens repeat the real ones at a quarter of their size, so they score lower.
+    let table =
+        padded(&small.embedding, 2 * tokens, SMALL, |row| (row % tokens, if row < tokens { 1.0 } else { 0.25 }));
+    let rows = Axis::from_iter((0..vocabulary).map(|token| token % tokens + if token < tokens { 0 } else { tokens }));
+    let table = |dtype| grow(&table, &rows, &plan.hidden, dtype, copies);
+
+    let layer = |index: usize| {
+        let layer = &small.layers[index % small.layers.len()];
+        let finer = index < layers / 8 || index >= 7 * layers / 8 || (index - layers / 8) % 3 == 2;
+        let gain = if index < small.layers.len() { 1.0 } else { 0.0 };
+        let recipe = Recipe { dtype: Q4_K, sensitive: if finer { Q6_K } else { Q4_K }, gain };
+        LayerWeights {
+            mixer_norm: pick(&layer.mixer_norm, &plan.hidden),
+            mixer: match &layer.mixer {
+                MixerWeights::Attention(small) => MixerWeights::Attention(plan.attention(small, recipe)),
+                MixerWeights::Delta(small) => MixerWeights::Delta(delta_plan.grow(small, &plan.hidden, recipe)),
+            },
+            ffn_norm: pick(&layer.ffn_norm, &plan.hidden),
+            ffn: match &layer.ffn {
+                FfnWeights::Dense(small) => FfnWeights::Dense(plan.dense(small, recipe)),
+                FfnWeights::Experts(_) => unreachable!("the built-in model is dense"),
+            },
+        }
+    };
+    Ok(TargetWeights {
+        name: format!("demo-{shape}"),
+        hidden: size.hidden,
+        max_context: 262_144,
+        delta: Some(delta),
+        embedding: table(if size.tied { Q6_K } else { Q4_K }),
+        head: (!size.tied).then(|| table(Q6_K)),
+        final_norm: pick(&small.final_norm, &plan.hidden).iter().map(|weight| weight / copies).collect(),
+        layers: (0..layers).map(layer).collect(),
+        attention,
+        ..small
+    })
+}
+
+pub(in crate::weights) fn grown_drafter(shape: &str, vocabulary: Option<usize>) -> Result<DrafterWeights> {
+    let small = super::drafter()?;
+    let (size, vocabulary) = size(shape, vocabulary, small.vocabulary.unwrap_or(1))?;
+    let ([layers, heads, kv_heads], target_layers) = (size.drafter, size.target[0]);
+    let attention = AttentionShape::new(heads, kv_heads, 128, 128, ROPE_BASE)?;
+    let (plan, copies) = (Plan::new(size, &attention), (size.hidden / SMALL) as f32);
+
+    // Two more taps make up the published five. They are read, and count for nothing.
+    let taps = [&small.taps[..], &[target_layers - 10, target_layers - 3]].concat();
+    let fusion = padded(&small.fusion, SMALL, taps.len() * SMALL, |row| (row, 1.0));
+    let features = (0..taps.len()).flat_map(|tap| plan.hidden.iter().map(move |at| tap * SMALL + at)).collect();
+
+    let layer = |index: usize| {
+        let layer = &small.layers[index % small.layers.len()];
+        let recipe = Recipe { dtype: Q8_0, sensitive: Q8_0, gain: if index < small.layers.len() { 1.0 } else { 0.0 } };
+        DrafterLayerWeights {
+            attention_norm: pick(&layer.attention_norm, &plan.hidden),
+            attention: plan.attention(&layer.attention, recipe),
+            ffn_norm: pick(&layer.ffn_norm, &plan.hidden),
+            ffn: plan.dense(&layer.ffn, recipe),
+            // The trained layers never saw a long context; a window keeps them accurate in one.
+            window: (index + 1 < layers).then_some(128),
+            causal: false,
+            convs: None,
+        }
+    };
+    Ok(DrafterWeights {
+        name: format!("demo-{shape}-dflash"),
+        hidden: size.hidden,
+        vocabulary: Some(vocabulary),
+        target_layers: Some(target_layers),
+        fusion: grow(&fusion, &plan.hidden, &features, Q8_0, 1.0),
+        fusion_norm: pick(&small.fusion_norm, &plan.hidden),
+        layers: (0..layers).map(layer).collect(),
+        final_norm: pick(&small.final_norm, &plan.hidden).iter().map(|weight| weight / copies).collect(),
+        attention,
+        taps,
+        ..small
+    })
+}
+
+/// For each index along a grown dimension, the small index that it repeats.
+type Axis = Arc<[usize]>;
+
+fn tiled(width: usize) -> Axis {
+    (0..width).map(|index| index % SMALL).collect()
+}
+
+/// Each small channel repeats in place, which keeps the rotary frequencies of the first copies.
+fn channels(small_heads: impl IntoIterator<Item = usize>, size: usize) -> Axis {
+    let head = |head| (0..size).map(move |index| head * SMALL_HEAD + index / (size / SMALL_HEAD));
+    small_heads.into_iter().flat_map(head).collect()
+}
+
+fn pick(values: &[f32], axis: &Axis) -> Vec<f32> {
+    axis.iter().map(|&index| values[index]).collect()
+}
+
+/// How one layer is stored, and what its outputs are multiplied by.
+#[derive(Clone, Copy)]
+struct Recipe {
+    dtype: DType,
+    /// For the matrices to which Q4_K_M gives more bits.
+    sensitive: DType,
+    gain: f32,
+}
+
+struct Plan {
+    hidden: Axis,
+    ffn: Axis,
+    query: Axis,
+    kv: Axis,
+    output: Axis,
+    head: Axis,
+}
+
+impl Plan {
+    fn new(size: Size, shape: &AttentionShape) -> Self {
+        let small_heads = (0..shape.heads).map(|head| head / (shape.heads / shape.kv_heads) % 2 * 2 + head % 2);
+        let parts = if shape.gated { 2 } else { 1 };
+        Self {
+            hidden: tiled(size.hidden),
+            ffn: tiled(size.ffn),
+            query: channels(small_heads.clone().flat_map(|head| head * parts..(head + 1) * parts), shape.head_dim),
+            kv: channels((0..shape.kv_heads).map(|head| head % 2), shape.head_dim),
+            output: channels(small_heads, shape.head_dim),
+            head: channels([0], shape.head_dim),
+        }
+    }
+
+    fn attention(&self, small: &AttentionWeights, recipe: Recipe) -> AttentionWeights {
+        // Only the first copy of a channel rotates as the small one did, so the queries use that alone.
+        let copies = self.head.len() / SMALL_HEAD;
+        let first =
+            |(index, weight): (usize, f32)| if index % copies == 0 { weight * (copies as f32).sqrt() } else { 0.0 };
+        AttentionWeights {
+            query: grow(&small.query, &self.query, &self.hidden, recipe.dtype, 1.0),
+            key: grow(&small.key, &self.kv, &self.hidden, recipe.dtype, 1.0),
+            value: grow(&small.value, &self.kv, &self.hidden, recipe.sensitive, 1.0),
+            output: grow(&small.output, &self.hidden, &self.output, recipe.dtype, recipe.gain),
+            head_norms: small.head_norms.as_ref().map(|[query, key]| {
+                [pick(query, &self.head).into_iter().enumerate().map(first).collect(), pick(key, &self.head)]
+            }),
+        }
+    }
+
+    fn dense(&self, small: &DenseWeights, recipe: Recipe) -> DenseWeights {
+        DenseWeights {
+            gate: grow(&small.gate, &self.ffn, &self.hidden, recipe.dtype, 1.0),
+            up: grow(&small.up, &self.ffn, &self.hidden, recipe.dtype, 1.0),
+            down: grow(&small.down, &self.hidden, &self.ffn, recipe.sensitive, recipe.gain),
+        }
+    }
+}
+
+struct DeltaPlan {
+    heads: Axis,
+    value: Axis,
+    qkv: Axis,
+    head: Axis,
+}
+
+impl DeltaPlan {
+    /// The small net has two query heads, two key heads and four value heads, in that order.
+    fn new(shape: DeltaShape) -> Self {
+        let values = (0..shape.value_heads).map(|head| head % 4);
+        let keys = (0..shape.key_heads).map(|head| head % 4 / 2);
+        let all = keys.clone().chain(keys.map(|head| head + 2)).chain(values.clone().map(|head| head + 4));
+        Self {
+            heads: values.clone().collect(),
+            value: channels(values, shape.head_dim),
+            qkv: channels(all, shape.head_dim),
+            head: channels([0], shape.head_dim),
+        }
+    }
+
+    fn grow(&self, small: &DeltaWeights, hidden: &Axis, recipe: Recipe) -> DeltaWeights {
+        DeltaWeights {
+            qkv: grow(&small.qkv, &self.qkv, hidden, recipe.sensitive, 1.0),
+            gate: grow(&small.gate, &self.value, hidden, recipe.dtype, 1.0),
+            alpha: grow(&small.alpha, &self.heads, hidden, recipe.dtype, 1.0),
+            beta: grow(&small.beta, &self.heads, hidden, recipe.dtype, 1.0),
+            output: grow(&small.output, hidden, &self.value, recipe.dtype, recipe.gain),
+            conv: self.qkv.iter().flat_map(|&channel| small.conv.as_chunks::<CONV_TAPS>().0[channel]).collect(),
+            decay: pick(&small.decay, &self.heads),
+            dt_bias: pick(&small.dt_bias, &self.heads),
+            norm: pick(&small.norm, &self.head),
+        }
+    }
+}
+
+/// A larger F32 matrix. `source` gives each row's small row and a factor; added columns are zero.
+fn padded(small: &Matrix, rows: usize, cols: usize, source: impl Fn(usize) -> (usize, f32)) -> Matrix {
+    let (mut bytes, mut values) = (Vec::new(), vec![0.0; cols]);
+    for (row, factor) in (0..rows).map(source) {
+        small.dequantize_row(row, &mut values[..small.cols]);
+        bytes.extend(values.iter().flat_map(|value| (value * factor).to_le_bytes()));
+    }
+    Matrix { dtype: DType::F32, rows, cols, data: bytes.into(), ..small.clone() }
+}
+
+/// Element (i, j) is `small[rows[i], cols[j]] * gain`, divided by how often that column repeats.
+fn grow(small: &Matrix, rows: &Axis, cols: &Axis, dtype: DType, gain: f32) -> Matrix {
+    let (source, row_axis, col_axis, row_bytes) =
+        (small.clone(), rows.clone(), cols.clone(), dtype.row_bytes(cols.len()));
+    let data = Bytes::lazy(rows.len() * row_bytes, move || {
+        let wide = widen(&source, &col_axis, dtype, gain);
+        row_axis.iter().map(|row| &wide[row * row_bytes..][..row_bytes]).collect::<Vec<_>>().concat()
+    });
+    Matrix { name: small.name.clone(), dtype, rows: rows.len(), cols: cols.len(), data, scales: Vec::new() }
+}
+
+/// The small matrix's rows at their grown width, quantised.
+fn widen(small: &Matrix, cols: &[usize], dtype: DType, gain: f32) -> Vec<u8> {
+    let mut repeats = vec![0.0; small.cols];
+    cols.iter().for_each(|&col| repeats[col] += 1.0);
+    // Most spans of 256 columns repeat an earlier one, whose blocks are copied.
+    let spans = cols.as_chunks::<256>().0;
+    let earlier: Vec<_> = (0..spans.len()).map(|at| spans[..at].iter().position(|span| *span == spans[at])).collect();
+    let (mut out, mut values, span_bytes) = (Vec::new(), vec![0.0; small.cols], dtype.row_bytes(256));
+    for row in 0..small.rows {
+        small.dequantize_row(row, &mut values);
+        let start = out.len();
+        for (span, earlier) in spans.iter().zip(&earlier) {
+            let block = || span.map(|col| values[col] * gain / repeats[col]);
+            match (earlier, dtype) {
+                (Some(at), _) => out.extend_from_within(start + at * span_bytes..start + (at + 1) * span_bytes),
+                (None, Q4_K) => k_quants::q4_k(&block(), &mut out),
+                (None, Q6_K) => k_quants::q6_k(&block(), &mut out),
+                (None, _) => quantize::q8_0(&block(), &mut out),
+            }
+        }
+    }
+    out
+}

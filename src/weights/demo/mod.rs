@@ -1,0 +1,35 @@
+//! The small trained pair that is built in, as it is or grown to a published size.
+
+mod grow;
+mod k_quants;
+
+pub(super) use self::grow::{grown_drafter, grown_target};
+use super::files::Folder;
+use super::{Bytes, DrafterWeights, TargetWeights, huggingface};
+use crate::error::Result;
+
+type Files = [(&'static str, &'static [u8])];
+
+macro_rules! embed {
+    ($folder:literal: $($file:literal),+) => {
+        &[$(($file, include_bytes!(concat!("../../../fixtures/pair/", $folder, "/", $file)))),+]
+    };
+}
+
+static TARGET: &Files = embed!("target":
+    "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "generation_config.json",
+    "chat_template.jinja"
+);
+static DRAFTER: &Files = embed!("dflash": "config.json", "model.safetensors");
+
+fn folder(files: &Files) -> Folder {
+    Folder::Memory(files.iter().map(|&(name, bytes)| (name, Bytes::embedded(bytes))).collect())
+}
+
+pub(super) fn target() -> Result<TargetWeights> {
+    huggingface::open(&folder(TARGET), None, "demo".into())?.target()
+}
+
+pub(super) fn drafter() -> Result<DrafterWeights> {
+    huggingface::open(&folder(DRAFTER), None, "demo-dflash".into())?.drafter()
+}

@@ -1,0 +1,175 @@
+//! From a drafter's shape and tensors to its canonical weights, and whether it fits a target.
+
+use serde_json::Value;
+
+use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, MIXER_NORM, Names, Scope, ffn_norm};
+use super::settings::{Settings, unsupported};
+use super::shape::{Dflash2Shape, Dialect, DrafterShape};
+use super::tensors::Tensors;
+use super::{BlockConvWeights, DrafterLayerWeights, DrafterWeights, SelectorWeights, TargetWeights, limits};
+use crate::error::{Result, ensure, error};
+
+const PREDECESSOR: Names = ["candidate_selector.predecessor_codebook", "selector_predecessor.weight"];
+
+/// Parts of the keys with which related networks announce what is not implemented here.
+const FOREIGN_SETTINGS: [&str; 9] = [
+    "code_bridge",
+    "domino",
+    "markov",
+    "sink",
+    "softcap",
+    "embedding_scale",
+    "output_multiplier",
+    "logit_scale",
+    "value_scale",
+];
+
+/// Whether a setting switches nothing on: it is off, or a factor of 1.
+pub(super) fn is_neutral(key: &str, value: &Value) -> bool {
+    let neutral = if key.ends_with("scale") || key.ends_with("multiplier") { 1.0 } else { 0.0 };
+    matches!(value, Value::Null | Value::Bool(false)) || value.as_f64() == Some(neutral)
+}
+
+pub(super) fn refuse_foreign_settings<'a>(keys: impl Iterator<Item = &'a str>, settings: &Settings) -> Result<()> {
+    for key in keys.filter(|key| FOREIGN_SETTINGS.iter().any(|part| key.contains(part))) {
+        if let Some(value) = settings.get(key).filter(|value| !is_neutral(key, value)) {
+            return Err(unsupported(key, &value));
+        }
+    }
+    Ok(())
+}
+
+impl Dflash2Shape {
+    /// DFlash2's settings have the same names in every dialect. One of them calls for all.
+    pub(super) const KEYS: [&str; 4] = ["conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"];
+
+    pub(super) fn read(settings: &Settings) -> Result<Option<Self>> {
+        if Self::KEYS.iter().all(|key| settings.get(key).is_none_or(|value| is_neutral(key, &value))) {
+            return Ok(None);
+        }
+        let [conv_taps, group_size, rank, candidates] = Self::KEYS;
+        Ok(Some(Self {
+            conv_taps: settings.count(conv_taps, limits::DRAFT_CONV_TAPS)?,
+            group_size: settings.count(group_size, limits::WIDTH)?,
+            rank: settings.count(rank, limits::SELECTOR_RANK)?,
+            candidates: settings.count(candidates, limits::SELECTOR_CANDIDATES)?,
+        }))
+    }
+}
+
+pub(super) fn assemble(name: String, shape: DrafterShape, mut tensors: Tensors) -> Result<DrafterWeights> {
+    let (hidden, taps) = (shape.hidden, &shape.taps);
+    ensure!((1..=limits::DRAFT_TAPS).contains(&taps.len()), Load, "it reads {} layers of its target", taps.len());
+    let distinct = (1..taps.len()).all(|index| !taps[..index].contains(&taps[index]));
+    ensure!(distinct, Load, "it reads a layer of its target twice: {taps:?}");
+    ensure!(!tensors.contains("d2t"), Load, "a drafter with a reduced vocabulary (d2t) is not supported");
+
+    let (dialect, format, fusion, fusion_norm) = match shape.dialect {
+        Dialect::ZLab => ("z-lab", Format::HuggingFace, "fc.weight", "hidden_norm.weight"),
+        Dialect::LlamaCpp => ("llama.cpp", Format::Gguf, "fc.weight", "enc.output_norm.weight"),
+        Dialect::Beellama => ("beellama", Format::Gguf, "dflash_fc.weight", "dflash_hidden_norm.weight"),
+    };
+    let own_rows = [EMBEDDING, HEAD, PREDECESSOR].iter().find_map(|names| tensors.rows(names[format as usize]));
+    let vocabulary = shape.vocabulary.or(own_rows);
+    let rows = vocabulary.unwrap_or(1);
+    ensure!((1..=limits::VOCABULARY).contains(&rows), Load, "a vocabulary of {rows} tokens is not supported");
+
+    let mut scope = Scope { tensors: &mut tensors, format, prefix: String::new(), hidden, norm_offset: 0.0 };
+    let mut own = |names| scope.has(names).then(|| scope.matrix(names, rows, hidden)).transpose();
+    let (embedding, head) = (own(EMBEDDING)?, own(HEAD)?);
+    let weights = DrafterWeights {
+        name,
+        dialect,
+        hidden,
+        norm_eps: shape.norm_eps,
+        block_size: shape.block_size,
+        mask_token: shape.mask_token as u32,
+        vocabulary,
+        target_layers: shape.target_layers,
+        fusion: scope.tensors.matrix(fusion, hidden, taps.len() * hidden)?,
+        fusion_norm: scope.tensors.values(fusion_norm, &[hidden])?,
+        layers: (shape.sliding.iter().enumerate())
+            .map(|(index, &sliding)| layer(&mut scope.layer(index), &shape, sliding))
+            .collect::<Result<_>>()?,
+        final_norm: scope.norm(FINAL_NORM, hidden)?,
+        embedding,
+        head,
+        selector: shape.dflash2.map(|dflash2| selector(&mut scope, dflash2, rows)).transpose()?,
+        attention: shape.attention,
+        taps: shape.taps,
+    };
+    tensors.finish()?;
+    Ok(weights)
+}
+
+fn layer(scope: &mut Scope, shape: &DrafterShape, sliding: bool) -> Result<DrafterLayerWeights> {
+    Ok(DrafterLayerWeights {
+        attention_norm: scope.norm(MIXER_NORM, shape.hidden)?,
+        attention: scope.attention(&shape.attention, true)?,
+        ffn_norm: scope.norm(ffn_norm(shape.dialect == Dialect::Beellama), shape.hidden)?,
+        ffn: scope.dense(["mlp", ""], shape.ffn_width)?,
+        window: shape.window.filter(|_| sliding),
+        causal: shape.causal.unwrap_or(sliding),
+        convs: match shape.dflash2 {
+            Some(dflash2) => {
+                Some([conv(scope, ["attention", "attn"], dflash2)?, conv(scope, ["mlp", "ffn"], dflash2)?])
+            }
+            None => None,
+        },
+    })
+}
+
+fn conv(scope: &mut Scope, [module, block]: Names, shape: Dflash2Shape) -> Result<BlockConvWeights> {
+    let (hidden, taps, group_size) = (scope.hidden, shape.conv_taps, shape.group_size);
+    ensure!(hidden.is_multiple_of(group_size), Load, "groups of {group_size} do not divide the hidden size {hidden}");
+    let base = [&*format!("{module}_conv.base_kernel"), &*format!("{block}_conv_base")];
+    let projection = [&*format!("{module}_conv.kernel_projection.weight"), &*format!("{block}_conv_proj.weight")];
+    Ok(BlockConvWeights {
+        taps,
+        group_size,
+        base: scope.values(base, &[2, taps, hidden])?,
+        projection: scope.matrix(projection, 2 * taps * hidden / group_size, hidden)?,
+    })
+}
+
+fn selector(scope: &mut Scope, shape: Dflash2Shape, vocabulary: usize) -> Result<SelectorWeights> {
+    let Dflash2Shape { rank, candidates, .. } = shape;
+    let successor = ["candidate_selector.successor_codebook", "selector_successor.weight"];
+    let gate = ["candidate_selector.hidden_projection.weight", "selector_hidden.weight"];
+    Ok(SelectorWeights {
+        candidates: candidates.min(vocabulary),
+        predecessor: scope.matrix(PREDECESSOR, vocabulary, rank)?,
+        successor: scope.matrix(successor, vocabulary, rank)?,
+        gate: scope.matrix(gate, rank, scope.hidden)?,
+    })
+}
+
+/// Refuses a pair that cannot work together, with the shapes of both.
+pub(super) fn check_pair(drafter: &DrafterWeights, target: &TargetWeights) -> Result<()> {
+    let (layers, vocabulary) = (target.layers.len(), target.embedding.rows);
+    let cause = if drafter.hidden != target.hidden {
+        "the hidden sizes differ"
+    } else if drafter.vocabulary.is_some_and(|own| own != vocabulary) {
+        "the vocabularies differ"
+    } else if drafter.taps.iter().any(|&tap| tap >= layers) {
+        "it reads a layer that the target does not have"
+    } else if drafter.target_layers.is_some_and(|own| own != layers) {
+        "it was trained for another number of layers"
+    } else if drafter.mask_token as usize >= vocabulary {
+        "its mask token is outside the vocabulary"
+    } else {
+        return Ok(());
+    };
+    let own_vocabulary = drafter.vocabulary.map(|size| format!(", a vocabulary of {size}")).unwrap_or_default();
+    let own_layers = drafter.target_layers.map(|count| format!(" of {count}")).unwrap_or_default();
+    Err(error!(
+        Load,
+        "the drafter does not fit {}: {cause}. The drafter has hidden size {}{own_vocabulary} and mask token {}, and \
+         reads layers {:?}{own_layers}; the target has hidden size {}, a vocabulary of {vocabulary} and {layers} layers",
+        target.name,
+        drafter.hidden,
+        drafter.mask_token,
+        drafter.taps,
+        target.hidden
+    ))
+}

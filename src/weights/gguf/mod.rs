@@ -1,0 +1,92 @@
+//! GGUF files, whole or split.
+
+pub(super) mod header;
+mod shape;
+mod text;
+
+use std::path::Path;
+
+use self::header::Metadata;
+use super::files::{self, Folder};
+use super::scope::Format;
+use super::shape::{Architecture, Dialect};
+use super::tensors::Tensors;
+use super::{Opened, drafter, limits, target};
+use crate::error::{Result, ensure, error};
+
+/// A name of the form `STEM-00001-of-00003.gguf`.
+pub(super) struct PartName<'a> {
+    stem: &'a str,
+    count: usize,
+}
+
+impl<'a> PartName<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let five_digits = |text: &str| text.parse().ok().filter(|_| text.len() == 5);
+        let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (stem, number) = rest.rsplit_once('-')?;
+        let (number, count) = (five_digits(number)?, five_digits(count)?);
+        ((1..=count).contains(&number) && count <= limits::FILES).then_some(Self { stem, count })
+    }
+
+    /// The names of all parts, in order.
+    pub fn all(&self) -> impl Iterator<Item = String> {
+        (1..=self.count).map(|number| format!("{}-{number:05}-of-{:05}.gguf", self.stem, self.count))
+    }
+}
+
+/// Opens a GGUF file, or a split one by any of its parts.
+pub(super) fn open(path: &Path, name: String) -> Result<Opened> {
+    let file = files::map(path)?.ok_or_else(|| error!(Load, "there is no such file or folder"))?;
+    let mut tensors = Tensors::default();
+    let metadata = header::parse(&file, &mut tensors)?;
+    match metadata.settings("").integer("split.count", 0..=limits::FILES)? {
+        Some(count @ 2..) => read_parts(path, count).and_then(|(metadata, tensors)| assemble(name, &metadata, tensors)),
+        _ => assemble(name, &metadata, tensors),
+    }
+}
+
+fn read_parts(path: &Path, count: usize) -> Result<(Metadata, Tensors)> {
+    let given = (path.file_name().and_then(|name| PartName::parse(name.to_str()?)))
+        .filter(|part| part.count == count)
+        .ok_or_else(|| {
+            error!(Load, "it is one of {count} parts, so its name must end like -00001-of-{count:05}.gguf")
+        })?;
+    let (folder, mut tensors, mut parts) = (Folder::Disk(path.with_file_name("")), Tensors::default(), Vec::new());
+    for (index, name) in given.all().enumerate() {
+        let part = folder.read(&name, |file| header::parse(&file, &mut tensors))?;
+        let part = part.ok_or_else(|| error!(Load, "its part {name} is missing"))?;
+        let claims = ["split.no", "split.count"].map(|key| part.settings("").get(key));
+        let in_place = claims == [Some(index.into()), Some(count.into())];
+        ensure!(in_place, Load, "{name} is not part {} of {count}, whatever its name says", index + 1);
+        parts.push(part);
+    }
+    let metadata = parts.swap_remove(0);
+    let (found, expected) = (tensors.len(), metadata.settings("").count("split.tensors.count", limits::TENSORS)?);
+    ensure!(found == expected, Load, "its parts hold {found} tensors, not {expected}: they are of different models");
+    Ok((metadata, tensors))
+}
+
+pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) -> Result<Opened> {
+    let general = metadata.settings("general.");
+    general.only("type", &["model".into()])?;
+    let declared = general.text("architecture")?.ok_or_else(|| general.missing("architecture"))?;
+    if let Some(architecture) = Architecture::ALL.into_iter().find(|known| known.name() == declared) {
+        let shape = shape::target(metadata, architecture, &mut tensors)?;
+        let (text, sampling) = (text::spec(metadata, shape.vocabulary)?, text::sampling(metadata));
+        return target::assemble(name, shape, Format::Gguf, tensors, text, sampling).map(Opened::Target);
+    }
+    let dialect = match declared.as_str() {
+        "dflash" => Dialect::LlamaCpp,
+        "dflash-draft" => Dialect::Beellama,
+        "qwen35-dflash-draft" => return Err(error!(Load, "lucebox's drafter dialect ({declared}) is not supported")),
+        _ => {
+            return Err(error!(
+                Load,
+                "the architecture {declared} is not supported: targets are qwen35, qwen35moe, qwen3 or llama, \
+                 and drafters dflash or dflash-draft"
+            ));
+        }
+    };
+    drafter::assemble(name, shape::drafter(metadata, &declared, dialect)?, tensors).map(Opened::Drafter)
+}

@@ -1,0 +1,219 @@
+//! The shapes that a `config.json` describes.
+
+use std::f64::consts::TAU;
+
+use serde_json::{Value, json};
+
+use crate::error::{Result, ensure, error};
+use crate::weights::drafter::{is_neutral, refuse_foreign_settings};
+use crate::weights::settings::{Settings, unsupported};
+use crate::weights::shape::{
+    Architecture, Dflash2Shape, Dialect, DrafterShape, FfnShape, TargetShape, recurrent_by_interval,
+};
+use crate::weights::{AttentionShape, DeltaShape, FP8_BLOCK, limits};
+
+fn class(config: &Value) -> Option<&str> {
+    config["architectures"][0].as_str()
+}
+
+pub(super) fn is_drafter(config: &Value) -> bool {
+    class(config).is_some_and(|class| ["DFlash", "Draft", "Eagle"].iter().any(|part| class.contains(part)))
+        || ["dflash_config", "speculators_config"].iter().any(|key| !config[key].is_null())
+}
+
+pub(super) fn target(config: &Value) -> Result<TargetShape> {
+    let objects = [&config["text_config"], config];
+    let settings = Settings::json(&objects);
+    let kind = settings.text("model_type")?.ok_or_else(|| settings.missing("model_type"))?;
+    let architecture = match kind.as_str() {
+        "qwen3_5" | "qwen3_5_text" => Architecture::Qwen35,
+        "qwen3_5_moe" | "qwen3_5_moe_text" => Architecture::Qwen35Moe,
+        "qwen3" => Architecture::Qwen3,
+        "llama" => Architecture::Llama,
+        _ => {
+            let supported = "qwen3_5, qwen3_5_moe, qwen3 and llama";
+            return Err(error!(Load, "the model type {kind} is not supported, only {supported}"));
+        }
+    };
+    let generates = |class: &&str| class.ends_with("ForCausalLM") || class.ends_with("ForConditionalGeneration");
+    if let Some(class) = class(config).filter(|class| !generates(class)) {
+        return Err(error!(Load, "the architecture {class} does not generate text"));
+    }
+    refuse_other_maths(&settings)?;
+    settings.only("use_sliding_window", &[false.into()])?;
+    settings.only("attn_output_gate", &[architecture.is_hybrid().into()])?;
+
+    let hidden = settings.count("hidden_size", limits::WIDTH)?;
+    let layers = settings.count("num_hidden_layers", limits::LAYERS)?;
+    Ok(TargetShape {
+        architecture,
+        hidden,
+        vocabulary: settings.count("vocab_size", limits::VOCABULARY)?,
+        max_context: settings.count("max_position_embeddings", limits::CONTEXT)?,
+        norm_eps: norm_eps(&settings)?,
+        attention: attention(&objects, hidden, architecture.is_hybrid())?,
+        layers: if architecture.is_hybrid() { mixers(&settings, layers)? } else { vec![None; layers] },
+        ffn: match architecture {
+            Architecture::Qwen35Moe => FfnShape::Experts {
+                count: settings.count("num_experts", limits::EXPERTS)?,
+                chosen: settings.count("num_experts_per_tok", limits::CHOSEN_EXPERTS)?,
+                width: settings.count("moe_intermediate_size", limits::WIDTH)?,
+                shared_width: settings.count("shared_expert_intermediate_size", limits::WIDTH)?,
+            },
+            _ => FfnShape::Dense { width: settings.count("intermediate_size", limits::WIDTH)? },
+        },
+        tied_head: settings.flag("tie_word_embeddings")?.unwrap_or(false),
+    })
+}
+
+fn refuse_other_maths(settings: &Settings) -> Result<()> {
+    settings.only("hidden_act", &["silu".into(), "swish".into()])?;
+    settings.only("attention_bias", &[false.into()])?;
+    settings.only("mlp_bias", &[false.into()])?;
+    ensure!(settings.get("quantization").is_none(), Load, "MLX quantisation is not supported; use a GGUF file");
+    if let Some(quantization) = settings.get("quantization_config") {
+        let quantization = Settings::json(&[&quantization]);
+        let method = quantization.text("quant_method")?.ok_or_else(|| quantization.missing("quant_method"))?;
+        ensure!(method == "fp8", Load, "the quantisation {method} is not supported, only fp8; use a GGUF file");
+        quantization.only("fmt", &["e4m3".into()])?;
+        quantization.only("activation_scheme", &["dynamic".into()])?;
+        quantization.only("weight_block_size", &[json!([FP8_BLOCK, FP8_BLOCK])])?;
+    }
+    Ok(())
+}
+
+fn norm_eps(settings: &Settings) -> Result<f32> {
+    Ok(settings.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32)
+}
+
+fn attention(objects: &[&Value; 2], hidden: usize, hybrid: bool) -> Result<AttentionShape> {
+    let settings = Settings::json(objects);
+    let heads = settings.count("num_attention_heads", limits::HEADS)?;
+    let kv_heads = settings.integer("num_key_value_heads", 1..=limits::HEADS)?.unwrap_or(heads);
+    let head_dim = settings.integer("head_dim", 1..=limits::WIDTH)?.unwrap_or(hidden / heads);
+
+    let [scaling, parameters] = ["rope_scaling", "rope_parameters"].map(|key| settings.get(key).unwrap_or_default());
+    let rope = Settings::json(&[&scaling, &parameters, objects[0], objects[1]]);
+    let share = rope.positive("partial_rotary_factor")?.unwrap_or(if hybrid { 0.25 } else { 1.0 });
+    let base = rope.positive("rope_theta")?.unwrap_or(10_000.0);
+    let mut shape = AttentionShape::new(heads, kv_heads, head_dim, (head_dim as f64 * share) as usize, base)?;
+    shape.gated = hybrid;
+
+    let kind = [&scaling, &parameters].into_iter().find_map(|it| it.get("rope_type").or(it.get("type")));
+    match kind.map(|kind| (kind, kind.as_str())) {
+        None | Some((_, Some("default"))) => {}
+        Some((_, Some("linear"))) => {
+            let factor = rope.required_positive("factor")?;
+            shape.scale_rope(|_, _| factor as f32)?;
+        }
+        Some((_, Some("llama3"))) => scale_like_llama3(&mut shape, &rope)?,
+        Some((kind, _)) => return Err(unsupported("rope_type", kind)),
+    }
+    Ok(shape)
+}
+
+/// Slows the long wavelengths by a factor, keeps the short ones, and blends between them.
+fn scale_like_llama3(shape: &mut AttentionShape, rope: &Settings) -> Result<()> {
+    let factor = rope.required_positive("factor")?;
+    let (low, high) = (rope.required_positive("low_freq_factor")?, rope.required_positive("high_freq_factor")?);
+    let context = rope.required_positive("original_max_position_embeddings")?;
+    shape.scale_rope(|_, frequency| {
+        let kept = ((context * f64::from(frequency) / TAU - low) / (high - low)).clamp(0.0, 1.0);
+        (1.0 / ((1.0 - kept) / factor + kept)) as f32
+    })
+}
+
+/// For each layer, whether `layer_types` gives it the type `other` in place of full attention.
+fn layers_of_type(settings: &Settings, layers: usize, other: &str) -> Result<Option<Vec<bool>>> {
+    settings.per_layer("layer_types", layers, &format!("full_attention or {other}"), |kind| {
+        (kind == other || kind == "full_attention").then(|| kind == other)
+    })
+}
+
+fn mixers(settings: &Settings, layers: usize) -> Result<Vec<Option<DeltaShape>>> {
+    let delta = DeltaShape {
+        key_heads: settings.count("linear_num_key_heads", limits::HEADS)?,
+        value_heads: settings.count("linear_num_value_heads", limits::HEADS)?,
+        head_dim: settings.count("linear_key_head_dim", limits::WIDTH)?,
+        tiled_heads: false,
+    }
+    .checked(
+        settings.count("linear_value_head_dim", limits::WIDTH)?,
+        settings.count("linear_conv_kernel_dim", limits::WIDTH)?,
+    )?;
+    let recurrent = match layers_of_type(settings, layers, "linear_attention")? {
+        Some(listed) => listed,
+        None => recurrent_by_interval(layers, settings.integer("full_attention_interval", 1..=limits::LAYERS)?),
+    };
+    Ok(recurrent.iter().map(|recurrent| recurrent.then_some(delta)).collect())
+}
+
+/// What `dflash_config` may hold, besides DFlash2's settings.
+const DRAFTER_KEYS: [&str; 7] = [
+    "block_size",
+    "mask_token_id",
+    "target_layer_ids",
+    "num_target_layers",
+    "is_causal",
+    "rope_theta",
+    "sliding_window",
+];
+
+pub(super) fn drafter(config: &Value) -> Result<DrafterShape> {
+    let objects = [&config["dflash_config"], config];
+    let settings = Settings::json(&objects);
+    let speculators = ["speculators_config", "transformer_layer_config"].iter().any(|key| !config[key].is_null());
+    ensure!(!speculators, Load, "vLLM's speculators dialect is not supported; use the drafter in z-lab's layout");
+    if let Some(class) = class(config).filter(|class| !matches!(*class, "DFlashDraftModel" | "DFlash2DraftModel")) {
+        return Err(error!(Load, "the drafter {class} is not supported, only DFlashDraftModel and DFlash2DraftModel"));
+    }
+    refuse_other_maths(&settings)?;
+    refuse_foreign_settings(config.as_object().into_iter().flatten().map(|(key, _)| key.as_str()), &settings)?;
+    for (key, value) in objects[0].as_object().into_iter().flatten() {
+        if !DRAFTER_KEYS.iter().chain(&Dflash2Shape::KEYS).any(|known| known == key) && !is_neutral(key, value) {
+            return Err(unsupported(&format!("dflash_config.{key}"), value));
+        }
+    }
+
+    let hidden = settings.count("hidden_size", limits::WIDTH)?;
+    let layers = settings.count("num_hidden_layers", limits::LAYERS)?;
+    let target_layers = settings.integer("num_target_layers", 1..=limits::LAYERS)?;
+    let taps = settings.integers("target_layer_ids")?.or(target_layers.map(|depth| spread_taps(layers, depth)));
+    let window = match settings.flag("use_sliding_window")? {
+        Some(false) => None,
+        _ => settings.integer("sliding_window", 1..=limits::CONTEXT)?,
+    };
+    let sliding = match layers_of_type(&settings, layers, "sliding_attention")? {
+        Some(listed) => listed,
+        None => {
+            let first = settings.integer("max_window_layers", 0..=limits::LAYERS)?.unwrap_or(layers);
+            (0..layers).map(|layer| window.is_some() && layer >= first).collect()
+        }
+    };
+    let mask_token = settings.integer("mask_token_id", 0..=limits::VOCABULARY)?;
+    Ok(DrafterShape {
+        dialect: Dialect::ZLab,
+        hidden,
+        ffn_width: settings.count("intermediate_size", limits::WIDTH)?,
+        norm_eps: norm_eps(&settings)?,
+        attention: attention(&objects, hidden, false)?,
+        block_size: settings.integer("block_size", 2..=limits::DRAFT_BLOCK)?.unwrap_or(16),
+        mask_token: mask_token.ok_or_else(|| settings.missing("mask_token_id"))?,
+        vocabulary: settings.integer("vocab_size", 1..=limits::VOCABULARY)?,
+        target_layers,
+        taps: taps.ok_or_else(|| settings.missing("target_layer_ids"))?,
+        sliding,
+        window,
+        causal: settings.flag("is_causal")?,
+        dflash2: Dflash2Shape::read(&settings)?,
+    })
+}
+
+/// z-lab's taps when a config lists none: evenly from layer 1 to the third from the end.
+fn spread_taps(count: usize, depth: usize) -> Vec<usize> {
+    if count == 1 {
+        return vec![depth / 2];
+    }
+    let tap = |index| 1.0 + index as f64 * (depth as f64 - 4.0) / (count - 1) as f64;
+    (0..count).map(|index| tap(index).round_ties_even() as usize).collect()
+}

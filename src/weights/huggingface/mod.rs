@@ -1,0 +1,50 @@
+//! Hugging Face folders: `config.json`, safetensors and the tokenizer's files.
+
+mod config;
+pub(super) mod shards;
+mod text;
+
+use serde_json::Value;
+
+use self::shards::Shards;
+use super::files::Folder;
+use super::scope::Format;
+use super::shape::{DrafterShape, TargetShape};
+use super::{Opened, drafter, target};
+use crate::error::{Result, error};
+
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+pub(super) const WEIGHTS: &str = "model.safetensors";
+pub(super) const TOKENIZER: &str = "tokenizer.json";
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+
+pub(super) enum Shape {
+    Target(TargetShape),
+    Drafter(DrafterShape),
+}
+
+/// Reads `config.json`, and what it describes.
+pub(super) fn shape(folder: &Folder) -> Result<(Value, Shape)> {
+    let config = folder.json(CONFIG)?.ok_or_else(|| error!(Load, "{CONFIG} is missing from the folder"))?;
+    let shape = match config::is_drafter(&config) {
+        true => config::drafter(&config).map(Shape::Drafter),
+        false => config::target(&config).map(Shape::Target),
+    };
+    Ok((config, shape.map_err(|error| error.context(CONFIG))?))
+}
+
+/// `given` is the safetensors file that the user named, if any.
+pub(super) fn open(folder: &Folder, given: Option<&str>, name: String) -> Result<Opened> {
+    let (config, shape) = shape(folder)?;
+    let tensors = Shards::find(folder, given)?.read(folder)?;
+    match shape {
+        Shape::Drafter(shape) => drafter::assemble(name, shape, tensors).map(Opened::Drafter),
+        Shape::Target(shape) => {
+            let (text, sampling) = text::read(folder, &config, shape.vocabulary)?;
+            target::assemble(name, shape, Format::HuggingFace, tensors, text, sampling).map(Opened::Target)
+        }
+    }
+}

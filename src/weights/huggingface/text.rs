@@ -1,0 +1,57 @@
+//! The tokenizer, chat template, end tokens and sampling advice of a folder.
+
+use serde_json::Value;
+
+use super::{CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
+use crate::error::{Result, error};
+use crate::text::{TextSpec, VocabularySpec};
+use crate::weights::files::{self, Folder};
+use crate::weights::settings::Settings;
+use crate::weights::{SamplingDefaults, limits};
+
+pub(super) fn read(folder: &Folder, config: &Value, vocabulary: usize) -> Result<(TextSpec, SamplingDefaults)> {
+    let json = folder.read(TOKENIZER, |bytes| files::text(&bytes, limits::TABLE_BYTES))?;
+    let json = json.ok_or_else(|| error!(Load, "{TOKENIZER} is missing from the folder"))?;
+    let tokenizer = folder.json(TOKENIZER_CONFIG)?.unwrap_or_default();
+    let generation = folder.json(GENERATION_CONFIG)?.unwrap_or_default();
+    let template = folder.read(CHAT_TEMPLATE, |bytes| files::text(&bytes, limits::CONFIG_BYTES))?;
+
+    let mut end_ids: Vec<u32> = [&config["text_config"], config, &generation]
+        .iter()
+        .flat_map(|object| Settings::json(&[object]).token_ids("eos_token_id"))
+        .filter(|&id| (id as usize) < vocabulary)
+        .collect();
+    end_ids.sort_unstable();
+    end_ids.dedup();
+    let added = added_tokens(&tokenizer, vocabulary).map_err(|error| error.context(TOKENIZER_CONFIG))?;
+    let text = TextSpec {
+        vocabulary: VocabularySpec::Json { json, added },
+        chat_template: template.or_else(|| default_template(&tokenizer["chat_template"])),
+        bos_token: token_text(&tokenizer["bos_token"]),
+        eos_token: token_text(&tokenizer["eos_token"]),
+        end_ids,
+    };
+    Ok((text, SamplingDefaults::read(&Settings::json(&[&generation]), "temperature", "repetition_penalty")))
+}
+
+/// A token is given as its text, or as an object that holds it.
+fn token_text(token: &Value) -> Option<String> {
+    token.as_str().or(token["content"].as_str()).map(String::from)
+}
+
+/// The setting is one template, or a list of named ones.
+fn default_template(setting: &Value) -> Option<String> {
+    let named = || setting.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
+    setting.as_str().or_else(named).map(String::from)
+}
+
+fn added_tokens(tokenizer: &Value, vocabulary: usize) -> Result<Vec<(u32, String, bool)>> {
+    let token = |(id, token): (&String, &Value)| match (id.parse::<u32>(), token_text(token)) {
+        (Ok(id), Some(text)) if (id as usize) < vocabulary => Ok((id, text, token["special"] == true)),
+        _ => Err(error!(Load, "added token {id} has no text, or lies outside the vocabulary of {vocabulary}")),
+    };
+    let entries = tokenizer["added_tokens_decoder"].as_object().into_iter().flatten();
+    let mut added = entries.map(token).collect::<Result<Vec<_>>>()?;
+    added.sort_unstable();
+    Ok(added)
+}

@@ -1,0 +1,94 @@
+//! From a path as people give it to the files that make up the model.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::files::{self, Folder};
+use super::gguf::{self, PartName};
+use super::huggingface::{self, CONFIG, INDEX, WEIGHTS};
+use super::source::{Opened, printable};
+use crate::error::{Result, ensure, error};
+
+/// What a folder or a repository holds.
+pub(super) enum Content<'a> {
+    HuggingFace,
+    Gguf(&'a str),
+}
+
+/// Finds the one model among a folder's file names.
+pub(super) fn choose(names: &[String]) -> Result<Content<'_>> {
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    let has_any = |ends: &[&str]| names.iter().any(|name| ends.iter().any(|end| name.ends_with(end)));
+    if has(CONFIG) && (has(INDEX) || has(WEIGHTS)) {
+        return Ok(Content::HuggingFace);
+    }
+    let mut models: Vec<&str> = names.iter().map(String::as_str).filter(|name| is_gguf_model(name)).collect();
+    models.sort_unstable();
+    models.dedup_by_key(|name| PartName::parse(name).and_then(|part| part.all().next()).unwrap_or(name.to_string()));
+    match models[..] {
+        [only] => Ok(Content::Gguf(only)),
+        [] if has_any(&[".safetensors"]) => Ok(Content::HuggingFace),
+        [] if has_any(&[".part", ".crdownload", ".incomplete"]) => Err(error!(Load, "its download is not finished")),
+        [] if has_any(&[".bin", ".pt", ".pth"]) => {
+            Err(error!(Load, "it holds PyTorch weights, and only safetensors and GGUF files are supported"))
+        }
+        [] => Err(error!(Load, "it holds no GGUF file and no safetensors")),
+        _ => Err(error!(Load, "it holds {} models, so name one of them: {}", models.len(), models.join(", "))),
+    }
+}
+
+/// Vision projectors, multi-token heads, importance matrices and macOS's hidden files are GGUF only in name.
+fn is_gguf_model(name: &str) -> bool {
+    let name = name.rsplit('/').next().unwrap_or(name).to_lowercase();
+    name.ends_with(".gguf")
+        && !name.contains("mmproj")
+        && !name.ends_with("imatrix.gguf")
+        && !["mtp-", "imatrix", "._"].iter().any(|start| name.starts_with(start))
+}
+
+/// The snapshot of the main branch, if `folder` is a repository in the hub's cache.
+pub(super) fn snapshot(folder: &Path) -> Option<PathBuf> {
+    let commit = files::text(&files::map(&folder.join("refs").join("main")).ok()??, 256).ok()?;
+    files::is_plain_name(commit.trim()).then(|| folder.join("snapshots").join(commit.trim()))
+}
+
+/// Whether a file stands for the Hugging Face folder that it lies in.
+pub(super) fn is_folder_member(name: &str) -> bool {
+    name == CONFIG || name == INDEX || name.ends_with(".safetensors")
+}
+
+pub(super) fn open(path: &Path) -> Result<Opened> {
+    if path.is_dir() {
+        return open_folder(&snapshot(path).unwrap_or(path.into()));
+    }
+    // Links are not resolved: in the hub's cache they lead to nameless blobs, away from their siblings.
+    match path.file_name().and_then(|name| name.to_str()).filter(|name| is_folder_member(name)) {
+        Some(file) => {
+            ensure!(files::map(path)?.is_some(), Load, "there is no such file or folder");
+            let folder = path.with_file_name(".");
+            let (given, name) = (Some(file).filter(|file| file.ends_with(".safetensors")), folder_name(&folder));
+            huggingface::open(&Folder::Disk(folder), given, name)
+        }
+        None => gguf::open(path, file_name(path)),
+    }
+}
+
+fn open_folder(folder: &Path) -> Result<Opened> {
+    let entries = fs::read_dir(folder).map_err(|cause| error!(Load, "the folder cannot be read: {cause}"))?;
+    let names: Vec<String> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    match choose(&names)? {
+        Content::HuggingFace => huggingface::open(&Folder::Disk(folder.into()), None, folder_name(folder)),
+        Content::Gguf(file) => gguf::open(&folder.join(file), printable(file)).map_err(|error| error.context(file)),
+    }
+}
+
+fn file_name(path: &Path) -> String {
+    printable(&path.file_name().unwrap_or(path.as_os_str()).to_string_lossy())
+}
+
+/// A snapshot in the hub's cache is named by a hash, so it takes the name of its repository.
+fn folder_name(folder: &Path) -> String {
+    let folder = folder.canonicalize().unwrap_or(folder.into());
+    let repository = folder.ancestors().nth(2).map(file_name).unwrap_or_default();
+    repository.strip_prefix("models--").map_or_else(|| file_name(&folder), |name| name.replace("--", "/"))
+}

@@ -1,0 +1,143 @@
+//! What a model's settings say about its shape, in the same terms for every file format.
+
+use super::{AttentionShape, CONV_TAPS, DeltaShape};
+use crate::error::{Result, ensure};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Architecture {
+    Qwen35,
+    Qwen35Moe,
+    Qwen3,
+    Llama,
+}
+
+impl Architecture {
+    pub const ALL: [Self; 4] = [Self::Qwen35, Self::Qwen35Moe, Self::Qwen3, Self::Llama];
+
+    /// As in GGUF.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Qwen35 => "qwen35",
+            Self::Qwen35Moe => "qwen35moe",
+            Self::Qwen3 => "qwen3",
+            Self::Llama => "llama",
+        }
+    }
+
+    pub fn is_hybrid(self) -> bool {
+        matches!(self, Self::Qwen35 | Self::Qwen35Moe)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct TargetShape {
+    pub architecture: Architecture,
+    pub hidden: usize,
+    pub vocabulary: usize,
+    pub max_context: usize,
+    pub norm_eps: f32,
+    pub attention: AttentionShape,
+    /// For each layer: its delta net, or `None` where it has attention.
+    pub layers: Vec<Option<DeltaShape>>,
+    pub ffn: FfnShape,
+    pub tied_head: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum FfnShape {
+    Dense { width: usize },
+    Experts { count: usize, chosen: usize, width: usize, shared_width: usize },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Dialect {
+    ZLab,
+    LlamaCpp,
+    Beellama,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct DrafterShape {
+    pub dialect: Dialect,
+    pub hidden: usize,
+    pub ffn_width: usize,
+    pub norm_eps: f32,
+    pub attention: AttentionShape,
+    pub block_size: usize,
+    pub mask_token: usize,
+    pub vocabulary: Option<usize>,
+    pub target_layers: Option<usize>,
+    /// The target layers whose outputs are read.
+    pub taps: Vec<usize>,
+    /// For each layer: whether it is a sliding one.
+    pub sliding: Vec<bool>,
+    pub window: Option<usize>,
+    /// When this is not given, sliding layers are causal and full ones are not.
+    pub causal: Option<bool>,
+    pub dflash2: Option<Dflash2Shape>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Dflash2Shape {
+    pub conv_taps: usize,
+    pub group_size: usize,
+    pub rank: usize,
+    pub candidates: usize,
+}
+
+pub(super) const MAX_HEAD_DIM: usize = 256;
+
+impl AttentionShape {
+    /// Plain attention that rotates the first `rotated` elements of each head.
+    pub(super) fn new(heads: usize, kv_heads: usize, head_dim: usize, rotated: usize, base: f64) -> Result<Self> {
+        ensure!(heads.is_multiple_of(kv_heads), Load, "{heads} attention heads cannot share {kv_heads} KV heads");
+        ensure!(
+            (32..=MAX_HEAD_DIM).contains(&head_dim) && head_dim.is_multiple_of(32),
+            Load,
+            "attention heads of size {head_dim} are not supported, only multiples of 32 up to {MAX_HEAD_DIM}"
+        );
+        ensure!(
+            (2..=head_dim).contains(&rotated) && rotated.is_multiple_of(2),
+            Load,
+            "RoPE cannot rotate {rotated} elements of a head of {head_dim}"
+        );
+        ensure!(base >= 1.0, Load, "the RoPE base {base} is below 1");
+        let rope_frequencies = (0..rotated / 2).map(|i| base.powf(-2.0 * i as f64 / rotated as f64) as f32).collect();
+        Ok(Self { heads, kv_heads, head_dim, gated: false, rope_frequencies, adjacent_pairs: false })
+    }
+
+    /// Divides each rotary frequency by `divisor(pair, frequency)`.
+    pub(super) fn scale_rope(&mut self, divisor: impl Fn(usize, f32) -> f32) -> Result<()> {
+        for (pair, frequency) in self.rope_frequencies.iter_mut().enumerate() {
+            let divisor = divisor(pair, *frequency);
+            ensure!(divisor >= 1e-3, Load, "RoPE scaling divides a frequency by {divisor}");
+            *frequency /= divisor;
+        }
+        Ok(())
+    }
+}
+
+impl DeltaShape {
+    /// Checks the shape against the kernels, given the size of the value heads and of the convolution.
+    pub(super) fn checked(self, value_dim: usize, conv_taps: usize) -> Result<Self> {
+        let Self { key_heads, value_heads, head_dim, .. } = self;
+        ensure!(
+            matches!(head_dim, 32 | 64 | 128) && value_dim == head_dim,
+            Load,
+            "delta-net keys of size {head_dim} with values of size {value_dim} are not supported: \
+             both must be 32, 64 or 128"
+        );
+        ensure!(
+            value_heads.is_multiple_of(key_heads),
+            Load,
+            "{value_heads} delta-net value heads cannot share {key_heads} key heads"
+        );
+        ensure!(conv_taps == CONV_TAPS, Load, "a convolution of {conv_taps} taps is not supported, only {CONV_TAPS}");
+        Ok(self)
+    }
+}
+
+/// Which of `layers` are recurrent when every `interval`th has attention.
+pub(super) fn recurrent_by_interval(layers: usize, interval: Option<usize>) -> Vec<bool> {
+    (1..=layers).map(|number| !number.is_multiple_of(interval.unwrap_or(4))).collect()
+}

@@ -1,0 +1,115 @@
+//! Where a model comes from, and opening it.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+#[cfg(any(test, feature = "demo"))]
+use super::demo;
+use super::settings::shorten;
+use super::{DrafterWeights, TargetWeights, drafter, locate};
+use crate::error::{Error, Result, error};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Source {
+    /// A GGUF file, a Hugging Face folder or one of its files, or `hf:OWNER/REPO[/FILE]`.
+    Path(PathBuf),
+    /// The small trained pair that is built in.
+    #[cfg(any(test, feature = "demo"))]
+    Demo,
+    /// That pair grown to a published model's shape: `0.8b`, `4b`, `9b` or `27b`. Each matrix is made when its data is
+    /// first read, so opening costs next to nothing.
+    #[cfg(any(test, feature = "demo"))]
+    Grown { shape: String, vocabulary: Option<usize> },
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(path) => path.display().fmt(f),
+            #[cfg(any(test, feature = "demo"))]
+            Self::Demo => f.write_str("demo"),
+            #[cfg(any(test, feature = "demo"))]
+            Self::Grown { shape, .. } => write!(f, "demo-{shape}"),
+        }
+    }
+}
+
+#[allow(clippy::large_enum_variant)]
+pub(crate) enum Opened {
+    Target(TargetWeights),
+    Drafter(DrafterWeights),
+}
+
+/// Told of a download's file, bytes done and bytes in all.
+pub(super) type Progress<'a> = &'a dyn Fn(&str, u64, u64);
+
+/// Opens whichever of the two a source holds. A built-in pair gives its target.
+pub(crate) fn open_any(source: &Source, progress: Progress) -> Result<Opened> {
+    let opened = match source {
+        Source::Path(path) => open_path(path, progress),
+        #[cfg(any(test, feature = "demo"))]
+        Source::Demo => demo::target().map(Opened::Target),
+        #[cfg(any(test, feature = "demo"))]
+        Source::Grown { shape, vocabulary } => demo::grown_target(shape, *vocabulary).map(Opened::Target),
+    };
+    opened.map_err(|error| about(source, error))
+}
+
+pub(crate) fn open_target(source: &Source, progress: Progress) -> Result<TargetWeights> {
+    open_any(source, progress)?.target().map_err(|error| about(source, error))
+}
+
+/// Opens a drafter, and checks that it fits `target`.
+pub(crate) fn open_drafter(source: &Source, target: &TargetWeights, progress: Progress) -> Result<DrafterWeights> {
+    let opened = match source {
+        Source::Path(path) => open_path(path, progress).and_then(Opened::drafter),
+        #[cfg(any(test, feature = "demo"))]
+        Source::Demo => demo::drafter(),
+        #[cfg(any(test, feature = "demo"))]
+        Source::Grown { shape, vocabulary } => demo::grown_drafter(shape, *vocabulary),
+    };
+    (opened.and_then(|weights| drafter::check_pair(&weights, target).map(|()| weights)))
+        .map_err(|error| about(source, error))
+}
+
+impl Opened {
+    pub(super) fn target(self) -> Result<TargetWeights> {
+        match self {
+            Self::Target(weights) => Ok(weights),
+            Self::Drafter(_) => Err(error!(Load, "it is a drafter, not a model: give it as the drafter of its target")),
+        }
+    }
+
+    pub(super) fn drafter(self) -> Result<DrafterWeights> {
+        match self {
+            Self::Drafter(weights) => Ok(weights),
+            Self::Target(model) => Err(error!(Load, "it is a {} model, not a DFlash drafter", model.architecture)),
+        }
+    }
+}
+
+#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+fn open_path(path: &Path, progress: Progress) -> Result<Opened> {
+    match path.to_str().and_then(|path| path.strip_prefix("hf:")) {
+        #[cfg(feature = "hub")]
+        Some(name) => super::hub::Hub::new(&|variable| std::env::var_os(variable))?.open(name, progress),
+        #[cfg(not(feature = "hub"))]
+        Some(_) => Err(error!(Load, "hub names need redraft's `hub` feature")),
+        None => locate::open(path),
+    }
+}
+
+/// Every error leaves through here, so no message can carry a file's control characters, or pages of its text.
+fn about(source: &Source, error: Error) -> Error {
+    error!(Load, "{}", printable(&shorten(format!("{source}: {error}"), 2000)))
+}
+
+/// Escapes whatever a terminal or a log would not show as text.
+pub(super) fn printable(text: &str) -> String {
+    let harmless = ['\\', '"', '\''];
+    let escape = |piece: &str| {
+        let body = piece.strip_suffix(harmless).unwrap_or(piece);
+        format!("{}{}", body.escape_debug(), &piece[body.len()..])
+    };
+    text.split_inclusive(harmless).map(escape).collect()
+}

@@ -1,0 +1,121 @@
+//! A checkpoint's tensors by name. Each is taken once, with its shape checked, and none may be left over.
+
+use std::collections::BTreeMap;
+
+use super::{Bytes, DType, FP8_BLOCK, Matrix, dequantize, limits};
+use crate::error::{Result, ensure, error};
+
+pub(super) struct Tensor {
+    /// Outermost first, as in PyTorch.
+    pub shape: Vec<usize>,
+    /// The type and all the data, or the name of a type that is not supported.
+    pub content: Result<(DType, Bytes), String>,
+}
+
+#[derive(Default)]
+pub(super) struct Tensors(BTreeMap<String, Tensor>);
+
+impl Tensors {
+    pub fn insert(&mut self, name: String, tensor: Tensor) -> Result<()> {
+        ensure!(self.0.len() < limits::TENSORS, Load, "there are more than {} tensors", limits::TENSORS);
+        ensure!(!self.contains(&name), Load, "the tensor {name} appears twice");
+        self.0.insert(name, tensor);
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    /// The outermost dimension of a tensor.
+    pub fn rows(&self, name: &str) -> Option<usize> {
+        self.0.get(name)?.shape.first().copied()
+    }
+
+    /// Leaves out tensors that are known to play no part.
+    pub fn skip(&mut self, unused: impl Fn(&str) -> bool) {
+        self.0.retain(|name, _| !unused(name));
+    }
+
+    /// Refuses any tensor that was not taken: it belongs to a network other than the one that would run.
+    pub fn finish(self) -> Result<()> {
+        let names: Vec<&str> = self.0.keys().take(3).map(String::as_str).collect();
+        let more = match self.0.len() - names.len() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        ensure!(names.is_empty(), Load, "it has tensors that are not supported: {}{more}", names.join(", "));
+        Ok(())
+    }
+
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<(DType, Bytes)> {
+        let tensor = self.0.remove(name).ok_or_else(|| error!(Load, "the tensor {name} is missing"))?;
+        let unsupported = |kind| error!(Load, "the tensor {name} has the type {kind}, which is not supported");
+        let content = tensor.content.map_err(unsupported)?;
+        // Writers differ in whether they keep dimensions of 1.
+        let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
+        let (found, expected) = (tensor.shape, squeezed(shape));
+        ensure!(
+            squeezed(&found) == expected,
+            Load,
+            "the tensor {name} has the shape {found:?}, but the settings call for {expected:?}"
+        );
+        Ok(content)
+    }
+
+    /// A small tensor, as finite floats.
+    pub fn values(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let (dtype, data) = self.take(name, shape)?;
+        ensure!(dtype != DType::FP8, Load, "the tensor {name} has the type FP8, which only a matrix may have");
+        let mut values = vec![0.0; shape.iter().product()];
+        dequantize::values(dtype, &data, &mut values);
+        ensure!(values.iter().all(|value| value.is_finite()), Load, "the tensor {name} holds NaN or infinity");
+        Ok(values)
+    }
+
+    pub fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        let [matrix] = self.fused(name, [rows], cols)?;
+        Ok(matrix)
+    }
+
+    /// Matrices that are stored one below the other.
+    pub fn fused<const N: usize>(&mut self, name: &str, rows: [usize; N], cols: usize) -> Result<[Matrix; N]> {
+        Ok(self.stacked(name, 1, rows, cols)?.map(|mut one| one.remove(0)))
+    }
+
+    /// A tensor `[count, sum of rows, cols]`, as a list of `count` matrices for each entry of `rows`.
+    pub fn stacked<const N: usize>(
+        &mut self,
+        name: &str,
+        count: usize,
+        rows: [usize; N],
+        cols: usize,
+    ) -> Result<[Vec<Matrix>; N]> {
+        let height: usize = rows.iter().sum();
+        let (dtype, data) = self.take(name, &[count, height, cols])?;
+        let step = dtype.block().0.max(32);
+        ensure!(cols.is_multiple_of(step), Load, "the tensor {name} has rows of {cols}, not a multiple of {step}");
+        let (mut all_scales, mut scales_per_row) = (Vec::new(), 0);
+        if dtype == DType::FP8 {
+            let whole_blocks = N == 1 || rows.iter().all(|rows| rows.is_multiple_of(FP8_BLOCK));
+            ensure!(whole_blocks, Load, "the parts of the FP8 tensor {name} share scales, which is not supported");
+            scales_per_row = cols.div_ceil(FP8_BLOCK);
+            let shape = [count, height.div_ceil(FP8_BLOCK), scales_per_row];
+            all_scales = self.values(&format!("{name}_scale_inv"), &shape)?;
+        }
+        let (mut lists, mut start, mut all_scales) = ([const { Vec::new() }; N], 0, all_scales.into_iter());
+        for _ in 0..count {
+            for (list, rows) in lists.iter_mut().zip(rows) {
+                let end = start + rows * dtype.row_bytes(cols);
+                let scales = all_scales.by_ref().take(rows.div_ceil(FP8_BLOCK) * scales_per_row).collect();
+                list.push(Matrix { name: name.into(), dtype, rows, cols, data: data.slice(start..end), scales });
+                start = end;
+            }
+        }
+        Ok(lists)
+    }
+}
