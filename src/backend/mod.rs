@@ -5,6 +5,7 @@
 
 pub(crate) mod check;
 pub(crate) mod cpu;
+pub(crate) mod host_memory;
 mod op;
 mod pass;
 pub(crate) mod vulkan;
