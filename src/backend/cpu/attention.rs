@@ -1,0 +1,321 @@
+//! Softmax attention.
+//!
+//! A unit is up to 16 rows of one sequence with all query heads of one KV head, so a verify pass reads each key once.
+//! Keys are cut into chunks by position. Each chunk gives a partial result, and these are folded from the left: in a
+//! loop when there are units enough for the threads, and otherwise after the chunks have run in parallel.
+
+use std::ops::Range;
+
+use super::Context;
+use super::activations::{BLOCK, Output, Writer, blocks, blocks_mut};
+use super::float::{self, F16, Rows, STEPS, ScaledColumns, ScaledRows};
+use super::integer::Sums;
+use super::kv::{Layout, MAX_HEAD_DIM, Transform, TransformBuffers};
+use super::packed::PANEL;
+use super::pool::{SCRATCH_WORDS, span};
+use super::simd::{Floats, LANES, Path, Simd, lanes, lanes_mut, vectorized};
+use crate::Result;
+use crate::backend::{Attention, KvFormat, PAGE, Pass, Segment};
+use crate::error::ensure;
+
+const CHUNK: usize = 8 * PAGE;
+const UNIT_ROWS: usize = 16;
+const MAX_QUERIES: usize = 128;
+const _: () =
+    assert!(MAX_QUERIES * (MAX_HEAD_DIM + CHUNK) + 2 * partial_words(MAX_QUERIES, MAX_HEAD_DIM) <= SCRATCH_WORDS);
+
+/// Queries, scores and outputs all lie as `[block][query][32]`.
+const STARTS: [u32; MAX_QUERIES] = {
+    let (mut starts, mut query) = ([0; MAX_QUERIES], 0);
+    while query < MAX_QUERIES {
+        starts[query] = (query * STEPS) as u32;
+        query += 1;
+    }
+    starts
+};
+
+/// A partial result: the weighted values, and then each query's largest score and sum of weights.
+const fn partial_words(queries: usize, head_dim: usize) -> usize {
+    queries * head_dim + (2 * queries).next_multiple_of(LANES)
+}
+
+fn unit_rows(op: &Attention) -> usize {
+    UNIT_ROWS.min(MAX_QUERIES * op.cache.kv_heads / op.heads.max(1)).max(1)
+}
+
+/// The room for running chunks in parallel, which is done for batches of one unit's rows at most.
+pub(super) fn workspace_words(op: &Attention, threads: usize) -> usize {
+    if !wants_more_tasks(op.cache.kv_heads, threads) {
+        return 0;
+    }
+    let reach = op.window.map_or(usize::MAX, |window| window.saturating_mul(2).saturating_add(UNIT_ROWS + CHUNK));
+    let queries = unit_rows(op) * op.heads / op.cache.kv_heads.max(1);
+    op.cache.max_positions.min(reach).div_ceil(CHUNK) * op.cache.kv_heads * partial_words(queries, op.cache.head_dim)
+}
+
+fn wants_more_tasks(units: usize, threads: usize) -> bool {
+    threads > 1 && units < 2 * threads
+}
+
+struct Shared<'a> {
+    path: Path,
+    op: &'a Attention,
+    pass: &'a Pass,
+    layout: Layout,
+    queries: &'a [f32],
+    transform: Transform<'a>,
+    keys: &'a [u8],
+    values: &'a [u8],
+    /// The query heads of one KV head.
+    group: usize,
+}
+
+struct Unit<'a> {
+    shared: &'a Shared<'a>,
+    segment: &'a Segment,
+    /// Within the segment.
+    rows: Range<usize>,
+    kv_head: usize,
+}
+
+/// The positions that some of these rows of the segment see.
+fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize> {
+    let (position, window) = (segment.position as usize, op.window.unwrap_or(usize::MAX));
+    let end = position + if op.causal { rows.end } else { segment.rows as usize };
+    (position + rows.start + 1).saturating_sub(window)..end.min((position + rows.end - 1).saturating_add(window))
+}
+
+/// The part of `positions` in the `len` from `start`, counted from there. It is `0..0` if there is none.
+fn within(positions: &Range<usize>, start: usize, len: usize) -> Range<usize> {
+    let part = positions.start.saturating_sub(start)..positions.end.saturating_sub(start).min(len);
+    if part.is_empty() { 0..0 } else { part }
+}
+
+/// The pieces of `size` that `range` touches.
+fn pieces(range: &Range<usize>, size: usize) -> Range<usize> {
+    range.start / size..range.end.div_ceil(size)
+}
+
+pub(super) fn attention(cx: &Context, op: &Attention) -> Result<()> {
+    let ((segments, rows), layout) = (cx.batch(op.batch)?, Layout::new(cx, &op.cache)?);
+    let (kv_heads, head_dim, group) = (op.cache.kv_heads, op.cache.head_dim, op.heads / op.cache.kv_heads);
+    let supported = (1..=MAX_QUERIES).contains(&group) && group * kv_heads == op.heads && op.window != Some(0);
+    ensure!(supported, Internal, "attention cannot have {} heads on {kv_heads}, or an empty window", op.heads);
+    let mut cycles = 0;
+    for segment in segments {
+        let positions = visible(op, segment, 0..segment.rows as usize);
+        cycles += (positions.len() + PAGE) * head_dim * (segment.rows as usize * op.heads / 16 + kv_heads / 2 + 1);
+        layout.check(cx, segment, positions)?;
+    }
+    let transform = TransformBuffers::new(cx, op.transform, rows, head_dim)?;
+    let queries = &*cx.buffers.read(op.queries, rows * op.heads * head_dim * (1 + usize::from(op.gated)))?;
+    let (keys, values) = (&*cx.buffers.whole(op.cache.keys)?, &*cx.buffers.whole(op.cache.values)?);
+    let transform = transform.share(cx.path);
+    let shared = &Shared { path: cx.path, op, pass: cx.pass, layout, queries, transform, keys, values, group };
+    let mut output = Output::new(cx.buffers, op.output, rows, op.heads * head_dim)?;
+    let writer = &output.writer(cx.path);
+
+    let step = unit_rows(op);
+    let row_runs = |segment: &Segment| (segment.rows as usize).div_ceil(step);
+    let runs: usize = segments.iter().map(row_runs).sum();
+    let unit = |index: usize| {
+        let (mut run, mut segments) = (index % runs, segments);
+        while run >= row_runs(&segments[0]) {
+            (run, segments) = (run - row_runs(&segments[0]), &segments[1..]);
+        }
+        let rows = run * step..(segments[0].rows as usize).min((run + 1) * step);
+        Unit { shared, segment: &segments[0], rows, kv_head: index / runs }
+    };
+
+    if runs == 1 && wants_more_tasks(kv_heads, cx.pool.threads()) && unit(0).chunks().len() > 1 {
+        let (chunks, words) = (unit(0).chunks(), unit(0).partial_words());
+        let partials = &mut *cx.workspace::<f32>(kv_heads * chunks.len() * words)?;
+        cx.pool.run_chunks(partials, words, cycles, &|task, partial, scratch| {
+            let unit = unit(task / chunks.len());
+            let (queries, scores) = unit.load_queries(scratch);
+            unit.attend(chunks.start + task % chunks.len(), queries, scores, partial);
+        })?;
+        return cx.pool.run_chunks(partials, chunks.len() * words, partials.len(), &|index, partials, _| {
+            let (unit, (total, rest)) = (unit(index), partials.split_at_mut(words));
+            rest.chunks(words).for_each(|partial| unit.fold(total, partial));
+            // SAFETY: each task has its own unit.
+            unsafe { unit.finish(total, writer) }
+        });
+    }
+    cx.pool.run(kv_heads * runs, cycles, &|index, scratch| {
+        let unit = unit(index);
+        let (queries, scratch) = unit.load_queries(scratch);
+        let (total, scratch) = scratch.split_at_mut(unit.partial_words());
+        let (partial, scores) = scratch.split_at_mut(unit.partial_words());
+        unit.attend(unit.chunks().start, queries, scores, total);
+        for chunk in unit.chunks().skip(1) {
+            unit.attend(chunk, queries, scores, partial);
+            unit.fold(total, partial);
+        }
+        // SAFETY: each task has its own unit.
+        unsafe { unit.finish(total, writer) }
+    })
+}
+
+impl Unit<'_> {
+    fn queries(&self) -> usize {
+        self.rows.len() * self.shared.group
+    }
+
+    fn partial_words(&self) -> usize {
+        partial_words(self.queries(), self.shared.op.cache.head_dim)
+    }
+
+    /// The positions that some of these rows of the unit see.
+    fn visible(&self, rows: Range<usize>) -> Range<usize> {
+        visible(self.shared.op, self.segment, span(self.rows.start + rows.start, rows.len()))
+    }
+
+    fn chunks(&self) -> Range<usize> {
+        pieces(&self.visible(0..self.rows.len()), CHUNK)
+    }
+
+    /// A query's row in the batch, its head, and that head as the projection gave it, with any gate.
+    fn source(&self, query: usize) -> (usize, usize, &[f32]) {
+        let Shared { op, queries, group, .. } = *self.shared;
+        let row = self.segment.first_row as usize + self.rows.start + query / group;
+        let (head, width) = (self.kv_head * group + query % group, op.cache.head_dim << usize::from(op.gated));
+        (row, head, &queries[(row * op.heads + head) * width..][..width])
+    }
+
+    /// Puts the transformed and scaled queries at the start of `scratch`, and returns them and the rest.
+    fn load_queries<'a>(&self, scratch: &'a mut [f32]) -> (&'a [f32], &'a mut [f32]) {
+        let (count, head_dim) = (self.queries(), self.shared.op.cache.head_dim);
+        let (queries, rest) = scratch.split_at_mut(count * head_dim);
+        let (head, scale) = (&mut rest[..head_dim], (head_dim as f32).sqrt().recip());
+        for query in 0..count {
+            let (row, _, source) = self.source(query);
+            self.shared.transform.apply(row, &source[..head_dim], head);
+            for (block, values) in head.as_chunks::<BLOCK>().0.iter().enumerate() {
+                queries.as_chunks_mut().0[block * count + query] = values.map(|value| value * scale);
+            }
+        }
+        (queries, rest)
+    }
+
+    /// The offset of the page that holds `position`.
+    fn page(&self, position: usize) -> usize {
+        let Shared { pass, layout, .. } = self.shared;
+        self.kv_head * layout.head + pass.words(self.segment.pages)[position / PAGE] as usize * layout.page
+    }
+
+    /// Computes one chunk's partial result. A query that sees none of its keys gets a sum of zero.
+    fn attend(&self, chunk: usize, queries: &[f32], scores: &mut [f32], partial: &mut [f32]) {
+        let Shared { path, op, layout, keys, values, group, .. } = *self.shared;
+        let (count, head_dim, start) = (self.queries(), op.cache.head_dim, chunk * CHUNK);
+        let seen = within(&self.visible(0..self.rows.len()), start, CHUNK);
+        let (scores, block_stride) = (blocks_mut(scores), count * STEPS);
+        let queries = Rows { steps: queries.as_chunks().0, starts: &STARTS[..count], block_stride };
+        for panel in pieces(&seen, PANEL) {
+            let keys = &keys[self.page(start + panel * PANEL) + panel * PANEL % PAGE * layout.page / PAGE..];
+            let scores = &mut scores[span(panel * count, count)];
+            scores.fill(Sums::default());
+            match op.cache.format {
+                KvFormat::F16 => float::multiply(path, F16, keys, 0..head_dim, queries, scores),
+                KvFormat::Q8_0 => float::multiply(path, ScaledRows, keys, 0..head_dim, queries, scores),
+            }
+        }
+
+        let (outputs, totals) = partial.split_at_mut(count * head_dim);
+        for (query, totals) in totals.as_chunks_mut().0[..count].iter_mut().enumerate() {
+            let (seen, scores) = (within(&self.visible(span(query / group, 1)), start, CHUNK), &mut scores[query..]);
+            *totals = vectorized!(path, |s| softmax(s, scores, count, seen));
+        }
+
+        outputs.fill(0.0);
+        for page in pieces(&seen, PAGE) {
+            let (start, steps) = (start + page * PAGE, bytemuck::cast_slice(&scores[page * PAGE / PANEL * count..]));
+            let seen_by = |row: usize| within(&self.visible(span(row, 1)), start, PAGE);
+            let mut row = 0;
+            // Neighbouring rows that see the same keys of the page go together.
+            while row < self.rows.len() {
+                let seen = seen_by(row);
+                let end = (row..self.rows.len()).find(|&row| seen_by(row) != seen).unwrap_or(self.rows.len());
+                let weights = Rows { steps, starts: &STARTS[row * group..end * group], block_stride };
+                for (block, outputs) in blocks_mut(outputs).chunks_mut(count).enumerate() {
+                    let values = &values[self.page(start) + block * PAGE / PANEL * layout.square..];
+                    let (seen, outputs) = (seen.clone(), &mut outputs[row * group..]);
+                    match op.cache.format {
+                        KvFormat::F16 => float::multiply(path, F16, values, seen, weights, outputs),
+                        KvFormat::Q8_0 => float::multiply(path, ScaledColumns, values, seen, weights, outputs),
+                    }
+                }
+                row = end;
+            }
+        }
+    }
+
+    fn fold(&self, total: &mut [f32], partial: &[f32]) {
+        let (count, head_dim) = (self.queries(), self.shared.op.cache.head_dim);
+        let ((outputs, totals), (parts, part_totals)) =
+            (total.split_at_mut(count * head_dim), partial.split_at(count * head_dim));
+        let (outputs, parts) = (blocks_mut(outputs), blocks(parts));
+        let totals = totals.as_chunks_mut().0.iter_mut().zip(part_totals.as_chunks().0).take(count);
+        vectorized!(
+            self.shared.path,
+            |s| for (query, ([largest, sum], &[part_largest, part_sum])) in totals.enumerate() {
+                if part_sum == 0.0 {
+                    continue;
+                }
+                // After chunks that the query does not see, the factors are 0 and 1, which leaves the partial's bits.
+                let both = largest.max(part_largest);
+                let (old, new) = ((*largest - both).exp(), (part_largest - both).exp());
+                (*largest, *sum) = (both, *sum * old + part_sum * new);
+                for index in (query..outputs.len()).step_by(count) {
+                    for (output, part) in outputs[index].iter_mut().zip(&parts[index]) {
+                        *output = s.load(output).mul_add(s.splat(old), s.load(part) * s.splat(new)).to_array();
+                    }
+                }
+            }
+        );
+    }
+
+    /// # Safety
+    /// No other task may finish this unit.
+    unsafe fn finish(&self, total: &[f32], writer: &Writer) {
+        let (count, head_dim) = (self.queries(), self.shared.op.cache.head_dim);
+        let (outputs, totals) = total.split_at(count * head_dim);
+        for query in 0..count {
+            let ((row, head, source), sum) = (self.source(query), totals[2 * query + 1]);
+            let gates = lanes(&source[head_dim..]);
+            let fill = &mut |output: &mut [f32]| {
+                vectorized!(self.shared.path, |s| for (index, output) in lanes_mut(output).iter_mut().enumerate() {
+                    let mean = s.load(&blocks(outputs)[index / 2 * count + query][index % 2]) / s.splat(sum);
+                    *output =
+                        if gates.is_empty() { mean } else { s.times_sigmoid(mean, s.load(&gates[index])) }.to_array();
+                })
+            };
+            // SAFETY: each head of each row belongs to one unit.
+            unsafe { writer.write(row, span(head * head_dim, head_dim), fill) }
+        }
+    }
+}
+
+/// Turns one query's scores, `stride` apart, into weights, and returns the largest score and their sum.
+#[inline(always)]
+fn softmax<S: Simd>(s: S, scores: &mut [Sums], stride: usize, seen: Range<usize>) -> [f32; 2] {
+    if seen.is_empty() {
+        return [f32::NEG_INFINITY, 0.0];
+    }
+    let panels = pieces(&seen, PANEL);
+    scores[panels.start * stride].as_flattened_mut()[..seen.start % PANEL].fill(f32::NEG_INFINITY);
+    scores[(panels.end - 1) * stride].as_flattened_mut()[(seen.end - 1) % PANEL + 1..].fill(f32::NEG_INFINITY);
+    let (mut largest, mut sums) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
+    for panel in panels.clone() {
+        let [first, second] = &scores[panel * stride];
+        largest = s.load(first).max(s.load(second)).max(largest);
+    }
+    let largest = largest.largest();
+    for panel in panels {
+        for scores in &mut scores[panel * stride] {
+            let weights = s.exp(s.load(scores) - s.splat(largest));
+            (*scores, sums) = (weights.to_array(), sums + weights);
+        }
+    }
+    [largest, sums.sum()]
+}

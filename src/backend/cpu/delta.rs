@@ -1,0 +1,314 @@
+//! The gated delta net. A task is one value head of one sequence.
+//!
+//! A state matrix lies in strips of 32 value columns, which do not affect each other; a strip stays in the first-level
+//! cache while it takes a run of rows. A record row holds the channels before the convolution, the keys and values after
+//! it at their channels, and each head's decay and strength. A conv window holds three rows, oldest first.
+
+use std::ops::Range;
+
+use super::Context;
+use super::activations::{BLOCK, Output, blocks, blocks_mut};
+use super::memory::Parts;
+use super::pool::{Disjoint, span};
+use super::rows::{rms_norm, sigmoid, sum_of_squares};
+use super::simd::{Floats, LANES, Lanes, Path, Simd, array, lanes, lanes_mut, vectorized};
+use crate::Result;
+use crate::backend::{DeltaNet, DeltaState, Segment, Span};
+use crate::error::ensure;
+use crate::weights::{CONV_TAPS, DeltaShape};
+
+const MAX_HEAD_DIM: usize = 128;
+/// The rows that are prepared together and then taken by each strip in turn.
+const RUN: usize = 16;
+const WINDOW: usize = CONV_TAPS - 1;
+const L2_EPS: f32 = 1e-6;
+
+type Head = [f32; MAX_HEAD_DIM];
+
+/// One row of one head, on its way through the recurrence.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Step {
+    /// The query, key and value.
+    inputs: [Head; 3],
+    output: Head,
+    /// The decay and the strength of the update, in the first two lanes.
+    gates: Lanes,
+}
+
+/// A task's scratch.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Scratch {
+    steps: [Step; RUN],
+    taps: [[Head; CONV_TAPS]; 3],
+    state: [Head; MAX_HEAD_DIM],
+}
+
+impl Scratch {
+    fn of(words: &mut [f32]) -> &mut Self {
+        &mut bytemuck::cast_slice_mut(&mut words[..size_of::<Self>() / 4])[0]
+    }
+}
+
+/// Where the query, key and value of a value head begin among the channels, and whether it is its key head's first.
+fn channels_of(shape: DeltaShape, head: usize) -> ([usize; 3], bool) {
+    let DeltaShape { key_heads, value_heads, head_dim, tiled_heads } = shape;
+    let ratio = value_heads / key_heads;
+    let (key_head, rank) =
+        if tiled_heads { (head % key_heads, head / key_heads) } else { (head / ratio, head % ratio) };
+    ([key_head, key_heads + key_head, 2 * key_heads + head].map(|head| head * head_dim), rank == 0)
+}
+
+fn record_rows(segment: &Segment) -> Option<Range<usize>> {
+    segment.record.map(|first| span(first as usize, segment.rows as usize))
+}
+
+/// Checks that each segment has an entry and record rows of its own, and returns the shape of the matrices' buffer.
+fn check(cx: &Context, state: &DeltaState, segments: &[Segment]) -> Result<Parts> {
+    let shape @ DeltaShape { key_heads, value_heads, head_dim, .. } = state.shape;
+    let supported = matches!(head_dim, 32 | 64 | 128) && value_heads > 0 && value_heads.is_multiple_of(key_heads);
+    ensure!(supported, Internal, "a delta net cannot have the shape {shape:?}");
+    for (index, segment) in segments.iter().enumerate() {
+        let rows = record_rows(segment).unwrap_or_default();
+        let clashes = |other: &Segment| {
+            other.state == segment.state
+                || record_rows(other).is_some_and(|other| other.start < rows.end && rows.start < other.end)
+        };
+        ensure!(!segments[..index].iter().any(clashes), Internal, "two segments share a state or a record");
+        cx.buffers.parts(state.record, 1, rows.end * DeltaState::record_words(shape))?;
+    }
+    let entries = segments.iter().map(|segment| segment.state as usize + 1).max().unwrap_or(0);
+    cx.buffers.parts(state.windows, 1, entries * DeltaState::window_words(shape))?;
+    cx.buffers.parts(state.matrices, value_heads, entries * DeltaState::matrix_words(shape))
+}
+
+fn cycles(shape: DeltaShape, segments: usize, rows: usize) -> usize {
+    shape.value_heads * DeltaState::matrix_words(shape) * (4 * segments + rows) / 6
+}
+
+pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
+    let (path, shape, (segments, rows)) = (cx.path, op.state.shape, cx.batch(op.batch)?);
+    let parts = check(cx, &op.state, segments)?;
+    let (heads, dim, channels) = (shape.value_heads, shape.head_dim, shape.channels());
+    let (matrix_words, record_words) = (DeltaState::matrix_words(shape), DeltaState::record_words(shape));
+    let read = |buffer, len| cx.buffers.read::<f32>(buffer, len);
+    let (qkv, gate) = (&*read(op.qkv, rows * channels)?, &*read(op.gate, rows * heads * dim)?);
+    let (alpha, beta) = (&*read(op.alpha, rows * heads)?, &*read(op.beta, rows * heads)?);
+    let (decay, dt_bias, norm) = (&*read(op.decay, heads)?, &*read(op.dt_bias, heads)?, &*read(op.norm, dim)?);
+    let conv = &*cx.buffers.read::<[f32; CONV_TAPS]>(op.conv, channels)?;
+    let windows = &mut *cx.buffers.whole_mut::<f32>(op.state.windows)?;
+    let (matrices, record) =
+        (&mut *cx.buffers.whole_mut(op.state.matrices)?, &mut *cx.buffers.whole_mut(op.state.record)?);
+    let (matrices, record) = (Disjoint::<f32>::new(matrices), Disjoint::<f32>::new(record));
+    let mut output = Output::new(cx.buffers, op.output, rows, heads * dim)?;
+    let writer = output.writer(path);
+
+    cx.pool.run(heads * segments.len(), cycles(shape, segments.len(), rows), &|task, scratch| {
+        let (head, segment) = (task / segments.len(), &segments[task % segments.len()]);
+        let (Scratch { steps, taps, state: copy }, (starts, leads)) = (Scratch::of(scratch), channels_of(shape, head));
+        let first_row = segment.first_row as usize;
+        // SAFETY: no other segment has this entry, and each task of a segment has its own head.
+        let stored =
+            unsafe { matrices.part(span(head * parts.stride + segment.state as usize * matrix_words, matrix_words)) };
+        let state = if segment.record.is_some() {
+            let copy = &mut copy.as_flattened_mut()[..matrix_words];
+            copy.copy_from_slice(stored);
+            copy
+        } else {
+            stored
+        };
+        if segment.position == 0 {
+            state.fill(0.0);
+        }
+        // The channels from `start` of the segment's row `index - WINDOW`.
+        let unconvolved = |index: usize, start: usize| match index.checked_sub(WINDOW) {
+            Some(row) => &qkv[(first_row + row) * channels + start..][..dim],
+            None if segment.position == 0 => &[0.0; MAX_HEAD_DIM][..dim],
+            None => &windows[(segment.state as usize * WINDOW + index) * channels + start..][..dim],
+        };
+        for (taps, start) in taps.iter_mut().zip(starts) {
+            separate_taps(path, &conv[span(start, dim)], taps);
+        }
+        for first in (0..segment.rows as usize).step_by(RUN) {
+            let steps = &mut steps[..RUN.min(segment.rows as usize - first)];
+            for (row, step) in (first..).zip(&mut *steps) {
+                for (kind, length) in [Some((dim as f32).sqrt().recip()), Some(1.0), None].into_iter().enumerate() {
+                    let inputs = std::array::from_fn(|tap| unconvolved(row + tap, starts[kind]));
+                    convolve(path, inputs, &taps[kind], length, &mut step.inputs[kind][..dim]);
+                }
+                let entry = (first_row + row) * heads + head;
+                step.gates[0] = (decay[head] * softplus(alpha[entry] + dt_bias[head])).exp();
+                step.gates[1] = sigmoid(beta[entry]);
+                let Some(first_record) = segment.record else { continue };
+                let keep = |offset: usize, values: &[f32]| {
+                    let offset = (first_record as usize + row) * record_words + offset;
+                    // SAFETY: no other segment has this record row. Within it the value and the gates are this head's,
+                    // and only the first head of a key head writes the query and the key.
+                    unsafe { record.part(span(offset, values.len())) }.copy_from_slice(values);
+                };
+                keep(2 * channels + 2 * head, &step.gates[..2]);
+                for kind in if leads { 0..3 } else { 2..3 } {
+                    keep(starts[kind], unconvolved(row + WINDOW, starts[kind]));
+                    if kind > 0 {
+                        keep(channels + starts[kind], &step.inputs[kind][..dim]);
+                    }
+                }
+            }
+            recur::<true>(path, state, dim, steps);
+            for (row, step) in (first_row + first..).zip(&*steps) {
+                let gate = lanes(&gate[(row * heads + head) * dim..]);
+                let fill = &mut |output: &mut [f32]| {
+                    rms_norm(path, &step.output[..dim], norm, op.eps, output);
+                    vectorized!(path, |s| for (output, gate) in lanes_mut(output).iter_mut().zip(gate) {
+                        *output = (s.load(output) * s.silu(s.load(gate))).to_array();
+                    });
+                };
+                // SAFETY: each task has its own head of its own segment's rows.
+                unsafe { writer.write(row, span(head * dim, dim), fill) }
+            }
+        }
+    })?;
+    for segment in segments.iter().filter(|segment| segment.record.is_none()) {
+        advance_window(windows, channels, segment, &qkv[segment.first_row as usize * channels..], channels);
+    }
+    Ok(())
+}
+
+pub(super) fn replay(cx: &Context, state: &DeltaState, batch: Span) -> Result<()> {
+    let (path, shape, segments) = (cx.path, state.shape, cx.segments(batch)?);
+    ensure!(segments.iter().all(|segment| segment.record.is_some()), Internal, "a segment has no record to replay");
+    let parts = check(cx, state, segments)?;
+    let (dim, channels) = (shape.head_dim, shape.channels());
+    let (matrix_words, record_words) = (DeltaState::matrix_words(shape), DeltaState::record_words(shape));
+    let record = &*cx.buffers.whole::<f32>(state.record)?;
+    let recorded = |segment: &Segment| {
+        let rows = record_rows(segment).unwrap_or_default();
+        &record[rows.start * record_words..rows.end * record_words]
+    };
+    let rows = segments.iter().map(|segment| segment.rows as usize).sum();
+    let matrices = &mut cx.buffers.whole_mut::<f32>(state.matrices)?[..shape.value_heads * parts.stride];
+    cx.pool.run_chunks(matrices, parts.stride, cycles(shape, segments.len(), rows), &|head, entries, scratch| {
+        let (steps, (starts, _)) = (&mut Scratch::of(scratch).steps, channels_of(shape, head));
+        for segment in segments {
+            let state = &mut entries[span(segment.state as usize * matrix_words, matrix_words)];
+            if segment.position == 0 {
+                state.fill(0.0);
+            }
+            for run in recorded(segment).chunks(RUN * record_words) {
+                for (step, row) in steps.iter_mut().zip(run.chunks(record_words)) {
+                    for kind in 1..3 {
+                        step.inputs[kind][..dim].copy_from_slice(&row[span(channels + starts[kind], dim)]);
+                    }
+                    step.gates[..2].copy_from_slice(&row[span(2 * channels + 2 * head, 2)]);
+                }
+                recur::<false>(path, state, dim, &mut steps[..run.len() / record_words]);
+            }
+        }
+    })?;
+    let windows = &mut *cx.buffers.whole_mut(state.windows)?;
+    segments.iter().for_each(|segment| advance_window(windows, channels, segment, recorded(segment), record_words));
+    Ok(())
+}
+
+/// Shifts the segment's rows, which lie `stride` apart in `inputs`, into its window.
+fn advance_window(windows: &mut [f32], channels: usize, segment: &Segment, inputs: &[f32], stride: usize) {
+    let window = &mut windows[span(segment.state as usize * WINDOW * channels, WINDOW * channels)];
+    for slot in 0..WINDOW {
+        let (index, own) = (slot + segment.rows as usize, span(slot * channels, channels));
+        match index.checked_sub(WINDOW) {
+            Some(row) => window[own].copy_from_slice(&inputs[span(row * stride, channels)]),
+            None if segment.position == 0 => window[own].fill(0.0),
+            None => window.copy_within(span(index * channels, channels), own.start),
+        }
+    }
+}
+
+fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+fn separate_taps(path: Path, conv: &[[f32; CONV_TAPS]], taps: &mut [Head; CONV_TAPS]) {
+    vectorized!(path, |_s| for (channel, weights) in (0..MAX_HEAD_DIM).zip(conv) {
+        for (tap, weight) in taps.iter_mut().zip(weights) {
+            tap[channel] = *weight;
+        }
+    });
+}
+
+/// The convolution and its SiLU, scaled to `length` if there is one.
+fn convolve(
+    path: Path,
+    inputs: [&[f32]; CONV_TAPS],
+    taps: &[Head; CONV_TAPS],
+    length: Option<f32>,
+    output: &mut [f32],
+) {
+    vectorized!(path, |s| {
+        for (index, output) in lanes_mut(output).iter_mut().enumerate() {
+            let mut sum = s.splat(0.0);
+            for (input, tap) in inputs.iter().zip(taps) {
+                sum = s.load(array(input, index * LANES)).mul_add(s.load(array(tap, index * LANES)), sum);
+            }
+            *output = s.silu(sum).to_array();
+        }
+        if let Some(length) = length {
+            let factor = s.splat(length / (sum_of_squares(s, output) + L2_EPS).sqrt());
+            for output in lanes_mut(output) {
+                *output = (s.load(output) * factor).to_array();
+            }
+        }
+    });
+}
+
+/// Advances one head's state over the steps. The state's bits do not depend on `OUTPUT`.
+fn recur<const OUTPUT: bool>(path: Path, state: &mut [f32], dim: usize, steps: &mut [Step]) {
+    vectorized!(path, |s| for (index, strip) in blocks_mut(state).chunks_exact_mut(dim).enumerate() {
+        for step in &mut *steps {
+            update::<_, OUTPUT>(s, strip.as_chunks_mut().0, index, step);
+        }
+    });
+}
+
+/// Sums over the keys are kept in this many interleaved parts, to keep the multipliers busy.
+const WAYS: usize = 4;
+
+#[inline(always)]
+fn update<S: Simd, const OUTPUT: bool>(s: S, strip: &mut [[[Lanes; 2]; WAYS]], index: usize, step: &mut Step) {
+    let [query, key, value] = &step.inputs;
+    let (query, key) = (query.as_chunks::<WAYS>().0, key.as_chunks::<WAYS>().0);
+    let (decay, strength) = (s.splat(step.gates[0]), s.splat(step.gates[1]));
+    let mut recalled = [[s.splat(0.0); WAYS]; 2];
+    for (rows, key) in strip.iter().zip(key) {
+        for way in 0..WAYS {
+            for half in 0..2 {
+                recalled[half][way] = s.load(&rows[way][half]).mul_add(s.splat(key[way]), recalled[half][way]);
+            }
+        }
+    }
+    let mut change = [decay; 2];
+    for half in 0..2 {
+        change[half] = strength * (s.load(&blocks(value)[index][half]) - decay * total(recalled[half]));
+    }
+    let mut outputs = [[s.splat(0.0); WAYS]; 2];
+    for ((rows, key), query) in strip.iter_mut().zip(key).zip(query) {
+        for way in 0..WAYS {
+            let (key, query) = (s.splat(key[way]), s.splat(query[way]));
+            for half in 0..2 {
+                let state = key.mul_add(change[half], decay * s.load(&rows[way][half]));
+                rows[way][half] = state.to_array();
+                if OUTPUT {
+                    outputs[half][way] = state.mul_add(query, outputs[half][way]);
+                }
+            }
+        }
+    }
+    if OUTPUT {
+        blocks_mut(&mut step.output)[index] = [total(outputs[0]).to_array(), total(outputs[1]).to_array()];
+    }
+}
+
+#[inline(always)]
+fn total<F: Floats>([a, b, c, d]: [F; WAYS]) -> F {
+    (a + b) + (c + d)
+}

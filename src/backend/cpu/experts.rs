@@ -1,0 +1,106 @@
+//! Choosing experts, and adding up their results.
+//!
+//! A routing buffer holds the [`Choice`]s of each row in turn.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::Context;
+use super::rank::Best;
+use super::rows::sigmoid;
+use crate::Result;
+use crate::backend::{Combine, MAX_RANKED, Route, Routing};
+use crate::error::ensure;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Choice {
+    expert: u32,
+    weight: f32,
+}
+
+fn choice_count(Routing { rows, experts, chosen, .. }: Routing) -> Result<usize> {
+    ensure!((1..=experts.min(MAX_RANKED)).contains(&chosen), Internal, "cannot choose {chosen} of {experts} experts");
+    Ok(rows.saturating_mul(chosen))
+}
+
+pub(super) fn route(cx: &Context, op: &Route) -> Result<()> {
+    let Routing { buffer, rows, experts, chosen } = op.routing;
+    let choices = &mut *cx.buffers.write::<Choice>(buffer, choice_count(op.routing)?)?;
+    let logits = &*cx.buffers.read::<f32>(op.logits, rows * experts)?;
+    cx.pool.run_chunks(choices, chosen, 8 * logits.len(), &|row, choices, _| {
+        let (logits, mut best) = (&logits[row * experts..][..experts], Best::new(chosen));
+        logits.iter().zip(0..).for_each(|(&logit, expert)| best.offer(logit, expert));
+        let largest = logits[best.ids()[0] as usize];
+        for (choice, &expert) in choices.iter_mut().zip(best.ids()) {
+            *choice = Choice { expert, weight: (logits[expert as usize] - largest).exp() };
+        }
+        let total: f32 = choices.iter().map(|choice| choice.weight).sum();
+        choices.iter_mut().for_each(|choice| choice.weight /= total);
+    })
+}
+
+pub(super) fn combine(cx: &Context, op: &Combine) -> Result<()> {
+    let (Routing { buffer, rows, chosen, .. }, width) = (op.routing, op.width);
+    let choices = &*cx.buffers.read::<Choice>(buffer, choice_count(op.routing)?)?;
+    let routed = &*cx.buffers.read::<f32>(op.routed, choices.len() * width)?;
+    let shared = &*cx.buffers.read::<f32>(op.shared, rows * width)?;
+    let gates = &*cx.buffers.read::<f32>(op.shared_gate, rows)?;
+    let output = &mut *cx.buffers.write::<f32>(op.output, rows * width)?;
+    cx.pool.run_chunks(output, width, routed.len() / 2, &|row, output, _| {
+        let mut add = |weight: f32, values: &[f32]| output.iter_mut().zip(values).for_each(|(y, x)| *y += weight * x);
+        for choice in row * chosen..(row + 1) * chosen {
+            add(choices[choice].weight, &routed[choice * width..]);
+        }
+        add(sigmoid(gates[row]), &shared[row * width..]);
+    })
+}
+
+/// A batch's choices sorted by expert, so that each chosen expert is read once.
+pub(super) struct Groups<'a> {
+    /// The experts that some row chose.
+    experts: &'a [u32],
+    /// For every expert, where its choices end.
+    ends: &'a [u32],
+    choices: &'a [u32],
+}
+
+impl<'a> Groups<'a> {
+    pub fn words(routing: Routing) -> usize {
+        2 * routing.experts + routing.rows * routing.chosen
+    }
+
+    pub fn new(cx: &Context, routing: Routing, workspace: &'a mut [u32]) -> Result<Self> {
+        let choices = cx.buffers.read::<Choice>(routing.buffer, choice_count(routing)?)?;
+        let (experts, rest) = workspace.split_at_mut(routing.experts);
+        let (ends, sorted) = rest.split_at_mut(routing.experts);
+        ends.fill(0);
+        for choice in &*choices {
+            ensure!((choice.expert as usize) < routing.experts, Internal, "the rows have not been routed");
+            ends[choice.expert as usize] += 1;
+        }
+        let (mut used, mut start) = (0, 0);
+        for (expert, end) in (0..).zip(&mut *ends) {
+            let count = std::mem::replace(end, start);
+            start += count;
+            experts[used] = expert;
+            used += usize::from(count > 0);
+        }
+        for (index, choice) in (0..).zip(&*choices) {
+            let end = &mut ends[choice.expert as usize];
+            sorted[*end as usize] = index;
+            *end += 1;
+        }
+        Ok(Self { experts: &experts[..used], ends, choices: sorted })
+    }
+
+    pub fn len(&self) -> usize {
+        self.experts.len()
+    }
+
+    /// An expert, and the `row * chosen + choice` of each choice of it.
+    pub fn get(&self, group: usize) -> (usize, &[u32]) {
+        let expert = self.experts[group] as usize;
+        let start = expert.checked_sub(1).map_or(0, |before| self.ends[before]);
+        (expert, &self.choices[start as usize..self.ends[expert] as usize])
+    }
+}

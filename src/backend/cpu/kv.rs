@@ -1,0 +1,161 @@
+//! The layout of the KV cache, and writing to it.
+//!
+//! Pages are panels for the float kernel, made of squares of 32 positions by 32 dimensions. Keys have a position in each
+//! lane and values a dimension, so neither product of attention sums across lanes.
+
+use std::cell::Ref;
+use std::ops::Range;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::Context;
+use super::activations::{BLOCK, Block, blocks};
+use super::float::{Element, F16, ScaledRows};
+use super::packed::PANEL;
+use super::pool::{Disjoint, span};
+use super::rows::rms_norm;
+use super::simd::{Path, Simd, vectorized};
+use crate::Result;
+use crate::backend::{HeadTransform, KvCache, KvFormat, PAGE, Segment, StoreKv};
+use crate::error::ensure;
+
+pub(super) const MAX_HEAD_DIM: usize = 256;
+
+/// Where the pages of a cache lie, in bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub square: usize,
+    pub page: usize,
+    /// From head to head, in keys and values alike.
+    pub head: usize,
+    pages: usize,
+}
+
+impl Layout {
+    pub fn new(cx: &Context, cache: &KvCache) -> Result<Self> {
+        let KvCache { kv_heads, head_dim, format, .. } = *cache;
+        let supported = kv_heads > 0 && (1..=MAX_HEAD_DIM).contains(&head_dim) && head_dim.is_multiple_of(BLOCK);
+        ensure!(supported, Internal, "a cache has {kv_heads} heads of {head_dim}");
+        let keys = cx.buffers.parts(cache.keys, kv_heads, 0)?;
+        let values = cx.buffers.parts(cache.values, kv_heads, keys.len)?;
+        ensure!(keys.stride == values.stride, Internal, "a cache's keys and values differ in size");
+        let square = match format {
+            KvFormat::F16 => F16::BYTES,
+            KvFormat::Q8_0 => ScaledRows::BYTES,
+        };
+        let page_words = format.page_words(head_dim);
+        Ok(Self { square, page: 4 * page_words, head: 4 * keys.stride, pages: keys.len / page_words })
+    }
+
+    /// Checks that the segment has pages in this cache for these positions.
+    pub fn check(&self, cx: &Context, segment: &Segment, positions: Range<usize>) -> Result<()> {
+        let pages = cx.words(segment.pages)?.get(positions.start / PAGE..positions.end.div_ceil(PAGE));
+        let present = pages.is_some_and(|pages| pages.iter().all(|&page| (page as usize) < self.pages));
+        ensure!(present, Internal, "positions {positions:?} have no pages in the cache");
+        Ok(())
+    }
+}
+
+/// The buffers of a [`HeadTransform`].
+pub(super) struct TransformBuffers<'a>(Option<Ref<'a, [f32]>>, Ref<'a, [[f32; 2]]>, HeadTransform);
+
+impl<'a> TransformBuffers<'a> {
+    pub fn new(cx: &'a Context, op: HeadTransform, rows: usize, head_dim: usize) -> Result<Self> {
+        ensure!(op.pairs <= head_dim / 2, Internal, "a head of {head_dim} has no {} pairs", op.pairs);
+        Ok(Self(cx.buffers.read_optional(op.norm, head_dim)?, cx.buffers.read(op.rotation, rows * op.pairs)?, op))
+    }
+
+    pub fn share(&self, path: Path) -> Transform<'_> {
+        Transform { path, norm: self.0.as_deref(), rotation: &self.1, op: self.2 }
+    }
+}
+
+pub(super) struct Transform<'a> {
+    path: Path,
+    norm: Option<&'a [f32]>,
+    rotation: &'a [[f32; 2]],
+    op: HeadTransform,
+}
+
+impl Transform<'_> {
+    pub fn apply(&self, row: usize, head: &[f32], output: &mut [f32]) {
+        match self.norm {
+            Some(weight) => rms_norm(self.path, head, weight, self.op.eps, output),
+            None => output.copy_from_slice(head),
+        }
+        let rotate =
+            |x: &mut f32, y: &mut f32, [cos, sin]: [f32; 2]| (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+        let rotation = &self.rotation[row * self.op.pairs..][..self.op.pairs];
+        if self.op.adjacent_pairs {
+            output.as_chunks_mut().0.iter_mut().zip(rotation).for_each(|([x, y], angle)| rotate(x, y, *angle));
+        } else {
+            let (first, second) = output.split_at_mut(self.op.pairs);
+            first.iter_mut().zip(second).zip(rotation).for_each(|((x, y), angle)| rotate(x, y, *angle));
+        }
+    }
+}
+
+pub(super) fn store(cx: &Context, op: &StoreKv) -> Result<()> {
+    let (path, KvCache { kv_heads, head_dim, format, .. }) = (cx.path, op.cache);
+    let ((segments, rows), layout) = (cx.batch(op.batch)?, Layout::new(cx, &op.cache)?);
+    for segment in segments {
+        layout.check(cx, segment, span(segment.position as usize, segment.rows as usize))?;
+    }
+    let keys = &*cx.buffers.read::<f32>(op.keys, rows * kv_heads * head_dim)?;
+    let values = &*cx.buffers.read::<f32>(op.values, rows * kv_heads * head_dim)?;
+    let transform = TransformBuffers::new(cx, op.transform, rows, head_dim)?;
+    let (transform, pass) = (transform.share(path), cx.pass);
+    let (key_cache, value_cache) =
+        (&mut *cx.buffers.whole_mut(op.cache.keys)?, &mut *cx.buffers.whole_mut(op.cache.values)?);
+    let (key_cache, value_cache) = (Disjoint::<u8>::new(key_cache), Disjoint::<u8>::new(value_cache));
+    cx.pool.run(kv_heads, 6 * keys.len(), &|head, scratch| {
+        let (own, key) = (span(head * layout.head, layout.head), &mut scratch[..head_dim]);
+        // SAFETY: each task has its own head.
+        let (key_cache, value_cache) = unsafe { (key_cache.part(own.clone()), value_cache.part(own)) };
+        for segment in segments {
+            for (row, position) in
+                span(segment.first_row as usize, segment.rows as usize).zip(segment.position as usize..)
+            {
+                let input = span((row * kv_heads + head) * head_dim, head_dim);
+                transform.apply(row, &keys[input.clone()], key);
+                let page = pass.words(segment.pages)[position / PAGE] as usize * layout.page;
+                let (panel, slot) = (position % PAGE / PANEL, position % PANEL);
+                for (block, (key, value)) in key.chunks(BLOCK).zip(values[input].chunks(BLOCK)).enumerate() {
+                    let square = |index: usize| span(page + index * layout.square, layout.square);
+                    let key_square = &mut key_cache[square(panel * head_dim / BLOCK + block)];
+                    encode(path, format, key, key_square, slot, (slot, PANEL));
+                    let value_square = &mut value_cache[square(block * PAGE / PANEL + panel)];
+                    encode(path, format, value, value_square, slot, (slot * PANEL, 1));
+                }
+            }
+        }
+    })
+}
+
+/// Writes 32 values to the elements `first + i * stride` of a square, and their scale, if any, to `slot`.
+fn encode(
+    path: Path,
+    format: KvFormat,
+    values: &[f32],
+    square: &mut [u8],
+    slot: usize,
+    (first, stride): (usize, usize),
+) {
+    let finite = |x: f32| x.clamp(f16::MIN.to_f32(), f16::MAX.to_f32());
+    match format {
+        KvFormat::F16 => {
+            let mut halves = [f16::ZERO; BLOCK];
+            halves.convert_from_f32_slice(&std::array::from_fn::<_, BLOCK, _>(|i| finite(values[i])));
+            let square = bytemuck::cast_slice_mut(square);
+            halves.into_iter().enumerate().for_each(|(i, half)| square[first + i * stride] = half);
+        }
+        KvFormat::Q8_0 => {
+            let block = vectorized!(path, |s| Block::quantize(s, &blocks(values)[0]));
+            let (scales, square) = square.split_at_mut(2 * PANEL);
+            bytemuck::cast_slice_mut(scales)[slot] = f16::from_f32(finite(block.scale));
+            let codes: [u8; BLOCK] = bytemuck::cast(block.codes);
+            codes.into_iter().enumerate().for_each(|(i, code)| square[first + i * stride] = code);
+        }
+    }
+}

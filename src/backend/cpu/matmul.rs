@@ -1,0 +1,156 @@
+//! The operations that read weights. A task is one panel, for all rows.
+
+use std::cell::Ref;
+
+use super::Context;
+use super::activations::{BLOCK, Block, blocks_mut};
+use super::experts::Groups;
+use super::float::{self, Bf16, F16, F32, Fp8, STEP, STEPS};
+use super::integer::{self, Sums};
+use super::packed::{PANEL, Packed};
+use super::pool::{Disjoint, span};
+use super::simd::Path;
+use crate::Result;
+use crate::backend::{Activations, Embed, ExpertMatMul, MatMul};
+use crate::error::{ensure, error};
+use crate::weights::DType;
+
+/// The rows that share one decoding of a panel. Their sums stay in the first-level cache.
+const BATCH: usize = 64;
+/// Fewer for float rows, which lie apart and so compete for the same cache sets.
+const FLOAT_BATCH: usize = 16;
+
+/// Calls `float::function(path, element, arguments)` for float weights, and runs the last expression for the others.
+macro_rules! with_element {
+    ($weights:expr, $expert:expr, $panel:expr, |$element:ident| $float:expr, $integer:expr) => {
+        match $weights.shape.dtype {
+            DType::F32 => (|$element| $float)(F32),
+            DType::F16 => (|$element| $float)(F16),
+            DType::BF16 => (|$element| $float)(Bf16),
+            DType::FP8 => (|$element| $float)(Fp8($weights.scales($expert, $panel))),
+            _ => $integer,
+        }
+    };
+}
+
+/// What the tasks of one product share.
+struct Product<'a> {
+    path: Path,
+    weights: &'a Packed,
+    /// Blocks for integer weights, and floats for the others.
+    input: &'a [u32],
+    output: Disjoint<'a, f32>,
+    accumulate: bool,
+}
+
+impl Product<'_> {
+    /// Multiplies one panel by `count` rows. `rows(i)` is a row of the input, and the row of the output that it gives.
+    ///
+    /// # Safety
+    /// No other task may have this panel with any of these output rows.
+    unsafe fn run(
+        &self,
+        (expert, panel): (usize, usize),
+        count: usize,
+        rows: impl Fn(usize) -> (usize, usize),
+        scratch: &mut [f32],
+    ) {
+        let shape = self.weights.shape;
+        let (is_integer, width) = (shape.dtype.is_integer(), PANEL.min(shape.rows - panel * PANEL));
+        let batch = if is_integer { BATCH } else { FLOAT_BATCH };
+        let mut starts = [0; BATCH];
+        for first in (0..count).step_by(batch) {
+            let len = batch.min(count - first);
+            for (index, start) in starts[..len].iter_mut().enumerate() {
+                let row = rows(first + index).0;
+                *start = if is_integer { Block::first_of(row, shape.cols) } else { row * shape.cols / STEP } as u32;
+            }
+            scratch[..len * PANEL].fill(0.0);
+            self.multiply(expert, panel, &starts[..len], blocks_mut(scratch));
+            for (index, sums) in scratch.as_chunks::<PANEL>().0[..len].iter().enumerate() {
+                // SAFETY: the caller has this panel's columns of the row to itself.
+                let output =
+                    unsafe { self.output.part(span(rows(first + index).1 * shape.rows + panel * PANEL, width)) };
+                if self.accumulate {
+                    output.iter_mut().zip(sums).for_each(|(output, sum)| *output += sum);
+                } else {
+                    output.copy_from_slice(&sums[..width]);
+                }
+            }
+        }
+    }
+
+    fn multiply(&self, expert: usize, panel: usize, starts: &[u32], sums: &mut [Sums]) {
+        let (path, shape, bytes) = (self.path, self.weights.shape, self.weights.panel(expert, panel));
+        let floats = || float::Rows { steps: bytemuck::cast_slice(self.input), starts, block_stride: STEPS };
+        with_element!(
+            self.weights,
+            expert,
+            panel,
+            |element| float::multiply(path, element, bytes, 0..shape.cols, floats(), sums),
+            integer::multiply(path, shape.dtype, bytes, bytemuck::cast_slice(self.input), starts, sums)
+        );
+    }
+}
+
+/// The form of the rows that these weights take.
+fn input<'a>(cx: &'a Context, weights: &Packed, input: Activations, rows: usize) -> Result<Ref<'a, [u32]>> {
+    let (dtype, cols) = (weights.shape.dtype, weights.shape.cols);
+    if !dtype.is_integer() {
+        return cx.buffers.read(input.values, rows.saturating_mul(cols));
+    }
+    let quantized = input.quantized.ok_or_else(|| error!(Internal, "{dtype:?} weights need quantised rows"))?;
+    cx.buffers.read(quantized, Activations::quantized_bytes(rows, cols) / 4)
+}
+
+/// The rough cost of reading `matrices` of the weights, and of applying one to each of `rows`.
+fn cycles(weights: &Packed, matrices: usize, rows: usize) -> usize {
+    let per_row = weights.shape.cols / BLOCK * if weights.shape.dtype.is_integer() { 12 } else { 32 };
+    weights.panels() * (matrices * weights.panel_bytes() / 16 + rows * per_row)
+}
+
+pub(super) fn matmul(cx: &Context, op: &MatMul) -> Result<()> {
+    let weights = cx.weights(op.weights)?;
+    let input = &*input(cx, weights, op.input, op.rows)?;
+    let output = &mut *cx.buffers.write(op.output, op.rows * weights.shape.rows)?;
+    let product = Product { path: cx.path, weights, input, output: Disjoint::new(output), accumulate: op.accumulate };
+    cx.pool.run(weights.panels(), cycles(weights, 1, op.rows), &|panel, scratch| {
+        // SAFETY: each task has its own panel.
+        unsafe { product.run((0, panel), op.rows, |row| (row, row), scratch) }
+    })
+}
+
+pub(super) fn expert_matmul(cx: &Context, op: &ExpertMatMul) -> Result<()> {
+    let (weights, routing) = (cx.weights(op.weights)?, op.routing);
+    ensure!(routing.experts == weights.shape.experts, Internal, "the router and the weights differ in their experts");
+    let workspace = &mut *cx.workspace(Groups::words(routing))?;
+    let groups = Groups::new(cx, routing, workspace)?;
+    let (choices, per_row) = (routing.rows * routing.chosen, if op.input_per_choice { 1 } else { routing.chosen });
+    let input = &*input(cx, weights, op.input, choices / per_row)?;
+    let output = &mut *cx.buffers.write(op.output, choices * weights.shape.rows)?;
+    let product = Product { path: cx.path, weights, input, output: Disjoint::new(output), accumulate: false };
+    let panels = weights.panels();
+    cx.pool.run(groups.len() * panels, cycles(weights, groups.len(), choices), &|task, scratch| {
+        let (expert, choices) = groups.get(task / panels);
+        let rows = |index: usize| (choices[index] as usize / per_row, choices[index] as usize);
+        // SAFETY: each choice is in one group, and each task of a group has its own panel.
+        unsafe { product.run((expert, task % panels), choices.len(), rows, scratch) }
+    })
+}
+
+pub(super) fn embed(cx: &Context, op: &Embed) -> Result<()> {
+    let (path, table) = (cx.path, cx.weights(op.table)?);
+    let ids = &*cx.buffers.read::<u32>(op.ids, op.rows)?;
+    let output = &mut *cx.buffers.write::<f32>(op.output, op.rows * table.shape.cols)?;
+    cx.pool.run_chunks(output, table.shape.cols, 4 * output.len(), &|row, output, _| {
+        let id = (ids[row] as usize).min(table.shape.rows - 1);
+        let panel = table.panel(0, id / PANEL);
+        with_element!(
+            table,
+            0,
+            id / PANEL,
+            |element| float::extract(path, element, panel, id % PANEL, output),
+            integer::extract(path, table.shape.dtype, panel, id % PANEL, output)
+        );
+    })
+}

@@ -1,0 +1,152 @@
+//! Weights in the order that the kernels stream them.
+//!
+//! A matrix is cut into panels of 32 rows. A panel holds the file's blocks in order, with each field of a block
+//! followed by the same field of the other 31 rows. So one load gives a field of 16 rows, one in each lane; a lane
+//! never meets another in a sum; and the weights keep the size that they have in the file.
+
+use super::memory::Memory;
+use super::pool::Pool;
+use super::simd::{LANES, array};
+use crate::Result;
+use crate::backend::WeightShape;
+use crate::error::ensure;
+use crate::weights::{DType, FP8_BLOCK, Matrix};
+
+/// The vectors across a panel.
+pub(super) const TILES: usize = 2;
+pub(super) const PANEL: usize = TILES * LANES;
+/// How much of a file is resident at a time while it is repacked.
+const SLAB_BYTES: usize = 32 << 20;
+
+pub(super) struct Packed {
+    pub shape: WeightShape,
+    memory: Memory,
+    /// FP8 only: the multipliers of each matrix in turn.
+    scales: Vec<f32>,
+}
+
+/// The width and count of each run of fields in a block, or in 32 floats.
+fn fields(dtype: DType) -> &'static [(usize, usize)] {
+    match dtype {
+        DType::F32 => &[(4, 32)],
+        DType::BF16 => &[(4, 16)],
+        DType::F16 => &[(2, 32)],
+        DType::FP8 => &[(1, 32)],
+        DType::Q4_0 | DType::IQ4_NL => &[(2, 1), (4, 4)],
+        DType::Q4_1 => &[(2, 2), (4, 4)],
+        DType::Q5_0 => &[(2, 1), (4, 5)],
+        DType::Q5_1 => &[(2, 2), (4, 5)],
+        DType::Q8_0 => &[(2, 1), (4, 8)],
+        DType::Q2_K => &[(1, 16), (4, 16), (2, 2)],
+        DType::Q3_K => &[(4, 24), (1, 12), (2, 1)],
+        DType::Q4_K => &[(2, 2), (1, 12), (4, 32)],
+        DType::Q5_K => &[(2, 2), (1, 12), (4, 40)],
+        DType::Q6_K => &[(4, 48), (1, 16), (2, 1)],
+        DType::IQ4_XS => &[(2, 1), (1, 6), (4, 32)],
+    }
+}
+
+/// One tile's lanes of the field at byte `offset` of a block. `N` is 16 times the field's width.
+#[inline(always)]
+pub(super) fn field<const N: usize>(block: &[u8], offset: usize, tile: usize) -> &[u8; N] {
+    array(block, PANEL * offset + N * tile)
+}
+
+impl Packed {
+    pub fn bytes(shape: WeightShape) -> u64 {
+        let WeightShape { dtype, rows, cols, experts } = shape;
+        let matrix = rows.next_multiple_of(PANEL) as u64 * dtype.row_bytes(cols) as u64;
+        experts as u64 * (matrix + 4 * scale_count(shape) as u64)
+    }
+
+    pub fn new(pool: &Pool, stack: &[Matrix]) -> Result<Self> {
+        ensure!(!stack.is_empty(), Internal, "there are no matrices to load");
+        let shape @ WeightShape { dtype, rows, cols, experts } = WeightShape::of(stack);
+        let row_bytes = dtype.row_bytes(cols);
+        for matrix in stack {
+            let fits = (matrix.dtype, matrix.rows, matrix.cols) == (dtype, rows, cols)
+                && rows > 0
+                && cols > 0
+                && cols.is_multiple_of(dtype.block().0.max(PANEL))
+                && Some(matrix.data.len()) == rows.checked_mul(row_bytes)
+                && matrix.scales.len() == scale_count(shape);
+            ensure!(fits, Load, "{} is not a {rows} x {cols} matrix of {dtype:?} in whole blocks", matrix.name);
+        }
+        let panel_bytes = PANEL * row_bytes;
+        let matrix_bytes = rows.div_ceil(PANEL) * panel_bytes;
+        let slab_bytes = SLAB_BYTES.next_multiple_of(panel_bytes);
+        let mut memory = Memory::dense(&stack[0].name, experts * matrix_bytes)?;
+        for (matrix, packed) in stack.iter().zip(memory.view_mut::<u8>().chunks_exact_mut(matrix_bytes)) {
+            for (index, slab) in packed.chunks_mut(slab_bytes).enumerate() {
+                let source = matrix.data.slice(index * slab_bytes..matrix.data.len().min((index + 1) * slab_bytes));
+                pool.run_chunks(slab, panel_bytes, source.len(), &|panel, packed, _| {
+                    let rows = &source[panel * panel_bytes..];
+                    interleave(dtype, &rows[..panel_bytes.min(rows.len())], packed);
+                })?;
+                source.release();
+            }
+        }
+        Ok(Self { shape, memory, scales: stack.iter().flat_map(|matrix| &matrix.scales).copied().collect() })
+    }
+
+    /// The panels of one matrix.
+    pub fn panels(&self) -> usize {
+        self.shape.rows.div_ceil(PANEL)
+    }
+
+    pub fn panel_bytes(&self) -> usize {
+        PANEL * self.shape.dtype.row_bytes(self.shape.cols)
+    }
+
+    pub fn panel(&self, expert: usize, panel: usize) -> &[u8] {
+        &self.memory.view()[(expert * self.panels() + panel) * self.panel_bytes()..][..self.panel_bytes()]
+    }
+
+    /// FP8's multipliers along a panel.
+    pub fn scales(&self, expert: usize, panel: usize) -> &[f32] {
+        let across = self.shape.cols.div_ceil(FP8_BLOCK);
+        &self.scales[expert * scale_count(self.shape) + panel * PANEL / FP8_BLOCK * across..][..across]
+    }
+}
+
+fn scale_count(shape: WeightShape) -> usize {
+    if shape.dtype == DType::FP8 { shape.rows.div_ceil(FP8_BLOCK) * shape.cols.div_ceil(FP8_BLOCK) } else { 0 }
+}
+
+/// Fills a panel from up to 32 rows. Missing rows stay zero.
+fn interleave(dtype: DType, rows: &[u8], panel: &mut [u8]) {
+    let (fields, row_bytes) = (fields(dtype), panel.len() / PANEL);
+    let block_bytes: usize = fields.iter().map(|(width, count)| width * count).sum();
+    for (index, block) in panel.chunks_exact_mut(PANEL * block_bytes).enumerate() {
+        let mut offset = 0;
+        for &(width, count) in fields {
+            let source = &rows[index * block_bytes + offset..];
+            let packed = &mut block[PANEL * offset..][..PANEL * width * count];
+            match width {
+                1 => transpose::<1>(source, row_bytes, packed),
+                2 => transpose::<2>(source, row_bytes, packed),
+                _ => transpose::<4>(source, row_bytes, packed),
+            }
+            offset += width * count;
+        }
+        if matches!(dtype, DType::Q5_0 | DType::Q5_1) {
+            block[PANEL * (block_bytes - 20)..].as_chunks_mut().0[..PANEL].iter_mut().for_each(spread_fifth_bits);
+        }
+    }
+}
+
+fn transpose<const WIDTH: usize>(rows: &[u8], row_bytes: usize, packed: &mut [u8]) {
+    let packed = packed.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<PANEL>().0;
+    for (lane, row) in (0..PANEL).zip(rows.chunks(row_bytes)) {
+        for (lanes, field) in packed.iter_mut().zip(row.as_chunks().0) {
+            lanes[lane] = *field;
+        }
+    }
+}
+
+/// Moves bit `4 * word + byte` to bit `word` of that byte, from where a rotation and a mask put it in its place.
+fn spread_fifth_bits(field: &mut [u8; 4]) {
+    let bits = u32::from_le_bytes(*field);
+    let spread = |word: u32| (((bits >> (4 * word) & 15) * 0x0020_4081) & 0x0101_0101) << word;
+    *field = (0..8).map(spread).sum::<u32>().to_le_bytes();
+}

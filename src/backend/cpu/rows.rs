@@ -1,0 +1,107 @@
+//! Operations in which a task is one row.
+
+use super::Context;
+use super::activations::{Output, blocks};
+use super::simd::{Floats, Path, Simd, lanes, lanes_mut, vectorized};
+use crate::Result;
+use crate::backend::{Activations, BlockConv, Norm, Scatter, SwiGlu};
+use crate::error::ensure;
+
+/// Lets `fill(row, values)` compute each row of `output`.
+fn fill_rows(
+    cx: &Context,
+    output: Activations,
+    (rows, width): (usize, usize),
+    fill: &(dyn Fn(usize, &mut [f32]) + Sync),
+) -> Result<()> {
+    let mut output = Output::new(cx.buffers, output, rows, width)?;
+    let writer = output.writer(cx.path);
+    // SAFETY: each task has its own row.
+    cx.pool.run(rows, 2 * rows * width, &|row, _| unsafe { writer.write(row, 0..width, &mut |y| fill(row, y)) })
+}
+
+pub(super) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+#[inline(always)]
+pub(super) fn sum_of_squares<S: Simd>(s: S, values: &[f32]) -> f32 {
+    let mut sums = [s.splat(0.0); 2];
+    for [first, second] in blocks(values) {
+        let (first, second) = (s.load(first), s.load(second));
+        sums = [first.mul_add(first, sums[0]), second.mul_add(second, sums[1])];
+    }
+    (sums[0] + sums[1]).sum()
+}
+
+pub(super) fn rms_norm(path: Path, input: &[f32], weight: &[f32], eps: f32, output: &mut [f32]) {
+    vectorized!(path, |s| {
+        let factor = s.splat(1.0 / (sum_of_squares(s, input) / input.len() as f32 + eps).sqrt());
+        for ((y, x), weight) in lanes_mut(output).iter_mut().zip(lanes(input)).zip(lanes(weight)) {
+            *y = (s.load(x) * factor * s.load(weight)).to_array();
+        }
+    });
+}
+
+pub(super) fn norm(cx: &Context, op: &Norm) -> Result<()> {
+    let (path, width) = (cx.path, op.width);
+    let gather = op.gather.map(|rows| cx.words(rows)).transpose()?;
+    ensure!(gather.is_none_or(|rows| rows.len() >= op.rows), Internal, "a norm gathers too few rows");
+    let source = |row: usize| gather.map_or(row, |rows| rows[row] as usize);
+    let input_rows = (0..op.rows).map(|row| source(row) + 1).max().unwrap_or(0);
+    let input = &*cx.buffers.read::<f32>(op.input, input_rows * width)?;
+    let weight = cx.buffers.read_optional(op.weight, width)?;
+    let weight = weight.as_deref();
+    fill_rows(cx, op.output, (op.rows, width), &|row, output| {
+        let input = &input[source(row) * width..][..width];
+        match weight {
+            Some(weight) => rms_norm(path, input, weight, op.eps, output),
+            None => output.copy_from_slice(input),
+        }
+    })
+}
+
+pub(super) fn swiglu(cx: &Context, op: &SwiGlu) -> Result<()> {
+    let (path, width) = (cx.path, op.width);
+    let gate = &*cx.buffers.read::<f32>(op.gate, op.rows * width)?;
+    let up = &*cx.buffers.read::<f32>(op.up, op.rows * width)?;
+    fill_rows(cx, op.output, (op.rows, width), &|row, output| {
+        let inputs = lanes(&gate[row * width..]).iter().zip(lanes(&up[row * width..]));
+        vectorized!(path, |s| for (y, (gate, up)) in lanes_mut(output).iter_mut().zip(inputs) {
+            *y = (s.silu(s.load(gate)) * s.load(up)).to_array();
+        });
+    })
+}
+
+pub(super) fn scatter(cx: &Context, op: &Scatter) -> Result<()> {
+    let targets = cx.words(op.targets)?;
+    for (row, &target) in targets.iter().enumerate().filter(|(_, target)| **target != u32::MAX) {
+        let (from, to) = (row * op.width, target as usize * op.stride + op.offset);
+        let input = cx.buffers.read::<f32>(op.input, from + op.width)?;
+        cx.buffers.write(op.output, to + op.width)?[to..].copy_from_slice(&input[from..]);
+    }
+    Ok(())
+}
+
+pub(super) fn block_conv(cx: &Context, op: &BlockConv) -> Result<()> {
+    let BlockConv { side, taps, group_size, width, .. } = *op;
+    ensure!(side < 2 && group_size > 0 && width.is_multiple_of(group_size), Internal, "a convolution has a bad shape");
+    let ((segments, rows), groups) = (cx.batch(op.batch)?, width / group_size);
+    let input = &*cx.buffers.read::<f32>(op.input, rows * width)?;
+    let base = &*cx.buffers.read::<f32>(op.base, 2 * taps * width)?;
+    let delta = &*cx.buffers.read::<f32>(op.delta, rows * 2 * taps * groups)?;
+    fill_rows(cx, op.output, (rows, width), &|row, output| {
+        let segment = &segments[segments.partition_point(|segment| segment.first_row as usize <= row) - 1];
+        if !op.accumulate {
+            output.fill(0.0);
+        }
+        for tap in 0..taps.min(row - segment.first_row as usize + 1) {
+            let base = base[(side * taps + tap) * width..].chunks(group_size);
+            let delta = &delta[((row * 2 + side) * taps + tap) * groups..];
+            let input = input[(row - tap) * width..].chunks(group_size);
+            for (((output, input), base), delta) in output.chunks_mut(group_size).zip(input).zip(base).zip(delta) {
+                output.iter_mut().zip(input).zip(base).for_each(|((y, x), base)| *y += (base + delta) * x);
+            }
+        }
+    })
+}

@@ -1,0 +1,183 @@
+//! AVX-512 with VNNI: a vector is one register.
+
+use std::arch::x86_64::*;
+
+use super::{Floats, LANES, Lanes, Simd, Words, operator};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+#[derive(Clone, Copy)]
+pub(crate) struct F(__m512);
+
+#[derive(Clone, Copy)]
+pub(crate) struct W(__m512i);
+
+/// Runs instructions that touch no memory.
+macro_rules! detected {
+    ($body:expr) => {
+        // SAFETY: every use has a value of this file's types at hand, and those exist only once `detect` has passed.
+        unsafe { $body }
+    };
+}
+
+/// Reinterprets a register or an array of numbers as another of the same size.
+#[inline(always)]
+fn cast<A: Copy, B: Copy>(value: A) -> B {
+    const { assert!(size_of::<A>() == size_of::<B>()) };
+    // SAFETY: the sizes are equal, and this file casts only among types for which any bits are valid.
+    unsafe { std::mem::transmute_copy(&value) }
+}
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    type F = F;
+    type W = W;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` exists only once `detect` has found these features.
+        unsafe { enter(kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> F {
+        F(detected!(_mm512_set1_ps(value)))
+    }
+
+    #[inline(always)]
+    fn splat_word(self, word: u32) -> W {
+        W(detected!(_mm512_set1_epi32(word as i32)))
+    }
+
+    #[inline(always)]
+    fn load(self, values: &Lanes) -> F {
+        F(cast(*values))
+    }
+
+    #[inline(always)]
+    fn load_words(self, bytes: &[u8; 4 * LANES]) -> W {
+        W(cast(*bytes))
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> F {
+        F(detected!(_mm512_cvtph_ps(cast(*bytes))))
+    }
+
+    #[inline(always)]
+    fn load_fp8(self, bytes: &[u8; LANES]) -> F {
+        F(detected!(_mm512_cvtph_ps(super::avx2::fp8_as_f16(cast(*bytes)))))
+    }
+
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8; LANES]) -> W {
+        W(detected!(_mm512_cvtepi8_epi32(cast(*bytes))))
+    }
+
+    #[inline(always)]
+    fn dot(self, mut sum: W, codes: &[W; 4], _bits: u32, x: &[u32; 4]) -> W {
+        for word in 0..4 {
+            sum = W(detected!(_mm512_dpbusd_epi32(sum.0, codes[word].0, self.splat_word(x[word]).0)));
+        }
+        sum
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        detected!(_mm_prefetch::<_MM_HINT_T0>(address.cast()));
+    }
+}
+
+operator!(F, Add<F>, add, |a, b| F(detected!(_mm512_add_ps(a.0, b.0))));
+operator!(F, Sub<F>, sub, |a, b| F(detected!(_mm512_sub_ps(a.0, b.0))));
+operator!(F, Mul<F>, mul, |a, b| F(detected!(_mm512_mul_ps(a.0, b.0))));
+operator!(F, Div<F>, div, |a, b| F(detected!(_mm512_div_ps(a.0, b.0))));
+
+impl Floats for F {
+    type Words = W;
+
+    #[inline(always)]
+    fn mul_add(self, factor: F, addend: F) -> F {
+        F(detected!(_mm512_fmadd_ps(self.0, factor.0, addend.0)))
+    }
+
+    #[inline(always)]
+    fn max(self, other: F) -> F {
+        F(detected!(_mm512_max_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn min(self, other: F) -> F {
+        F(detected!(_mm512_min_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn any_above(self, other: F) -> bool {
+        detected!(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(self.0, other.0)) != 0
+    }
+
+    #[inline(always)]
+    fn round(self) -> W {
+        W(detected!(_mm512_cvtps_epi32(self.0)))
+    }
+
+    #[inline(always)]
+    fn to_bits(self) -> W {
+        W(cast(self.0))
+    }
+
+    #[inline(always)]
+    fn to_array(self) -> Lanes {
+        cast(self.0)
+    }
+}
+
+operator!(W, BitAnd<u32>, bitand, |a, b| W(detected!(_mm512_and_si512(a.0, _mm512_set1_epi32(b as i32)))));
+operator!(W, BitXor<u32>, bitxor, |a, b| W(detected!(_mm512_xor_si512(a.0, _mm512_set1_epi32(b as i32)))));
+operator!(W, BitOr<W>, bitor, |a, b| W(detected!(_mm512_or_si512(a.0, b.0))));
+operator!(W, Shl<u32>, shl, |a, b| W(detected!(_mm512_sllv_epi32(a.0, _mm512_set1_epi32(b as i32)))));
+operator!(W, Shr<u32>, shr, |a, b| W(detected!(_mm512_srlv_epi32(a.0, _mm512_set1_epi32(b as i32)))));
+
+impl Words for W {
+    type Floats = F;
+
+    #[inline(always)]
+    fn rotate_right(self, count: u32) -> W {
+        W(detected!(_mm512_rorv_epi32(self.0, _mm512_set1_epi32(count as i32))))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16]) -> W {
+        W(detected!(_mm512_shuffle_epi8(cast([table; 4]), self.0)))
+    }
+
+    #[inline(always)]
+    fn convert(self) -> F {
+        F(detected!(_mm512_cvtepi32_ps(self.0)))
+    }
+
+    #[inline(always)]
+    fn as_floats(self) -> F {
+        F(cast(self.0))
+    }
+
+    #[inline(always)]
+    fn to_array(self) -> [u32; LANES] {
+        cast(self.0)
+    }
+}

@@ -1,0 +1,243 @@
+//! Vectors of 16 lanes on every processor, so that each kernel is written once.
+//!
+//! A [`Simd`] value proves that the processor has its instructions, and vectors can only be made from one: that is
+//! why the kernels are safe code. A function that touches vectors must be `#[inline(always)]` up to its
+//! [`vectorized!`], and must not pass them through closures, or it is compiled without those instructions.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use std::fmt;
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
+
+pub(super) const LANES: usize = 16;
+pub(super) type Lanes = [f32; LANES];
+/// The bytes of a cache line.
+pub(super) const LINE: usize = 64;
+
+/// A code path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Isa {
+    Avx512Vnni,
+    Avx2,
+    Portable,
+}
+
+impl Isa {
+    /// The paths that this processor can run, best first.
+    pub fn available() -> Vec<Isa> {
+        [Self::Avx512Vnni, Self::Avx2, Self::Portable].into_iter().filter(|&isa| Path::new(isa).is_some()).collect()
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Avx512Vnni => "AVX-512 VNNI",
+            Self::Avx2 => "AVX2",
+            Self::Portable => "portable code",
+        })
+    }
+}
+
+/// An [`Isa`] that this processor has.
+#[derive(Clone, Copy)]
+pub(super) enum Path {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+impl Path {
+    pub fn new(isa: Isa) -> Option<Self> {
+        match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
+            Isa::Portable => Some(Self::Portable(portable::Portable)),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => None,
+        }
+    }
+}
+
+/// `vectorized!(path, |s| body)` compiles `body` once for each path, with `s` as its [`Simd`], and runs one.
+macro_rules! vectorized {
+    ($path:expr, |$s:ident| $body:expr) => {
+        match $path {
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx512($s) => $s.enter(
+                #[inline(always)]
+                move || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx2($s) => $s.enter(
+                #[inline(always)]
+                move || $body,
+            ),
+            Path::Portable($s) => $s.enter(
+                #[inline(always)]
+                move || $body,
+            ),
+        }
+    };
+}
+pub(super) use vectorized;
+
+pub(super) trait Simd: Copy {
+    type F: Floats<Words = Self::W>;
+    type W: Words<Floats = Self::F>;
+
+    /// Calls `kernel` in a function of its own that may use this path's instructions.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn splat_word(self, word: u32) -> Self::W;
+    fn load(self, values: &Lanes) -> Self::F;
+    fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::W;
+    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::F;
+    /// E4M3 values, divided by 256.
+    fn load_fp8(self, bytes: &[u8; LANES]) -> Self::F;
+    /// One signed byte for each lane.
+    fn load_i8(self, bytes: &[u8; LANES]) -> Self::W;
+
+    /// Adds to each lane of `sum` the exact product of its 16 unsigned bytes in `codes`, each below `1 << bits`,
+    /// with the 16 signed bytes of `x`, none of them -128.
+    fn dot(self, sum: Self::W, codes: &[Self::W; 4], bits: u32, x: &[u32; 4]) -> Self::W;
+
+    /// Asks for a cache line. The address need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// Asks for `len` bytes, `distance` past the start of `bytes`.
+    #[inline(always)]
+    fn prefetch_ahead(self, bytes: &[u8], distance: usize, len: usize) {
+        for line in 0..len.div_ceil(LINE) {
+            self.prefetch(bytes.as_ptr().wrapping_add(distance).wrapping_add(line * LINE));
+        }
+    }
+
+    /// Within two units in the last place; 0 below -87.7, and NaN for NaN.
+    #[inline(always)]
+    fn exp(self, x: Self::F) -> Self::F {
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+        // Adding this leaves the nearest integer, with the exponent's bias, in the lowest bits.
+        let rounder = self.splat((3 << 22) as f32 + 127.0);
+        let x = self.splat(89.0).min(self.splat(-88.0).max(x));
+        let biased = x.mul_add(self.splat(std::f32::consts::LOG2_E), rounder);
+        let power = biased - rounder;
+        let rest = power.mul_add(self.splat(-LN_2_LOW), power.mul_add(self.splat(-LN_2_HIGH), x));
+        let mut series = self.splat(1.0 / 5040.0);
+        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            series = series.mul_add(rest, self.splat(1.0 / factorial));
+        }
+        series * (biased.to_bits() << 23).as_floats()
+    }
+
+    /// `factor * sigmoid(x)`.
+    #[inline(always)]
+    fn times_sigmoid(self, factor: Self::F, x: Self::F) -> Self::F {
+        factor / (self.splat(1.0) + self.exp(self.splat(0.0) - x))
+    }
+
+    #[inline(always)]
+    fn silu(self, x: Self::F) -> Self::F {
+        self.times_sigmoid(x, x)
+    }
+}
+
+pub(super) trait Floats:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    type Words;
+
+    /// `self * factor + addend`, rounded once wherever the processor can.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `other` where either is NaN.
+    fn max(self, other: Self) -> Self;
+    /// `other` where either is NaN.
+    fn min(self, other: Self) -> Self;
+    fn any_above(self, other: Self) -> bool;
+    /// The nearest integers, ties to even, of magnitudes below 2^22.
+    fn round(self) -> Self::Words;
+    fn to_bits(self) -> Self::Words;
+    fn to_array(self) -> Lanes;
+
+    /// The sum of the lanes, in the same order on every path.
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        let mut lanes = self.to_array();
+        for half in [8, 4, 2, 1] {
+            for lane in 0..half {
+                lanes[lane] += lanes[lane + half];
+            }
+        }
+        lanes[0]
+    }
+
+    /// The largest lane that is not NaN.
+    #[inline(always)]
+    fn largest(self) -> f32 {
+        self.to_array().into_iter().fold(f32::NEG_INFINITY, |best, x| if x > best { x } else { best })
+    }
+}
+
+pub(super) trait Words:
+    Copy
+    + BitAnd<u32, Output = Self>
+    + BitXor<u32, Output = Self>
+    + BitOr<Output = Self>
+    + Shl<u32, Output = Self>
+    + Shr<u32, Output = Self>
+{
+    type Floats;
+
+    /// The count is taken modulo 32.
+    fn rotate_right(self, count: u32) -> Self;
+    /// Replaces each byte, which is below 16, with that entry of `table`.
+    fn look_up(self, table: [u8; 16]) -> Self;
+    /// The values of the lanes as signed integers.
+    fn convert(self) -> Self::Floats;
+    fn as_floats(self) -> Self::Floats;
+    fn to_array(self) -> [u32; LANES];
+}
+
+/// Implements a binary operator on a vector type.
+macro_rules! operator {
+    ($vector:ty, $trait:ident<$right:ty>, $method:ident, |$a:ident, $b:ident| $body:expr) => {
+        impl std::ops::$trait<$right> for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, $b: $right) -> Self {
+                let $a = self;
+                $body
+            }
+        }
+    };
+}
+use operator;
+
+/// Views a multiple of 16 floats as vectors.
+#[inline(always)]
+pub(super) fn lanes(values: &[f32]) -> &[Lanes] {
+    values.as_chunks().0
+}
+
+#[inline(always)]
+pub(super) fn lanes_mut(values: &mut [f32]) -> &mut [Lanes] {
+    values.as_chunks_mut().0
+}
+
+/// The `N` elements from `start`.
+#[inline(always)]
+pub(super) fn array<T, const N: usize>(elements: &[T], start: usize) -> &[T; N] {
+    elements[start..].first_chunk().expect("the elements lie within the slice")
+}
