@@ -10,7 +10,7 @@ use super::simd::{Floats, LANES, Lanes, Path, Simd, Words, vectorized};
 use crate::weights::DType;
 
 /// How far ahead of the kernels the weights are fetched, in bytes.
-pub(super) const PREFETCH: usize = 4096;
+pub(super) const PREFETCH: usize = 3584;
 
 /// One row's results for a panel.
 pub(super) type Sums = [Lanes; TILES];
@@ -31,7 +31,8 @@ fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows
     let (sum_pairs, last_sums) = sums[..rows.len()].as_chunks_mut::<2>();
     for block in panel.chunks_exact(block_bytes) {
         for part in 0..parts {
-            s.prefetch_ahead(block, PREFETCH + part * (block_bytes / parts), block_bytes / parts);
+            // The first part of a block may need its last field, so the distance counts from the end.
+            s.prefetch_ahead(block, block_bytes + PREFETCH + part * (block_bytes / parts), block_bytes / parts);
             let tiles = [T::decode(Tile { s, block, index: 0 }, part), T::decode(Tile { s, block, index: 1 }, part)];
             for (rows, sums) in row_pairs.iter().zip(&mut *sum_pairs) {
                 apply::<S, T, 2>(s, &tiles, [&input[rows[0] as usize], &input[rows[1] as usize]], sums);
