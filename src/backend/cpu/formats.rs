@@ -125,13 +125,8 @@ impl<S: Simd> Tile<'_, S> {
     /// With the 6-bit scales and minimums of Q4_K and Q5_K.
     #[inline(always)]
     fn with_minimums(self, codes: [[S::W; 4]; 2], part: usize) -> Decoded<S> {
-        let (first, second) = (self.byte(4 + part % 4), self.byte(8 + part % 4));
-        let (scale, minimum) = if part < 4 {
-            (first & 63, second & 63)
-        } else {
-            let low = self.byte(12 + part % 4);
-            (low & 15 | first >> 2 & 48, low >> 4 & 15 | second >> 2 & 48)
-        };
+        let (own, shared) = (self.byte(4 + part), self.byte(12 + part % 4));
+        let (scale, minimum) = (own & 63, own >> 2 & 48 | shared >> (part / 4 * 4) as u32 & 15);
         self.affine(codes, self.half(0) * scale.convert(), (self.s.splat(0.0) - self.half(2)) * minimum.convert())
     }
 

@@ -49,7 +49,10 @@ fn fields(dtype: DType) -> &'static [(usize, usize)] {
 /// One tile's lanes of the field at byte `offset` of a block. `N` is 16 times the field's width.
 #[inline(always)]
 pub(super) fn field<const N: usize>(block: &[u8], offset: usize, tile: usize) -> &[u8; N] {
-    array(block, PANEL * offset + N * tile)
+    let start = PANEL * offset + N * tile;
+    debug_assert!(start + N <= block.len());
+    // The limit never binds. It takes the place of a bounds check, whose branch makes the compiler spill registers.
+    array(block, start.min(block.len() - N))
 }
 
 impl Packed {
@@ -129,8 +132,10 @@ fn interleave(dtype: DType, rows: &[u8], panel: &mut [u8]) {
             }
             offset += width * count;
         }
-        if matches!(dtype, DType::Q5_0 | DType::Q5_1) {
-            block[PANEL * (block_bytes - 20)..].as_chunks_mut().0[..PANEL].iter_mut().for_each(spread_fifth_bits);
+        match dtype {
+            DType::Q5_0 | DType::Q5_1 => spread_fifth_bits(&mut block[PANEL * (block_bytes - 20)..]),
+            DType::Q4_K | DType::Q5_K => regroup_scales(&mut block[PANEL * 4..]),
+            _ => {}
         }
     }
 }
@@ -145,8 +150,20 @@ fn transpose<const WIDTH: usize>(rows: &[u8], row_bytes: usize, packed: &mut [u8
 }
 
 /// Moves bit `4 * word + byte` to bit `word` of that byte, from where a rotation and a mask put it in its place.
-fn spread_fifth_bits(field: &mut [u8; 4]) {
-    let bits = u32::from_le_bytes(*field);
-    let spread = |word: u32| (((bits >> (4 * word) & 15) * 0x0020_4081) & 0x0101_0101) << word;
-    *field = (0..8).map(spread).sum::<u32>().to_le_bytes();
+fn spread_fifth_bits(fields: &mut [u8]) {
+    for field in &mut fields.as_chunks_mut().0[..PANEL] {
+        let bits = u32::from_le_bytes(*field);
+        let spread = |word: u32| (((bits >> (4 * word) & 15) * 0x0020_4081) & 0x0101_0101) << word;
+        *field = (0..8).map(spread).sum::<u32>().to_le_bytes();
+    }
+}
+
+/// Gives all eight parts of Q4_K and Q5_K one form: byte `part` holds the scale under the top two bits of the minimum,
+/// and nibble `part / 4` of byte `8 + part % 4` holds the rest of the minimum.
+fn regroup_scales(fields: &mut [u8]) {
+    let [first, second, third] = &mut fields.as_chunks_mut::<{ 4 * PANEL }>().0[..3] else { unreachable!() };
+    for ((first, second), third) in first.iter_mut().zip(second).zip(third) {
+        let (a, b, c) = (*first, *second, *third);
+        (*first, *second, *third) = (a & 63 | b << 2 & 0xc0, c & 15 | a >> 2 & 48 | b & 0xc0, b & 15 | c & 0xf0);
+    }
 }
