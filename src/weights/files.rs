@@ -12,7 +12,7 @@ use crate::error::{Result, ensure, error};
 /// A model's folder, on disk or built in.
 pub(super) enum Folder {
     Disk(PathBuf),
-    #[cfg(any(test, fuzzing, feature = "demo"))]
+    #[cfg(any(test, feature = "demo"))]
     Memory(Vec<(&'static str, Bytes)>),
 }
 
@@ -21,7 +21,7 @@ impl Folder {
     pub fn read<T>(&self, name: &str, parse: impl FnOnce(Bytes) -> Result<T>) -> Result<Option<T>> {
         let bytes = match self {
             Self::Disk(folder) => map(&folder.join(name)),
-            #[cfg(any(test, fuzzing, feature = "demo"))]
+            #[cfg(any(test, feature = "demo"))]
             Self::Memory(files) => Ok(files.iter().find(|file| file.0 == name).map(|file| file.1.clone())),
         };
         bytes.and_then(|bytes| bytes.map(parse).transpose()).map_err(|error| error.context(name))

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::files::{self, Folder};
 use super::gguf::{self, PartName};
 use super::huggingface::{self, CONFIG, INDEX, WEIGHTS};
-use super::source::{Opened, printable};
+use super::source::{Opened, one_line};
 use crate::error::{Result, ensure, error};
 
 /// What a folder or a repository holds.
@@ -54,7 +54,7 @@ pub(super) fn snapshot(folder: &Path) -> Option<PathBuf> {
 
 /// Whether a file stands for the Hugging Face folder that it lies in.
 pub(super) fn is_folder_member(name: &str) -> bool {
-    name == CONFIG || name == INDEX || name.ends_with(".safetensors")
+    matches!(name.rsplit('/').next(), Some(CONFIG | INDEX)) || name.ends_with(".safetensors")
 }
 
 pub(super) fn open(path: &Path) -> Result<Opened> {
@@ -78,12 +78,12 @@ fn open_folder(folder: &Path) -> Result<Opened> {
     let names: Vec<String> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
     match choose(&names)? {
         Content::HuggingFace => huggingface::open(&Folder::Disk(folder.into()), None, folder_name(folder)),
-        Content::Gguf(file) => gguf::open(&folder.join(file), printable(file)).map_err(|error| error.context(file)),
+        Content::Gguf(file) => gguf::open(&folder.join(file), one_line(file)).map_err(|error| error.context(file)),
     }
 }
 
 fn file_name(path: &Path) -> String {
-    printable(&path.file_name().unwrap_or(path.as_os_str()).to_string_lossy())
+    one_line(&path.file_name().unwrap_or(path.as_os_str()).to_string_lossy())
 }
 
 /// A snapshot in the hub's cache is named by a hash, so it takes the name of its repository.

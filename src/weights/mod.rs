@@ -10,6 +10,8 @@ mod dequantize;
 mod drafter;
 mod dtype;
 mod files;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
@@ -25,6 +27,8 @@ mod shape;
 mod source;
 mod target;
 mod tensors;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use bytes::Bytes;
 pub(crate) use dequantize::{IQ4_VALUES, fp8};

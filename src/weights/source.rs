@@ -101,15 +101,10 @@ fn open_path(path: &Path, progress: Progress) -> Result<Opened> {
 
 /// Every error leaves through here, so no message can carry a file's control characters, or pages of its text.
 fn about(source: &Source, error: Error) -> Error {
-    error!(Load, "{}", printable(&shorten(format!("{source}: {error}"), 2000)))
+    error!(Load, "{}", one_line(&shorten(format!("{source}: {error}"), 2000)))
 }
 
-/// Escapes whatever a terminal or a log would not show as text.
-pub(super) fn printable(text: &str) -> String {
-    let harmless = ['\\', '"', '\''];
-    let escape = |piece: &str| {
-        let body = piece.strip_suffix(harmless).unwrap_or(piece);
-        format!("{}{}", body.escape_debug(), &piece[body.len()..])
-    };
-    text.split_inclusive(harmless).map(escape).collect()
+/// Text from a file as one line that cannot act on a terminal.
+pub(super) fn one_line(text: &str) -> String {
+    crate::text::printable(&text.replace('\n', "\\n")).into_owned()
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::{Bytes, DType, FP8_BLOCK, Matrix, dequantize, limits};
 use crate::error::{Result, ensure, error};
 
+#[derive(Clone)]
 pub(super) struct Tensor {
     /// Outermost first, as in PyTorch.
     pub shape: Vec<usize>,
@@ -21,6 +22,11 @@ impl Tensors {
         ensure!(!self.contains(&name), Load, "the tensor {name} appears twice");
         self.0.insert(name, tensor);
         Ok(())
+    }
+
+    #[cfg(test)]
+    pub fn into_map(self) -> BTreeMap<String, Tensor> {
+        self.0
     }
 
     pub fn len(&self) -> usize {

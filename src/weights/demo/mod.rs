@@ -16,11 +16,11 @@ macro_rules! embed {
     };
 }
 
-static TARGET: &Files = embed!("target":
+pub(super) static TARGET: &Files = embed!("target":
     "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "generation_config.json",
     "chat_template.jinja"
 );
-static DRAFTER: &Files = embed!("dflash": "config.json", "model.safetensors");
+pub(super) static DRAFTER: &Files = embed!("dflash": "config.json", "model.safetensors");
 
 fn folder(files: &Files) -> Folder {
     Folder::Memory(files.iter().map(|&(name, bytes)| (name, Bytes::embedded(bytes))).collect())

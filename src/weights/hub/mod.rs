@@ -1,22 +1,26 @@
 //! `hf:OWNER/REPO[/FILE]`: models in the Hugging Face cache, downloaded when they are not there.
 
+mod transfer;
+
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
-use hf_hub::{Cache, Repo};
+use hf_hub::api::RepoInfo;
+use hf_hub::api::sync::{ApiBuilder, ApiRepo};
+use hf_hub::{Cache, Repo, RepoType};
 
+use self::transfer::Transfer;
 use super::files::{Folder, is_plain_name};
 use super::gguf::PartName;
 use super::huggingface::shards::Shards;
 use super::huggingface::{CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER, TOKENIZER_CONFIG};
 use super::locate::{self, Content};
-use super::source::{Opened, Progress, printable};
-use crate::error::{Error, Result, ensure, error};
+use super::source::{Opened, Progress, one_line};
+use crate::error::{Result, ensure, error};
 
 pub(super) struct Hub {
     cache: PathBuf,
-    endpoint: Option<String>,
+    endpoint: String,
     token: Option<String>,
     offline: bool,
 }
@@ -37,7 +41,7 @@ impl Hub {
         ensure!(well_formed, Load, "the Hugging Face token has characters that no token has");
         Ok(Self {
             cache: cache.ok_or_else(|| error!(Load, "there is no home folder for the cache; set HF_HOME"))?,
-            endpoint: text("HF_ENDPOINT").map(|url| url.trim_end_matches('/').into()),
+            endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
             token: token.filter(|token| !token.is_empty()),
             offline: text("HF_HUB_OFFLINE").is_some_and(|it| ["1", "on", "yes", "true"].contains(&&*it.to_lowercase())),
         })
@@ -46,8 +50,8 @@ impl Hub {
     /// Opens `OWNER/REPO[/FILE]`. Whatever loads from the cache causes no request.
     pub fn open(&self, name: &str, progress: Progress) -> Result<Opened> {
         let parts: Vec<&str> = name.trim_end_matches('/').splitn(3, '/').collect();
-        let is_id = |id: &&str| is_plain_name(id) && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        let valid = parts.len() >= 2 && parts[..2].iter().all(is_id) && parts[2..].iter().all(|file| is_inside(file));
+        let valid =
+            parts.len() >= 2 && parts[..2].iter().all(|id| is_id(id)) && parts[2..].iter().all(|file| is_inside(file));
         ensure!(valid, Load, "a hub name has the form hf:OWNER/REPO or hf:OWNER/REPO/FILE");
         let (repo, file) = (Repo::model(parts[..2].join("/")), parts.get(2).copied());
 
@@ -59,29 +63,45 @@ impl Hub {
             None => "it is not in the cache".into(),
         };
         ensure!(!self.offline, Load, "HF_HUB_OFFLINE is set, and {cached}");
-        let path = self.download(repo, &folder, file, progress)?;
+        let path = self.download(&repo, &folder, file, progress)?;
         locate::open(&path).map_err(|error| error.context(path.display()))
     }
 
     /// Fetches what the model needs and the cache lacks, and gives the path to open.
-    fn download(&self, repo: Repo, folder: &Path, file: Option<&str>, progress: Progress) -> Result<PathBuf> {
-        let mut builder = ApiBuilder::from_cache(Cache::new(self.cache.clone())).with_token(self.token.clone());
-        if let Some(endpoint) = &self.endpoint {
-            builder = builder.with_endpoint(endpoint.clone());
-        }
-        let remote = builder.build().map_err(explain)?.repo(repo);
-        let info = remote.info().map_err(explain)?;
-        ensure!(is_plain_name(&info.sha), Load, "the hub gave the commit {}, which is not valid", info.sha);
-        let names: Vec<String> = info.siblings.into_iter().map(|it| it.rfilename).filter(|it| is_inside(it)).collect();
-        let snapshot = Snapshot { remote, folder: folder.join("snapshots").join(&info.sha), names, progress };
-
-        match file {
+    fn download(&self, repo: &Repo, folder: &Path, file: Option<&str>, progress: Progress) -> Result<PathBuf> {
+        let cache = Cache::new(self.cache.clone());
+        let api = ApiBuilder::from_cache(cache.clone()).with_token(self.token.clone());
+        let api = api.with_endpoint(self.endpoint.clone()).build().map_err(|cause| error!(Load, "{cause}"))?;
+        let reply =
+            api.repo(repo.clone()).info_request().timeout(transfer::TIMEOUT).call().map_err(transfer::explain)?;
+        let listing = reply.into_string().ok().and_then(|text| serde_json::from_str::<RepoInfo>(&text).ok());
+        let RepoInfo { siblings, sha: commit } =
+            listing.filter(|it| is_id(&it.sha)).ok_or_else(|| error!(Load, "the hub's list of files is not valid"))?;
+        let snapshot = Snapshot {
+            hub: self,
+            remote: api.repo(Repo::with_revision(repo.url(), RepoType::Model, commit.clone())),
+            blobs: folder.join("blobs"),
+            folder: folder.join("snapshots").join(&commit),
+            names: siblings.into_iter().map(|sibling| sibling.rfilename).filter(|name| is_inside(name)).collect(),
+            progress,
+        };
+        let path = match file {
             Some(file) if !locate::is_folder_member(file) && snapshot.lists(file) => snapshot.fetch_gguf(file),
             Some(file) if !locate::is_folder_member(file) => snapshot.fetch_folder(&format!("{file}/")),
-            Some(file) => snapshot.fetch_safetensors("", Some(file)),
+            Some(file) => {
+                let (prefix, name) = file.split_at(file.rfind('/').map_or(0, |slash| slash + 1));
+                snapshot.fetch_safetensors(prefix, Some(name))
+            }
             None => snapshot.fetch_folder(""),
-        }
+        }?;
+        cache.repo(repo.clone()).create_ref(&commit).map_err(transfer::unwritable)?;
+        Ok(path)
     }
+}
+
+/// Whether an owner, a repository or a hash is safe in a URL and as a file name.
+fn is_id(id: &str) -> bool {
+    is_plain_name(id) && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 fn is_inside(path: &str) -> bool {
@@ -90,7 +110,9 @@ fn is_inside(path: &str) -> bool {
 
 /// A repository's current commit, and its place in the cache.
 struct Snapshot<'a> {
+    hub: &'a Hub,
     remote: ApiRepo,
+    blobs: PathBuf,
     folder: PathBuf,
     names: Vec<String>,
     progress: Progress<'a>,
@@ -103,17 +125,27 @@ impl Snapshot<'_> {
 
     fn fetch(&self, file: &str) -> Result<()> {
         ensure!(self.lists(file), Load, "the repository has no file {file}");
-        if !self.folder.join(file).exists() {
-            let report = Report { progress: self.progress, file: printable(file), done: 0, total: 0 };
-            self.remote.download_with_progress(file, report).map_err(|cause| explain(cause).context(file))?;
+        let pointer = self.folder.join(file);
+        if pointer.exists() {
+            return Ok(());
         }
-        Ok(())
+        let url = self.remote.url(&file.replace('%', "%25").replace('#', "%23").replace('?', "%3F"));
+        let (transfer, shown) =
+            (Transfer { endpoint: &self.hub.endpoint, token: self.hub.token.as_deref(), url }, one_line(file));
+        let blob = transfer.run(&self.blobs, &|done, total| (self.progress)(&shown, done, total));
+        let up: PathBuf = file.split('/').map(|_| "..").chain(["..", "blobs"]).collect();
+        blob.and_then(|blob| transfer::link(&up.join(blob), &pointer)).map_err(|error| error.context(file))
     }
 
     /// Fetches the one model whose files' names start with `prefix`.
     fn fetch_folder(&self, prefix: &str) -> Result<PathBuf> {
         let names: Vec<String> = self.names.iter().filter_map(|name| Some(name.strip_prefix(prefix)?.into())).collect();
-        ensure!(!names.is_empty(), Load, "the repository has no file {}", prefix.trim_end_matches('/'));
+        ensure!(
+            prefix.is_empty() || !names.is_empty(),
+            Load,
+            "the repository has no file {}",
+            prefix.trim_end_matches('/')
+        );
         match locate::choose(&names)? {
             Content::Gguf(file) => self.fetch_gguf(&format!("{prefix}{file}")),
             Content::HuggingFace => self.fetch_safetensors(prefix, None),
@@ -121,6 +153,7 @@ impl Snapshot<'_> {
     }
 
     fn fetch_gguf(&self, file: &str) -> Result<PathBuf> {
+        ensure!(file.to_lowercase().ends_with(".gguf"), Load, "{file} is neither a GGUF file nor safetensors");
         match PartName::parse(file) {
             Some(part) => part.all().try_for_each(|name| self.fetch(&name))?,
             None => self.fetch(file)?,
@@ -144,46 +177,5 @@ impl Snapshot<'_> {
             self.fetch(&full(shard))?;
         }
         Ok(given.map_or(folder.clone(), |file| folder.join(file)))
-    }
-}
-
-struct Report<'a> {
-    progress: Progress<'a>,
-    file: String,
-    done: u64,
-    total: u64,
-}
-
-impl hf_hub::api::Progress for Report<'_> {
-    fn init(&mut self, size: usize, _: &str) {
-        (self.done, self.total) = (0, size as u64);
-    }
-
-    fn update(&mut self, size: usize) {
-        self.done += size as u64;
-        (self.progress)(&self.file, self.done, self.total);
-    }
-
-    fn finish(&mut self) {}
-}
-
-fn explain(cause: ApiError) -> Error {
-    const TOKEN: &str = "set HF_TOKEN to the token of an account with access";
-    match cause {
-        ApiError::RequestError(cause) => match *cause {
-            ureq::Error::Status(_, reply) if reply.header("x-error-code") == Some("GatedRepo") => {
-                error!(Load, "the repository is gated: accept its terms on its page, and {TOKEN}")
-            }
-            ureq::Error::Status(status @ (401 | 403 | 404), _) => {
-                error!(Load, "it does not exist, or is private (HTTP {status}): check the name, or {TOKEN}")
-            }
-            ureq::Error::Status(status, _) => error!(Load, "the hub answered HTTP {status}; try again later"),
-            ureq::Error::Transport(cause) => {
-                error!(Load, "the cache has no complete copy, and the hub cannot be reached: {}", cause.kind())
-            }
-        },
-        ApiError::LockAcquisition(_) => error!(Load, "another program is downloading it; try again when that is done"),
-        ApiError::IoError(cause) => error!(Load, "the download stopped, and the next try will resume it: {cause}"),
-        other => error!(Load, "the download failed: {other}"),
     }
 }

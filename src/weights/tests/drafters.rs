@@ -1,0 +1,148 @@
+//! Drafter dialects, and pairs that do not fit.
+
+use serde_json::json;
+
+use super::edit::{Gguf, Scratch, floats, rename};
+use super::*;
+
+const LLAMA_CPP: &str = "gguf/dflash.llamacpp.gguf";
+const BEELLAMA: &str = "gguf/dflash.beellama.gguf";
+
+#[test]
+fn all_dialects_give_the_same_drafter() {
+    let [z_lab, llama_cpp, beellama] = ["pair/dflash", LLAMA_CPP, BEELLAMA].map(|name| drafter(fixture(name)));
+    assert_eq!([z_lab.dialect, llama_cpp.dialect, beellama.dialect], ["z-lab", "llama.cpp", "beellama"]);
+    assert_eq!(z_lab.taps, [1, 3, 6]);
+    assert!(z_lab.embedding.is_none() && z_lab.head.is_none());
+    let built_in = open_drafter(&Source::Demo, &open_target(&Source::Demo, &quiet).unwrap(), &quiet).unwrap();
+    for other in [llama_cpp, beellama, built_in] {
+        assert_eq!(drafter_digest(&other), drafter_digest(&z_lab));
+    }
+}
+
+#[test]
+fn dflash2_is_the_same_in_gguf() {
+    let names = [
+        ("layers.", "blk."),
+        ("input_layernorm", "attn_norm"),
+        ("post_attention_layernorm", "ffn_norm"),
+        ("self_attn.o_proj", "attn_output"),
+        ("self_attn.", "attn_"),
+        ("attention_conv.", "attn_conv_"),
+        ("mlp_conv.", "ffn_conv_"),
+        ("mlp.", "ffn_"),
+        ("base_kernel", "base"),
+        ("kernel_projection", "proj"),
+        ("hidden_projection", "hidden"),
+        ("_proj.weight", ".weight"),
+        ("_conv.weight", "_conv_proj.weight"),
+        ("candidate_selector.", "selector_"),
+        ("_codebook", ".weight"),
+        ("hidden_norm", "enc.output_norm"),
+    ];
+    let mut tensors = rename(Scratch::copy("pair/dflash2").table(), &names);
+    let final_norm = tensors.remove("norm.weight").unwrap();
+    let file = Gguf { tensors, ..Gguf::read(LLAMA_CPP) }.with("output_norm.weight", final_norm).set(&json!({
+        ".conv_kernel_size": 2, ".conv_group_size": 16, ".selector_rank": 32, ".selector_top_k": 8,
+        ".attention.sliding_window": 96, ".attention.sliding_window_pattern": [true, false],
+    }));
+    let gguf = drafter(file.file());
+    assert_eq!(drafter_digest(&gguf), drafter_digest(&drafter(fixture("pair/dflash2"))));
+    assert_eq!((gguf.vocabulary, gguf.selector.unwrap().candidates), (Some(768), 8));
+}
+
+#[test]
+fn sliding_layers_are_causal_unless_the_file_really_says_otherwise() {
+    let rule =
+        |path: Scratch| drafter(path).layers.iter().map(|layer| (layer.window, layer.causal)).collect::<Vec<_>>();
+    let window = json!({".attention.sliding_window": 32, ".attention.sliding_window_pattern": [true, false]});
+    for (causal, sliding, full) in [(None, true, false), (Some(false), false, false), (Some(true), true, true)] {
+        let expected = [(Some(32), sliding), (None, full)];
+        let gguf = |name| Gguf::read(name).set(&window).set(&json!({".attention.causal": causal})).file();
+        assert_eq!(rule(Scratch::copy("models/hybrid-dflash").config(&json!({"is_causal": causal}))), expected);
+        assert_eq!(rule(gguf(LLAMA_CPP)), expected);
+        assert_eq!(rule(gguf(BEELLAMA)), [(Some(32), true), (None, false)]);
+    }
+}
+
+#[test]
+fn nested_settings_win_and_neutral_ones_pass() {
+    let nested = json!({"dflash_config": {"block_size": 8, "input_embedding_scale": 1.0, "use_swa": false}});
+    assert_eq!(drafter(Scratch::copy("pair/dflash").config(&nested)).block_size, 8);
+}
+
+#[test]
+fn taps_are_spread_over_the_target_when_none_are_listed() {
+    for (depth, taps) in [(32, [1, 8, 15, 22, 29]), (40, [1, 10, 19, 28, 37]), (64, [1, 16, 31, 46, 61])] {
+        let folder = Scratch::copy("pair/dflash").config(&json!({"num_target_layers": depth, "num_hidden_layers": 5,
+            "layer_types": null, "dflash_config": {"target_layer_ids": null}}));
+        let (_, shape) = huggingface::shape(&files::Folder::Disk(folder.join(""))).unwrap();
+        assert!(matches!(shape, huggingface::Shape::Drafter(shape) if shape.taps == taps));
+    }
+}
+
+#[test]
+fn a_drafter_may_bring_its_own_embedding_and_head() {
+    let file = Gguf::read(LLAMA_CPP).with("token_embd.weight", floats(&[768, 256], 1.0));
+    let own = drafter(file.with("output.weight", floats(&[768, 256], 2.0)).file());
+    assert_eq!([own.embedding, own.head].map(|matrix| values(&matrix.unwrap())[0]), [1.0, 2.0]);
+}
+
+#[test]
+fn pairs_that_cannot_work_are_refused() {
+    let (model, mut report) = (target(fixture("pair/target")), Report::default());
+    let pair = |path: &Path| cause(path, open_drafter(&source(path), &model, &quiet));
+    report.add("another hidden size", pair(&fixture("models/hybrid-dflash")));
+    report.add("a target as the drafter", pair(&fixture("models/llama")));
+    let path = fixture(BEELLAMA);
+    report.add("a drafter as the target", cause(&path, open_target(&source(&path), &quiet)));
+    for patch in [
+        json!({"vocab_size": 1024}),
+        json!({"num_target_layers": 12}),
+        json!({"dflash_config": {"target_layer_ids": [1, 3, 8]}}),
+        json!({"dflash_config": {"mask_token_id": 768}}),
+    ] {
+        report.add(&patch, pair(Scratch::copy("pair/dflash").config(&patch).as_ref()));
+    }
+    // llama.cpp's ids are one higher, so its 8 is the last layer and beellama's 8 is past it.
+    let last = Gguf::read(LLAMA_CPP).set(&json!({".target_layers": [2, 4, 8]})).file();
+    assert_eq!(open_drafter(&source(&last), &model, &quiet).unwrap().taps, [1, 3, 7]);
+    let past = Gguf::read(BEELLAMA).set(&json!({".dflash.target_layer_ids": [2, 4, 8]})).file();
+    report.add("beellama's layer 8", pair(past.as_ref()));
+    insta::assert_snapshot!(report.0);
+}
+
+#[test]
+fn other_drafters_are_refused_by_name() {
+    let mut report = Report::default();
+    for patch in [
+        json!({"architectures": ["Eagle3DraftModel"]}),
+        json!({"transformer_layer_config": {"hidden_size": 256}}),
+        json!({"final_logit_softcapping": 30.0}),
+        json!({"dflash_config": {"input_embedding_scale": 16}}),
+        json!({"dflash_config": {"output_multiplier": 0.5}}),
+        json!({"dflash_config": {"use_swa": true}}),
+        json!({"dflash_config": {"mask_token_id": null}}),
+        json!({"dflash_config": {"target_layer_ids": [1, 3]}}),
+        json!({"dflash_config": {"target_layer_ids": [1, 3, 3]}}),
+        json!({"dflash_config": {"target_layer_ids": []}}),
+        json!({"dflash_config": {"selector_top_k": 65}}),
+        json!({"dflash_config": {"conv_group_size": 24}}),
+        json!({"dflash_config": {"selector_rank": null}}),
+        json!({"block_size": 1}),
+    ] {
+        report.add(&patch, refusal(Scratch::copy("pair/dflash2").config(&patch)));
+    }
+    for patch in [
+        json!({"general.architecture": "qwen35-dflash-draft"}),
+        json!({".domino.enabled": true}),
+        json!({".target_layers": [0, 2, 4]}),
+        json!({".target_layers": null}),
+    ] {
+        report.add(&patch, refusal(Gguf::read(LLAMA_CPP).set(&patch).file()));
+    }
+    for name in ["markov_w1.weight", "blk.0.attn_sinks.weight", "d2t"] {
+        report.add(name, refusal(Gguf::read(LLAMA_CPP).with(name, floats(&[4], 0.0)).file()));
+    }
+    insta::assert_snapshot!(report.0);
+}

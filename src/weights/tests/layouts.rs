@@ -1,0 +1,249 @@
+//! The same weights, stored in different ways, give the same layout.
+
+use approx::assert_relative_eq;
+use serde_json::json;
+
+use super::edit::{Gguf, Scratch, Table, floats, join, rename};
+use super::*;
+use crate::text::VocabularySpec;
+
+const HYBRID: &str = "gguf/target-q4_k_m.gguf";
+
+fn delta(weights: &TargetWeights) -> &DeltaWeights {
+    let MixerWeights::Delta(net) = &weights.layers[0].mixer else { panic!("layer 0 has attention") };
+    net
+}
+
+#[test]
+fn qwen3_is_the_same_in_both_formats() {
+    assert_eq!(digest(&target(fixture("gguf/qwen3-bf16.gguf"))), digest(&target(fixture("models/qwen3"))));
+}
+
+#[test]
+fn llama_scales_its_frequencies_alike_and_pairs_them_differently() {
+    let [gguf, folder] = ["gguf/llama-bf16.gguf", "models/llama"].map(|name| target(fixture(name)).attention);
+    assert_relative_eq!(gguf.rope_frequencies[..], folder.rope_frequencies[..], epsilon = 0.0, max_relative = 1e-6);
+    assert_relative_eq!(
+        folder.rope_frequencies[15],
+        5e5f32.powf(-15.0 / 16.0) / 8.0,
+        epsilon = 0.0,
+        max_relative = 1e-6
+    );
+    assert_eq!((gguf.adjacent_pairs, folder.adjacent_pairs), (true, false));
+}
+
+#[test]
+fn a_folder_gets_what_the_converter_does_but_keeps_its_head_order() {
+    let (gguf, folder) = (target(fixture(HYBRID)), target(fixture("pair/target")));
+    assert_eq!(gguf.attention, folder.attention);
+    assert_eq!((&gguf.final_norm, &gguf.layers[3].ffn_norm), (&folder.final_norm, &folder.layers[3].ffn_norm));
+    assert_eq!(delta(&gguf).norm, delta(&folder).norm);
+    assert_relative_eq!(delta(&gguf).decay[..], [0, 2, 1, 3].map(|head| delta(&folder).decay[head])[..]);
+    assert_eq!(
+        [gguf, folder].map(|it| (it.delta.unwrap().tiled_heads, it.head.is_none())),
+        [(true, true), (false, true)]
+    );
+}
+
+#[test]
+fn multi_token_blocks_are_left_out() {
+    let recurrent: Vec<bool> = (0..9).map(|block| block % 4 != 3 && block < 8).collect();
+    let file = Gguf::read(HYBRID)
+        .set(&json!({".block_count": 9, ".nextn_predict_layers": 1, ".attention.recurrent_layers": recurrent}))
+        .set(&json!({".full_attention_interval": 2}))
+        .with("blk.8.attn_norm.weight", floats(&[256], 1.0))
+        .with("blk.8.nextn.eh_proj.weight", tensors::Tensor { shape: vec![256, 512], content: Err("IQ2_S".into()) });
+    assert_eq!(digest(&target(file.file())), digest(&target(fixture(HYBRID))));
+}
+
+#[test]
+fn a_split_file_opens_by_any_part_and_its_first_may_hold_no_tensors() {
+    let (whole, folder) = (Gguf::read(HYBRID), Scratch::folder());
+    let mut parts = [Gguf { tensors: Table::new(), ..whole.clone() }, Gguf::default(), Gguf::default()];
+    for (index, (name, tensor)) in whole.tensors.iter().enumerate() {
+        parts[1 + index % 2].tensors.insert(name.clone(), tensor.clone());
+    }
+    for (index, part) in parts.into_iter().enumerate() {
+        let split = json!({"split.no": index, "split.count": 3, "split.tensors.count": whole.tensors.len()});
+        folder.write(format!("a-b-0000{}-of-00003.gguf", index + 1), part.set(&split).bytes());
+    }
+    let expected = digest(&target(fixture(HYBRID)));
+    for name in ["a-b-00001-of-00003.gguf", "a-b-00003-of-00003.gguf", ""] {
+        assert_eq!(digest(&target(folder.join(name))), expected);
+    }
+}
+
+#[test]
+fn fused_attention_other_alignments_and_nested_lists_change_nothing() {
+    let file = Gguf::read("gguf/qwen3-bf16.gguf").tensors(|table| {
+        let fused = join(table, ["q", "k", "v"].map(|part| format!("blk.1.attn_{part}.weight")), &[256, 96]);
+        table.insert("blk.1.attn_qkv.weight".into(), fused);
+    });
+    let file = file.set(&json!({"general.alignment": 24, "some.list": [["a"], [], ["b", "c"]]}));
+    assert_eq!(digest(&target(file.file())), digest(&target(fixture("models/qwen3"))));
+}
+
+#[test]
+fn an_ollama_export_loads_when_it_gives_its_head_order() {
+    let mut file = Gguf::read(HYBRID)
+        .set(&json!({".attention.head_count_kv": [0, 0, 0, 2, 0, 0, 0, 2], ".full_attention_interval": null}))
+        .with("v.blk.0.attn_q.weight", floats(&[8, 8], 1.0))
+        .with("mtp.fc.weight", floats(&[8, 8], 1.0));
+    file.tensors = rename(file.tensors, &[("ssm_dt.bias", "ssm_dt")]);
+    assert!(refusal(file.file()).contains("how its value heads are ordered"));
+    let file = file.set(&json!({".ssm.v_head_reordered": true, "tokenizer.ggml.eos_token_ids": [764]})).file();
+    assert_eq!(digest(&target(&file)), digest(&target(fixture(HYBRID))));
+    assert_eq!(target(&file).text.end_ids, [766, 764]);
+}
+
+#[test]
+fn shards_and_the_multimodal_layout_change_nothing() {
+    let folder = Scratch::copy("models/hybrid").tensors(|table| {
+        *table = rename(std::mem::take(table), &[("model.", "model.language_model.")]);
+        table.extend(["model.visual.pos_embed.weight", "mtp.fc.weight"].map(|name| (name.into(), floats(&[3], 1.0))));
+    });
+    let text: serde_json::Value = serde_json::from_slice(&std::fs::read(folder.join("config.json")).unwrap()).unwrap();
+    folder.write("config.json", json!({"model_type": "qwen3_5", "hidden_size": 16, "text_config": text}).to_string());
+    let shards = ["model.safetensors-00001-of-00002.safetensors", "model.safetensors-00002-of-00002.safetensors"];
+    let (folder, expected) = (folder.sharded(&shards), digest(&target(fixture("models/hybrid"))));
+    for name in ["", "config.json", "model.safetensors.index.json", shards[0], shards[1]] {
+        assert_eq!(digest(&target(folder.join(name))), expected);
+    }
+}
+
+#[test]
+fn both_styles_of_rope_settings_agree() {
+    let scaling = json!({"type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+        "original_max_position_embeddings": 512});
+    let old = json!({"rope_parameters": null, "rope_theta": 500_000, "rope_scaling": scaling, "head_dim": null});
+    assert_eq!(target(Scratch::copy("models/llama").config(&old)).attention, target(fixture("models/llama")).attention);
+}
+
+#[test]
+fn linear_rope_scaling_divides_every_frequency() {
+    let plain = target(fixture("models/qwen3")).attention.rope_frequencies;
+    let folder = Scratch::copy("models/qwen3").config(&json!({"rope_scaling": {"rope_type": "linear", "factor": 4}}));
+    let file =
+        Gguf::read("gguf/qwen3-bf16.gguf").set(&json!({".rope.scaling.type": "linear", ".rope.scaling.factor": 4}));
+    for scaled in [target(folder), target(file.file())] {
+        assert!(scaled.attention.rope_frequencies.iter().map(|it| it * 4.0).eq(plain.iter().copied()));
+    }
+}
+
+/// Stacks the separate experts' `parts` into one tensor for each layer. `end` tells weights from scales.
+fn stack_experts(table: &mut Table, parts: &[&str], end: &str, name: &str, shape: [usize; 3]) {
+    for layer in 0..4 {
+        let prefix = format!("model.language_model.layers.{layer}.mlp.experts");
+        let expert =
+            |expert| parts.iter().map(|part| format!("{prefix}.{expert}.{part}_proj.weight{end}")).collect::<Vec<_>>();
+        let stacked = join(table, (0..8).flat_map(expert), &shape);
+        table.insert(format!("{prefix}.{name}{end}"), stacked);
+    }
+}
+
+#[test]
+fn fused_fp8_experts_equal_separate_ones() {
+    let fused = Scratch::copy("models/moe-fp8").tensors(|table| {
+        stack_experts(table, &["gate", "up"], "", "gate_up_proj", [8, 256, 256]);
+        stack_experts(table, &["gate", "up"], "_scale_inv", "gate_up_proj", [8, 2, 2]);
+        stack_experts(table, &["down"], "", "down_proj", [8, 256, 128]);
+        stack_experts(table, &["down"], "_scale_inv", "down_proj", [8, 2, 1]);
+    });
+    assert_eq!(digest(&target(fused)), digest(&target(fixture("models/moe-fp8"))));
+}
+
+/// The hybrid GGUF with four experts in each layer, cut from its own feed-forward matrices.
+fn gguf_mixture(fused: bool) -> Gguf {
+    let mut file = Gguf::read(HYBRID);
+    let rename_key = |(key, value): (String, _)| (key.replace("qwen35.", "qwen35moe."), value);
+    file.metadata = file.metadata.into_iter().map(rename_key).collect();
+    for layer in 0..8 {
+        let name = |name: &str| format!("blk.{layer}.ffn_{name}.weight");
+        // Expert e is the dense network of layer e.
+        let stack = |parts: &[&str], rows| {
+            let names =
+                (0..4).flat_map(|expert| parts.iter().map(move |part| format!("blk.{expert}.ffn_{part}.weight")));
+            join(&mut Gguf::read(HYBRID).tensors, names, &[4, rows, 256])
+        };
+        let gate_and_up = match fused {
+            true => vec![(name("gate_up_exps"), stack(&["gate", "up"], 512))],
+            false => vec![(name("gate_exps"), stack(&["gate"], 256)), (name("up_exps"), stack(&["up"], 256))],
+        };
+        file.tensors.extend(gate_and_up);
+        file.tensors.insert(name("down_exps"), stack(&["up"], 256));
+        file.tensors.insert(name("gate_inp"), floats(&[4, 256], 0.5));
+        file.tensors.insert(name("gate_inp_shexp"), floats(&[256], 0.25));
+    }
+    let shared =
+        [("gate.weight", "gate_shexp.weight"), ("up.weight", "up_shexp.weight"), ("down.weight", "down_shexp.weight")];
+    file.tensors = rename(rename(file.tensors, &shared), &[("attn_gate_shexp", "attn_gate")]);
+    file.set(&json!({"general.architecture": "qwen35moe", ".expert_count": 4, ".expert_used_count": 2,
+        ".expert_feed_forward_length": 256, ".expert_shared_feed_forward_length": 256}))
+}
+
+#[test]
+fn gguf_experts_are_cut_out_of_their_stack_fused_or_not() {
+    let (dense, mixture) = (target(fixture(HYBRID)), target(gguf_mixture(false).file()));
+    let FfnWeights::Experts(experts) = &mixture.layers[5].ffn else { panic!("it is dense") };
+    let ffn = |layer: usize| if let FfnWeights::Dense(ffn) = &dense.layers[layer].ffn { ffn } else { panic!() };
+    for expert in 0..4 {
+        assert!(experts.gate[expert].data[..] == ffn(expert).gate.data[..]);
+        assert!(experts.up[expert].data[..] == ffn(expert).up.data[..]);
+        assert!(experts.down[expert].data[..] == ffn(expert).up.data[..]);
+    }
+    assert!(experts.shared.down.data[..] == ffn(5).down.data[..]);
+    assert_eq!((experts.chosen, experts.router.rows, values(&experts.shared_gate)), (2, 4, vec![0.25; 256]));
+    assert_eq!(digest(&target(gguf_mixture(true).file())), digest(&mixture));
+    assert_eq!(
+        refusal(gguf_mixture(true).set(&json!({".expert_used_count": 5})).file()),
+        "5 experts cannot be chosen from 4"
+    );
+}
+
+#[test]
+fn a_tied_model_uses_its_embedding_even_if_it_stores_a_head() {
+    let tied = Scratch::copy("models/qwen3").config(&json!({"tie_word_embeddings": true}));
+    assert!(target(tied).head.is_none() && target(fixture("models/qwen3")).head.is_some());
+}
+
+#[test]
+fn a_folder_gathers_its_text_settings_from_every_file() {
+    let folder = Scratch::copy("pair/target").remove("chat_template.jinja").config(&json!({"eos_token_id": 5}));
+    let tokenizer = json!({
+        "bos_token": {"content": "<s>"},
+        "eos_token": "<|im_end|>",
+        "chat_template": [{"name": "tools", "template": "other"}, {"name": "default", "template": "listed"}],
+        "added_tokens_decoder": {"767": {"content": "<think>"}, "766": {"content": "<|im_end|>", "special": true}},
+    });
+    folder.write("tokenizer_config.json", tokenizer.to_string());
+    folder.write(
+        "generation_config.json",
+        r#"{"eos_token_id": [764, 9999], "temperature": 0.5, "top_k": 20, "top_p": 7}"#,
+    );
+    let TargetWeights { text, sampling, .. } = target(&folder);
+    assert_eq!(
+        [text.chat_template, text.bos_token, text.eos_token].map(Option::unwrap),
+        ["listed", "<s>", "<|im_end|>"]
+    );
+    assert_eq!(text.end_ids, [5, 764]);
+    let VocabularySpec::Json { added, .. } = text.vocabulary else { panic!("it is not JSON") };
+    assert_eq!(added, [(766, "<|im_end|>".into(), true), (767, "<think>".into(), false)]);
+    assert_eq!(sampling, SamplingDefaults { temperature: Some(0.5), top_k: Some(20), ..Default::default() });
+
+    folder.write("chat_template.jinja", "from its own file");
+    assert_eq!(target(&folder).text.chat_template.unwrap(), "from its own file");
+}
+
+#[test]
+fn gguf_gives_its_vocabulary_and_sampling_advice() {
+    let advice = json!({"general.sampling.temp": 0.5, "general.sampling.penalty_repeat": 1.25});
+    let TargetWeights { text, sampling, .. } = target(Gguf::read(HYBRID).set(&advice).file());
+    assert_eq!(
+        sampling,
+        SamplingDefaults { temperature: Some(0.5), repetition_penalty: Some(1.25), ..Default::default() }
+    );
+    assert_eq!(text.chat_template, target(fixture("pair/target")).text.chat_template);
+    assert_eq!((text.eos_token.unwrap().as_str(), text.end_ids), ("<|im_end|>", vec![766]));
+    let VocabularySpec::Bpe { pre, tokens, token_types, merges, .. } = text.vocabulary else { panic!("it is not BPE") };
+    assert_eq!((&*pre, tokens.len(), token_types[766], &*merges[2]), ("qwen35", 768, 3, "h e"));
+}

@@ -1,0 +1,100 @@
+//! Tests edit copies of the fixtures, and compare what loads with what the plain file gives.
+
+mod arbitrary;
+mod blocks;
+mod drafters;
+mod edit;
+mod grown;
+#[cfg(feature = "hub")]
+mod hub;
+mod layouts;
+mod paths;
+mod published;
+mod refusals;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+
+use super::*;
+use crate::error::{ErrorKind, Result};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+}
+
+fn source(path: impl AsRef<Path>) -> Source {
+    Source::Path(path.as_ref().into())
+}
+
+fn quiet(_: &str, _: u64, _: u64) {}
+
+fn target(path: impl AsRef<Path>) -> TargetWeights {
+    open_target(&source(&path), &quiet).unwrap()
+}
+
+fn drafter(path: impl AsRef<Path>) -> DrafterWeights {
+    open_any(&source(&path), &quiet).and_then(Opened::drafter).unwrap()
+}
+
+/// The message of a load error about `path`, without the path.
+fn cause<T>(path: impl AsRef<Path>, result: Result<T>) -> String {
+    let error = result.err().expect("it should be refused");
+    assert_eq!(error.kind(), ErrorKind::Load);
+    error.to_string().strip_prefix(&format!("{}: ", path.as_ref().display())).expect("it should name the path").into()
+}
+
+fn refusal(path: impl AsRef<Path>) -> String {
+    cause(&path, open_any(&source(&path), &quiet))
+}
+
+/// Lines for a snapshot: each case, and its message.
+#[derive(Default)]
+struct Report(String);
+
+impl Report {
+    fn add(&mut self, case: impl std::fmt::Display, message: String) {
+        self.0 += &format!("{case}\n    {message}\n");
+    }
+}
+
+fn values(matrix: &Matrix) -> Vec<f32> {
+    let mut values = vec![0.0; matrix.rows * matrix.cols];
+    values.chunks_mut(matrix.cols).enumerate().for_each(|(row, out)| matrix.dequantize_row(row, out));
+    values
+}
+
+fn hash(values: &[f32]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    bytemuck::cast_slice::<f32, u8>(values).hash(&mut hasher);
+    hasher.finish()
+}
+
+fn matrix_lines(matrices: Vec<&Matrix>) -> impl Iterator<Item = String> {
+    matrices.into_iter().map(|it| format!("{} {}x{} {}", it.dtype, it.rows, it.cols, hash(&values(it))))
+}
+
+/// Everything that decides what a target computes, a line for each part.
+fn digest(it: &TargetWeights) -> Vec<String> {
+    let shape = (it.architecture, it.hidden, it.max_context, it.norm_eps, &it.attention, it.delta, &it.final_norm);
+    let layers = it.layers.iter().map(|layer| {
+        let mixer = match &layer.mixer {
+            MixerWeights::Attention(attention) => format!("{:?}", attention.head_norms),
+            MixerWeights::Delta(net) => format!("{:?}", (hash(&net.conv), &net.decay, &net.dt_bias, &net.norm)),
+        };
+        let chosen = if let FfnWeights::Experts(experts) = &layer.ffn { experts.chosen } else { 0 };
+        format!("{} {} {mixer} {chosen}", hash(&layer.mixer_norm), hash(&layer.ffn_norm))
+    });
+    [format!("{shape:?}")].into_iter().chain(layers).chain(matrix_lines(it.matrices())).collect()
+}
+
+/// The same for a drafter.
+fn drafter_digest(it: &DrafterWeights) -> Vec<String> {
+    let shape = (it.hidden, it.norm_eps, &it.attention, it.block_size, it.mask_token, &it.taps);
+    let rest = (hash(&it.fusion_norm), hash(&it.final_norm), it.selector.as_ref().map(|it| it.candidates));
+    let layers = it.layers.iter().map(|layer| {
+        let convs: Vec<_> = layer.convs.iter().flatten().map(|it| (it.taps, it.group_size, hash(&it.base))).collect();
+        let norms = (hash(&layer.attention_norm), hash(&layer.ffn_norm), &layer.attention.head_norms);
+        format!("{:?}", (layer.window, layer.causal, convs, norms))
+    });
+    [format!("{shape:?} {rest:?}")].into_iter().chain(layers).chain(matrix_lines(it.matrices())).collect()
+}
