@@ -1,1 +1,123 @@
 //! The Vulkan backend.
+//!
+//! [`lower`] turns a pass into a [`schedule`] of dispatches, copies and barriers, and the [`queue`] runs it. The
+//! kernels are in `shaders/`. Only `instance`, `device`, `context`, `memory`, `pipelines`, `descriptors` and `queue`
+//! call the driver.
+
+mod context;
+mod descriptors;
+mod device;
+mod heaps;
+mod instance;
+mod kernel;
+mod lower;
+mod memory;
+mod options;
+mod pipelines;
+mod queue;
+mod repack;
+mod runtime;
+mod schedule;
+mod self_check;
+mod store;
+#[cfg(test)]
+mod tests;
+mod tuning;
+mod workspace;
+
+use std::mem::ManuallyDrop;
+
+pub(crate) use self::device::{Device, DeviceKind, devices};
+pub(crate) use self::options::{Fault, Faults, Limits, Options};
+use self::repack::Layout;
+use self::runtime::Runtime;
+use self::workspace::Needs;
+use super::{Backend, Buffer, Capabilities, Counters, KernelTime, Pass, Results, WeightShape, Weights};
+use crate::Result;
+use crate::weights::Matrix;
+
+pub(crate) struct VulkanBackend {
+    capabilities: Capabilities,
+    runtime: ManuallyDrop<Runtime>,
+}
+
+impl VulkanBackend {
+    pub fn new(options: &Options) -> Result<Self> {
+        let runtime = Runtime::new(&options.with_environment()?)?;
+        let capabilities = Capabilities {
+            name: runtime.context.adapter.device.name.clone(),
+            memory_bytes: runtime.memory.heaps.lock().device_bytes(),
+            max_part_bytes: 4 * runtime.slab_words(),
+        };
+        runtime.context.instance.check_messages()?;
+        Ok(Self { capabilities, runtime: ManuallyDrop::new(runtime) })
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.runtime.context.adapter.device
+    }
+
+    /// Refuses work after a loss, and turns the validation layer's messages into an error.
+    fn guarded<T>(&mut self, call: impl FnOnce(&mut Runtime) -> Result<T>) -> Result<T> {
+        self.runtime.context.check_alive()?;
+        let outcome = call(&mut self.runtime);
+        self.runtime.context.instance.check_messages()?;
+        outcome
+    }
+}
+
+impl Backend for VulkanBackend {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn weight_bytes(&self, shape: WeightShape) -> u64 {
+        4 * repack::tiles(shape) as u64 * Layout::new(shape.dtype, shape.cols).tile_words() as u64
+    }
+
+    fn workspace_bytes(&self, pass: &Pass) -> u64 {
+        Needs::for_pass(pass, self.runtime.slab_words(), true).0.iter().map(|&words| 4 * words as u64).sum()
+    }
+
+    fn load(&mut self, stack: &[Matrix]) -> Result<Weights> {
+        self.guarded(|runtime| runtime.load(stack))
+    }
+
+    fn alloc(&mut self, label: &str, parts: usize, part_bytes: usize) -> Result<Buffer> {
+        self.guarded(|runtime| runtime.alloc(label, parts, part_bytes.div_ceil(4)))
+    }
+
+    fn prepare(&mut self, pass: &Pass) -> Result<()> {
+        self.guarded(|runtime| runtime.prepare(pass))
+    }
+
+    fn execute(&mut self, pass: &Pass, results: &mut Results) -> Result<()> {
+        self.guarded(|runtime| runtime.execute(pass, results))
+    }
+
+    fn counters(&self) -> Counters {
+        *self.runtime.context.counters.lock()
+    }
+
+    fn profile(&mut self, on: bool) -> Vec<KernelTime> {
+        self.runtime.profile(on)
+    }
+
+    fn measure_bandwidth(&mut self) -> Result<f64> {
+        self.guarded(Runtime::measure_bandwidth)
+    }
+}
+
+impl Drop for VulkanBackend {
+    fn drop(&mut self) {
+        if !self.runtime.queue.settle() {
+            // Freeing what a hung device still uses could block for ever, or take the driver down.
+            return tracing::warn!("{} is still busy, so its memory is left to the system", self.capabilities.name);
+        }
+        if self.runtime.context.check_alive().is_ok() {
+            self.runtime.queue.pipelines.save();
+        }
+        // SAFETY: the runtime is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.runtime) };
+    }
+}

@@ -1,0 +1,101 @@
+//! The compiled kernels, and their variants.
+
+use std::fmt;
+
+use crate::backend::KvFormat;
+use crate::weights::DType;
+
+macro_rules! kernels {
+    ($($kernel:ident: $file:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub enum Kernel {
+            $($kernel),+
+        }
+
+        impl Kernel {
+            #[cfg(test)]
+            pub const ALL: &[Kernel] = &[$(Self::$kernel),+];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$kernel => $file),+
+                }
+            }
+
+            pub fn spirv(self) -> &'static [u8] {
+                match self {
+                    $(Self::$kernel => include_bytes!(concat!("../../../shaders/spirv/", $file, ".spv"))),+
+                }
+            }
+        }
+    };
+}
+
+kernels! {
+    Adjust: "adjust",
+    AttentionChunks: "attention_chunks",
+    AttentionFold: "attention_fold",
+    AttentionQueries: "attention_queries",
+    BlockConv: "block_conv",
+    Combine: "combine",
+    DeltaConv: "delta_conv",
+    DeltaNorm: "delta_norm",
+    DeltaRecurrence: "delta_recurrence",
+    DeltaWindow: "delta_window",
+    Embed: "embed",
+    MatMul: "matmul",
+    MatMulDot: "matmul_dot",
+    MatMulTiled: "matmul_tiled",
+    MatMulTiledDot: "matmul_tiled_dot",
+    Norm: "norm",
+    RankMerge: "rank_merge",
+    RankSlices: "rank_slices",
+    Route: "route",
+    RouteJobs: "route_jobs",
+    Scatter: "scatter",
+    Select: "select",
+    StoreKv: "store_kv",
+    SwiGlu: "swiglu",
+}
+
+/// A kernel with its specialisation constants: one pipeline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Variant {
+    pub kernel: Kernel,
+    /// By `constant_id`.
+    pub constants: [u32; 8],
+    /// The rows, or queries, that a workgroup takes.
+    pub width: usize,
+}
+
+impl Variant {
+    pub fn new(kernel: Kernel, given: &[usize], width: usize) -> Self {
+        Self { kernel, constants: std::array::from_fn(|id| given.get(id).map_or(0, |&value| value as u32)), width }
+    }
+}
+
+impl From<Kernel> for Variant {
+    fn from(kernel: Kernel) -> Self {
+        Self::new(kernel, &[], 1)
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        use Kernel::*;
+        let (first, width) = (self.constants[0] as usize, self.width);
+        let format = if first == 0 { KvFormat::F16 } else { KvFormat::Q8_0 };
+        f.write_str(self.kernel.name())?;
+        match self.kernel {
+            MatMul | MatMulDot | MatMulTiled | MatMulTiledDot => {
+                let routed = if self.constants[7] == 0 { "" } else { " experts" };
+                write!(f, " {:?} x{width}{routed}", DType::ALL[first])
+            }
+            Embed => write!(f, " {:?}", DType::ALL[first]),
+            AttentionChunks => write!(f, " {format:?} x{width}"),
+            StoreKv => write!(f, " {format:?}"),
+            DeltaRecurrence => write!(f, " {first}"),
+            _ => Ok(()),
+        }
+    }
+}

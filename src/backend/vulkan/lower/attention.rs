@@ -1,0 +1,174 @@
+//! The KV cache and attention: the store beside the queries' transform, then chunks and their fold, wave after wave.
+//!
+//! A verify pass fits one wave until its context is tens of thousands of tokens long. A deep prefill takes many, and
+//! since each fold goes on from the last one's sums, their number does not show in the result.
+
+use std::ops::Range;
+
+use super::{Lowering, MAX_ITERATIONS, extent, float, reads, writes};
+use crate::backend::vulkan::kernel::{Kernel, Variant};
+use crate::backend::vulkan::memory::Slab;
+use crate::backend::vulkan::schedule::{Access, WORD_WORK};
+use crate::backend::vulkan::tuning::BLOCK_ROWS;
+use crate::backend::vulkan::workspace::Area;
+use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv};
+
+/// As in `jobs.glsl`.
+const CHUNK: usize = 4 * PAGE;
+const CARRY_SLOTS: usize = 2;
+/// Wider than any context, and small enough to add to a position.
+const NO_WINDOW: usize = 1 << 30;
+/// A float multiply-add, in 8-bit ones.
+const FLOAT_WORK: usize = 4;
+
+/// One row's partial result for one chunk.
+fn partial_words(op: &Attention) -> usize {
+    op.heads * (op.cache.head_dim + 4)
+}
+
+/// The scratch with which `rows` rows take one wave at any position, or `ceiling` if that is less.
+pub fn attention_words(op: &Attention, rows: usize, ceiling: usize) -> usize {
+    let keys = op.cache.max_positions.min(2 * op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW) + BLOCK_ROWS + CHUNK);
+    let carry = CARRY_SLOTS * rows.min(BLOCK_ROWS);
+    let slots = rows.next_multiple_of(rows.clamp(1, BLOCK_ROWS)) * keys.div_ceil(CHUNK) + carry;
+    slots.saturating_mul(partial_words(op)).min(ceiling).max((CARRY_SLOTS + 1) * partial_words(op))
+}
+
+/// The positions that some of a segment's `rows` see.
+fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize> {
+    let (start, window) = (segment.position as usize, op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW));
+    let end = if op.causal { rows.end } else { (segment.rows as usize).min(rows.end - 1 + window) };
+    (start + rows.start + 1).saturating_sub(window)..start + end
+}
+
+/// The KV heads that lie in one pair of slabs.
+struct Heads<'a> {
+    keys: &'a Slab,
+    values: &'a Slab,
+    /// The first, their number, and the distance between them.
+    parameters: [usize; 3],
+}
+
+impl<'a> Lowering<'a> {
+    pub(super) fn store_kv(&mut self, op: &StoreKv) {
+        let (KvCache { kv_heads, head_dim, format, .. }, rows) = (op.cache, self.pass.rows(op.batch));
+        let ([norm, rotation], transform) = self.transform(&op.transform, head_dim, rows);
+        let [keys, values] = [op.keys, op.values].map(|buffer| self.input(buffer, rows * kv_heads * head_dim));
+        let row_map = self.batch(op.batch).row_map;
+        let own = |segment: &Segment| segment.position as usize..(segment.position + segment.rows) as usize;
+        for heads in self.heads(&op.cache, op.batch, own) {
+            self.dispatch(
+                Variant::new(Kernel::StoreKv, &[(format == KvFormat::Q8_0).into()], 1),
+                &[
+                    norm.clone(),
+                    rotation.clone(),
+                    keys.clone(),
+                    values.clone(),
+                    writes(heads.keys),
+                    writes(heads.values),
+                ],
+                &[&transform[..], &[row_map, kv_heads], &heads.parameters].concat(),
+                (rows * heads.parameters[1], 4 * head_dim * WORD_WORK),
+            );
+        }
+    }
+
+    pub(super) fn attention(&mut self, op: &Attention) {
+        let (KvCache { kv_heads, head_dim, format, .. }, heads) = (op.cache, op.heads);
+        let (rows, scratch, ratio) = (self.pass.rows(op.batch), &self.workspace[Area::Scratch], heads / kv_heads);
+        let ([norm, rotation], transform) = self.transform(&op.transform, head_dim, rows);
+        let queries = self.input(op.queries, rows * heads * head_dim * (1 + usize::from(op.gated)));
+        // The transformed queries wait in the output, whose rows are written only after their last chunk.
+        let (values, quantized, quantize) = self.activations(op.output, rows * heads * head_dim);
+        self.dispatch(
+            Kernel::AttentionQueries,
+            &[norm, rotation, queries.clone(), values.clone()],
+            &[&transform[..], &[heads, op.gated.into(), float((head_dim as f32).sqrt().recip())]].concat(),
+            (rows * heads, 2 * head_dim * WORD_WORK),
+        );
+
+        let room = scratch.words / partial_words(op);
+        self.fits("attention's scratch rows", CARRY_SLOTS + 1, room);
+        let block_rows = self.longest_segment(op.batch).min(BLOCK_ROWS).min(room / (CARRY_SLOTS + 1)).max(1);
+        let wave_jobs = (room / block_rows).saturating_sub(CARRY_SLOTS).clamp(1, MAX_ITERATIONS / 2);
+        let blocks = self.blocks(op, block_rows);
+        let common = [head_dim, heads, self.tabulate(blocks.as_flattened()), block_rows];
+        let block_of = |job: usize| blocks.partition_point(|block| block[0] as usize <= job) - 1;
+        let jobs = blocks[blocks.len() - 1][0] as usize;
+
+        let variant = self.tuning.choose(&self.tuning.attention_family(format), block_rows * ratio);
+        let tiles = (block_rows * ratio).div_ceil(variant.width);
+        let window = op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW);
+        let masks = [self.batch(op.batch).row_map, ratio, tiles, op.causal.into(), window];
+        let cache = self.heads(&op.cache, op.batch, |segment| visible(op, segment, 0..segment.rows as usize));
+        for (wave, first_job) in (0..jobs).step_by(wave_jobs).enumerate() {
+            let end_job = jobs.min(first_job + wave_jobs);
+            let (first_block, end_block, count) = (block_of(first_job), block_of(end_job - 1) + 1, end_job - first_job);
+            for part in &cache {
+                self.dispatch(
+                    variant,
+                    &[
+                        writes(scratch),
+                        Access { writes: false, ..values.clone() },
+                        reads(part.keys),
+                        reads(part.values),
+                    ],
+                    &[&common[..], &[first_block, end_block, first_job], &masks, &part.parameters].concat(),
+                    (count * part.parameters[1] * tiles, 2 * CHUNK * head_dim * variant.width.max(8) * FLOAT_WORK),
+                );
+            }
+            let folded = end_block - first_block;
+            self.dispatch(
+                Kernel::AttentionFold,
+                &[values.clone(), quantized.clone(), writes(scratch), queries.clone()],
+                &[&common[..], &[first_block, first_job, end_job, wave % 2, op.gated.into(), quantize]].concat(),
+                (folded * block_rows * heads, (count.div_ceil(folded) + 2) * head_dim * WORD_WORK),
+            );
+        }
+    }
+
+    /// The `Block`s of `jobs.glsl`, and one more whose first job is the number of jobs.
+    fn blocks(&self, op: &Attention, block_rows: usize) -> Vec<[u32; 4]> {
+        let (mut blocks, mut jobs) = (Vec::new(), 0);
+        for segment in self.pass.segments(op.batch) {
+            for first in (0..segment.rows as usize).step_by(block_rows) {
+                let rows = first..(segment.rows as usize).min(first + block_rows);
+                let keys = visible(op, segment, rows.clone());
+                blocks
+                    .push([jobs, segment.first_row as usize + first, rows.len(), keys.start / CHUNK].map(|n| n as u32));
+                jobs += keys.end.div_ceil(CHUNK) - keys.start / CHUNK;
+            }
+        }
+        blocks.push([jobs as u32, 0, 0, 0]);
+        blocks
+    }
+
+    /// The bindings and parameters of `head.glsl`.
+    fn transform(&mut self, transform: &HeadTransform, head_dim: usize, rows: usize) -> ([Access; 2], [usize; 5]) {
+        let &HeadTransform { norm, eps, rotation, pairs, adjacent_pairs } = transform;
+        self.fits("a head's elements", head_dim, 256);
+        self.fits("rotated elements", 2 * pairs, head_dim);
+        let rotation = self.input(rotation, rows * pairs * 2);
+        let buffers = [norm.map_or(rotation.clone(), |norm| self.input(norm, head_dim)), rotation];
+        (buffers, [head_dim, norm.is_some().into(), float(eps), pairs, adjacent_pairs.into()])
+    }
+
+    /// A cache of which each segment uses the pages of these positions.
+    fn heads(&mut self, cache: &KvCache, batch: Span, positions: impl Fn(&Segment) -> Range<usize>) -> Vec<Heads<'a>> {
+        let mut pages = 0;
+        for segment in self.pass.segments(batch) {
+            let (list, used) = (self.pass.words(segment.pages), positions(segment));
+            self.fits("a sequence's pages", used.end.div_ceil(PAGE), list.len());
+            pages = pages.max(extent(list.iter().take(used.end.div_ceil(PAGE)).skip(used.start / PAGE).copied()));
+        }
+        let words = pages * cache.format.page_words(cache.head_dim);
+        let [keys, values] = [cache.keys, cache.values].map(|buffer| self.parts(buffer, cache.kv_heads, words));
+        self.fits("difference between the sizes of keys and values", keys.unit_words.abs_diff(values.unit_words), 0);
+        let part_words = keys.unit_words;
+        let heads = |((keys, heads), (values, _)): ((_, Range<usize>), _)| {
+            let count = heads.end.min(cache.kv_heads).saturating_sub(heads.start);
+            Heads { keys, values, parameters: [heads.start, count, part_words] }
+        };
+        keys.slabs().zip(values.slabs()).map(heads).collect()
+    }
+}

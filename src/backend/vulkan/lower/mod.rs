@@ -1,0 +1,259 @@
+//! Turns a pass into commands, and checks every range that they will touch. This calls no driver.
+//!
+//! Each dispatch lists its buffers in the order of the kernel's bindings, from 1, and its parameters in the order of the
+//! kernel's push constants.
+
+mod attention;
+mod delta;
+mod matrix;
+mod rows;
+mod tokens;
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+use smallvec::SmallVec;
+
+pub use self::attention::attention_words;
+pub use self::delta::mixed_words;
+pub use self::tokens::rank_query_words;
+use super::kernel::Variant;
+use super::memory::Slab;
+use super::schedule::{Access, BINDINGS, Command, Schedule, Stamp, Transfer};
+use super::store::{Split, Store};
+use super::tuning::Tuning;
+use super::workspace::{Area, Workspace};
+use crate::Error;
+use crate::backend::{Activations, Buffer, Op, Pass, Span};
+use crate::error::error;
+
+pub const SEGMENT_WORDS: usize = 6;
+/// Lavapipe silently leaves all loops once an invocation has made 65535 iterations, and counts some of them twice.
+const MAX_ITERATIONS: usize = 24_000;
+/// The workgroup of the kernels that take one item per invocation.
+const LANES: usize = 64;
+const NONE: usize = u32::MAX as usize;
+
+pub struct Lowered {
+    pub schedule: Schedule,
+    /// What goes into the staging area: these runs of the pass's words, then the table.
+    pub written: Vec<Span>,
+    pub table: Vec<u32>,
+    pub read_words: usize,
+    /// The first broken bound. The commands must then not run.
+    pub fault: Option<Error>,
+}
+
+/// Where a batch lies in the table.
+#[derive(Clone, Copy)]
+struct Batch {
+    /// For each row, the place of its segment.
+    row_map: usize,
+    segments: usize,
+}
+
+pub struct Lowering<'a> {
+    pass: &'a Pass,
+    store: &'a Store,
+    workspace: &'a Workspace,
+    tuning: &'a Tuning,
+    batches: HashMap<Span, Batch>,
+    written_words: usize,
+    out: Lowered,
+}
+
+fn reads(slab: &Slab) -> Access {
+    Access::whole(slab.raw, false)
+}
+
+fn writes(slab: &Slab) -> Access {
+    Access::whole(slab.raw, true)
+}
+
+fn float(value: f32) -> usize {
+    value.to_bits() as usize
+}
+
+/// One past the largest of some indices.
+fn extent(indices: impl IntoIterator<Item = u32>) -> usize {
+    indices.into_iter().max().map_or(0, |largest| largest as usize + 1)
+}
+
+impl<'a> Lowering<'a> {
+    pub fn new(
+        pass: &'a Pass,
+        store: &'a Store,
+        workspace: &'a Workspace,
+        tuning: &'a Tuning,
+        schedule: Schedule,
+    ) -> Self {
+        let out = Lowered { schedule, written: Vec::new(), table: Vec::new(), read_words: 0, fault: None };
+        Self { pass, store, workspace, tuning, batches: HashMap::new(), written_words: 0, out }
+    }
+
+    /// Without `timestamps`, marks are left out.
+    pub fn finish(mut self, timestamps: bool) -> Lowered {
+        let (staging, table) = (&self.workspace[Area::Staging], &self.workspace[Area::Table]);
+        // The table's place and length are known only at the end.
+        self.out.schedule.copy(Transfer::new((staging.raw, 0), (table.raw, 0), 1));
+        if timestamps && (self.out.schedule.profile || self.pass.ops.contains(&Op::Mark)) {
+            self.out.schedule.stamp(Stamp::Other);
+        }
+        for op in &self.pass.ops {
+            self.op(op, timestamps);
+        }
+        match self.out.table.len() {
+            0 => drop(self.out.schedule.commands.remove(0)),
+            len => {
+                let upload = Transfer::new((staging.raw, self.written_words), (table.raw, 0), len);
+                self.out.schedule.commands[0] = Command::Copy(upload);
+            }
+        }
+        self.fits("the table", self.out.table.len(), table.words);
+        self.fits("staging", self.written_words + self.out.table.len(), staging.words);
+        self.fits("results", self.out.read_words, self.workspace[Area::Readback].words);
+        self.out
+    }
+
+    fn op(&mut self, op: &Op, timestamps: bool) {
+        match op {
+            &Op::Write { buffer, data } => {
+                let (target, len) = (self.slab(buffer, data.len as usize), data.len as usize);
+                let source = (self.workspace[Area::Staging].raw, self.written_words);
+                self.out.schedule.copy(Transfer::new(source, (target.raw, 0), len));
+                self.out.written.push(data);
+                self.written_words += len;
+            }
+            &Op::Read { buffer, part, offset, len } => {
+                let split = self.parts(buffer, part + 1, offset + len);
+                let (source, start) = split.locate(part.min(split.units - 1));
+                let target = (self.workspace[Area::Readback].raw, self.out.read_words);
+                self.out.schedule.copy(Transfer::new((source.raw, start + offset), target, len));
+                self.out.read_words += len;
+            }
+            &Op::Fill { buffer, word } => {
+                self.store
+                    .buffer(buffer)
+                    .slabs()
+                    .for_each(|(slab, _)| self.out.schedule.fill(slab.raw, slab.words, word));
+            }
+            &Op::Copy { buffer, from, to, len } => {
+                let split = self.parts(buffer, 1, from.max(to) + len);
+                self.fits("a copy's distance", len, from.abs_diff(to));
+                for (slab, parts) in split.slabs() {
+                    let run = Transfer::new((slab.raw, from), (slab.raw, to), len);
+                    self.out.schedule.copy(Transfer { count: parts.len(), stride: split.unit_words, ..run });
+                }
+            }
+            Op::Mark if timestamps => self.out.schedule.stamp(Stamp::Mark),
+            Op::Mark => {}
+            Op::Embed(op) => self.embed(op),
+            Op::Norm(op) => self.norm(op),
+            Op::Scatter(op) => self.scatter(op),
+            Op::MatMul(op) => self.matmul(op),
+            Op::SwiGlu(op) => self.swiglu(op),
+            Op::StoreKv(op) => self.store_kv(op),
+            Op::Attention(op) => self.attention(op),
+            Op::DeltaNet(op) => self.delta_net(op),
+            Op::DeltaReplay { state, batch } => self.delta_replay(state, *batch),
+            Op::Route(op) => self.route(op),
+            Op::ExpertMatMul(op) => self.expert_matmul(op),
+            Op::Combine(op) => self.combine(op),
+            Op::BlockConv(op) => self.block_conv(op),
+            Op::Adjust(op) => self.adjust(op),
+            Op::Rank(op) => self.rank(op),
+            Op::Select(op) => self.select(op),
+        }
+    }
+
+    /// `groups` workgroups of `group_work` multiply-adds each.
+    fn dispatch(
+        &mut self,
+        variant: impl Into<Variant>,
+        buffers: &[Access],
+        parameters: &[usize],
+        (groups, group_work): (usize, usize),
+    ) {
+        let mut accesses = SmallVec::<[Access; BINDINGS]>::new();
+        accesses.push(reads(&self.workspace[Area::Table]));
+        accesses.extend(buffers.iter().cloned());
+        self.out.schedule.dispatch(variant.into(), &accesses, parameters, groups, group_work);
+    }
+
+    fn fits(&mut self, what: impl Display, needed: usize, limit: usize) {
+        if needed > limit && self.out.fault.is_none() {
+            self.out.fault =
+                Some(error!(Internal, "a pass needs {needed} of {what}, but the Vulkan backend has {limit}"));
+        }
+    }
+
+    fn loops(&mut self, kernel: &str, iterations: usize) {
+        self.fits(format_args!("loop iterations in {kernel}"), iterations, MAX_ITERATIONS);
+    }
+
+    /// A buffer of which `words` words in each of `parts` parts will be used.
+    fn parts(&mut self, buffer: Buffer, parts: usize, words: usize) -> &'a Split {
+        let split = self.store.buffer(buffer);
+        self.fits(format_args!("the parts of {}", split.label), parts, split.units);
+        self.fits(format_args!("the words of {}", split.label), words, split.unit_words);
+        split
+    }
+
+    fn slab(&mut self, buffer: Buffer, words: usize) -> &'a Slab {
+        self.parts(buffer, 1, words).locate(0).0
+    }
+
+    fn input(&mut self, buffer: Buffer, words: usize) -> Access {
+        reads(self.slab(buffer, words))
+    }
+
+    fn output(&mut self, buffer: Buffer, words: usize) -> Access {
+        writes(self.slab(buffer, words))
+    }
+
+    /// The two bindings of `activations.glsl`, and its `quantize`. A binding that is not used still needs a buffer.
+    fn activations(&mut self, output: Activations, elements: usize) -> (Access, Access, usize) {
+        let values = self.output(output.values, elements);
+        let quantized =
+            output.quantized.map_or(values.clone(), |buffer| self.output(buffer, quantized_words(elements)));
+        (values, quantized, output.quantized.is_some().into())
+    }
+
+    /// Appends to the table, and returns the place.
+    fn tabulate(&mut self, words: &[u32]) -> usize {
+        self.out.table.extend_from_slice(words);
+        self.out.table.len() - words.len()
+    }
+
+    fn batch(&mut self, span: Span) -> Batch {
+        if let Some(&batch) = self.batches.get(&span) {
+            return batch;
+        }
+        let all = self.pass.segments(span);
+        let (segments, row_map) = (self.out.table.len(), self.out.table.len() + all.len() * SEGMENT_WORDS);
+        self.out.table.resize(row_map, 0);
+        for (index, segment) in all.iter().enumerate() {
+            let place = (segments + index * SEGMENT_WORDS) as u32;
+            self.out.table.extend(std::iter::repeat_n(place, segment.rows as usize));
+        }
+        for (index, s) in all.iter().enumerate() {
+            let pages = self.tabulate(self.pass.words(s.pages)) as u32;
+            let words = [s.first_row, s.rows, s.position, pages, s.state, s.record.unwrap_or(u32::MAX)];
+            self.out.table[segments + index * SEGMENT_WORDS..][..SEGMENT_WORDS].copy_from_slice(&words);
+        }
+        *self.batches.entry(span).or_insert(Batch { row_map, segments })
+    }
+
+    fn longest_segment(&self, batch: Span) -> usize {
+        self.pass.segments(batch).iter().map(|segment| segment.rows as usize).max().unwrap_or(1)
+    }
+}
+
+fn quantized_words(elements: usize) -> usize {
+    elements / 32 * 12
+}
+
+/// The groups and their work for a kernel in which each invocation moves `words` words of one item.
+fn per_item(items: usize, words: usize) -> (usize, usize) {
+    (items.div_ceil(LANES), LANES * words * super::schedule::WORD_WORK)
+}

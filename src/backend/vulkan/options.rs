@@ -1,0 +1,146 @@
+//! What the caller may choose, and what tests may lower or break.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ash::prelude::VkResult;
+use ash::vk;
+
+use crate::Result;
+use crate::error::error;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    /// An index into [`super::devices`]. `None` takes the best: discrete, then integrated, then software.
+    pub device: Option<usize>,
+    /// Runs under the validation layer, synchronisation included. Any message from it fails the call that caused it.
+    pub validate: bool,
+    /// Uses only what every Vulkan 1.2 device has.
+    pub no_optional_features: bool,
+    /// Gives a software device the kernels of a GPU, in order to test them.
+    pub gpu_tiles: bool,
+    pub limits: Limits,
+    pub fault: Option<Arc<Faults>>,
+}
+
+impl Options {
+    /// Applies `REDRAFT_VULKAN`, so that a whole test suite or a bug report can run under other options.
+    pub(super) fn with_environment(&self) -> Result<Self> {
+        self.with_words(&std::env::var("REDRAFT_VULKAN").unwrap_or_default())
+    }
+
+    pub(super) fn with_words(&self, list: &str) -> Result<Self> {
+        let mut options = self.clone();
+        for word in list.split(',').map(str::trim).filter(|word| !word.is_empty()) {
+            match word {
+                "validate" => options.validate = true,
+                "gpu-tiles" => options.gpu_tiles = true,
+                "minimal" => {
+                    options.no_optional_features = true;
+                    options.limits = options.limits.min(Limits::minimal());
+                }
+                _ => {
+                    let known = "validate, minimal and gpu-tiles";
+                    return Err(error!(InvalidInput, "REDRAFT_VULKAN holds {word:?}; the known words are {known}"));
+                }
+            }
+        }
+        Ok(options)
+    }
+}
+
+/// A device's limits, or ceilings on them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    /// The bytes of one bound buffer.
+    pub buffer_range: u64,
+    pub allocation_size: u64,
+    pub heap_size: u64,
+    /// On each axis.
+    pub workgroup_count: u32,
+    pub invocations: u32,
+    pub shared_memory: u32,
+}
+
+impl Default for Limits {
+    /// Lowers nothing.
+    fn default() -> Self {
+        Self {
+            buffer_range: u64::MAX,
+            allocation_size: u64::MAX,
+            heap_size: u64::MAX,
+            workgroup_count: u32::MAX,
+            invocations: u32::MAX,
+            shared_memory: u32::MAX,
+        }
+    }
+}
+
+impl Limits {
+    /// The least that Vulkan allows a device to offer.
+    pub fn minimal() -> Self {
+        Self {
+            buffer_range: 1 << 27,
+            allocation_size: 1 << 30,
+            heap_size: u64::MAX,
+            workgroup_count: 65535,
+            invocations: 128,
+            shared_memory: 16 << 10,
+        }
+    }
+
+    pub(super) fn min(self, other: Self) -> Self {
+        Self {
+            buffer_range: self.buffer_range.min(other.buffer_range),
+            allocation_size: self.allocation_size.min(other.allocation_size),
+            heap_size: self.heap_size.min(other.heap_size),
+            workgroup_count: self.workgroup_count.min(other.workgroup_count),
+            invocations: self.invocations.min(other.invocations),
+            shared_memory: self.shared_memory.min(other.shared_memory),
+        }
+    }
+
+    /// The largest buffer, in whole vectors. It stays under 2 GiB, since some compilers sign-extend byte offsets.
+    pub(super) fn buffer_words(&self) -> usize {
+        self.buffer_range.min(self.allocation_size).min(i32::MAX as u64) as usize / 16 * 4
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    OutOfMemory,
+    DeviceLost,
+    Timeout,
+}
+
+/// Makes one allocation, submission or wait fail.
+#[derive(Debug)]
+pub(crate) struct Faults {
+    nth: u64,
+    fault: Fault,
+    calls: AtomicU64,
+}
+
+impl Faults {
+    /// The first call is number 1, so 0 only counts.
+    pub fn new(nth: u64, fault: Fault) -> Self {
+        Self { nth, fault, calls: AtomicU64::new(0) }
+    }
+
+    /// The allocations, submissions and waits so far.
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Ordering::Relaxed)
+    }
+
+    /// What the driver is to have answered to the next call.
+    pub(super) fn next(&self) -> VkResult<()> {
+        if self.calls.fetch_add(1, Ordering::Relaxed) + 1 != self.nth {
+            return Ok(());
+        }
+        Err(match self.fault {
+            Fault::OutOfMemory => vk::Result::ERROR_OUT_OF_DEVICE_MEMORY,
+            Fault::DeviceLost => vk::Result::ERROR_DEVICE_LOST,
+            Fault::Timeout => vk::Result::TIMEOUT,
+        })
+    }
+}

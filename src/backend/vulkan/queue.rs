@@ -1,0 +1,263 @@
+//! Records commands, submits them and waits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ash::prelude::VkResult;
+use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
+use smallvec::SmallVec;
+
+use super::context::Context;
+use super::descriptors::Descriptors;
+use super::device::DeviceKind;
+use super::pipelines::Pipelines;
+use super::schedule::{Command, Schedule, Transfer};
+use crate::Result;
+
+/// A device that finishes no submission in this time has hung. A software device compiles as it runs, and shares the CPU.
+const PATIENCE: Duration = Duration::from_secs(30);
+const SOFTWARE_PATIENCE: Duration = Duration::from_secs(600);
+const LEAST_TIMESTAMPS: usize = 16;
+
+pub struct Queue {
+    pub descriptors: Descriptors,
+    pub pipelines: Pipelines,
+    raw: vk::Queue,
+    pool: vk::CommandPool,
+    /// One of each for every submission of a pass.
+    buffers: Vec<vk::CommandBuffer>,
+    fences: Vec<vk::Fence>,
+    /// The submissions that nobody has seen finish.
+    in_flight: usize,
+    timestamps: vk::QueryPool,
+    timestamp_capacity: usize,
+    context: Arc<Context>,
+}
+
+/// A dispatch's pipeline and descriptors.
+type Bound = (vk::Pipeline, vk::DescriptorSet);
+
+impl Queue {
+    pub fn new(context: &Arc<Context>, pipelines: Pipelines) -> Result<Self> {
+        let (device, family) = (&context.device, context.adapter.queue_family);
+        let info = vk::CommandPoolCreateInfo::default().queue_family_index(family);
+        // SAFETY: the device was made with one queue of this family.
+        let (raw, pool) = unsafe { (device.get_device_queue(family, 0), device.create_command_pool(&info, None)) };
+        Ok(Self {
+            pool: pool.map_err(|result| context.failure("setting up its queue", result))?,
+            descriptors: Descriptors::new(context, pipelines.set_layout),
+            pipelines,
+            raw,
+            buffers: Vec::new(),
+            fences: Vec::new(),
+            in_flight: 0,
+            timestamps: vk::QueryPool::null(),
+            timestamp_capacity: 0,
+            context: context.clone(),
+        })
+    }
+
+    /// Makes every object that a schedule needs, so that a lack of memory strikes before any of it has run.
+    pub fn bind(&mut self, schedule: &Schedule) -> Result<Vec<Bound>> {
+        let device = &self.context.device;
+        let stamps = schedule.stamps.len().max(LEAST_TIMESTAMPS);
+        if self.context.timestamp_bits > 0 && stamps > self.timestamp_capacity {
+            let info =
+                vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(stamps as u32);
+            // SAFETY: the queue is idle, so the old pool is not in use.
+            self.context.allocate("allocating timestamps", || unsafe {
+                let larger = device.create_query_pool(&info, None)?;
+                device.destroy_query_pool(std::mem::replace(&mut self.timestamps, larger), None);
+                Ok(())
+            })?;
+            self.timestamp_capacity = stamps;
+        }
+        let mut bound = Vec::new();
+        for command in &schedule.commands {
+            if let Command::Dispatch(dispatch) = command {
+                bound.push((self.pipelines.get(dispatch.variant)?, self.descriptors.get(&dispatch.bindings)?));
+            }
+        }
+        Ok(bound)
+    }
+
+    /// Runs a schedule and waits once. The device starts on each submission while the next is being recorded.
+    pub fn run(&mut self, schedule: &Schedule) -> Result<()> {
+        let bound = self.bind(schedule)?;
+        let context = self.context.clone();
+        let outcome = self.submit(schedule, &bound).and_then(|()| {
+            context.counters.lock().host_waits += 1;
+            context.fallible(|| self.wait())
+        });
+        outcome.map_err(|result| {
+            let error = context.failure("running a pass", result);
+            // After a lack of memory the backend goes on, so what was submitted has to finish first.
+            if context.check_alive().is_ok() && self.wait().is_err() {
+                return context.failure("running a pass", vk::Result::ERROR_DEVICE_LOST);
+            }
+            error
+        })
+    }
+
+    /// The time between each timestamp of the last run and the one before it.
+    pub fn intervals(&self, stamps: usize) -> Result<Vec<Duration>> {
+        let (context, mut ticks) = (&self.context, vec![0u64; stamps]);
+        let flags = vk::QueryResultFlags::TYPE_64;
+        // SAFETY: the last run wrote so many timestamps, and has finished.
+        unsafe { context.device.get_query_pool_results(self.timestamps, 0, &mut ticks, flags) }
+            .map_err(|result| context.failure("reading timestamps", result))?;
+        context.counters.lock().bytes_read_back += 8 * stamps as u64;
+        let mask = u64::MAX >> (64 - context.timestamp_bits);
+        let period = f64::from(context.adapter.properties.limits.timestamp_period);
+        let interval =
+            |pair: &[u64]| Duration::from_nanos(((pair[1].wrapping_sub(pair[0]) & mask) as f64 * period) as u64);
+        Ok(ticks.windows(2).map(interval).collect())
+    }
+
+    /// Whether the device has let go of everything: it has finished, or is lost for good.
+    pub fn settle(&mut self) -> bool {
+        matches!(self.wait(), Ok(()) | Err(vk::Result::ERROR_DEVICE_LOST))
+    }
+
+    fn wait(&mut self) -> VkResult<()> {
+        let (device, fences) = (&self.context.device, &self.fences[..self.in_flight]);
+        let software = self.context.adapter.device.kind == DeviceKind::Software;
+        let patience = if software { SOFTWARE_PATIENCE } else { PATIENCE }.as_nanos() as u64;
+        let mut finished = 0;
+        while finished < fences.len() {
+            // SAFETY: all of these fences were submitted.
+            let done = || fences.iter().filter(|&&fence| unsafe { device.get_fence_status(fence) } == Ok(true)).count();
+            // SAFETY: as above.
+            finished = match unsafe { device.wait_for_fences(fences, true, patience) } {
+                Ok(()) => fences.len(),
+                Err(vk::Result::TIMEOUT) if done() > finished => done(),
+                Err(result) => return Err(result),
+            };
+        }
+        self.in_flight = 0;
+        Ok(())
+    }
+
+    fn submit(&mut self, schedule: &Schedule, bound: &[Bound]) -> VkResult<()> {
+        let context = self.context.clone();
+        let device = &context.device;
+        // SAFETY: nothing is in flight.
+        unsafe { device.reset_command_pool(self.pool, vk::CommandPoolResetFlags::empty()) }?;
+        let (mut bound, mut stamps) = (bound.iter(), 0..);
+        let mut submissions = schedule.commands.split(|command| matches!(command, Command::Submit)).peekable();
+        while let Some(commands) = submissions.next() {
+            let (buffer, fence) = self.next_submission()?;
+            let begin = vk::CommandBufferBeginInfo::default().flags(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
+            // SAFETY: the buffer and the fence are not in use. All that the commands name stays alive until the wait
+            // has ended, and lowering has checked their ranges.
+            unsafe {
+                device.begin_command_buffer(buffer, &begin)?;
+                if self.in_flight == 0 && !schedule.stamps.is_empty() {
+                    device.cmd_reset_query_pool(buffer, self.timestamps, 0, schedule.stamps.len() as u32);
+                }
+                commands.iter().for_each(|command| self.record(buffer, command, &mut bound, &mut stamps));
+                if submissions.peek().is_none() {
+                    // Coherent memory needs this too: a fence alone shows nothing to the host.
+                    self.barrier(buffer, Stage::HOST, Access::HOST_READ);
+                }
+                device.end_command_buffer(buffer)?;
+                device.reset_fences(&[fence])?;
+                let buffers = [buffer];
+                let info = [vk::SubmitInfo::default().command_buffers(&buffers)];
+                context.fallible(|| device.queue_submit(self.raw, &info, fence))?;
+            }
+            self.in_flight += 1;
+            context.counters.lock().submissions += 1;
+        }
+        Ok(())
+    }
+
+    /// These are kept for later passes. Like the commands in them, they take only the driver's host memory.
+    fn next_submission(&mut self) -> VkResult<(vk::CommandBuffer, vk::Fence)> {
+        let (device, index) = (&self.context.device, self.in_flight);
+        let info = vk::CommandBufferAllocateInfo::default().command_pool(self.pool).command_buffer_count(1);
+        // SAFETY: only this thread uses the pool.
+        unsafe {
+            if self.buffers.len() == index {
+                self.buffers.extend(device.allocate_command_buffers(&info)?);
+            }
+            if self.fences.len() == index {
+                self.fences.push(device.create_fence(&vk::FenceCreateInfo::default(), None)?);
+            }
+        }
+        Ok((self.buffers[index], self.fences[index]))
+    }
+
+    /// # Safety
+    /// `buffer` is recording, and the command's buffers and ranges are valid.
+    unsafe fn record<'a>(
+        &self,
+        buffer: vk::CommandBuffer,
+        command: &Command,
+        bound: &mut impl Iterator<Item = &'a Bound>,
+        stamps: &mut std::ops::RangeFrom<u32>,
+    ) {
+        let (device, layout, point) = (&self.context.device, self.pipelines.layout, vk::PipelineBindPoint::COMPUTE);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match command {
+                Command::Dispatch(dispatch) => {
+                    let (&(pipeline, set), [x, y, z]) =
+                        (bound.next().expect("every dispatch was bound"), dispatch.grid);
+                    device.cmd_bind_pipeline(buffer, point, pipeline);
+                    device.cmd_bind_descriptor_sets(buffer, point, layout, 0, &[set], &[]);
+                    let parameters = bytemuck::cast_slice(&dispatch.parameters);
+                    device.cmd_push_constants(buffer, layout, vk::ShaderStageFlags::COMPUTE, 0, parameters);
+                    device.cmd_dispatch(buffer, x, y, z);
+                    self.context.counters.lock().dispatches += 1;
+                }
+                &Command::Copy(Transfer { from, to, len, count, stride }) => {
+                    let region = |run: usize| {
+                        let [src_offset, dst_offset, size] =
+                            [from.1 + run * stride, to.1 + run * stride, len].map(|words| 4 * words as u64);
+                        vk::BufferCopy { src_offset, dst_offset, size }
+                    };
+                    device.cmd_copy_buffer(buffer, from.0, to.0, &(0..count).map(region).collect::<SmallVec<[_; 8]>>());
+                }
+                &Command::Fill { buffer: target, word } => {
+                    device.cmd_fill_buffer(buffer, target, 0, vk::WHOLE_SIZE, word)
+                }
+                Command::Barrier => {
+                    let accesses =
+                        Access::SHADER_READ | Access::SHADER_WRITE | Access::TRANSFER_READ | Access::TRANSFER_WRITE;
+                    self.barrier(buffer, Stage::COMPUTE_SHADER | Stage::TRANSFER, accesses);
+                }
+                Command::Timestamp => {
+                    let query = stamps.next().unwrap_or_default();
+                    device.cmd_write_timestamp(buffer, Stage::BOTTOM_OF_PIPE, self.timestamps, query);
+                }
+                Command::Submit => {}
+            }
+        }
+    }
+
+    /// Orders everything so far, in earlier submissions too, before these accesses.
+    ///
+    /// # Safety
+    /// `buffer` is recording.
+    unsafe fn barrier(&self, buffer: vk::CommandBuffer, stages: Stage, accesses: Access) {
+        let writes = Access::SHADER_WRITE | Access::TRANSFER_WRITE;
+        let barrier = [vk::MemoryBarrier::default().src_access_mask(writes).dst_access_mask(accesses)];
+        let (sources, flags) = (Stage::COMPUTE_SHADER | Stage::TRANSFER, vk::DependencyFlags::empty());
+        // SAFETY: the caller's promise.
+        unsafe { self.context.device.cmd_pipeline_barrier(buffer, sources, stages, flags, &barrier, &[], &[]) };
+        self.context.counters.lock().barriers += 1;
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        let device = &self.context.device;
+        // SAFETY: the backend drops the queue only once it has settled.
+        unsafe {
+            self.fences.iter().for_each(|&fence| device.destroy_fence(fence, None));
+            device.destroy_command_pool(self.pool, None);
+            device.destroy_query_pool(self.timestamps, None);
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Loading, preparing and executing.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::context::Context;
+use super::kernel::Variant;
+use super::lower::{Lowered, Lowering};
+use super::memory::Memory;
+use super::options::{Limits, Options};
+use super::pipelines::Pipelines;
+use super::queue::Queue;
+use super::repack::Layout;
+use super::schedule::{Schedule, Stamp, Transfer};
+use super::store::{Split, Store};
+use super::tuning::Tuning;
+use super::workspace::{Area, Needs, Workspace};
+use crate::Result;
+use crate::backend::{Buffer, KernelTime, Pass, Results, WeightShape, Weights};
+use crate::error::ensure;
+use crate::weights::Matrix;
+
+/// Descriptor sets for lists of buffers that no prepared pass had.
+const SPARE_SETS: usize = 128;
+
+pub struct Runtime {
+    pub queue: Queue,
+    pub store: Store,
+    pub tuning: Tuning,
+    /// The variants that have been compared with the narrowest of their family.
+    pub checked: HashSet<Variant>,
+    workspace: Workspace,
+    /// Weights that wait in the staging area, so that small ones share a submission.
+    uploads: Vec<Transfer>,
+    profile: Option<BTreeMap<String, (u64, Duration)>>,
+    pub memory: Arc<Memory>,
+    pub context: Arc<Context>,
+}
+
+impl Runtime {
+    pub fn new(options: &Options) -> Result<Self> {
+        let (limits, least) = (options.limits, Limits::minimal());
+        let enough = limits.invocations >= least.invocations && limits.shared_memory >= least.shared_memory;
+        ensure!(enough && limits.workgroup_count > 0, InvalidInput, "no Vulkan device has limits as low as {limits:?}");
+        let context = Context::new(options, false)?;
+        let cache_folder = dirs::cache_dir().map(|folder| folder.join("redraft"));
+        Ok(Self {
+            queue: Queue::new(&context, Pipelines::new(&context, cache_folder.as_deref())?)?,
+            store: Store::default(),
+            tuning: Tuning::new(&context, options.gpu_tiles),
+            checked: HashSet::new(),
+            workspace: Workspace::default(),
+            uploads: Vec::new(),
+            profile: None,
+            memory: Memory::new(&context)?,
+            context,
+        })
+    }
+
+    pub fn slab_words(&self) -> usize {
+        self.context.limits.buffer_words()
+    }
+
+    pub fn alloc(&mut self, label: &str, parts: usize, part_words: usize) -> Result<Buffer> {
+        let split = Split::new(&self.memory, label, parts.max(1), part_words, self.slab_words())?;
+        Ok(Buffer(self.store.add(split)))
+    }
+
+    pub fn load(&mut self, stack: &[Matrix]) -> Result<Weights> {
+        let shape = WeightShape::of(stack);
+        let split = Split::for_weights(&self.memory, &stack[0].name, shape, self.slab_words())?;
+        if let Err(error) = self.stage(stack, &split) {
+            self.uploads.retain(|upload| split.slabs().all(|(slab, _)| slab.raw != upload.to.0));
+            // After a timeout the device may still be copying, so the slabs have to stay.
+            if self.context.check_alive().is_err() {
+                self.store.add(split);
+            }
+            return Err(error);
+        }
+        Ok(Weights { id: self.store.add(split), shape })
+    }
+
+    fn stage(&mut self, stack: &[Matrix], split: &Split) -> Result<()> {
+        let (layout, tile_words) = (Layout::new(stack[0].dtype, stack[0].cols), split.unit_words);
+        self.reserve(Needs::for_upload(tile_words, self.slab_words()))?;
+        for (slab, tiles) in split.slabs() {
+            let mut tile = tiles.start;
+            while tile < tiles.end {
+                let staging = &mut self.workspace[Area::Staging];
+                let start = self.uploads.last().map_or(0, |last| last.from.1 + last.len);
+                let count = ((staging.words - start) / tile_words).min(tiles.end - tile);
+                if count == 0 {
+                    self.upload()?;
+                    continue;
+                }
+                layout.repack(stack, tile, &mut staging.mapped()[start..][..count * tile_words]);
+                let target = (slab.raw, (tile - tiles.start) * tile_words);
+                self.uploads.push(Transfer::new((staging.raw, start), target, count * tile_words));
+                tile += count;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the waiting weights. After a failure they still wait.
+    fn upload(&mut self) -> Result<()> {
+        if self.uploads.is_empty() {
+            return Ok(());
+        }
+        let mut schedule = self.schedule();
+        self.uploads.iter().for_each(|&upload| schedule.copy(upload));
+        self.workspace[Area::Staging].flush()?;
+        self.queue.run(&schedule)?;
+        self.uploads.clear();
+        Ok(())
+    }
+
+    fn reserve(&mut self, needs: Needs) -> Result<()> {
+        if self.workspace.holds(needs) {
+            return Ok(());
+        }
+        self.upload()?;
+        self.queue.descriptors.forget();
+        self.workspace.grow(&self.memory, needs)
+    }
+
+    fn schedule(&self) -> Schedule {
+        Schedule::new(self.tuning.submission_work, self.context.limits.workgroup_count)
+    }
+
+    /// With `spare`, the workspace is made large enough for passes like this one.
+    pub fn lower(&mut self, pass: &Pass, spare: bool) -> Result<Lowered> {
+        self.upload()?;
+        if spare || !self.workspace.holds(Needs::for_pass(pass, self.slab_words(), false)) {
+            self.reserve(Needs::for_pass(pass, self.slab_words(), true))?;
+        }
+        let (mut schedule, timestamps) = (self.schedule(), self.context.timestamp_bits > 0);
+        schedule.profile = timestamps && self.profile.is_some();
+        Ok(Lowering::new(pass, &self.store, &self.workspace, &self.tuning, schedule).finish(timestamps))
+    }
+
+    pub fn prepare(&mut self, pass: &Pass) -> Result<()> {
+        // The check runs every width up to those of this pass, which also makes their pipelines.
+        for warning in self.self_check(pass)? {
+            tracing::warn!("{warning}");
+        }
+        // The pass's tables may be placeholders, so a broken bound means nothing yet.
+        let lowered = self.lower(pass, true)?;
+        self.queue.bind(&lowered.schedule)?;
+        self.queue.descriptors.reserve(SPARE_SETS)?;
+        self.queue.pipelines.save();
+        Ok(())
+    }
+
+    pub fn execute(&mut self, pass: &Pass, results: &mut Results) -> Result<()> {
+        let lowered = self.lower(pass, false)?;
+        self.run(pass, lowered, results)
+    }
+
+    pub fn run(&mut self, pass: &Pass, lowered: Lowered, results: &mut Results) -> Result<()> {
+        results.words.clear();
+        results.marks.clear();
+        let Lowered { schedule, written, table, read_words, fault } = lowered;
+        fault.map_or(Ok(()), Err)?;
+        let staging = &mut self.workspace[Area::Staging];
+        let mut start = 0;
+        for words in written.iter().map(|&span| pass.words(span)).chain([&table[..]]) {
+            staging.mapped()[start..][..words.len()].copy_from_slice(words);
+            start += words.len();
+        }
+        staging.flush()?;
+        self.queue.run(&schedule)?;
+
+        let readback = &mut self.workspace[Area::Readback];
+        readback.invalidate()?;
+        results.words.extend_from_slice(&readback.mapped()[..read_words]);
+        self.context.counters.lock().bytes_read_back += 4 * read_words as u64;
+        if schedule.stamps.is_empty() {
+            return Ok(());
+        }
+        let mut since_mark = Duration::ZERO;
+        for (stamp, interval) in schedule.stamps[1..].iter().zip(self.queue.intervals(schedule.stamps.len())?) {
+            since_mark += interval;
+            match (stamp, &mut self.profile) {
+                (Stamp::Mark, _) => results.marks.push(std::mem::take(&mut since_mark)),
+                (Stamp::Kernel(variant), Some(profile)) => {
+                    let (calls, time) = profile.entry(variant.to_string()).or_default();
+                    (*calls, *time) = (*calls + 1, *time + interval);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub fn profile(&mut self, on: bool) -> Vec<KernelTime> {
+        let gathered = std::mem::replace(&mut self.profile, on.then(BTreeMap::new)).unwrap_or_default();
+        gathered.into_iter().map(|(kernel, (calls, time))| KernelTime { kernel, calls, time }).collect()
+    }
+
+    /// Copies round a ring of buffers that is larger than any cache, and counts both the reads and the writes.
+    pub fn measure_bandwidth(&mut self) -> Result<f64> {
+        const RING: usize = 4;
+        const COPIES: usize = 2 * RING;
+        let free = {
+            let heaps = self.memory.heaps.lock();
+            heaps.device_bytes().saturating_sub(heaps.device_used())
+        };
+        let words = (free / 8 / RING as u64).min(32 << 20).min(self.slab_words() as u64) as usize;
+        let ring = Split::new(&self.memory, "the bandwidth test", RING, words, words)?;
+        let (mut warm, mut timed) = (self.schedule(), self.schedule());
+        ring.slabs().for_each(|(slab, _)| warm.fill(slab.raw, slab.words, 1));
+        for copy in 0..COPIES {
+            let [from, to] = [2 * copy, 2 * copy + 1].map(|index| (ring.locate(index % RING).0.raw, 0));
+            timed.copy(Transfer::new(from, to, words));
+        }
+        self.with_temporaries(|runtime| {
+            runtime.store.add(ring);
+            runtime.queue.run(&warm)?;
+            let mut best = Duration::MAX;
+            for _ in 0..3 {
+                let start = Instant::now();
+                runtime.queue.run(&timed)?;
+                best = best.min(start.elapsed());
+            }
+            Ok((2 * COPIES * 4 * words) as f64 / best.as_secs_f64())
+        })
+    }
+
+    /// Frees the buffers that `body` adds to the store, unless the device may still be using them.
+    pub fn with_temporaries<T>(&mut self, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let kept = self.store.splits.len();
+        let outcome = body(self);
+        if self.context.check_alive().is_ok() {
+            self.queue.descriptors.forget();
+            self.store.splits.truncate(kept);
+        }
+        outcome
+    }
+}
