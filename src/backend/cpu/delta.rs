@@ -111,15 +111,13 @@ pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
         // SAFETY: no other segment has this entry, and each task of a segment has its own head.
         let stored =
             unsafe { matrices.part(span(head * parts.stride + segment.state as usize * matrix_words, matrix_words)) };
-        let state = if segment.record.is_some() {
-            let copy = &mut copy.as_flattened_mut()[..matrix_words];
-            copy.copy_from_slice(stored);
-            copy
-        } else {
-            stored
+        let (state, mut origin) = match segment.record {
+            Some(_) => (&mut copy.as_flattened_mut()[..matrix_words], Some(&*stored)),
+            None => (stored, None),
         };
         if segment.position == 0 {
             state.fill(0.0);
+            origin = None;
         }
         // The channels from `start` of the segment's row `index - WINDOW`.
         let unconvolved = |index: usize, start: usize| match index.checked_sub(WINDOW) {
@@ -155,7 +153,7 @@ pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
                     }
                 }
             }
-            recur::<true>(path, state, dim, steps);
+            recur::<true>(path, origin.take(), state, dim, steps);
             for (row, step) in (first_row + first..).zip(&*steps) {
                 let gate = lanes(&gate[(row * heads + head) * dim..]);
                 let fill = &mut |output: &mut [f32]| {
@@ -202,7 +200,7 @@ pub(super) fn replay(cx: &Context, state: &DeltaState, batch: Span) -> Result<()
                     }
                     step.gates[..2].copy_from_slice(&row[span(2 * channels + 2 * head, 2)]);
                 }
-                recur::<false>(path, state, dim, &mut steps[..run.len() / record_words]);
+                recur::<false>(path, None, state, dim, &mut steps[..run.len() / record_words]);
             }
         }
     })?;
@@ -261,54 +259,83 @@ fn convolve(
     });
 }
 
-/// Advances one head's state over the steps. The state's bits do not depend on `OUTPUT`.
-fn recur<const OUTPUT: bool>(path: Path, state: &mut [f32], dim: usize, steps: &mut [Step]) {
-    vectorized!(path, |s| for (index, strip) in blocks_mut(state).chunks_exact_mut(dim).enumerate() {
-        for step in &mut *steps {
-            update::<_, OUTPUT>(s, strip.as_chunks_mut().0, index, step);
+/// Sums over the keys are kept in this many interleaved parts, to keep the multipliers busy.
+const WAYS: usize = 2;
+
+/// The rows of a strip, in sets of [`WAYS`].
+type Strip = [[[Lanes; 2]; WAYS]];
+
+/// Advances one head's state, or a copy of `origin`, over the steps. The state's bits do not depend on `OUTPUT`.
+fn recur<const OUTPUT: bool>(path: Path, origin: Option<&[f32]>, state: &mut [f32], dim: usize, steps: &mut [Step]) {
+    let (strips, words) = (dim / BLOCK, dim * BLOCK);
+    vectorized!(path, |s| for index in 0..strips {
+        let own = span(index * words, words);
+        let next = origin.unwrap_or(state)[own.end..].as_ptr();
+        if let Some(origin) = origin {
+            state[own.clone()].copy_from_slice(&origin[own.clone()]);
+        }
+        let strip = blocks_mut(&mut state[own]).as_chunks_mut().0;
+        let mut recalled = recall(s, strip, &steps[0].inputs[1]);
+        for row in 0..steps.len() {
+            let Step { inputs: [query, key, value], gates, .. } = &steps[row];
+            let (decay, strength, value) = (s.splat(gates[0]), s.splat(gates[1]), &blocks(value)[index]);
+            let change =
+                [strength * (s.load(&value[0]) - decay * recalled[0]), strength * (s.load(&value[1]) - decay * recalled[1])];
+            let next_key = &steps[(row + 1).min(steps.len() - 1)].inputs[1];
+            let fetch = if row == 0 && index + 1 < strips { next } else { strip.as_ptr().cast() };
+            let output;
+            (output, recalled) = update::<_, OUTPUT>(s, strip, decay, change, [query, key, next_key], fetch.cast());
+            blocks_mut(&mut steps[row].output)[index] = [output[0].to_array(), output[1].to_array()];
         }
     });
 }
 
-/// Sums over the keys are kept in this many interleaved parts, to keep the multipliers busy.
-const WAYS: usize = 4;
-
+/// The strip's product with a key.
 #[inline(always)]
-fn update<S: Simd, const OUTPUT: bool>(s: S, strip: &mut [[[Lanes; 2]; WAYS]], index: usize, step: &mut Step) {
-    let [query, key, value] = &step.inputs;
-    let (query, key) = (query.as_chunks::<WAYS>().0, key.as_chunks::<WAYS>().0);
-    let (decay, strength) = (s.splat(step.gates[0]), s.splat(step.gates[1]));
-    let mut recalled = [[s.splat(0.0); WAYS]; 2];
-    for (rows, key) in strip.iter().zip(key) {
+fn recall<S: Simd>(s: S, strip: &Strip, key: &Head) -> [S::F; 2] {
+    let mut sums = [[s.splat(0.0); 2]; WAYS];
+    for (rows, key) in strip.iter().zip(key.as_chunks::<WAYS>().0) {
         for way in 0..WAYS {
             for half in 0..2 {
-                recalled[half][way] = s.load(&rows[way][half]).mul_add(s.splat(key[way]), recalled[half][way]);
+                sums[way][half] = s.load(&rows[way][half]).mul_add(s.splat(key[way]), sums[way][half]);
             }
         }
     }
-    let mut change = [decay; 2];
-    for half in 0..2 {
-        change[half] = strength * (s.load(&blocks(value)[index][half]) - decay * total(recalled[half]));
-    }
-    let mut outputs = [[s.splat(0.0); WAYS]; 2];
-    for ((rows, key), query) in strip.iter_mut().zip(key).zip(query) {
+    total(sums)
+}
+
+/// Decays the strip and adds `key * change`. In the same sweep it takes the products with the query and, in the order
+/// of [`recall`], with the next key, and it asks for a strip's worth of memory from `fetch`.
+#[inline(always)]
+fn update<S: Simd, const OUTPUT: bool>(
+    s: S,
+    strip: &mut Strip,
+    decay: S::F,
+    change: [S::F; 2],
+    [query, key, next_key]: [&Head; 3],
+    mut fetch: *const u8,
+) -> ([S::F; 2], [S::F; 2]) {
+    let (mut outputs, mut recalled) = ([[s.splat(0.0); 2]; WAYS], [[s.splat(0.0); 2]; WAYS]);
+    let vectors = query.as_chunks::<WAYS>().0.iter().zip(key.as_chunks::<WAYS>().0).zip(next_key.as_chunks::<WAYS>().0);
+    for (rows, ((query, key), next_key)) in strip.iter_mut().zip(vectors) {
         for way in 0..WAYS {
-            let (key, query) = (s.splat(key[way]), s.splat(query[way]));
+            let (query, key, next_key) = (s.splat(query[way]), s.splat(key[way]), s.splat(next_key[way]));
             for half in 0..2 {
+                s.prefetch(fetch);
+                fetch = fetch.wrapping_add(size_of::<Lanes>());
                 let state = key.mul_add(change[half], decay * s.load(&rows[way][half]));
                 rows[way][half] = state.to_array();
+                recalled[way][half] = state.mul_add(next_key, recalled[way][half]);
                 if OUTPUT {
-                    outputs[half][way] = state.mul_add(query, outputs[half][way]);
+                    outputs[way][half] = state.mul_add(query, outputs[way][half]);
                 }
             }
         }
     }
-    if OUTPUT {
-        blocks_mut(&mut step.output)[index] = [total(outputs[0]).to_array(), total(outputs[1]).to_array()];
-    }
+    (total(outputs), total(recalled))
 }
 
 #[inline(always)]
-fn total<F: Floats>([a, b, c, d]: [F; WAYS]) -> F {
-    (a + b) + (c + d)
+fn total<F: Floats>([even, odd]: [[F; 2]; WAYS]) -> [F; 2] {
+    [even[0] + odd[0], even[1] + odd[1]]
 }

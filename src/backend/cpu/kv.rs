@@ -21,6 +21,7 @@ use crate::backend::{HeadTransform, KvCache, KvFormat, PAGE, Segment, StoreKv};
 use crate::error::ensure;
 
 pub(super) const MAX_HEAD_DIM: usize = 256;
+const F16_MAX: f32 = f16::MAX.to_f32_const();
 
 /// Where the pages of a cache lie, in bytes.
 #[derive(Clone, Copy)]
@@ -142,7 +143,7 @@ fn encode(
     slot: usize,
     (first, stride): (usize, usize),
 ) {
-    let finite = |x: f32| x.clamp(f16::MIN.to_f32(), f16::MAX.to_f32());
+    let finite = |x: f32| x.clamp(-F16_MAX, F16_MAX);
     match format {
         KvFormat::F16 => {
             let mut halves = [f16::ZERO; BLOCK];
