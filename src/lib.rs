@@ -2,7 +2,10 @@
 #![allow(dead_code, unused_imports)] // TEMPORARY: until the rooms are joined
 
 mod backend;
+mod engine;
 mod error;
+mod model;
+mod speculate;
 mod text;
 mod weights;
 
@@ -13,5 +16,12 @@ pub mod fuzz {
     pub use crate::weights::fuzz::{config, gguf, safetensors};
 }
 
+#[doc(hidden)]
+pub use engine::diagnostics;
+pub use engine::{
+    AsyncStream, Backend, Device, DrafterType, Engine, EngineBuilder, Event, FinishReason, Info, KvType, MemoryItem,
+    MemoryPlan, Progress, Reply, Request, Status, Stream, devices, testing,
+};
 pub use error::{Error, ErrorKind, Result};
-pub use text::{Message, Role, ToolCall, printable};
+pub use speculate::{Draft, DraftLen, Drafter, Logprobs, Origin, Rollback, Round, SpeculativeConfig, Stats, Token};
+pub use text::{Message, Role, ToolCall};

@@ -5,15 +5,19 @@
 
 pub(crate) mod check;
 pub(crate) mod cpu;
+mod faulty;
 pub(crate) mod host_memory;
 mod op;
 mod pass;
+mod split;
 pub(crate) mod vulkan;
 
 use std::time::Duration;
 
+pub(crate) use faulty::Faulty;
 pub(crate) use op::*;
 pub(crate) use pass::*;
+pub(crate) use split::{Carry, Program, Side, Split};
 
 use crate::Result;
 use crate::weights::{DType, Matrix};
@@ -56,7 +60,7 @@ pub(crate) struct Capabilities {
 
 /// Running totals of the costs that carry over to any GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Counters {
+pub struct Counters {
     pub dispatches: u64,
     pub barriers: u64,
     pub submissions: u64,
@@ -69,7 +73,7 @@ pub(crate) struct Counters {
 
 /// The time spent in one kernel since profiling began.
 #[derive(Clone, Debug)]
-pub(crate) struct KernelTime {
+pub struct KernelTime {
     pub kernel: String,
     pub calls: u64,
     pub time: Duration,

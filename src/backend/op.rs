@@ -30,13 +30,29 @@ impl Activations {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Op {
     /// Copies `data`, from the pass's words, to the start of a buffer of one part.
-    Write { buffer: Buffer, data: Span },
+    Write {
+        buffer: Buffer,
+        data: Span,
+    },
     /// Appends words to the results.
-    Read { buffer: Buffer, part: usize, offset: usize, len: usize },
+    Read {
+        buffer: Buffer,
+        part: usize,
+        offset: usize,
+        len: usize,
+    },
     /// Sets every word of every part.
-    Fill { buffer: Buffer, word: u32 },
+    Fill {
+        buffer: Buffer,
+        word: u32,
+    },
     /// Copies within each part of a buffer, between ranges that do not overlap: a page, or a recurrent state.
-    Copy { buffer: Buffer, from: usize, to: usize, len: usize },
+    Copy {
+        buffer: Buffer,
+        from: usize,
+        to: usize,
+        len: usize,
+    },
     /// Notes the time at which everything before it has finished.
     Mark,
     Embed(Embed),
@@ -49,7 +65,10 @@ pub(crate) enum Op {
     DeltaNet(DeltaNet),
     /// Advances each segment's state and conv window over the first `rows` rows that [`DeltaNet`] recorded at `record`,
     /// to the bits that it would have left after those rows alone. `position` is that of the first of them.
-    DeltaReplay { state: DeltaState, batch: Span },
+    DeltaReplay {
+        state: DeltaState,
+        batch: Span,
+    },
     Route(Route),
     ExpertMatMul(ExpertMatMul),
     Combine(Combine),

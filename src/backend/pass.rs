@@ -83,6 +83,12 @@ impl Pass {
         &self.segments[batch.range()]
     }
 
+    /// The position of each row of a batch.
+    pub fn positions(&self, batch: Span) -> Vec<usize> {
+        let span = |segment: &Segment| segment.position as usize..(segment.position + segment.rows) as usize;
+        self.segments(batch).iter().flat_map(span).collect()
+    }
+
     /// The rows that a batch covers.
     pub fn rows(&self, batch: Span) -> usize {
         self.segments(batch).last().map_or(0, |last| (last.first_row + last.rows) as usize)

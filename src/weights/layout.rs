@@ -6,6 +6,7 @@ use super::Matrix;
 use crate::text::TextSpec;
 
 /// A target model.
+#[derive(Clone)]
 pub(crate) struct TargetWeights {
     /// For people: the file's or folder's name.
     pub name: String,
@@ -73,6 +74,7 @@ impl DeltaShape {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct LayerWeights {
     pub mixer_norm: Vec<f32>,
     pub mixer: MixerWeights,
@@ -80,12 +82,14 @@ pub(crate) struct LayerWeights {
     pub ffn: FfnWeights,
 }
 
+#[derive(Clone)]
 #[allow(clippy::large_enum_variant)]
 pub(crate) enum MixerWeights {
     Attention(AttentionWeights),
     Delta(DeltaWeights),
 }
 
+#[derive(Clone)]
 pub(crate) struct AttentionWeights {
     pub query: Matrix,
     pub key: Matrix,
@@ -95,6 +99,7 @@ pub(crate) struct AttentionWeights {
     pub head_norms: Option<[Vec<f32>; 2]>,
 }
 
+#[derive(Clone)]
 pub(crate) struct DeltaWeights {
     pub qkv: Matrix,
     pub gate: Matrix,
@@ -109,12 +114,14 @@ pub(crate) struct DeltaWeights {
     pub norm: Vec<f32>,
 }
 
+#[derive(Clone)]
 #[allow(clippy::large_enum_variant)]
 pub(crate) enum FfnWeights {
     Dense(DenseWeights),
     Experts(ExpertWeights),
 }
 
+#[derive(Clone)]
 pub(crate) struct DenseWeights {
     pub gate: Matrix,
     pub up: Matrix,
@@ -122,6 +129,7 @@ pub(crate) struct DenseWeights {
 }
 
 /// Each list holds one matrix per expert, all of one type and shape. At most 512 experts, 16 chosen.
+#[derive(Clone)]
 pub(crate) struct ExpertWeights {
     pub router: Matrix,
     pub chosen: usize,
@@ -134,6 +142,7 @@ pub(crate) struct ExpertWeights {
 }
 
 /// A DFlash or DFlash2 drafter.
+#[derive(Clone)]
 pub(crate) struct DrafterWeights {
     pub name: String,
     /// `z-lab`, `llama.cpp` or `beellama`.
@@ -160,6 +169,7 @@ pub(crate) struct DrafterWeights {
     pub selector: Option<SelectorWeights>,
 }
 
+#[derive(Clone)]
 pub(crate) struct DrafterLayerWeights {
     pub attention_norm: Vec<f32>,
     pub attention: AttentionWeights,
@@ -172,6 +182,7 @@ pub(crate) struct DrafterLayerWeights {
     pub convs: Option<[BlockConvWeights; 2]>,
 }
 
+#[derive(Clone)]
 pub(crate) struct BlockConvWeights {
     pub taps: usize,
     pub group_size: usize,
@@ -182,6 +193,7 @@ pub(crate) struct BlockConvWeights {
 }
 
 /// DFlash2's candidate selector.
+#[derive(Clone)]
 pub(crate) struct SelectorWeights {
     /// At most 64.
     pub candidates: usize,

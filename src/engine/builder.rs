@@ -1,0 +1,238 @@
+//! The options of an engine.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Engine, MemoryPlan, load};
+use crate::Result;
+use crate::backend::vulkan;
+use crate::speculate::{CopyDrafter, Drafter};
+use crate::weights::Source;
+
+/// Where the model runs. See [`EngineBuilder`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// A hardware GPU if one starts, and otherwise the CPU. [`Info::notes`](crate::Info::notes) says which and why.
+    #[default]
+    Auto,
+    /// A Vulkan device, even a software one. It fails rather than use the CPU backend.
+    Vulkan,
+    /// The CPU.
+    Cpu,
+}
+
+impl std::fmt::Display for Backend {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Vulkan => "vulkan",
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+/// How a drafter's unquantised matrices are held. It cannot change the output. See [`EngineBuilder`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DrafterType {
+    /// Quantised to 8 bits at load, which halves the drafter's cost.
+    #[default]
+    Q8_0,
+    /// As in the file.
+    File,
+}
+
+/// How keys and values are cached. The two types give slightly different logits. See [`EngineBuilder`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvType {
+    /// 16-bit floats.
+    #[default]
+    F16,
+    /// 8 bits with a scale per 32, about half the memory.
+    Q8_0,
+}
+
+/// How far a download or the loading has come. See [`EngineBuilder`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The file being downloaded, or `None` while the weights are being loaded.
+    pub download: Option<&'a str>,
+    /// Bytes so far.
+    pub done: u64,
+    /// Bytes in all.
+    pub total: u64,
+}
+
+pub(super) enum DrafterChoice {
+    None,
+    Model(Source),
+    Tokens(&'static str, Box<dyn Drafter>),
+}
+
+/// Sets up an [`Engine`].
+///
+/// ```
+/// use redraft::{Backend, DrafterType, Engine, KvType};
+///
+/// let engine = Engine::demo()
+///     .backend(Backend::Cpu)
+///     .slots(4)
+///     .context(1024)
+///     .kv_type(KvType::Q8_0)
+///     .drafter_type(DrafterType::File)
+///     .on_progress(|progress| assert!(progress.done <= progress.total))
+///     .build()?;
+/// assert_eq!(engine.info().slots, 4);
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[must_use]
+pub struct EngineBuilder {
+    pub(super) model: Source,
+    pub(super) drafter: DrafterChoice,
+    pub(super) drafter_type: DrafterType,
+    pub(super) backend: Backend,
+    pub(super) vulkan: vulkan::Options,
+    pub(super) threads: Option<usize>,
+    pub(super) slots: usize,
+    pub(super) queue: usize,
+    pub(super) context: Option<usize>,
+    pub(super) prefill_chunk: usize,
+    pub(super) kv_type: KvType,
+    pub(super) cache_bytes: Option<u64>,
+    pub(super) gpu_layers: Option<usize>,
+    pub(super) cpu_experts: bool,
+    pub(super) fail_at_pass: Option<u64>,
+    pub(super) progress: Arc<dyn Fn(Progress) + Send + Sync>,
+}
+
+impl EngineBuilder {
+    pub(super) fn new(model: Source, drafter: Option<Source>) -> Self {
+        Self {
+            model,
+            drafter: drafter.map_or(DrafterChoice::None, DrafterChoice::Model),
+            drafter_type: DrafterType::default(),
+            backend: Backend::default(),
+            vulkan: vulkan::Options::default(),
+            threads: None,
+            slots: 1,
+            queue: 64,
+            context: None,
+            prefill_chunk: 256,
+            kv_type: KvType::default(),
+            cache_bytes: None,
+            gpu_layers: None,
+            cpu_experts: false,
+            fail_at_pass: None,
+            progress: Arc::new(|_| {}),
+        }
+    }
+
+    /// A DFlash drafter, named as a model is; or `copy`, for drafts copied from earlier in the context.
+    pub fn drafter(self, drafter: impl AsRef<Path>) -> Self {
+        let drafter = match drafter.as_ref() {
+            name if name.as_os_str() == "copy" => DrafterChoice::Tokens("copy", Box::new(CopyDrafter)),
+            path => DrafterChoice::Model(Source::Path(path.into())),
+        };
+        Self { drafter, ..self }
+    }
+
+    /// A drafter of your own, in place of any other.
+    pub fn custom_drafter(self, drafter: impl Drafter) -> Self {
+        Self { drafter: DrafterChoice::Tokens("custom", Box::new(drafter)), ..self }
+    }
+
+    /// How a drafter's unquantised matrices are held.
+    pub fn drafter_type(self, drafter_type: DrafterType) -> Self {
+        Self { drafter_type, ..self }
+    }
+
+    /// Where the model runs.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend, ..self }
+    }
+
+    /// The Vulkan device with this index in [`devices`](crate::devices).
+    pub fn device(mut self, index: usize) -> Self {
+        self.vulkan.device = Some(index);
+        self
+    }
+
+    /// The CPU backend's threads. The default is one per core.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// How many requests run at once, from 1 (the default) to 64.
+    pub fn slots(self, slots: usize) -> Self {
+        Self { slots, ..self }
+    }
+
+    /// How many more may wait (64 by default). Beyond that a request is refused as [`Busy`](crate::ErrorKind::Busy).
+    pub fn queue(self, queue: usize) -> Self {
+        Self { queue, ..self }
+    }
+
+    /// The most tokens in one request. The default is the model's own limit, at most 32,768, halved until it fits.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// The most prompt rows in a pass: 256 by default, and never more than 512.
+    pub fn prefill_chunk(self, rows: usize) -> Self {
+        Self { prefill_chunk: rows, ..self }
+    }
+
+    /// How keys and values are cached.
+    pub fn kv_type(self, kv_type: KvType) -> Self {
+        Self { kv_type, ..self }
+    }
+
+    /// The most memory for the prefix cache; 0 turns it off. The default is an eighth of the device's memory, at most
+    /// 4 GiB, halved until it fits.
+    pub fn prefix_cache_bytes(self, bytes: u64) -> Self {
+        Self { cache_bytes: Some(bytes), ..self }
+    }
+
+    /// Runs only the last `layers` layers on the GPU, and the others on the CPU.
+    pub fn gpu_layers(self, layers: usize) -> Self {
+        Self { gpu_layers: Some(layers), ..self }
+    }
+
+    /// Runs all experts on the CPU. Without this, only those that the GPU has no room for do.
+    pub fn cpu_experts(self, cpu_experts: bool) -> Self {
+        Self { cpu_experts, ..self }
+    }
+
+    /// Calls `report` during downloads and loading.
+    pub fn on_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { progress: Arc::new(report), ..self }
+    }
+
+    /// For testing failure paths: the device is lost in the `nth` pass of the target or the drafter, counted from 1.
+    #[doc(hidden)]
+    pub fn fail_at_pass(self, nth: u64) -> Self {
+        Self { fail_at_pass: Some(nth), ..self }
+    }
+
+    /// What [`build`](Self::build) would allocate, without loading the weights. The plan need not fit.
+    pub fn plan(&self) -> Result<MemoryPlan> {
+        load::plan(self)
+    }
+
+    /// Loads the model. A plan that does not fit is refused first, with the numbers.
+    pub fn build(self) -> Result<Engine> {
+        load::build(self)
+    }
+}
+
+impl std::fmt::Debug for EngineBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("EngineBuilder")
+            .field("model", &self.model)
+            .field("backend", &self.backend)
+            .finish_non_exhaustive()
+    }
+}

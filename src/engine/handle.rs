@@ -1,0 +1,262 @@
+//! The engine as its users hold it.
+
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+
+use super::job::Job;
+use super::queue::Queue;
+use super::request::Prompt;
+use super::worker::Worker;
+use super::{Backend, EngineBuilder, MemoryPlan, Reply, Request, Stream};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::speculate::Decoder;
+use crate::text::{Parsing, Text};
+use crate::weights::{SamplingDefaults, Source};
+
+/// Far above any token, so that a longer prompt can be refused without tokenizing it.
+const MAX_BYTES_PER_TOKEN: usize = 256;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 4096;
+
+/// A loaded model that serves requests. Clones share it, and it stops when the last clone and stream are dropped.
+///
+/// ```
+/// use redraft::{Engine, Message, Request};
+///
+/// let engine = Engine::demo().slots(2).build()?;
+/// let reply = engine.generate(Request::chat([Message::user("Tell a story about Ada the fox in the forest.")]))?;
+/// assert!(reply.text.starts_with("Ada the fox lived in the forest."));
+/// assert_eq!(engine.decode(&engine.encode("Ada")?), "Ada");
+/// engine.shutdown();
+/// assert!(engine.health().is_err());
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Engine(Arc<Inner>);
+
+struct Inner {
+    info: Info,
+    text: Arc<Text>,
+    sampling: SamplingDefaults,
+    queue: Arc<Queue>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// What an [`Engine`] has loaded, and where.
+///
+/// ```
+/// let engine = redraft::Engine::demo().backend(redraft::Backend::Cpu).context(512).build()?;
+/// assert_eq!((engine.info().context, engine.info().max_drafts), (512, 15));
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// The target's name.
+    pub model: String,
+    /// The drafter's name, `copy` or `custom`.
+    pub drafter: Option<String>,
+    /// The most drafts in a round; 0 without a drafter.
+    pub max_drafts: usize,
+    /// [`Backend::Vulkan`] or [`Backend::Cpu`].
+    pub backend: Backend,
+    /// The device's name.
+    pub device: String,
+    /// The length of a row of logits.
+    pub vocabulary: usize,
+    /// The most tokens in one request, prompt and reply together.
+    pub context: usize,
+    /// The most requests that run at once.
+    pub slots: usize,
+    /// What was allocated.
+    pub memory: MemoryPlan,
+    /// What a user should be told: why this device was chosen, and what runs on the host.
+    pub notes: Vec<String>,
+}
+
+/// How busy an [`Engine`] is.
+///
+/// ```
+/// let engine = redraft::Engine::demo().build()?;
+/// assert_eq!((engine.status().active, engine.status().queued), (0, 0));
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// Requests that have a slot.
+    pub active: usize,
+    /// Requests that wait for one.
+    pub queued: usize,
+    /// Prefixes in the cache.
+    pub checkpoints: usize,
+}
+
+impl Engine {
+    /// Starts from a GGUF file, a Hugging Face folder, or `hf:OWNER/REPO[/FILE]`.
+    pub fn builder(model: impl AsRef<Path>) -> EngineBuilder {
+        EngineBuilder::new(Source::Path(model.as_ref().into()), None)
+    }
+
+    /// Starts from the built-in toy model and its drafter.
+    #[cfg(any(test, feature = "demo"))]
+    pub fn demo() -> EngineBuilder {
+        EngineBuilder::new(Source::Demo, Some(Source::Demo))
+    }
+
+    pub(super) fn start(
+        info: Info,
+        text: Text,
+        sampling: SamplingDefaults,
+        decoder: Decoder,
+        waiting: usize,
+    ) -> Result<Self> {
+        let (text, queue) = (Arc::new(text), Arc::new(Queue::new(info.slots.saturating_add(waiting))));
+        let worker = Worker::new(decoder, text.clone(), queue.clone());
+        let thread = std::thread::Builder::new().name("redraft".into()).spawn(move || worker.run());
+        let thread = thread.map_err(|cause| error!(Internal, "the engine's thread did not start: {cause}"))?;
+        Ok(Self(Arc::new(Inner { info, text, sampling, queue, thread: Mutex::new(Some(thread)) })))
+    }
+
+    /// Generates a whole reply. An error carries the tokens produced before it.
+    pub fn generate(&self, request: Request) -> Result<Reply> {
+        self.stream(request)?.wait()
+    }
+
+    /// Checks and tokenizes a request on this thread, and queues it.
+    pub fn stream(&self, request: Request) -> Result<Stream> {
+        self.health()?;
+        let request = request.with_seed();
+        let Info { vocabulary, context, .. } = self.0.info;
+        let sampling = request.sampling(self.0.sampling);
+        sampling.validate(vocabulary)?;
+        ensure!(request.max_tokens > 0, InvalidInput, "max_tokens must be at least 1");
+        ensure!(request.stops.len() <= MAX_STOPS, InvalidInput, "there may be at most {MAX_STOPS} stop strings");
+        let is_valid = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+        ensure!(
+            request.stops.iter().all(is_valid),
+            InvalidInput,
+            "a stop string must have 1 to {MAX_STOP_BYTES} bytes"
+        );
+
+        let (ids, parsing) = self.prompt(&request)?;
+        ensure!(!ids.is_empty(), InvalidInput, "the prompt is empty");
+        ensure!(
+            ids.len() < context,
+            TooLong,
+            "the prompt has {} tokens, and the context holds {context} including the reply",
+            ids.len()
+        );
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
+            return Err(error!(InvalidInput, "the prompt has token {id}; the vocabulary has {vocabulary}"));
+        }
+        let (sender, stream) = Stream::new(self.clone(), ids.clone());
+        self.0.queue.submit(Job::new(&request, (ids, parsing), sampling, context, sender))?;
+        Ok(stream)
+    }
+
+    fn prompt(&self, request: &Request) -> Result<(Vec<u32>, Parsing)> {
+        let (text, context) = (&self.0.text, self.0.info.context);
+        let encode = |prompt: &str, add_bos| {
+            let bytes = prompt.len();
+            ensure!(
+                bytes / MAX_BYTES_PER_TOKEN < context,
+                TooLong,
+                "the prompt's {bytes} bytes exceed {context} tokens"
+            );
+            text.encode(prompt, add_bos)
+        };
+        Ok(match &request.prompt {
+            Prompt::Tokens(ids) => (ids.clone(), Parsing::Plain),
+            Prompt::Text(prompt) => (encode(prompt, true)?, Parsing::Plain),
+            Prompt::Chat => {
+                ensure!(!request.chat.messages.is_empty(), InvalidInput, "the chat has no messages");
+                let prompt = text.render(&request.chat)?;
+                let tools = if request.parse_tool_calls { &request.chat.tools[..] } else { &[] };
+                let parsing = if request.parse_reasoning { Parsing::chat(&prompt, tools) } else { Parsing::Plain };
+                // A template writes its own first token, as in transformers.
+                (encode(&prompt, false)?, parsing)
+            }
+        })
+    }
+
+    /// The token ids of a text, with nothing added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.0.text.encode(text, false)
+    }
+
+    /// The text of token ids, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        self.0.text.decode(ids)
+    }
+
+    /// One token's bytes, which may be part of a character. Empty for an id without text.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.0.text.token_bytes(id)
+    }
+
+    /// What is loaded, and where.
+    pub fn info(&self) -> &Info {
+        &self.0.info
+    }
+
+    /// How busy the engine is just now.
+    pub fn status(&self) -> Status {
+        let mut state = self.0.queue.state.lock();
+        state.drop_cancelled();
+        Status { active: state.active, queued: state.waiting.len(), checkpoints: state.checkpoints }
+    }
+
+    /// The reason why the engine takes no requests, if it takes none: a lost device, or a shutdown. Both are final.
+    pub fn health(&self) -> Result<()> {
+        self.0.queue.state.lock().health()
+    }
+
+    /// Refuses new requests, serves those already taken, and frees the device. It returns when that is done.
+    pub fn shutdown(&self) {
+        self.0.stop();
+    }
+
+    /// Runs `errand` on the engine's thread when no request is running, after emptying the prefix cache.
+    pub(super) fn errand<T: Send + 'static>(
+        &self,
+        errand: impl FnOnce(&mut Decoder) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (sender, receiver) = mpsc::channel();
+        let mut state = self.0.queue.state.lock();
+        state.health()?;
+        state.errands.push_back(Box::new(move |decoder| drop(sender.send(errand(decoder)))));
+        drop(state);
+        self.0.queue.changed.notify_all();
+        receiver.recv().unwrap_or_else(|_| Err(error!(Internal, "the engine stopped")))
+    }
+}
+
+impl Inner {
+    fn stop(&self) {
+        self.queue.close();
+        // The lock is held throughout, so that a second caller waits too.
+        let mut thread = self.thread.lock();
+        // A waker or a drafter may hold the last clone, on the engine's own thread.
+        if let Some(thread) = thread.take().filter(|thread| thread.thread().id() != std::thread::current().id()) {
+            // A panic there has already been reported to every request.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine").field("model", &self.0.info.model).field("device", &self.0.info.device).finish()
+    }
+}

@@ -1,0 +1,27 @@
+//! Requests, slots, scheduling, the prefix cache and stopping.
+
+mod builder;
+mod cache;
+mod devices;
+#[doc(hidden)]
+pub mod diagnostics;
+mod handle;
+mod job;
+mod load;
+mod plan;
+mod queue;
+mod reply;
+mod request;
+mod stream;
+pub mod testing;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+pub use builder::{Backend, DrafterType, EngineBuilder, KvType, Progress};
+pub use devices::{Device, devices};
+pub use handle::{Engine, Info, Status};
+pub use plan::{MemoryItem, MemoryPlan};
+pub use reply::{Event, FinishReason, Reply};
+pub use request::Request;
+pub use stream::{AsyncStream, Stream};

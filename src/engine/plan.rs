@@ -1,0 +1,179 @@
+//! What a model will take of the device's and the host's memory.
+
+use super::{Backend, EngineBuilder, KvType};
+use crate::Result;
+use crate::backend::{KvFormat, Side, Split};
+use crate::error::{ensure, error};
+use crate::model::{Blueprint, Capacity, Loader, MAX_SLOTS, Model, Tally, Wishes};
+use crate::weights::FfnWeights;
+
+const DEFAULT_CONTEXT: usize = 32768;
+const LEAST_DEFAULT_CONTEXT: usize = 2048;
+/// Positions are 32-bit on the device, and f32 holds them exactly up to here.
+const MAX_CONTEXT: usize = 1 << 24;
+const DEFAULT_CACHE_BYTES: u64 = 4 << 30;
+const LEAST_DEFAULT_CACHE_BYTES: u64 = 64 << 20;
+
+/// The memory that an engine needs. `Display` prints it as a table.
+///
+/// ```
+/// let plan = redraft::Engine::demo().backend(redraft::Backend::Cpu).slots(2).context(4096).plan()?;
+/// assert!(plan.fits() && plan.device_bytes() > 8_000_000 && plan.host_bytes() == 0);
+/// println!("{plan}");
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MemoryPlan {
+    /// [`Backend::Vulkan`] or [`Backend::Cpu`].
+    pub backend: Backend,
+    /// The device's name.
+    pub device: String,
+    /// The device's total memory.
+    pub device_memory: u64,
+    /// The host's total memory, if some weights stay there beside a GPU.
+    pub host_memory: Option<u64>,
+    /// The most tokens in one request.
+    pub context: usize,
+    /// The most requests at once.
+    pub slots: usize,
+    /// The most prefixes in the cache.
+    pub checkpoints: usize,
+    /// The memory by use.
+    pub items: Vec<MemoryItem>,
+}
+
+/// One line of a [`MemoryPlan`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MemoryItem {
+    /// What it is for.
+    pub label: &'static str,
+    /// Whether it is in the host's memory beside a GPU.
+    pub on_host: bool,
+    /// Its size.
+    pub bytes: u64,
+}
+
+impl MemoryPlan {
+    /// All that is on the device.
+    pub fn device_bytes(&self) -> u64 {
+        self.items.iter().filter(|item| !item.on_host).map(|item| item.bytes).sum()
+    }
+
+    /// All that is on the host beside a GPU.
+    pub fn host_bytes(&self) -> u64 {
+        self.items.iter().filter(|item| item.on_host).map(|item| item.bytes).sum()
+    }
+
+    /// Whether each side's total is within its memory.
+    pub fn fits(&self) -> bool {
+        self.device_bytes() <= self.device_memory && self.host_memory.is_none_or(|memory| self.host_bytes() <= memory)
+    }
+}
+
+fn size(bytes: u64) -> String {
+    match bytes as f64 / f64::from(1 << 20) {
+        mib if mib < 1024.0 => format!("{mib:.1} MiB"),
+        mib => format!("{:.2} GiB", mib / 1024.0),
+    }
+}
+
+impl std::fmt::Display for MemoryPlan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "context {}, slots {}, cached prefixes {}", self.context, self.slots, self.checkpoints)?;
+        let host = self.host_memory.map(|memory| (true, "the host", self.host_bytes(), memory));
+        for (on_host, name, total, memory) in
+            [(false, &*self.device, self.device_bytes(), self.device_memory)].into_iter().chain(host)
+        {
+            write!(f, "\non {name}: {} of {}", size(total), size(memory))?;
+            for item in self.items.iter().filter(|item| item.on_host == on_host) {
+                write!(f, "\n  {:<20}{:>12}", item.label, size(item.bytes))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A plan, with what the loader needs to carry it out.
+pub(super) struct Planned {
+    pub plan: MemoryPlan,
+    pub capacity: Capacity,
+    pub tally: Tally,
+}
+
+/// Plans the options as given. Only defaults give way: first the prefix cache, then the context.
+pub(super) fn plan(
+    options: &EngineBuilder,
+    blueprint: &Blueprint,
+    split: &mut Split,
+    backend: Backend,
+) -> Result<Planned> {
+    let EngineBuilder { slots, prefill_chunk, .. } = *options;
+    let context = options.context.unwrap_or(blueprint.target.max_context.clamp(2, DEFAULT_CONTEXT));
+    ensure!((1..=MAX_SLOTS).contains(&slots), InvalidInput, "slots must be from 1 to {MAX_SLOTS}");
+    ensure!((2..=MAX_CONTEXT).contains(&context), InvalidInput, "the context must be from 2 to {MAX_CONTEXT} tokens");
+    ensure!(prefill_chunk > 0, InvalidInput, "the prefill chunk must be at least 1");
+    let kv_format = match options.kv_type {
+        KvType::F16 => KvFormat::F16,
+        KvType::Q8_0 => KvFormat::Q8_0,
+    };
+    let memory = split.on(Side::Device).capabilities().memory_bytes;
+    let cache_bytes = options.cache_bytes.unwrap_or((memory / 8).min(DEFAULT_CACHE_BYTES));
+    let mut wishes = Wishes { slots, context, prefill_chunk, kv_format, cache_bytes };
+    loop {
+        let planned = dry_run(blueprint, wishes, split, backend);
+        // Defaults leave a tenth to the driver and the desktop.
+        if planned.as_ref().is_ok_and(|planned| planned.plan.fits() && planned.plan.device_bytes() <= memory / 10 * 9) {
+            return planned;
+        } else if options.cache_bytes.is_none() && wishes.cache_bytes > 0 && planned.is_ok() {
+            wishes.cache_bytes =
+                if wishes.cache_bytes > LEAST_DEFAULT_CACHE_BYTES { wishes.cache_bytes / 2 } else { 0 };
+        } else if options.context.is_none() && wishes.context > LEAST_DEFAULT_CONTEXT {
+            wishes = Wishes { context: wishes.context / 2, cache_bytes, ..wishes };
+        } else {
+            return planned;
+        }
+    }
+}
+
+fn dry_run(blueprint: &Blueprint, wishes: Wishes, split: &mut Split, backend: Backend) -> Result<Planned> {
+    let device = split.on(Side::Device).capabilities().clone();
+    let host_memory = blueprint.placement.uses_host().then(|| split.on(Side::Host).capabilities().memory_bytes);
+    let capacity = Capacity::fit(blueprint, wishes, device.max_part_bytes)?;
+    let mut loader = Loader::dry(split);
+    Model::load(blueprint.clone(), capacity, &mut loader)?;
+    let tally = loader.tally;
+    let items = tally.iter().zip([false, true]).flat_map(|(side, on_host)| {
+        side.iter().map(move |(purpose, &bytes)| MemoryItem { label: purpose.label(), on_host, bytes })
+    });
+    let plan = MemoryPlan {
+        backend,
+        device: device.name,
+        device_memory: device.memory_bytes,
+        host_memory,
+        context: capacity.context,
+        slots: capacity.slots,
+        checkpoints: capacity.checkpoints,
+        items: items.collect(),
+    };
+    Ok(Planned { plan, capacity, tally })
+}
+
+/// The error for a plan that does not fit, with the options that would help.
+pub(super) fn refusal(plan: &MemoryPlan, options: &EngineBuilder, blueprint: &Blueprint) -> crate::Error {
+    let on_gpu = plan.backend == Backend::Vulkan;
+    let has_experts = blueprint.target.layers.iter().any(|layer| matches!(layer.ffn, FfnWeights::Experts(_)));
+    let remedies = [
+        (plan.context > LEAST_DEFAULT_CONTEXT, "a shorter --context"),
+        (plan.slots > 1, "fewer --slots"),
+        (options.kv_type == KvType::F16, "--kv q8_0"),
+        (plan.checkpoints > 0, "a smaller prefix cache"),
+        (on_gpu && has_experts && !options.cpu_experts, "--cpu-experts"),
+        (on_gpu, "--gpu-layers N"),
+        (blueprint.drafter.is_some(), "--drafter copy"),
+        (true, "a smaller quantisation of the model"),
+    ];
+    let remedies: Vec<&str> = remedies.into_iter().filter(|(helps, _)| *helps).map(|(_, remedy)| remedy).collect();
+    error!(OutOfMemory, "the model does not fit: {plan}\nwhat would help: {}", remedies.join(", "))
+}

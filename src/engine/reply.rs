@@ -1,0 +1,87 @@
+//! What comes back.
+
+use crate::speculate::{Logprobs, Stats, Token};
+use crate::text::ToolCall;
+
+/// A whole reply.
+///
+/// ```
+/// use redraft::{Engine, FinishReason, Message, Request};
+///
+/// let engine = Engine::demo().build()?;
+/// let reply = engine.generate(Request::chat([Message::user("Write the 7 times table up to 9.")]).max_tokens(5))?;
+/// assert_eq!((reply.tokens.len(), reply.finish_reason), (5, FinishReason::Length));
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Reply {
+    /// The answer, without reasoning, tool calls, a stop string or the end token.
+    pub text: String,
+    /// What a chat model wrote between its think tags.
+    pub reasoning: String,
+    /// The tools that it called.
+    pub tool_calls: Vec<ToolCall>,
+    /// The prompt as the model saw it.
+    pub prompt_ids: Vec<u32>,
+    /// Every generated token, up to and including the one that ended the reply.
+    pub tokens: Vec<u32>,
+    /// One per token, if they were asked for.
+    pub logprobs: Vec<Logprobs>,
+    /// Why it ended.
+    pub finish_reason: FinishReason,
+    /// Rounds, acceptance and times.
+    pub stats: Stats,
+}
+
+/// Why a [`Reply`] ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// At an end token or a stop string.
+    Stop,
+    /// At the token limit or the end of the context.
+    Length,
+    /// It did not finish. Only a stream's [`partial_reply`](crate::Stream::partial_reply) has this.
+    #[default]
+    Error,
+}
+
+/// One item of a [`Stream`](crate::Stream).
+///
+/// ```
+/// use redraft::{Engine, Event, Message, Request};
+///
+/// let engine = Engine::demo().build()?;
+/// let (mut text, mut tokens) = (String::new(), Vec::new());
+/// for event in engine.stream(Request::chat([Message::user("Write the 7 times table up to 9.")]))? {
+///     match event? {
+///         Event::Token(token) => tokens.push(token.id),
+///         Event::Text(piece) => text += &piece,
+///         Event::Done(reply) => assert_eq!((&reply.text, &reply.tokens), (&text, &tokens)),
+///         _ => {}
+///     }
+/// }
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The request has a slot, or another part of its prompt is in. The first count is what the prefix cache held.
+    Prefill {
+        /// Prompt tokens so far.
+        done: usize,
+        /// Prompt tokens in all.
+        total: usize,
+    },
+    /// A token. The text that it completes, if any, follows.
+    Token(Token),
+    /// More of the answer.
+    Text(String),
+    /// More of the reasoning.
+    Reasoning(String),
+    /// A whole tool call.
+    ToolCall(ToolCall),
+    /// The last event of a reply that finished.
+    Done(Box<Reply>),
+}

@@ -1,0 +1,123 @@
+//! What a round produces: tokens, and figures about how they came.
+
+use std::time::Duration;
+
+/// One generated token. See [`Event`](crate::Event) for an example.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Token {
+    /// Its id in the vocabulary.
+    pub id: u32,
+    /// Whether a draft had it.
+    pub origin: Origin,
+    /// If the request asked for [`logprobs`](crate::Request::logprobs).
+    pub logprobs: Option<Logprobs>,
+    /// The row that it was chosen from, before any penalty, if the request asked for [`logits`](crate::Request::logits).
+    pub logits: Option<Vec<f32>>,
+}
+
+/// How a [`Token`] came about. It is the same token either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// The target chose it where there was no draft.
+    Target,
+    /// It was drafted, and the target agreed.
+    Drafted,
+    /// The target chose it in place of a wrong draft.
+    Corrected,
+}
+
+/// Natural logarithms of probabilities, after penalties and bias and before temperature and truncation.
+///
+/// ```
+/// # use redraft::{Engine, Request};
+/// let engine = Engine::demo().build()?;
+/// let reply = engine.generate(Request::text("Ada the fox").max_tokens(1).logprobs(3))?;
+/// assert_eq!(reply.logprobs[0].top[0], (reply.tokens[0], reply.logprobs[0].logprob));
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Logprobs {
+    /// Of the chosen token.
+    pub logprob: f32,
+    /// The most likely ids, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// One pass of the target over an anchor and its drafts. A plain step has no drafts. See [`Stats`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Round {
+    /// The position of the first row.
+    pub anchor: usize,
+    /// The drafts that were verified, up to the end of the reply.
+    pub draft: Vec<u32>,
+    /// How many of them were kept.
+    pub accepted: usize,
+}
+
+/// How one reply was produced. A pass that serves several requests counts in full for each.
+///
+/// ```
+/// # use redraft::{DraftLen, Engine, Message, Request, SpeculativeConfig};
+/// let engine = Engine::demo().build()?;
+/// let request = Request::chat([Message::user("Write the 7 times table up to 9.")])
+///     .speculation(SpeculativeConfig { draft_len: DraftLen::Fixed(7), ..Default::default() });
+/// let stats = engine.generate(request)?.stats;
+/// assert!(stats.tokens_per_round() > 2.0 && stats.accepted() <= stats.drafted());
+/// assert_eq!(stats.acceptance_by_position().len(), 7);
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Every round after the prompt, in order.
+    pub rounds: Vec<Round>,
+    /// The prompt tokens that came from the prefix cache.
+    pub cached_tokens: usize,
+    /// Waiting for a slot.
+    pub queue_time: Duration,
+    /// From getting a slot to the first token.
+    pub prefill_time: Duration,
+    /// From the first token to the last.
+    pub decode_time: Duration,
+    /// The part of `decode_time` spent drafting.
+    pub draft_time: Duration,
+    /// The part of `decode_time` spent verifying.
+    pub verify_time: Duration,
+    /// The part of `decode_time` spent bringing the recurrent state to the last accepted token.
+    pub rollback_time: Duration,
+}
+
+impl Stats {
+    /// The drafts that were verified.
+    pub fn drafted(&self) -> usize {
+        self.rounds.iter().map(|round| round.draft.len()).sum()
+    }
+
+    /// The drafts that were kept.
+    pub fn accepted(&self) -> usize {
+        self.rounds.iter().map(|round| round.accepted).sum()
+    }
+
+    /// The rounds that rejected a draft.
+    pub fn rollbacks(&self) -> usize {
+        self.rounds.iter().filter(|round| round.accepted < round.draft.len()).count()
+    }
+
+    /// The accepted drafts and the target's own token, on average. 1 is plain decoding.
+    pub fn tokens_per_round(&self) -> f64 {
+        1.0 + self.accepted() as f64 / self.rounds.len().max(1) as f64
+    }
+
+    /// For the first draft of a round, the second and so on: the share that was kept, among rounds that had one.
+    pub fn acceptance_by_position(&self) -> Vec<f64> {
+        let longest = self.rounds.iter().map(|round| round.draft.len()).max().unwrap_or(0);
+        let beyond = |position: usize, count: fn(&Round) -> usize| {
+            self.rounds.iter().filter(|round| count(round) > position).count() as f64
+        };
+        (0..longest).map(|at| beyond(at, |round| round.accepted) / beyond(at, |round| round.draft.len())).collect()
+    }
+}

@@ -1,0 +1,11 @@
+//! The library as its users see it, on both backends. Vulkan runs under the validation layer.
+
+mod cache;
+mod ending;
+mod exactness;
+mod memory;
+mod published;
+mod reference;
+mod sampling;
+mod slots;
+mod support;

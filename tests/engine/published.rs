@@ -1,0 +1,1 @@
+//! A published model against transformers and llama.cpp.

@@ -1,0 +1,165 @@
+//! Logits and drafts against results computed with transformers and z-lab's package. See `fixtures/README.md`.
+
+use std::path::{Path, PathBuf};
+
+use redraft::{Backend, DrafterType, Engine, KvType, Request};
+use safetensors::SafeTensors;
+use serde_json::Value;
+
+use crate::support::*;
+
+on_both_backends!(
+    the_trained_target,
+    quantised_targets,
+    the_random_hybrid,
+    qwen3_and_llama,
+    fp8_experts,
+    an_8_bit_kv_cache_stays_close,
+    dflash_drafts,
+    dflash2_drafts,
+    drafts_with_a_causal_sliding_layer,
+    every_dialect_drafts_alike,
+);
+
+const UNQUANTISED: f32 = 0.005;
+
+fn ids(value: &Value) -> Vec<u32> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+fn cases(folder: &Path, name: &str) -> Vec<Value> {
+    serde_json::from_slice(&std::fs::read(folder.join(format!("expected/{name}.json"))).unwrap()).unwrap()
+}
+
+/// RMS(actual - expected) / deviation(expected).
+pub fn row_error(actual: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(actual.len(), expected.len());
+    let mean = expected.iter().sum::<f32>() / expected.len() as f32;
+    let squares: f32 = actual.iter().zip(expected).map(|(a, e)| (a - e).powi(2)).sum();
+    (squares / expected.iter().map(|e| (e - mean).powi(2)).sum::<f32>()).sqrt()
+}
+
+pub fn median(mut values: Vec<f32>) -> f32 {
+    values.sort_by(f32::total_cmp);
+    values[values.len() / 2]
+}
+
+/// The median error of the expected rows, each computed after the expected tokens, in the first `count` cases.
+fn median_error(engine: &Engine, folder: &Path, expected: &str, count: usize) -> f32 {
+    let bytes = std::fs::read(folder.join(format!("expected/{expected}.safetensors"))).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap();
+    let mut errors = Vec::new();
+    for (number, case) in cases(folder, expected).iter().take(count).enumerate() {
+        let (prompt, tokens) = (ids(&case["prompt_ids"]), ids(&case["tokens"]));
+        let question = engine.stream(ask(case["question"].as_str().unwrap()).max_tokens(1)).unwrap();
+        assert_eq!(question.prompt_ids(), prompt);
+        let rows: Vec<f32> = bytemuck::pod_collect_to_vec(tensors.tensor(&format!("{number}.logits")).unwrap().data());
+        for (row, at) in rows.chunks(engine.info().vocabulary).zip((0..).step_by(16)) {
+            let actual = run(engine, Request::tokens([&prompt[..], &tokens[..at]].concat()).max_tokens(1));
+            errors.push(row_error(&actual.logits[0], row));
+        }
+    }
+    median(errors)
+}
+
+fn assert_within(backend: Backend, folder: &Path, model: &str, expected: &str, limit: f32) {
+    // With the prefix cache, each row costs 16 more tokens and not the whole text again.
+    let engine = on(backend, Engine::builder(folder.join(model))).prefix_cache_bytes(1 << 26).build().unwrap();
+    let error = median_error(&engine, folder, expected, if backend == Backend::Cpu { usize::MAX } else { 2 });
+    println!("{model} on {backend}: {error:.5} (limit {limit})");
+    assert!(error <= limit, "{model}: the error is {error}, and the limit {limit}");
+}
+
+fn the_trained_target(backend: Backend) {
+    assert_within(backend, &fixture(""), "pair/target", "target", UNQUANTISED);
+}
+
+fn quantised_targets(backend: Backend) {
+    assert_within(backend, &fixture(""), "gguf/target-q4_k_m.gguf", "target-q4_k_m", 0.022);
+    assert_within(backend, &fixture(""), "gguf/target-mixed.gguf", "target-mixed", 0.015);
+    assert_within(backend, &fixture(""), "gguf/target-q2_k-00001-of-00002.gguf", "target-q2_k", 0.026);
+}
+
+fn the_random_hybrid(backend: Backend) {
+    assert_within(backend, &fixture(""), "models/hybrid", "hybrid", UNQUANTISED);
+}
+
+fn qwen3_and_llama(backend: Backend) {
+    for name in ["qwen3", "llama"] {
+        assert_within(backend, &fixture(""), &format!("models/{name}"), name, UNQUANTISED);
+        assert_within(backend, &fixture(""), &format!("gguf/{name}-bf16.gguf"), name, UNQUANTISED);
+    }
+}
+
+fn fp8_experts(backend: Backend) {
+    assert_within(backend, &fixture(""), "models/moe-fp8", "moe-fp8", UNQUANTISED);
+}
+
+fn an_8_bit_kv_cache_stays_close(backend: Backend) {
+    let engine = target(backend, "models/hybrid").kv_type(KvType::Q8_0).build().unwrap();
+    let error = median_error(&engine, &fixture(""), "hybrid", 2);
+    assert!(error <= 0.012, "{error}");
+}
+
+/// Whole replies: the tokens where the margin is clear, and the drafts at the expected anchors.
+fn assert_drafts(backend: Backend, [model, expected]: [&str; 2], drafter: &Path, name: &str) {
+    let engine = target(backend, model).drafter(drafter).drafter_type(DrafterType::File).build().unwrap();
+    let (mut equal, mut compared, mut wanted) = (0, 0, 0);
+    for case in cases(&fixture(""), expected).iter().take(if backend == Backend::Cpu { usize::MAX } else { 2 }) {
+        let tokens = ids(&case["tokens"]);
+        let request = exactly(Request::tokens(ids(&case["prompt_ids"])), tokens.len()).speculation(drafts(15));
+        let reply = engine.generate(request).unwrap();
+        let agreed = reply.tokens.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
+        assert!(agreed == tokens.len() || case["margins"][agreed].as_f64().unwrap() < 0.02, "token {agreed} differs");
+        for round in case["rounds"][name].as_array().unwrap() {
+            let (anchor, draft) = (round["anchor"].as_u64().unwrap() as usize, ids(&round["draft"]));
+            wanted += draft.len();
+            let reached = anchor < reply.prompt_ids.len() + agreed;
+            if let Some(ours) = reply.stats.rounds.iter().find(|ours| reached && ours.anchor == anchor) {
+                compared += ours.draft.len();
+                equal += ours.draft.iter().zip(&draft).filter(|(a, b)| a == b).count();
+            }
+        }
+    }
+    println!("{name} on {backend}: {equal} of {compared} drafts equal, of {wanted} expected");
+    assert!(compared * 10 >= wanted * 8 && equal * 100 >= compared * 95, "{equal} of {compared} of {wanted}");
+}
+
+fn dflash_drafts(backend: Backend) {
+    assert_drafts(backend, ["pair/target", "target"], &fixture("pair/dflash"), "dflash");
+}
+
+fn dflash2_drafts(backend: Backend) {
+    assert_drafts(backend, ["pair/target", "target"], &fixture("pair/dflash2"), "dflash2");
+}
+
+fn drafts_with_a_causal_sliding_layer(backend: Backend) {
+    assert_drafts(backend, ["models/hybrid", "hybrid"], &fixture("models/hybrid-dflash"), "hybrid-dflash");
+}
+
+fn every_dialect_drafts_alike(backend: Backend) {
+    let rounds = |drafter: &str| {
+        let engine = pair(backend).drafter(fixture(drafter)).build().unwrap();
+        engine.generate(exactly(ask(STORY), 100).speculation(drafts(15))).unwrap().stats
+    };
+    let expected = rounds("pair/dflash");
+    assert!(expected.tokens_per_round() > 6.0, "{expected:?}");
+    assert_eq!(rounds("gguf/dflash.llamacpp.gguf").rounds, expected.rounds);
+    assert_eq!(rounds("gguf/dflash.beellama.gguf").rounds, expected.rounds);
+}
+
+#[test]
+#[ignore = "needs the larger reference files, in the folder that REDRAFT_REFERENCE names"]
+fn the_files_that_are_not_fixtures() {
+    let folder = PathBuf::from(std::env::var_os("REDRAFT_REFERENCE").expect("REDRAFT_REFERENCE is not set"));
+    for backend in [Backend::Cpu, Backend::Vulkan] {
+        assert_within(backend, &folder, "gguf/target-bf16.gguf", "target", UNQUANTISED);
+        assert_within(backend, &folder, "gguf/target-q8_0.gguf", "target-q8_0", 0.012);
+        assert_within(backend, &folder, "models/moe", "moe", UNQUANTISED);
+        assert_within(backend, &folder, "gguf/moe-q4_k_m.gguf", "moe-q4_k_m", 0.15);
+        assert_drafts(backend, ["pair/target", "target"], &folder.join("gguf/dflash2.llamacpp.gguf"), "dflash2");
+        for model in ["models/moe", "gguf/moe-q4_k_m.gguf"] {
+            crate::exactness::assert_exact_with_a_script(|| on(backend, Engine::builder(folder.join(model))), 60);
+        }
+    }
+}

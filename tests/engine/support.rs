@@ -1,0 +1,138 @@
+//! Engines on the fixtures, and replies with their logits.
+
+use std::path::PathBuf;
+
+use redraft::{
+    Backend, Draft, DraftLen, Drafter, Engine, EngineBuilder, Event, Message, Reply, Request, Rollback,
+    SpeculativeConfig, Stream, diagnostics,
+};
+
+pub const STORY: &str = "Tell a story about Ada the fox in the forest.";
+pub const QUESTIONS: [&str; 4] = [
+    STORY,
+    "Write the 7 times table up to 12.",
+    "Convert to JSON: Nora is a pilot in Lima; Zoë is a judge in 東京.",
+    "Write a Python class Sensor with fields count, price, speed.",
+];
+
+/// Makes a test for each backend out of each `fn(Backend)`.
+macro_rules! on_both_backends {
+    ($($name:ident),+ $(,)?) => {
+        mod cpu {
+            $(#[test] fn $name() { super::$name(redraft::Backend::Cpu) })+
+        }
+        mod vulkan {
+            $(#[test] fn $name() { super::$name(redraft::Backend::Vulkan) })+
+        }
+    };
+}
+pub(crate) use on_both_backends;
+
+pub fn fixture(name: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+}
+
+pub fn on(backend: Backend, builder: EngineBuilder) -> EngineBuilder {
+    diagnostics::validated(builder).backend(backend).context(1024).prefix_cache_bytes(0)
+}
+
+pub fn target(backend: Backend, name: &str) -> EngineBuilder {
+    on(backend, Engine::builder(fixture(name)))
+}
+
+/// The trained pair in Q4_K_M, which is quick everywhere and takes the 8-bit path.
+pub fn pair(backend: Backend) -> EngineBuilder {
+    target(backend, "gguf/target-q4_k_m.gguf").drafter(fixture("pair/dflash"))
+}
+
+pub fn hybrid(backend: Backend) -> EngineBuilder {
+    target(backend, "models/hybrid").drafter(fixture("models/hybrid-dflash"))
+}
+
+pub fn ask(question: &str) -> Request {
+    Request::chat([Message::user(question)])
+}
+
+/// Exactly so many tokens.
+pub fn exactly(request: Request, tokens: usize) -> Request {
+    request.max_tokens(tokens).ignore_eos(true)
+}
+
+pub fn drafts(length: usize) -> SpeculativeConfig {
+    SpeculativeConfig { draft_len: DraftLen::Fixed(length), ..Default::default() }
+}
+
+pub fn redecoding(length: usize) -> SpeculativeConfig {
+    SpeculativeConfig { rollback: Rollback::Redecode, ..drafts(length) }
+}
+
+pub struct Run {
+    pub reply: Reply,
+    pub logits: Vec<Vec<f32>>,
+}
+
+pub fn run(engine: &Engine, request: Request) -> Run {
+    collect(engine.stream(request.logits(true)).unwrap())
+}
+
+pub fn plain(engine: &Engine, request: Request) -> Run {
+    run(engine, request.speculation(SpeculativeConfig::PLAIN).cache(false))
+}
+
+pub fn collect(stream: Stream) -> Run {
+    let mut logits = Vec::new();
+    for event in stream {
+        match event.unwrap() {
+            Event::Token(token) => logits.push(token.logits.unwrap()),
+            Event::Done(reply) => return Run { reply: *reply, logits },
+            _ => {}
+        }
+    }
+    panic!("the stream ended without a reply");
+}
+
+#[track_caller]
+pub fn assert_same_logits(actual: &[Vec<f32>], expected: &[Vec<f32>], case: &str) {
+    assert!(!expected.is_empty());
+    let bits = |row: &[f32]| row.iter().map(|logit| logit.to_bits()).collect::<Vec<_>>();
+    let differing = actual.iter().zip(expected).position(|(a, b)| bits(a) != bits(b));
+    assert_eq!(differing, None, "{case}: the logits differ at this token");
+    assert_eq!(actual.len(), expected.len(), "{case}");
+}
+
+#[track_caller]
+pub fn assert_same(actual: &Run, expected: &Run, case: &str) {
+    assert_same_logits(&actual.logits, &expected.logits, case);
+    let ending = |run: &Run| (run.reply.tokens.clone(), run.reply.text.clone(), run.reply.finish_reason);
+    assert_eq!(ending(actual), ending(expected), "{case}");
+}
+
+/// Drafts a known text, prompt included, and is wrong wherever `wrong` gives a token for the position.
+pub struct Script<F>(pub Vec<u32>, pub F);
+
+impl<F: FnMut(usize) -> Option<u32> + Send + 'static> Drafter for Script<F> {
+    fn propose(&mut self, context: &[u32], draft: &mut Draft) {
+        for (position, &token) in self.0.iter().enumerate().skip(context.len()).take(draft.room()) {
+            draft.push(self.1(position).unwrap_or(token), 1.0);
+        }
+    }
+}
+
+pub fn whole(reply: &Reply) -> Vec<u32> {
+    [&reply.prompt_ids[..], &reply.tokens].concat()
+}
+
+/// A small seeded generator.
+pub struct Rng(pub u64);
+
+impl Rng {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 33) as usize % bound
+    }
+
+    /// Ordinary tokens.
+    pub fn tokens(&mut self, count: usize) -> Vec<u32> {
+        (0..count).map(|_| self.below(760) as u32).collect()
+    }
+}
