@@ -5,6 +5,8 @@ mod backend;
 mod engine;
 mod error;
 mod model;
+#[cfg(feature = "server")]
+pub mod server;
 mod speculate;
 mod text;
 mod weights;

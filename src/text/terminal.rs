@@ -8,7 +8,7 @@ use std::borrow::Cow;
 /// written out as escapes. Each character is treated alone, so a stream may be passed piece by piece.
 ///
 /// ```
-/// assert_eq!(redraft::printable("red\x1b[31m\r\n"), "red\\u{1b}[31m\n");
+/// assert_eq!(redraft::diagnostics::printable("red\x1b[31m\r\n"), "red\\u{1b}[31m\n");
 /// ```
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(acts_on_terminal) {

@@ -1,0 +1,76 @@
+//! Errors in OpenAI's shape.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use crate::{Error, ErrorKind};
+
+pub(super) type ApiResult<T> = Result<T, ApiError>;
+
+/// The message may quote the request, so it goes to the client and never to the log.
+#[derive(Debug)]
+pub(super) struct ApiError {
+    pub status: StatusCode,
+    pub code: &'static str,
+    message: String,
+    param: Option<String>,
+    /// What was generated before the failure.
+    partial_text: String,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: message.into(), param: None, partial_text: String::new() }
+    }
+
+    /// A 400 that names the parameter.
+    pub fn parameter(code: &'static str, param: String, problem: impl std::fmt::Display) -> Self {
+        let message = format!("`{param}` {problem}");
+        Self { param: Some(param), ..Self::new(StatusCode::BAD_REQUEST, code, message) }
+    }
+
+    pub fn json(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        let mut error = json!({"message": self.message, "type": kind, "param": self.param, "code": self.code});
+        if !self.partial_text.is_empty() {
+            error["partial_text"] = json!(self.partial_text);
+        }
+        json!({"error": error})
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        let (status, code) = match error.kind() {
+            ErrorKind::InvalidInput => (StatusCode::BAD_REQUEST, "invalid_request"),
+            ErrorKind::TooLong => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            ErrorKind::Busy => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            ErrorKind::DeviceLost => (StatusCode::SERVICE_UNAVAILABLE, "device_lost"),
+            ErrorKind::OutOfMemory => (StatusCode::SERVICE_UNAVAILABLE, "out_of_memory"),
+            ErrorKind::ShutDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
+            ErrorKind::NonFinite => (StatusCode::INTERNAL_SERVER_ERROR, "non_finite_logits"),
+            _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
+        };
+        Self { partial_text: error.text().into(), ..Self::new(status, code, error.to_string()) }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.json())).into_response();
+        let (name, value) = match self.status {
+            StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
+            StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
+            _ => return response,
+        };
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+    }
+}

@@ -1,0 +1,80 @@
+//! Takes a JSON object apart, so that each error names its parameter and no parameter is overlooked.
+
+use axum::http::StatusCode;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::error::{ApiError, ApiResult};
+
+/// The fields not yet taken. A null counts as absent.
+pub(super) struct Fields {
+    /// Such as `messages[2].`; empty at the top.
+    prefix: String,
+    left: Map<String, Value>,
+}
+
+impl Fields {
+    pub fn parse(body: &[u8]) -> ApiResult<Self> {
+        let left = serde_json::from_slice(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(body)).map_err(|error| {
+            ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body is not a JSON object: {error}"))
+        })?;
+        Ok(Self { prefix: String::new(), left })
+    }
+
+    /// `value` is the field of this object that `name` leads to.
+    pub fn nested(&self, name: &str, value: Value) -> ApiResult<Self> {
+        match value {
+            Value::Object(left) => Ok(Self { prefix: format!("{}{name}.", self.prefix), left }),
+            _ => Err(self.invalid(name, "must be an object")),
+        }
+    }
+
+    pub fn value(&mut self, name: &str) -> Option<Value> {
+        self.left.swap_remove(name).filter(|value| !value.is_null())
+    }
+
+    pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<Option<T>> {
+        self.value(name).map(|value| self.convert(name, value)).transpose()
+    }
+
+    pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<T> {
+        self.optional(name)?.ok_or_else(|| self.error("missing_required_parameter", name, "is required"))
+    }
+
+    pub fn convert<T: DeserializeOwned>(&self, name: &str, value: Value) -> ApiResult<T> {
+        serde_json::from_value(value).map_err(|error| self.invalid(name, &format!("is not valid: {error}")))
+    }
+
+    /// Reads each object of the list `items`, which was the field `name`.
+    pub fn each<T>(&self, name: &str, items: Vec<Value>, read: impl Fn(Self) -> ApiResult<T>) -> ApiResult<Vec<T>> {
+        items.into_iter().enumerate().map(|(at, item)| read(self.nested(&format!("{name}[{at}]"), item)?)).collect()
+    }
+
+    /// Takes a parameter that is supported only at the value that changes nothing.
+    pub fn only(&mut self, name: &str, neutral: Value) -> ApiResult<()> {
+        match self.value(name) {
+            Some(value) if value != neutral => Err(self.unsupported(name, &format!("is supported only as {neutral}"))),
+            _ => Ok(()),
+        }
+    }
+
+    /// A parameter that nothing took might have changed the answer.
+    pub fn finish(self) -> ApiResult<()> {
+        match self.left.iter().find(|(_, value)| !value.is_null()) {
+            Some((name, _)) => Err(self.unsupported(name, "is not supported")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn invalid(&self, name: &str, problem: &str) -> ApiError {
+        self.error("invalid_value", name, problem)
+    }
+
+    pub fn unsupported(&self, name: &str, problem: &str) -> ApiError {
+        self.error("unsupported_parameter", name, problem)
+    }
+
+    fn error(&self, code: &'static str, name: &str, problem: &str) -> ApiError {
+        ApiError::parameter(code, format!("{}{name}", self.prefix), problem)
+    }
+}

@@ -1,0 +1,77 @@
+//! OpenAI's chat and completion routes over an [`Engine`], with `/health` and Prometheus' `/metrics`.
+//!
+//! [`serve`] is a whole server. [`router`] gives the routes alone, to mount in a server of your own.
+
+mod access;
+mod error;
+mod fields;
+mod generation;
+mod listen;
+mod metrics;
+mod request;
+mod response;
+mod routes;
+
+use std::time::Duration;
+
+pub use listen::serve;
+
+use crate::{Engine, SpeculativeConfig};
+
+/// The settings of [`router`] and [`serve`].
+///
+/// ```
+/// let mut config = redraft::server::ServerConfig::default();
+/// config.api_key = Some("sesame".into());
+/// assert!(!format!("{config:?}").contains("sesame"));
+/// ```
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct ServerConfig {
+    /// The name in responses and in `/v1/models`. The default is the model's own.
+    pub model_name: Option<String>,
+    /// If set, every route but `/health` needs `Authorization: Bearer KEY`.
+    pub api_key: Option<String>,
+    /// The most bytes in a request's body: 8 MiB by default.
+    pub body_limit: usize,
+    /// How long a stream may be silent before it is sent a comment: 10 s by default.
+    pub keep_alive: Duration,
+    /// How long [`serve`] lets open requests run after it is told to stop: 5 minutes by default.
+    pub drain_timeout: Duration,
+    /// How requests draft. Their `draft` field overrides the length.
+    pub speculation: SpeculativeConfig,
+}
+
+impl Default for ServerConfig {
+    fn default() -> Self {
+        Self {
+            model_name: None,
+            api_key: None,
+            body_limit: 8 << 20,
+            keep_alive: Duration::from_secs(10),
+            drain_timeout: Duration::from_secs(300),
+            speculation: SpeculativeConfig::default(),
+        }
+    }
+}
+
+impl std::fmt::Debug for ServerConfig {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ServerConfig").field("model_name", &self.model_name).finish_non_exhaustive()
+    }
+}
+
+/// The routes, with no fallback, so that they can be merged or nested. They need a Tokio runtime with timers.
+///
+/// ```
+/// use axum::{Router, routing::get};
+/// use redraft::server::{ServerConfig, router};
+///
+/// let engine = redraft::Engine::demo().slots(4).build()?;
+/// let app = Router::new().route("/", get(async || "home")).nest("/llm", router(engine, ServerConfig::default()));
+/// assert!(app.has_routes());
+/// # Ok::<(), redraft::Error>(())
+/// ```
+pub fn router(engine: Engine, config: ServerConfig) -> axum::Router {
+    routes::new(engine, config)
+}
