@@ -279,8 +279,10 @@ fn recur<const OUTPUT: bool>(path: Path, origin: Option<&[f32]>, state: &mut [f3
         for row in 0..steps.len() {
             let Step { inputs: [query, key, value], gates, .. } = &steps[row];
             let (decay, strength, value) = (s.splat(gates[0]), s.splat(gates[1]), &blocks(value)[index]);
-            let change =
-                [strength * (s.load(&value[0]) - decay * recalled[0]), strength * (s.load(&value[1]) - decay * recalled[1])];
+            let change = [
+                strength * (s.load(&value[0]) - decay * recalled[0]),
+                strength * (s.load(&value[1]) - decay * recalled[1]),
+            ];
             let next_key = &steps[(row + 1).min(steps.len() - 1)].inputs[1];
             let fetch = if row == 0 && index + 1 < strips { next } else { strip.as_ptr().cast() };
             let output;

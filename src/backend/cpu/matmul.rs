@@ -20,14 +20,18 @@ const BATCH: usize = 64;
 /// Fewer for float rows, which lie apart and so compete for the same cache sets.
 const FLOAT_BATCH: usize = 16;
 
-/// Calls `float::function(path, element, arguments)` for float weights, and runs the last expression for the others.
+/// Evaluates `$float` with the [`float::Element`] of a panel of float weights, and `$integer` for other weights.
 macro_rules! with_element {
     ($weights:expr, $expert:expr, $panel:expr, |$element:ident| $float:expr, $integer:expr) => {
-        match $weights.shape.dtype {
-            DType::F32 => (|$element| $float)(F32),
-            DType::F16 => (|$element| $float)(F16),
-            DType::BF16 => (|$element| $float)(Bf16),
-            DType::FP8 => (|$element| $float)(Fp8($weights.scales($expert, $panel))),
+        with_element!($weights.shape.dtype, $element, $float, $integer,
+            [F32 => F32, F16 => F16, BF16 => Bf16, FP8 => Fp8($weights.scales($expert, $panel))])
+    };
+    ($dtype:expr, $element:ident, $float:expr, $integer:expr, [$($name:ident => $value:expr),*]) => {
+        match $dtype {
+            $(DType::$name => {
+                let $element = $value;
+                $float
+            })*
             _ => $integer,
         }
     };

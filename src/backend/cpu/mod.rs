@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 use context::{Context, count_allocation};
 use memory::{Buffers, Memory};
 use packed::Packed;
-use pool::{Pool, SCRATCH_WORDS};
+use pool::Pool;
 pub(crate) use simd::Isa;
 use simd::{Floats, Path, Simd, lanes, vectorized};
 

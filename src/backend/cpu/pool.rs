@@ -27,6 +27,7 @@ const SPINS: u32 = 100;
 const AWAKE: Duration = Duration::from_micros(200);
 
 type Task<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+type ChunkTask<'a, T> = &'a (dyn Fn(usize, &mut [T], &mut [f32]) + Sync);
 
 /// Keeps a value off its neighbours' cache lines.
 #[derive(Default)]
@@ -73,14 +74,27 @@ impl Pool {
 
     /// Calls `task(index, scratch)` once for each index below `count`. `cycles` is a rough cost of them all.
     pub fn run(&self, count: usize, cycles: usize, task: Task) -> Result<()> {
-        let (shared, mut scratch) = (&*self.shared, self.scratch.borrow_mut());
-        let scratch = scratch.view_mut();
-        let threads = self.threads().min(count).min(1 + cycles / SHARED_CYCLES);
-        if threads <= 1 {
-            (0..count).for_each(|index| task(index, scratch));
-            return Ok(());
-        }
         ensure!(u32::try_from(count).is_ok(), Internal, "an operation has {count} tasks");
+        let mut scratch = self.scratch.borrow_mut();
+        match self.threads().min(count).min(1 + cycles / SHARED_CYCLES) {
+            ..=1 => (0..count).for_each(|index| self.shared.call(task, index, scratch.view_mut())),
+            threads => self.share(threads, count, task, scratch.view_mut()),
+        }
+        ensure!(!self.shared.failed.swap(false, Relaxed), Internal, "a CPU kernel panicked");
+        Ok(())
+    }
+
+    /// Calls `task(index, chunk, scratch)` for each whole chunk of `len` elements.
+    pub fn run_chunks<T: Send>(&self, elements: &mut [T], len: usize, cycles: usize, task: ChunkTask<T>) -> Result<()> {
+        let (count, elements) = (elements.len().checked_div(len).unwrap_or(0), Disjoint::new(elements));
+        self.run(count, cycles, &|index, scratch| {
+            // SAFETY: each index is run once, and has its own chunk.
+            task(index, unsafe { elements.part(span(index * len, len)) }, scratch);
+        })
+    }
+
+    fn share(&self, threads: usize, count: usize, task: Task, scratch: &mut [f32]) {
+        let shared = &*self.shared;
         shared.task.store((&raw const task).cast_mut().cast(), Relaxed);
         shared.unfinished.0.store(count, Relaxed);
         for (thread, run) in shared.runs[..threads].iter().enumerate() {
@@ -94,8 +108,6 @@ impl Pool {
         while shared.unfinished.0.load(Acquire) != 0 {
             pause(&mut spins);
         }
-        ensure!(!shared.failed.swap(false, Relaxed), Internal, "a CPU kernel panicked");
-        Ok(())
     }
 }
 
@@ -130,17 +142,22 @@ impl Shared {
         let mut finished = 0;
         for owner in (thread..self.runs.len()).chain(0..thread) {
             while let Some(index) = self.claim(owner, owner == thread) {
-                // SAFETY: the claim shows that `run` has stored the pointer, and `run` keeps the task alive until
+                // SAFETY: the claim shows that `share` has stored the pointer, and it keeps the task alive until
                 // `unfinished` is zero, which it cannot be before this thread has counted the claim below.
                 let task = unsafe { *self.task.load(Relaxed).cast::<Task>() };
-                if catch_unwind(AssertUnwindSafe(|| task(index, scratch))).is_err() {
-                    self.failed.store(true, Relaxed);
-                }
+                self.call(task, index, scratch);
                 finished += 1;
             }
         }
         if finished > 0 {
             self.unfinished.0.fetch_sub(finished, Release);
+        }
+    }
+
+    /// A panic must not unwind past `share` while other threads still use its task.
+    fn call(&self, task: Task, index: usize, scratch: &mut [f32]) {
+        if catch_unwind(AssertUnwindSafe(|| task(index, scratch))).is_err() {
+            self.failed.store(true, Relaxed);
         }
     }
 
@@ -196,23 +213,6 @@ impl<'a, T> Disjoint<'a, T> {
 #[inline(always)]
 pub(super) fn span(start: usize, len: usize) -> Range<usize> {
     start..start + len
-}
-
-impl Pool {
-    /// Calls `task(index, chunk, scratch)` for each whole chunk of `len` elements.
-    pub fn run_chunks<T: Send>(
-        &self,
-        elements: &mut [T],
-        len: usize,
-        cycles: usize,
-        task: &(dyn Fn(usize, &mut [T], &mut [f32]) + Sync),
-    ) -> Result<()> {
-        let (count, elements) = (elements.len().checked_div(len).unwrap_or(0), Disjoint::new(elements));
-        // SAFETY: each index is run once, and has its own chunk.
-        self.run(count, cycles, &|index, scratch| {
-            task(index, unsafe { elements.part(span(index * len, len)) }, scratch)
-        })
-    }
 }
 
 #[cfg(test)]

@@ -160,3 +160,18 @@ pub(super) fn select(cx: &Context, op: &Select) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_noise_bounds_are_bounds_and_close() {
+        for first in (0..1 << 20).step_by(LANES) {
+            for (bound, token) in noise_bounds(7, first).into_iter().zip(first..) {
+                let noise = gumbel(7, token);
+                assert!(bound > noise && bound < noise.max(0.0) + 1.3, "{bound} for {noise}");
+            }
+        }
+    }
+}
