@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Engine, EngineBuilder, Progress, devices};
 use crate::Result;
 use crate::backend::check::{CHECKS, Depth};
-use crate::backend::{Activations, Backend, MatMul, Norm, Op, Pass, Results, Side};
+use crate::backend::{Activations, Backend, MatMul, Norm, Op, Pass, Results, Side, Weights};
 pub use crate::backend::{Counters, KernelTime};
 use crate::error::{ensure, error};
 use crate::model::{Feed, Kept, Query, Sequence};
@@ -51,11 +51,19 @@ pub struct PassTimes {
     pub prefill: Duration,
     /// For each width, the best time.
     pub steps: Vec<Duration>,
+    /// For each width, the kernels of one more pass, if a profile was asked for.
+    pub kernels: Vec<Vec<KernelTime>>,
 }
 
 /// Times a prefill of `depth` tokens (0 for none), and after it `repeats` target passes of each width, with logits and
 /// their argmax for every row. The tokens are arbitrary.
-pub fn time_passes(engine: &Engine, depth: usize, widths: &[usize], repeats: usize) -> Result<PassTimes> {
+pub fn time_passes(
+    engine: &Engine,
+    depth: usize,
+    widths: &[usize],
+    repeats: usize,
+    profile: bool,
+) -> Result<PassTimes> {
     let widths = widths.to_vec();
     engine.errand(move |decoder| {
         let capacity = decoder.model.capacity;
@@ -65,7 +73,7 @@ pub fn time_passes(engine: &Engine, depth: usize, widths: &[usize], repeats: usi
             InvalidInput,
             "a width must be from 1 to {most}"
         );
-        let tokens = depth.saturating_add(repeats.saturating_mul(widths.iter().sum()));
+        let tokens = depth.saturating_add(repeats.saturating_add(profile.into()).saturating_mul(widths.iter().sum()));
         ensure!(tokens <= context, TooLong, "the benchmark needs a context of {tokens} tokens, and has {context}");
         let mut sequence = decoder.model.open(0, false);
         let mut measure = || {
@@ -81,11 +89,36 @@ pub fn time_passes(engine: &Engine, depth: usize, widths: &[usize], repeats: usi
                     *best = time_pass(decoder, &mut sequence, rows, rows)?.min(*best);
                 }
             }
-            Ok(PassTimes { prefill, steps })
+            let mut kernels = Vec::new();
+            for &rows in widths.iter().filter(|_| profile) {
+                decoder.split.on(Side::Device).profile(true);
+                time_pass(decoder, &mut sequence, rows, rows)?;
+                kernels.push(decoder.split.on(Side::Device).profile(false));
+            }
+            Ok(PassTimes { prefill, steps, kernels })
         };
         let times = measure();
         decoder.model.close(sequence);
         times
+    })
+}
+
+/// The bytes of weights, as a file holds them, that a step of one row reads: of experts, only those chosen.
+pub fn step_bytes(engine: &Engine) -> Result<usize> {
+    engine.errand(|decoder| {
+        let (model, tokens) = (&mut decoder.model, &[0]);
+        let mut sequence = model.open(0, false);
+        let fed = model.feed(&mut [Feed { sequence: &mut sequence, tokens, tentative: false, logits: 1 }]);
+        let size = |weights: Weights| weights.shape.rows * weights.shape.dtype.row_bytes(weights.shape.cols);
+        let bytes = model.program.ops.iter().map(|op| match op {
+            Op::MatMul(product) => size(product.weights),
+            Op::ExpertMatMul(product) => size(product.weights) * product.routing.chosen,
+            _ => 0,
+        });
+        let bytes = bytes.sum();
+        model.program.clear();
+        model.close(sequence);
+        fed.map(|()| bytes)
     })
 }
 

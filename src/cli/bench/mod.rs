@@ -1,0 +1,134 @@
+//! `redraft bench`.
+
+mod passes;
+mod replies;
+
+use clap::ValueEnum;
+use redraft::{DraftLen, Engine, Rollback, diagnostics};
+use serde_json::{Value, json};
+
+use super::failure::{Failure, Outcome};
+use super::meter::Meter;
+use super::options::{self, ModelOptions, positive};
+use super::terminal::{self, say};
+
+/// Room for a prompt, and for the last turn of `--depth` to overshoot.
+const PROMPT_ROOM: usize = 512;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    Prefill,
+    Steps,
+    Bandwidth,
+    Drafts,
+    Streams,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object in place of the report
+    #[arg(long)]
+    json: bool,
+    /// Grow the built-in pair to the shapes of this Qwen3.5 model
+    #[arg(long, value_parser = ["0.8b", "4b", "9b", "27b"], conflicts_with = "model")]
+    shape: Option<String>,
+    /// The grown pair's vocabulary; 32768 suits a software device [default: 248320]
+    #[arg(long, value_name = "N", requires = "shape", value_parser = positive())]
+    vocab: Option<usize>,
+    /// Run only these parts
+    #[arg(long, value_name = "PARTS", value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Also show the time in each kernel
+    #[arg(long)]
+    profile: bool,
+    /// The tokens in the timed prefill
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = positive())]
+    prefill: usize,
+    /// The widths of the timed steps, at most 16
+    #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1,2,4,8,16", value_parser = positive())]
+    rows: Vec<usize>,
+    /// The steps of each width, of which the fastest counts
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = positive())]
+    repeats: usize,
+    /// Time the steps and the replies after this many tokens of context
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    depth: u32,
+    /// The draft lengths to time beside plain decoding
+    #[arg(long, value_name = "auto|N,..", value_delimiter = ',', default_value = "3,7,15,auto")]
+    #[arg(value_parser = options::draft_len)]
+    draft: Vec<DraftLen>,
+    /// How rejected drafts leave the recurrent state
+    #[arg(long, value_name = "METHOD", default_value = "replay", value_parser = options::rollback())]
+    rollback: Rollback,
+    /// A prompt for the replies; may be repeated [default: four built-in prompts]
+    #[arg(long, value_name = "TEXT")]
+    prompt: Vec<String>,
+    /// The most tokens in each reply
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 128, value_parser = positive())]
+    max_tokens: usize,
+    /// Generate end tokens like any other
+    #[arg(long)]
+    ignore_eos: bool,
+    /// The runs of each reply, taken in turns, of which the fastest counts
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = positive())]
+    turns: usize,
+    /// Also time this many replies at once
+    #[arg(long, value_name = "N", value_parser = positive())]
+    streams: Option<usize>,
+    #[command(flatten)]
+    model: ModelOptions,
+}
+
+impl Args {
+    fn runs(&self, part: Part) -> bool {
+        self.only.is_empty() || self.only.contains(&part)
+    }
+
+    fn context(&self) -> usize {
+        let steps = self.repeats.saturating_add(1).saturating_mul(self.rows.iter().sum());
+        let longest_prompt = self.prompt.iter().map(String::len).max().unwrap_or(0);
+        steps.max(self.max_tokens + longest_prompt).saturating_add(self.prefill.max(self.depth as usize) + PROMPT_ROOM)
+    }
+}
+
+struct Bench {
+    args: Args,
+    engine: Engine,
+    meter: Meter,
+    report: Value,
+}
+
+impl Bench {
+    /// Shows a result as soon as it is known, unless the report is to be JSON.
+    fn show(&self, title: &str, rows: &[Vec<String>]) -> Outcome {
+        self.meter.clear();
+        if self.args.json { Ok(()) } else { say!("\n{title}").and_then(|()| terminal::table(rows)) }
+    }
+}
+
+pub fn run(args: Args) -> Outcome {
+    if args.only.contains(&Part::Drafts) && !args.model.has_drafter() {
+        return Err(Failure::Usage("--only drafts needs -d DRAFTER or -d copy".into()));
+    }
+    if args.only.contains(&Part::Streams) && args.streams.is_none() {
+        return Err(Failure::Usage("--only streams needs --streams N".into()));
+    }
+    let source = args.shape.as_ref().map_or_else(|| args.model.source(), |shape| diagnostics::grown(shape, args.vocab));
+    let builder = source.context(args.context()).slots(args.streams.unwrap_or(1));
+    // At depth, the replies share their context through the prefix cache.
+    let engine = args.model.load(if args.depth == 0 { builder.prefix_cache_bytes(0) } else { builder })?;
+    let info = engine.info();
+    let report = json!({
+        "model": info.model, "drafter": info.drafter,
+        "backend": info.backend.to_string(), "device": info.device, "depth": args.depth,
+    });
+    let mut bench = Bench { args, engine, meter: Meter::new(), report };
+    bench.passes()?;
+    bench.replies()?;
+    bench.meter.clear();
+    if bench.args.json { terminal::json(&bench.report) } else { Ok(()) }
+}
+
+fn cells<const N: usize>(cells: [&str; N]) -> Vec<String> {
+    cells.map(String::from).into()
+}

@@ -1,0 +1,107 @@
+//! The commands and their arguments.
+
+mod bench;
+mod chat;
+mod devices;
+mod doctor;
+mod failure;
+mod generate;
+mod input;
+mod inspect;
+mod meter;
+mod options;
+mod prompts;
+mod serve;
+mod terminal;
+mod transcript;
+mod verify;
+
+use std::process::ExitCode;
+
+use clap::{ColorChoice, CommandFactory, Parser, Subcommand};
+use tracing::Level;
+
+use failure::Outcome;
+
+/// Exact speculative decoding for local language models, on Vulkan and the CPU.
+///
+/// Drafts make a reply faster and never change one bit of it. Without --model, every command uses a small built-in
+/// pair: try `redraft verify --show-drafts`.
+#[derive(Parser)]
+#[command(name = "redraft", bin_name = "redraft", version, after_help = "Exit codes: 0 done, 1 failed, 2 bad usage.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// When to use colours
+    #[arg(long, global = true, value_name = "WHEN", default_value_t, help_heading = "Display")]
+    color: ColorChoice,
+    /// Log what the engine does
+    #[arg(short, long, global = true, help_heading = "Display")]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer one prompt: the text on stdout, figures on stderr
+    Generate(generate::Args),
+    /// Hold a conversation; Ctrl-C stops a reply, and Ctrl-D leaves
+    Chat(chat::Args),
+    /// Serve OpenAI's chat and completion routes over HTTP
+    Serve(serve::Args),
+    /// Decode plain and drafted, and compare the bits of every logit
+    Verify(verify::Args),
+    /// Measure prefill, step time by width, memory bandwidth and drafted speed
+    Bench(bench::Args),
+    /// Show a model's or a drafter's shapes, and the memory plan
+    Inspect(inspect::Args),
+    /// List the devices
+    Devices(devices::Args),
+    /// Check the kernels and exactness on this device, for a bug report
+    Doctor(doctor::Args),
+    /// Print a completion script for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+pub fn run() -> ExitCode {
+    let Cli { command, color, verbose } = Cli::parse();
+    if color != ColorChoice::Auto {
+        console::set_colors_enabled(color == ColorChoice::Always);
+        console::set_colors_enabled_stderr(color == ColorChoice::Always);
+    }
+    let serving = matches!(command, Command::Serve(_));
+    let level = match (verbose, serving) {
+        (true, _) => Level::DEBUG,
+        (false, true) => Level::INFO,
+        (false, false) => Level::WARN,
+    };
+    let logs = tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(std::io::stderr);
+    let logs = logs.log_internal_errors(false);
+    if serving {
+        logs.init()
+    } else {
+        logs.without_time().init()
+    }
+
+    let outcome = match command {
+        Command::Generate(args) => generate::run(args),
+        Command::Chat(args) => chat::run(args),
+        Command::Serve(args) => serve::run(args),
+        Command::Verify(args) => verify::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Devices(args) => devices::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Completions { shell } => completions(shell),
+    };
+    outcome.map_or_else(|failure| failure.report(), |()| ExitCode::SUCCESS)
+}
+
+fn completions(shell: clap_complete::Shell) -> Outcome {
+    // The generator panics when a write fails, so it does not get stdout.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "redraft", &mut script);
+    terminal::write(&String::from_utf8_lossy(&script))
+}

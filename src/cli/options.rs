@@ -1,0 +1,313 @@
+//! The options that several commands share.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::{Args, ValueHint};
+use redraft::{
+    Backend, DraftLen, DrafterType, Engine, EngineBuilder, KvType, Message, Request, Rollback, SpeculativeConfig,
+    diagnostics,
+};
+
+use super::failure::{Failure, Outcome};
+use super::meter::Meter;
+use super::prompts;
+use super::terminal::{inline, remark};
+
+/// A parser for one of the named values.
+fn one_of<T: Copy + Send + Sync + 'static>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|(name, _)| *name))
+        .map(|given| choices.iter().find(|(name, _)| *name == given).expect("it was a possible value").1)
+}
+
+pub fn positive() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=u64::from(u32::MAX))
+}
+
+pub fn draft_len(text: &str) -> Result<DraftLen, &'static str> {
+    match text {
+        "auto" => Ok(DraftLen::Auto),
+        number => number.parse().map(DraftLen::Fixed).map_err(|_| "expected `auto` or a number of drafts"),
+    }
+}
+
+pub fn rollback() -> impl TypedValueParser<Value = Rollback> {
+    one_of(&[("replay", Rollback::Replay), ("redecode", Rollback::Redecode)])
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceOptions {
+    /// `auto` takes a hardware GPU, or else the CPU; `vulkan` takes a software device too
+    #[arg(long, default_value = "auto")]
+    #[arg(value_parser = one_of(&[("auto", Backend::Auto), ("vulkan", Backend::Vulkan), ("cpu", Backend::Cpu)]))]
+    pub backend: Backend,
+    /// The Vulkan device with this number in `redraft devices`
+    #[arg(long, value_name = "N")]
+    pub device: Option<usize>,
+    /// The CPU backend's threads [default: one per core]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    threads: Option<usize>,
+    /// Run under Vulkan's validation layer, and fail on any message from it
+    #[arg(long, hide = true)]
+    validate: bool,
+}
+
+impl DeviceOptions {
+    pub fn apply(&self, builder: EngineBuilder) -> Outcome<EngineBuilder> {
+        if self.backend == Backend::Cpu && self.device.is_some() {
+            return Err(Failure::Usage("--device names a Vulkan device, so it cannot go with --backend cpu".into()));
+        }
+        let builder = if self.validate { diagnostics::validated(builder) } else { builder };
+        let builder = self.device.into_iter().fold(builder.backend(self.backend), EngineBuilder::device);
+        Ok(self.threads.into_iter().fold(builder, EngineBuilder::threads))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelOptions {
+    /// A GGUF file, a Hugging Face folder or hf:OWNER/REPO[/FILE] [default: the built-in toy and its drafter]
+    #[arg(short, long, value_hint = ValueHint::AnyPath)]
+    pub model: Option<PathBuf>,
+    /// A DFlash drafter, named in the same ways, or `copy` for drafts copied from the context
+    #[arg(short, long, value_hint = ValueHint::AnyPath)]
+    pub drafter: Option<PathBuf>,
+    /// How an unquantised drafter is held; it cannot change the output
+    #[arg(long, value_name = "TYPE", default_value = "q8_0")]
+    #[arg(value_parser = one_of(&[("q8_0", DrafterType::Q8_0), ("file", DrafterType::File)]))]
+    drafter_type: DrafterType,
+    /// The most tokens in one request [default: the model's limit, at most 32768]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    context: Option<usize>,
+    /// The most prompt rows in a pass [default: 256]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    prefill_chunk: Option<usize>,
+    /// How keys and values are cached
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    #[arg(value_parser = one_of(&[("f16", KvType::F16), ("q8_0", KvType::Q8_0)]))]
+    kv: KvType,
+    /// Run only this many layers on the GPU, and the others on the CPU
+    #[arg(long, value_name = "N")]
+    gpu_layers: Option<usize>,
+    /// Run all experts on the CPU
+    #[arg(long)]
+    cpu_experts: bool,
+    /// Lose the device in the Nth pass, to try the failure path
+    #[arg(long, value_name = "N", hide = true)]
+    fail_at_pass: Option<u64>,
+    #[command(flatten)]
+    pub device: DeviceOptions,
+}
+
+impl ModelOptions {
+    pub fn source(&self) -> EngineBuilder {
+        self.model.as_ref().map_or_else(Engine::demo, Engine::builder)
+    }
+
+    /// Applies the options over a command's own defaults in `builder`.
+    pub fn apply(&self, builder: EngineBuilder) -> Outcome<EngineBuilder> {
+        let builder = builder.drafter_type(self.drafter_type).kv_type(self.kv).cpu_experts(self.cpu_experts);
+        let builder = self.drafter.iter().fold(builder, EngineBuilder::drafter);
+        let builder = self.context.into_iter().fold(builder, EngineBuilder::context);
+        let builder = self.prefill_chunk.into_iter().fold(builder, EngineBuilder::prefill_chunk);
+        let builder = self.gpu_layers.into_iter().fold(builder, EngineBuilder::gpu_layers);
+        self.device.apply(self.fail_at_pass.into_iter().fold(builder, EngineBuilder::fail_at_pass))
+    }
+
+    /// Loads with a progress bar, and says what runs where.
+    pub fn load(&self, builder: EngineBuilder) -> Outcome<Engine> {
+        let meter = Meter::new();
+        let loading = meter.clone();
+        let engine = self.apply(builder)?.on_progress(move |progress| loading.loading(progress)).build();
+        meter.clear();
+        let engine = engine?;
+        let info = engine.info();
+        info.notes.iter().for_each(|note| remark(note));
+        let drafter = info.drafter.as_deref().map_or("no drafter".into(), |name| format!("the drafter {name}"));
+        remark(&inline(&format!("{} with {drafter}, on {} ({})", info.model, info.device, info.backend)));
+        Ok(engine)
+    }
+
+    /// Keeps anyone from taking the toy for a real model.
+    pub fn introduce_demo(&self) {
+        if self.model.is_none() {
+            remark(&format!("{}\n", prompts::about_the_demo()));
+        }
+    }
+
+    pub fn has_drafter(&self) -> bool {
+        self.model.is_none() || self.drafter.is_some()
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Serving")]
+pub struct CapacityOptions {
+    /// How many requests run at once [default: 4 for serve, and otherwise 1]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    slots: Option<usize>,
+    /// The most MiB for the prefix cache; 0 turns it off [default: an eighth of the memory, at most 4096]
+    #[arg(long, value_name = "MIB")]
+    cache_mib: Option<u32>,
+}
+
+impl CapacityOptions {
+    pub fn apply(&self, builder: EngineBuilder) -> EngineBuilder {
+        let builder = self.slots.into_iter().fold(builder, EngineBuilder::slots);
+        self.cache_mib.into_iter().fold(builder, |builder, mib| builder.prefix_cache_bytes(u64::from(mib) << 20))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Prompt")]
+pub struct ChatOptions {
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Ask a reasoning model to answer at once
+    #[arg(long)]
+    no_thinking: bool,
+}
+
+impl ChatOptions {
+    pub fn request(&self, turns: &[Message]) -> Request {
+        let request = Request::chat(self.system.iter().map(Message::system).chain(turns.iter().cloned()));
+        if self.no_thinking { request.template_arg("enable_thinking", false) } else { request }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Prompt")]
+pub struct PromptOptions {
+    /// Continue the text as it is, with no chat template
+    #[arg(long, conflicts_with_all = ["system", "no_thinking"])]
+    raw: bool,
+    /// Token ids in place of a prompt
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', conflicts_with_all = ["prompt", "system", "no_thinking"])]
+    prompt_ids: Vec<u32>,
+    #[command(flatten)]
+    chat: ChatOptions,
+}
+
+impl PromptOptions {
+    pub fn token_request(&self) -> Option<Request> {
+        (!self.prompt_ids.is_empty()).then(|| Request::tokens(&self.prompt_ids[..]))
+    }
+
+    /// The reply's text will be all that the model writes, its reasoning included.
+    pub fn text_request(&self, prompt: &str) -> Outcome<Request> {
+        // A file's last newline is no part of a question, but it is part of a text to be continued.
+        let prompt = if self.raw { prompt } else { prompt.trim_end_matches('\n') };
+        if prompt.is_empty() || (!self.raw && prompt.trim().is_empty()) {
+            return Err(Failure::Usage("the prompt is empty".into()));
+        }
+        Ok(if self.raw {
+            Request::text(prompt)
+        } else {
+            self.chat.request(&[Message::user(prompt)]).parse_reasoning(false)
+        })
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Drafts")]
+pub struct DraftOptions {
+    /// Drafts per round; 0 is plain decoding
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = draft_len)]
+    draft: DraftLen,
+    /// How rejected drafts leave the recurrent state; it cannot change the output
+    #[arg(long, value_name = "METHOD", default_value = "replay", value_parser = rollback())]
+    rollback: Rollback,
+}
+
+impl DraftOptions {
+    pub fn speculation(&self) -> SpeculativeConfig {
+        SpeculativeConfig { draft_len: self.draft, rollback: self.rollback }
+    }
+
+    /// Says so if the engine cannot draft as much as was asked.
+    pub fn mention_limit(&self, engine: &Engine) {
+        match (self.draft, engine.info().max_drafts) {
+            (DraftLen::Fixed(1..), 0) => remark("nothing will be drafted: add -d DRAFTER, or -d copy"),
+            (DraftLen::Fixed(asked), most) if asked > most => {
+                remark(&format!("the drafter gives at most {most} drafts a round"))
+            }
+            _ => {}
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Reply")]
+pub struct ReplyOptions {
+    /// The most tokens to generate
+    #[arg(short = 'n', long, value_name = "N", value_parser = positive())]
+    pub max_tokens: Option<usize>,
+    /// Generate end tokens like any other
+    #[arg(long)]
+    ignore_eos: bool,
+    /// End the reply before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Colour the tokens that were drafted, and those that replaced a wrong draft
+    #[arg(long)]
+    pub show_drafts: bool,
+    #[command(flatten)]
+    pub drafts: DraftOptions,
+    #[command(flatten)]
+    sampling: SamplingOptions,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling")]
+struct SamplingOptions {
+    /// 0 is greedy [default: 0]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Sample among the K most likely tokens
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Sample among the fewest tokens that hold this share
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Sample among the tokens at least this share as likely as the best
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Makes sampling repeatable, whatever the drafter
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Above 1, discourages tokens that are in the prompt or the reply
+    #[arg(long, value_name = "X")]
+    repetition_penalty: Option<f32>,
+    /// Is taken from the logit of each token that is in the reply
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// Is taken from a token's logit for each time that it is in the reply
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
+    /// Take the settings not given here from the model's own files
+    #[arg(long)]
+    model_sampling: bool,
+}
+
+impl ReplyOptions {
+    pub fn apply(&self, request: Request) -> Request {
+        let request = request.speculation(self.drafts.speculation());
+        let request = self.max_tokens.into_iter().fold(request.ignore_eos(self.ignore_eos), Request::max_tokens);
+        self.sampling.apply(self.stop.iter().fold(request, Request::stop))
+    }
+}
+
+impl SamplingOptions {
+    fn apply(&self, request: Request) -> Request {
+        let request = self.temperature.into_iter().fold(request, Request::temperature);
+        let request = self.top_k.into_iter().fold(request, Request::top_k);
+        let request = self.top_p.into_iter().fold(request, Request::top_p);
+        let request = self.min_p.into_iter().fold(request, Request::min_p);
+        let request = self.seed.into_iter().fold(request, Request::seed);
+        let request = self.repetition_penalty.into_iter().fold(request, Request::repetition_penalty);
+        let request = self.presence_penalty.into_iter().fold(request, Request::presence_penalty);
+        self.frequency_penalty.into_iter().fold(request, Request::frequency_penalty).model_sampling(self.model_sampling)
+    }
+}

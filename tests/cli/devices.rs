@@ -1,0 +1,56 @@
+//! Every command obeys `--backend`. These tests need a Vulkan driver; a software one will do.
+
+use std::process::Command;
+
+use crate::{Run, on_cpu, outline, redraft};
+
+const WITH_JSON: [&str; 5] = [
+    "generate hello -n 2",
+    "verify hello -n 6 --draft 3",
+    "bench --only steps --rows 1 --repeats 1",
+    "inspect",
+    "devices",
+];
+
+fn without_drivers(arguments: &str) -> Command {
+    let mut command = redraft(arguments);
+    command.env("VK_DRIVER_FILES", "no-such-driver.json").env("VK_ICD_FILENAMES", "no-such-driver.json");
+    command
+}
+
+#[test]
+fn commands_run_where_they_are_told_to() {
+    for backend in ["cpu", "vulkan"] {
+        for command in WITH_JSON {
+            let report = redraft(&format!("{command} --json --backend {backend}")).run().exits(0).json();
+            assert_eq!(report.get("plan").unwrap_or(&report)["backend"], backend, "{command}");
+        }
+    }
+}
+
+#[test]
+fn vulkan_fails_rather_than_use_the_cpu() {
+    for command in WITH_JSON.into_iter().chain(["chat", "doctor", "serve --port 0"]) {
+        let finished = without_drivers(&format!("{command} --backend vulkan")).run().exits(1);
+        assert!(finished.error().contains("Vulkan"), "{finished:#?}");
+    }
+}
+
+#[test]
+fn auto_falls_back_to_the_cpu_and_says_why() {
+    let finished = without_drivers("generate hello -n 2 --json").run().exits(0);
+    assert!(finished.json()["backend"] == "cpu" && finished.stderr.contains("using the CPU: "), "{finished:#?}");
+    let listed = without_drivers("devices").run().exits(0).stdout;
+    assert!(listed.starts_with("vulkan: ") && listed.ends_with("(cpu)\n"), "{listed}");
+}
+
+#[test]
+fn devices_json() {
+    insta::assert_snapshot!(outline(&redraft("devices --json").run().exits(0).json()));
+}
+
+#[test]
+fn the_doctor_passes_the_cpu() {
+    let report = on_cpu("doctor").run().exits(0).stdout;
+    assert!(report.contains("ok    weights_q4_k") && report.contains("checks passed"), "{report}");
+}
