@@ -29,7 +29,9 @@ impl Model {
     /// Scratch and rollback records. What has been recorded so far still runs first.
     pub fn poison_scratch(&mut self) {
         let scratch = &self.scratch[0];
-        let activations = [scratch.normed, scratch.inner].into_iter().flat_map(|rows| rows.quantized.into_iter().chain([rows.values]));
+        let activations = [scratch.normed, scratch.inner]
+            .into_iter()
+            .flat_map(|rows| rows.quantized.into_iter().chain([rows.values]));
         let others = [scratch.residual, scratch.update, scratch.rotation, scratch.routing, self.logits.buffer];
         let records = self.target.delta_layers().map(|(layer, _)| layer.state.record);
         self.poison(activations.chain(others).chain(scratch.projected).chain(records).collect());

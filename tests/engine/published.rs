@@ -1,1 +1,54 @@
-//! A published model against transformers and llama.cpp.
+//! A published model, SmolLM2-135M-Instruct, against transformers and llama.cpp.
+
+use std::path::PathBuf;
+
+use redraft::testing::assert_drafted_equals_plain;
+use redraft::{Backend, Engine, Request};
+use serde_json::Value;
+
+use crate::reference::{ids, median, row_error};
+use crate::support::*;
+
+fn expected() -> (PathBuf, Value) {
+    let folder = PathBuf::from(std::env::var_os("REDRAFT_SMOLLM2").expect("REDRAFT_SMOLLM2 is not set"));
+    let expected = serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
+    (folder, expected)
+}
+
+#[test]
+#[ignore = "downloads the model, and needs the output of fixtures/make/smollm2.py in REDRAFT_SMOLLM2"]
+fn the_greedy_tokens_are_those_of_transformers() {
+    for backend in [Backend::Cpu, Backend::Vulkan] {
+        let engine = on(backend, Engine::builder("hf:HuggingFaceTB/SmolLM2-135M-Instruct")).drafter("copy");
+        let engine = engine.build().unwrap();
+        for case in expected().1["cases"].as_array().unwrap() {
+            let request = ask(case["question"].as_str().unwrap()).max_tokens(64).speculation(drafts(3));
+            let reply = engine.generate(request).unwrap();
+            assert_eq!((reply.prompt_ids, reply.tokens), (ids(&case["prompt_ids"]), ids(&case["tokens"])), "{backend}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the output of fixtures/make/smollm2.py in REDRAFT_SMOLLM2"]
+fn eight_bit_activations_meet_real_outliers() {
+    let (folder, expected) = expected();
+    let logits: Vec<f32> = bytemuck::pod_collect_to_vec(&std::fs::read(folder.join("q8_0.logits")).unwrap());
+    for backend in [Backend::Cpu, Backend::Vulkan] {
+        let engine = on(backend, Engine::builder(folder.join("q8_0.gguf"))).drafter("copy").prefix_cache_bytes(1 << 28);
+        let engine = engine.build().unwrap();
+        let (mut rows, mut errors) = (logits.chunks(engine.info().vocabulary), Vec::new());
+        for case in expected["cases"].as_array().unwrap() {
+            let (prompt, tokens) = (ids(&case["prompt_ids"]), ids(&case["tokens"]));
+            assert_eq!(engine.stream(ask(case["question"].as_str().unwrap())).unwrap().prompt_ids(), prompt);
+            for (at, row) in (0..tokens.len()).zip(&mut rows) {
+                let actual = run(&engine, Request::tokens([&prompt[..], &tokens[..at]].concat()).max_tokens(1));
+                errors.push(row_error(&actual.logits[0], row));
+            }
+        }
+        let (error, peer_error) = (median(errors), expected["peer_error"].as_f64().unwrap() as f32);
+        println!("{backend}: {error:.5}, llama.cpp: {peer_error:.5}");
+        assert!(error <= 1.25 * peer_error);
+        assert_drafted_equals_plain(&engine, exactly(ask("Count from 1 to 30."), 32));
+    }
+}

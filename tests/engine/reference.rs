@@ -23,7 +23,7 @@ on_both_backends!(
 
 const UNQUANTISED: f32 = 0.005;
 
-fn ids(value: &Value) -> Vec<u32> {
+pub fn ids(value: &Value) -> Vec<u32> {
     serde_json::from_value(value.clone()).unwrap()
 }
 

@@ -34,7 +34,7 @@ fn draws_follow_the_softmax(backend: Backend) {
     let engine = target(backend, "models/qwen3").slots(8).build().unwrap();
     for top_k in [0, 2] {
         let request = |seed| {
-            let request = Request::tokens([1]).temperature(2.0).top_k(top_k).seed(seed);
+            let request = Request::tokens([1]).temperature(4.0).top_k(top_k).seed(seed);
             exactly(request.logit_bias(7, 100.0).logit_bias(9, 98.0), 150).logits(true)
         };
         let streams: Vec<_> = (0..8).map(|seed| engine.stream(request(seed)).unwrap()).collect();
@@ -43,7 +43,7 @@ fn draws_follow_the_softmax(backend: Backend) {
         for run in streams.into_iter().map(collect) {
             for (token, logits) in run.reply.tokens.into_iter().zip(run.logits) {
                 assert!(token == 7 || token == 9);
-                let chance = 1.0 / (1.0 + ((logits[9] - 2.0 - logits[7]) / 2.0).exp());
+                let chance = 1.0 / (1.0 + ((logits[9] - 2.0 - logits[7]) / 4.0).exp());
                 let class = &mut classes[(chance * 2.999) as usize];
                 *class = [class[0] + f32::from(token == 7), class[1] + chance, class[2] + chance * (1.0 - chance)];
             }

@@ -9,7 +9,8 @@ use crate::model::{Block, Query};
 fn median_error(backend: Backend, model: &str, expected: &str, drafter: &str) -> f32 {
     let engine = builder(backend, model).drafter(fixture(drafter)).drafter_type(DrafterType::File).build().unwrap();
     let read = |extension| std::fs::read(fixture(&format!("expected/{expected}.{extension}"))).unwrap();
-    let (cases, bytes): (Vec<serde_json::Value>, _) = (serde_json::from_slice(&read("json")).unwrap(), read("safetensors"));
+    let (cases, bytes): (Vec<serde_json::Value>, _) =
+        (serde_json::from_slice(&read("json")).unwrap(), read("safetensors"));
     let tensors = SafeTensors::deserialize(&bytes).unwrap();
     let mut errors = Vec::new();
     for (number, case) in cases.iter().enumerate() {

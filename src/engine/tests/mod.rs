@@ -1,11 +1,13 @@
 //! Tests that need to see inside the engine.
 
+mod devices;
 mod drafter;
+mod faults;
 mod state;
 
 use std::path::PathBuf;
 
-use crate::backend::{Op, Side};
+use crate::backend::Side;
 use crate::speculate::{Decoder, Sampling, Track};
 use crate::{Backend, DraftLen, Engine, EngineBuilder, Rollback, SpeculativeConfig, diagnostics};
 
@@ -32,7 +34,8 @@ fn track(decoder: &Decoder, slot: usize, prompt: &[u32], limit: usize, config: S
 fn round(decoder: &mut Decoder, tracks: &mut [&mut Track]) -> Vec<Vec<u32>> {
     let outcomes = decoder.verify(tracks).unwrap();
     assert!(outcomes.iter().all(|outcome| outcome.error.is_none()), "{outcomes:?}");
-    let taken: Vec<Vec<u32>> = outcomes.iter().map(|outcome| outcome.tokens.iter().map(|token| token.id).collect()).collect();
+    let taken: Vec<Vec<u32>> =
+        outcomes.iter().map(|outcome| outcome.tokens.iter().map(|token| token.id).collect()).collect();
     decoder.commit(tracks, &taken);
     let tokens = outcomes.into_iter().flat_map(|outcome| outcome.tokens);
     tokens.filter_map(|token| token.logits).map(bytemuck::cast_vec).collect()

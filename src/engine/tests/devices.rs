@@ -1,0 +1,89 @@
+//! The whole engine on devices with other limits, and the costs of a pass that carry over to any GPU.
+
+use super::*;
+use crate::backend::Counters;
+use crate::backend::vulkan::Limits;
+use crate::{ErrorKind, Event, KvType, Message, Request};
+
+fn pair() -> EngineBuilder {
+    builder(Backend::Vulkan, "gguf/target-q4_k_m.gguf").drafter(fixture("pair/dflash"))
+}
+
+fn limited(mut builder: EngineBuilder, limits: Limits) -> EngineBuilder {
+    builder.vulkan.limits = limits;
+    builder
+}
+
+fn logit_bits(builder: EngineBuilder) -> Vec<u32> {
+    let request = Request::chat([Message::user("Tell a story about Ada the fox in the forest.")]);
+    let events = builder.build().unwrap().stream(request.max_tokens(60).logits(true).speculation(drafts(15))).unwrap();
+    let rows = events.filter_map(|event| if let Event::Token(token) = event.unwrap() { token.logits } else { None });
+    rows.flatten().map(f32::to_bits).collect()
+}
+
+#[test]
+fn small_buffers_few_workgroups_and_no_optional_features_give_the_same_bits() {
+    let expected = logit_bits(pair().context(600));
+    // Smaller than the embedding (158 KiB), a layer's keys (176 KiB) and the ring of the default prefill chunk.
+    let small = Limits { buffer_range: 96 << 10, workgroup_count: 5, ..Limits::default() };
+    assert!(logit_bits(limited(pair().context(600), small)) == expected);
+    let mut bare = limited(pair(), Limits::minimal());
+    (bare.vulkan.no_optional_features, bare.vulkan.gpu_tiles) = (true, true);
+    assert!(logit_bits(bare) == expected);
+}
+
+#[test]
+fn the_27b_pair_with_100k_tokens_plans_into_24_gb() {
+    let card = Limits { heap_size: 24_000_000_000, ..Limits::default() };
+    let builder = diagnostics::grown("27b", None).backend(Backend::Vulkan).context(100_000).kv_type(KvType::Q8_0);
+    let plan = limited(builder, card).plan().unwrap();
+    assert!(plan.device_bytes() < 22_000_000_000 && plan.device_bytes() > 20_000_000_000, "{plan}");
+    assert!((700_000_000..800_000_000).contains(&plan.host_bytes()), "the embedding stays on the host: {plan}");
+
+    let builder = diagnostics::grown("27b", None).backend(Backend::Vulkan).context(100_000);
+    let error = limited(builder, Limits { heap_size: 8 << 30, ..card }).build().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert!(
+        ["of 8.00 GiB", "--kv q8_0", "--gpu-layers"].iter().all(|part| error.to_string().contains(part)),
+        "{error}"
+    );
+}
+
+#[test]
+fn experts_without_room_go_to_the_host_whatever_the_slots_and_the_drafter() {
+    let host_weights = |builder: EngineBuilder, heap_size| {
+        let plan = limited(builder, Limits { heap_size, ..Limits::default() }).plan().unwrap();
+        plan.items.iter().find(|item| item.on_host && item.label == "target weights").unwrap().bytes
+    };
+    let experts = || builder(Backend::Vulkan, "models/moe-fp8");
+    let (none, some) = (host_weights(experts(), u64::MAX), host_weights(experts(), 5 << 20));
+    assert!(none < some && some < host_weights(experts().cpu_experts(true), u64::MAX));
+    assert_eq!(host_weights(experts().slots(8).context(4096).drafter("copy"), 5 << 20), some);
+}
+
+/// What one round of so many sequences costs, once they are all decoding.
+fn round_costs(builder: EngineBuilder, slots: usize, config: SpeculativeConfig) -> Counters {
+    let errand = move |decoder: &mut Decoder| {
+        let mut tracks: Vec<_> =
+            (0..slots).map(|slot| track(decoder, slot, &[5, 6, slot as u32], 100, config)).collect();
+        let mut tracks: Vec<_> = tracks.iter_mut().collect();
+        round(decoder, &mut tracks);
+        round(decoder, &mut tracks);
+        let before = decoder.split.on(Side::Device).counters();
+        round(decoder, &mut tracks);
+        let after = decoder.split.on(Side::Device).counters();
+        let (dispatches, barriers) = (after.dispatches - before.dispatches, after.barriers - before.barriers);
+        Ok(Counters { dispatches, barriers, host_waits: after.host_waits - before.host_waits, ..Counters::default() })
+    };
+    builder.slots(4).build().unwrap().errand(errand).unwrap()
+}
+
+#[test]
+fn a_layer_takes_at_most_ten_barriers_and_more_slots_take_no_more_dispatches() {
+    let plain = round_costs(pair(), 1, drafts(0));
+    // Besides its 8 layers, a pass uploads, embeds, norms, applies the head, ranks in two steps and reads back.
+    assert!((8..=8 * 10 + 9).contains(&plain.barriers) && plain.host_waits == 1, "{plain:?}");
+    let (one, four) = (round_costs(pair(), 1, drafts(15)), round_costs(pair(), 4, drafts(15)));
+    assert!(four.dispatches <= one.dispatches && four.barriers <= one.barriers, "{one:?} {four:?}");
+    assert_eq!([one.host_waits, four.host_waits], [2, 2]);
+}
