@@ -25,7 +25,7 @@ const FAILURE_NOTICE: Duration = Duration::from_secs(2);
 /// How long clients get to read what is left once the engine has stopped.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Serves `engine` on `listener` until SIGTERM or Ctrl-C, or until the engine stops. It blocks, and has its own runtime.
+/// Serves `engine` on `listener` until SIGTERM or Ctrl-C, or until the engine stops. It has its own runtime.
 ///
 /// On a signal the engine is shut down: `/health` and new requests get 503, and open requests are served to their end.
 /// A second signal or [`ServerConfig::drain_timeout`] cuts them off, which is an error. If the engine fails, open

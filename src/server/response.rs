@@ -120,7 +120,10 @@ impl Responder {
     }
 
     fn chat_logprobs(&self, scored: &[(u32, Logprobs)]) -> Value {
-        let entry = |id: u32, logprob: f32| json!({"token": self.engine.decode(&[id]), "logprob": logprob, "bytes": self.engine.token_bytes(id)});
+        let entry = |id: u32, logprob: f32| {
+            let (token, bytes) = (self.engine.decode(&[id]), self.engine.token_bytes(id));
+            json!({"token": token, "logprob": logprob, "bytes": bytes})
+        };
         let content = scored.iter().map(|(id, logprobs)| {
             let mut chosen = entry(*id, logprobs.logprob);
             chosen["top_logprobs"] = logprobs.top.iter().map(|&(id, logprob)| entry(id, logprob)).collect();

@@ -60,8 +60,8 @@ impl Server {
     }
 
     fn model_json(&self) -> Value {
-        let context = self.engine.info().context;
-        json!({"id": self.model, "object": "model", "created": self.started, "owned_by": "redraft", "max_model_len": context})
+        let (id, context) = (&self.model, self.engine.info().context);
+        json!({"id": id, "object": "model", "created": self.started, "owned_by": "redraft", "max_model_len": context})
     }
 
     /// Whatever has ended the engine's service, it is a 503: another replica can answer.

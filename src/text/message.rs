@@ -86,7 +86,7 @@ pub struct ToolCall {
     pub id: Option<String>,
     /// The function's name as the model wrote it, which need not be one of the tools offered.
     pub name: String,
-    /// A JSON object. A value has the type that the tool's schema gives it, or is a string if it does not fit that type.
+    /// A JSON object. A value has the type that the tool's schema gives it, or is a string if it does not fit.
     pub arguments: Value,
 }
 

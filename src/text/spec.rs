@@ -17,7 +17,7 @@ pub(crate) enum VocabularySpec {
     /// A `tokenizer.json`.
     Json {
         json: String,
-        /// `added_tokens_decoder` of `tokenizer_config.json`, as (id, text, special). Some exports list tokens only there.
+        /// `added_tokens_decoder` of `tokenizer_config.json`, as (id, text, special). Some tokens are only there.
         added: Vec<(u32, String, bool)>,
     },
     /// GGUF's `tokenizer.ggml.*` keys for byte-level BPE.

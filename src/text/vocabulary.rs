@@ -181,9 +181,10 @@ impl Family {
 
     fn pre_tokenizer(self) -> tokenizers::Result<Sequence> {
         let words = |letters: &str, digits: &str| -> tokenizers::Result<PreTokenizerWrapper> {
-            let pattern = format!(
-                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
-            ) + r"|\s*[\r\n]+|\s+(?!\S)|\s+";
+            let symbols = format!(r" ?[^\s{letters}\p{{N}}]+[\r\n]*");
+            let spaces = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+            let pattern =
+                format!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}|{symbols}|{spaces}");
             Ok(Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false)?.into())
         };
         let first = match self {

@@ -95,7 +95,8 @@ fn a_next_turn_hits_the_cache_and_the_metrics_agree() {
     let client = server.client;
     let first = client.post(CHAT, &ask(STORY, json!({"draft": 7}))).json(200);
     let question = json!({"role": "user", "content": "Write the 7 times table up to 9."});
-    let next = json!({"messages": [{"role": "user", "content": STORY}, first["choices"][0]["message"], question], "max_tokens": 30});
+    let messages = json!([{"role": "user", "content": STORY}, first["choices"][0]["message"], question]);
+    let next = json!({"messages": messages, "max_tokens": 30});
     let stream =
         client.post(CHAT, &with(next.clone(), json!({"stream": true, "stream_options": {"include_usage": true}})));
     assert_eq!(stream.streamed("/delta/content"), content(&cold.client.post(CHAT, &next).json(200)));
@@ -182,11 +183,13 @@ fn the_template_gets_the_conversation_in_its_own_terms() {
     let call = |arguments| json!({"type": "function", "function": {"name": "f", "arguments": arguments}, "id": "c"});
     let messages = json!([
         {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
-        {"role": "assistant", "content": null, "refusal": null, "reasoning_content": "hm", "tool_calls": [call(json!("{\"z\":1,\"a\":2}"))]},
+        {"role": "assistant", "content": null, "refusal": null, "reasoning_content": "hm",
+         "tool_calls": [call(json!("{\"z\":1,\"a\":2}"))]},
         {"role": "tool", "content": "r", "tool_call_id": "c"},
     ]);
     let seen = |choice| {
-        let body = json!({"messages": messages, "tools": tools, "tool_choice": choice, "chat_template_kwargs": {"echo": true}});
+        let body = json!({"messages": messages, "tools": tools, "tool_choice": choice,
+                          "chat_template_kwargs": {"echo": true}});
         let message = server.client.post(CHAT, &body).error(400)["message"].as_str().unwrap().to_owned();
         serde_json::from_str::<Value>(&message[message.find('{').unwrap()..]).unwrap()
     };

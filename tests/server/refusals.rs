@@ -60,7 +60,8 @@ fn a_refused_parameter_is_named() {
 #[test]
 fn values_that_change_nothing_are_taken() {
     let fields = json!({"n": 1, "response_format": {"type": "text"}, "user": "u", "store": false, "tools": [],
-                        "tool_choice": null, "stop": null, "audio": null, "logprobs": false, "parallel_tool_calls": true});
+                        "tool_choice": null, "stop": null, "audio": null, "logprobs": false,
+                        "parallel_tool_calls": true});
     assert_eq!(content(&Server::scripted().client.post(CHAT, &ask(".", fields)).json(200)), ANSWER);
 }
 

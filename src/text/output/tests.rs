@@ -192,7 +192,10 @@ proptest! {
     }
 
     #[test]
-    fn any_argument_survives_both_formats(value in "(\\PC|\n|\"|<|</tool_call>|</think>|</parameter>x){0,12}", cut in 1..9usize) {
+    fn any_argument_survives_both_formats(
+        value in "(\\PC|\n|\"|<|</tool_call>|</think>|</parameter>x){0,12}",
+        cut in 1..9usize,
+    ) {
         let arguments = json!({"text": value, "count": 7});
         let reply = format!(
             "<tool_call>\n<function=run>\n<parameter=text>\n{value}\n</parameter>\n<parameter=count>\n7\n</parameter>\n\

@@ -85,7 +85,8 @@ fn a_template_may_refuse_a_conversation() {
 fn work_and_output_are_bounded() {
     let grow = |start, step, times, end| {
         format!(
-            "{{% set n = namespace(v={start}) %}}{{% for _ in range({times}) %}}{{% set n.v = {step} %}}{{% endfor %}}{end}"
+            "{{% set n = namespace(v={start}) %}}{{% for _ in range({times}) %}}\
+             {{% set n.v = {step} %}}{{% endfor %}}{end}"
         )
     };
     for (source, cause) in [

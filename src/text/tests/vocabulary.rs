@@ -7,7 +7,8 @@ use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer
 use super::*;
 use crate::ErrorKind;
 
-const SAMPLE: &str = "<|im_start|>Ada's fox  I'LL 1234567 q\u{301} cafe\u{301} नमस्ते 東京🦊!!\r\n\n\t if (a) {\n  b;\n}\u{a0}\u{ad} \
+const SAMPLE: &str = "<|im_start|>Ada's fox  I'LL 1234567 q\u{301} cafe\u{301} नमस्ते 東京🦊!!\r\n\n\t \
+                      if (a) {\n  b;\n}\u{a0}\u{ad} \
                       <think>hm</think> <|im_end|>  ";
 
 /// What a converter writes to GGUF for this `tokenizer.json`.
