@@ -9,7 +9,6 @@ use super::job::Job;
 use super::queue::Queue;
 use super::{Event, FinishReason};
 use crate::error::error;
-use crate::model::MAX_BLOCK;
 use crate::speculate::{Decoder, DraftLen, Track, spread};
 use crate::text::Text;
 use crate::{Error, ErrorKind, Result};
@@ -78,7 +77,7 @@ impl Worker {
             return Ok(false);
         }
         self.share_prefill();
-        let rows = |track: &Track| if track.is_decoding() { MAX_BLOCK } else { track.prefill_rows };
+        let rows = |track: &Track| if track.is_decoding() { 1 } else { track.prefill_rows };
         let wanted = self.slots.iter().flatten().map(|active| active.track.sequence.pages_wanted(rows(&active.track)));
         self.cache.free_pages(&mut self.decoder.model, wanted.sum());
 

@@ -110,7 +110,8 @@ impl<'a> Loader<'a> {
         let buffer = self.buffer(side, self.owner, 1, values.len())?;
         if self.progress.is_some() {
             self.uploads[side as usize].write(buffer, values.iter().map(|value| value.to_bits()));
-            if self.uploads[side as usize].words.len() >= UPLOAD_WORDS {
+            let most_words = UPLOAD_WORDS.min(self.split.on(side).capabilities().max_part_bytes / 16);
+            if self.uploads[side as usize].words.len() >= most_words {
                 self.upload(side)?;
             }
         }

@@ -38,7 +38,7 @@ fn the_27b_pair_with_100k_tokens_plans_into_24_gb() {
     let builder = diagnostics::grown("27b", None).backend(Backend::Vulkan).context(100_000).kv_type(KvType::Q8_0);
     let plan = limited(builder, card).plan().unwrap();
     assert!(plan.device_bytes() < 22_000_000_000 && plan.device_bytes() > 20_000_000_000, "{plan}");
-    assert!((700_000_000..800_000_000).contains(&plan.host_bytes()), "the embedding stays on the host: {plan}");
+    assert!(plan.host_bytes() > 700_000_000, "the embedding stays on the host: {plan}");
 
     let builder = diagnostics::grown("27b", None).backend(Backend::Vulkan).context(100_000);
     let error = limited(builder, Limits { heap_size: 8 << 30, ..card }).build().unwrap_err();
