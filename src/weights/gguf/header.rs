@@ -71,6 +71,7 @@ pub(in crate::weights) fn parse(file: &Bytes, tensors: &mut Tensors) -> Result<M
         metadata.0.insert(key, file.slice(start..reader.position));
     }
     let alignment = metadata.settings("").integer("general.alignment", 1..=1 << 30)?.unwrap_or(32);
+    ensure!(alignment.is_multiple_of(8), Load, "the alignment {alignment} is not a multiple of 8");
 
     let mut entries = (0..tensor_count).map(|_| reader.entry(alignment)).collect::<Result<Vec<_>>>()?;
     entries.sort_by_key(|entry| (entry.offset, entry.bytes));

@@ -70,6 +70,8 @@ fn read_parts(path: &Path, count: usize) -> Result<(Metadata, Tensors)> {
 pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) -> Result<Opened> {
     let general = metadata.settings("general.");
     general.only("type", &["model".into()])?;
+    // Another version could lay blocks out differently under the same type names.
+    general.only("quantization_version", &[2.into()])?;
     let declared = general.text("architecture")?.ok_or_else(|| general.missing("architecture"))?;
     if let Some(architecture) = Architecture::ALL.into_iter().find(|known| known.name() == declared) {
         let shape = shape::target(metadata, architecture, &mut tensors)?;

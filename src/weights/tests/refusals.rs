@@ -52,6 +52,8 @@ fn gguf_settings_and_tensors() {
     for patch in [
         json!({"general.architecture": "gemma3"}),
         json!({"general.type": "adapter"}),
+        json!({"general.alignment": 12}),
+        json!({"general.quantization_version": 3}),
         json!({".block_count": 9}),
         json!({".block_count": -1}),
         json!({".nextn_predict_layers": 8}),
