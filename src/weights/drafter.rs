@@ -165,7 +165,8 @@ pub(super) fn check_pair(drafter: &DrafterWeights, target: &TargetWeights) -> Re
     Err(error!(
         Load,
         "the drafter does not fit {}: {cause}. The drafter has hidden size {}{own_vocabulary} and mask token {}, and \
-         reads layers {:?}{own_layers}; the target has hidden size {}, a vocabulary of {vocabulary} and {layers} layers",
+         reads layers {:?}{own_layers}; the target has hidden size {}, a vocabulary of {vocabulary} and {layers} \
+         layers",
         target.name,
         drafter.hidden,
         drafter.mask_token,

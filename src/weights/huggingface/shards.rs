@@ -117,20 +117,16 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
-            let fault = if name == "__metadata__" {
-                map.next_value::<de::IgnoredAny>()?;
-                continue;
-            } else if name.len() > limits::TENSOR_NAME {
-                format!("a tensor's name has more than {} bytes", limits::TENSOR_NAME)
-            } else if self.0.len() == limits::TENSORS {
-                format!("there are more than {} tensors", limits::TENSORS)
-            } else if self.0.contains_key(&name) {
-                format!("the tensor {name} appears twice")
-            } else {
-                self.0.insert(name, map.next_value()?);
-                continue;
-            };
-            return Err(de::Error::custom(fault));
+            let refuse = |fault: String| Err(de::Error::custom(fault));
+            match self.0.len() {
+                _ if name == "__metadata__" => _ = map.next_value::<de::IgnoredAny>()?,
+                _ if name.len() > limits::TENSOR_NAME => {
+                    return refuse(format!("a tensor's name has more than {} bytes", limits::TENSOR_NAME));
+                }
+                count @ limits::TENSORS => return refuse(format!("there are more than {count} tensors")),
+                _ if self.0.contains_key(&name) => return refuse(format!("the tensor {name} appears twice")),
+                _ => _ = self.0.insert(name, map.next_value()?),
+            }
         }
         Ok(self)
     }

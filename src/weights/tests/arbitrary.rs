@@ -58,7 +58,8 @@ proptest! {
     #[test]
     fn gguf_with_a_changed_setting(name in select(&GGUFS), key: Index, value in odd_value()) {
         let file = Gguf::read(name);
-        let key = key.get(&file.metadata.keys().filter(|key| *key != "general.architecture").collect::<Vec<_>>()).to_string();
+        let keys: Vec<_> = file.metadata.keys().filter(|key| *key != "general.architecture").cloned().collect();
+        let key = key.get(&keys);
         fuzz::gguf(&file.set(&json!({key: value})).bytes());
     }
 
@@ -93,8 +94,8 @@ proptest! {
             let bytes = Bytes::from(fs::read(fixture(name)).unwrap());
             bytes.slice(0..at.index(if in_header { 20_000 } else { bytes.len() }))
         });
-        let errors = [gguf::header::parse(&gguf, &mut Default::default()).err(), huggingface::shards::parse(&safetensors).err()];
-        for error in errors {
+        let gguf = gguf::header::parse(&gguf, &mut Default::default());
+        for error in [gguf.err(), huggingface::shards::parse(&safetensors).err()] {
             prop_assert!(error.is_some_and(|error| error.to_string().contains("truncated")));
         }
     }
