@@ -5,7 +5,7 @@ use half::f16;
 use super::DType;
 
 /// What the 4-bit codes of IQ4_NL and IQ4_XS stand for.
-pub(crate) const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 /// Decodes whole blocks. FP8 values come out unscaled.
 pub(super) fn values(dtype: DType, bytes: &[u8], out: &mut [f32]) {
@@ -55,7 +55,7 @@ fn bits(byte: u8, index: usize, width: usize) -> i32 {
 }
 
 /// An E4M3 number. It has NaN but no infinity.
-pub(crate) fn fp8(byte: u8) -> f32 {
+pub(super) fn fp8(byte: u8) -> f32 {
     let magnitude = match byte & 0x7f {
         0x7f => f32::NAN,
         subnormal @ 0..8 => f32::from(subnormal) / 512.0,

@@ -31,7 +31,6 @@ mod tensors;
 mod tests;
 
 pub(crate) use bytes::Bytes;
-pub(crate) use dequantize::{IQ4_VALUES, fp8};
 pub(crate) use dtype::DType;
 pub(crate) use layout::*;
 pub(crate) use matrix::{FP8_BLOCK, Matrix};

@@ -2,6 +2,7 @@
 
 use super::edit::Gguf;
 use super::*;
+use crate::weights::dequantize::fp8;
 
 /// `blocks.gguf` holds random blocks, and what the Python `gguf` package reads in them.
 #[test]
