@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 const ASSUMED_SLOPE: f32 = 0.06;
 /// A width not timed in this many passes is forgotten, so that a wrong figure cannot keep it out of use.
 const MEMORY: u64 = 1000;
+const STALE: u64 = 8;
 
 #[derive(Clone, Copy, Debug)]
 struct Timing {
@@ -40,6 +41,10 @@ impl Costs {
             None => Timing { seconds: seconds.min(self.estimate(rows) * 1.1), unconfirmed: Some(seconds), pass },
             Some(&Timing { unconfirmed: Some(first), .. }) => {
                 Timing { seconds: seconds.min(first), unconfirmed: None, pass }
+            }
+            // An old figure may date from a busy moment, and is rarely put to the test.
+            Some(old) if pass - old.pass > STALE && seconds < old.seconds => {
+                Timing { seconds, unconfirmed: None, pass }
             }
             Some(&Timing { seconds: old, .. }) => {
                 // Other programs only ever add time, so a figure rises more slowly than it falls.

@@ -8,6 +8,8 @@ const PROBE_SHARE: f32 = 0.012;
 const ROUNDS_BEFORE_PLAIN: u32 = 48;
 /// Drafting must promise this much over plain decoding, so that it does not flap at break-even.
 const MARGIN: f32 = 1.04;
+/// A draft with this chance of acceptance is verified in a probe, whatever its row is thought to cost.
+const LIKELY: f32 = 0.6;
 
 /// The rows of a round that are not the policy's to choose.
 #[derive(Clone, Copy, Debug)]
@@ -30,12 +32,15 @@ pub(super) struct Policy {
     rounds_without_plain: u32,
     /// The tokens per second that this round's plan expects: what a second spent on more rows must earn.
     rate: f32,
+    /// This round drafts although it is not expected to pay.
+    probing: bool,
 }
 
 impl Policy {
     /// How many drafts to ask for, given each sequence's chances of acceptance by position. All 0 runs no drafter.
     pub fn depths(&mut self, load: Load, expected: &[Vec<f32>]) -> Vec<usize> {
         let base = load.anchors + load.fixed_drafts;
+        self.probing = false;
         let everything = || spread(expected.iter().map(Vec::len), load.room);
         if self.verify.is_empty() || self.draft.is_empty() {
             self.rate = 0.0;
@@ -57,11 +62,15 @@ impl Policy {
             return spread(wanted, load.room);
         }
         let probe = spread(expected.iter().map(|chances| chances.len().min(7)), load.room);
-        let probe_seconds = self.draft.estimate(expected.len() + probe.iter().sum::<usize>());
-        if self.probe_credit < probe_seconds {
+        let drafting = self.draft.estimate(expected.len() + probe.iter().sum::<usize>());
+        // Likely drafts earn some of their time back, so they are tried more often.
+        let likely = expected.iter().zip(&probe).flat_map(|(chances, &depth)| &chances[..depth]);
+        let (count, tokens) = likely.filter(|&&chance| chance > LIKELY).fold((0, 0.0), |sum, c| (sum.0 + 1, sum.1 + c));
+        let loss = drafting + self.pass_seconds(base, count) - (load.anchors as f32 + tokens) / plain_rate;
+        if self.probe_credit < loss.max(drafting / 8.0) {
             return vec![0; expected.len()];
         }
-        self.probe_credit = 0.0;
+        (self.probe_credit, self.probing) = (0.0, true);
         probe
     }
 
@@ -73,7 +82,10 @@ impl Policy {
             // Nothing has been timed: only hopeless drafts are left out.
             false => tokens - 0.1 * drafts as f32,
         };
-        best(chances, load.room, gain).0
+        let (lengths, _) = best(chances, load.room, gain);
+        // A probe tests the cost of a wide pass too, in case that figure is what keeps drafting off.
+        let likely = |chances: &Vec<f32>| chances.iter().filter(|&&chance| self.probing && chance > LIKELY).count();
+        lengths.into_iter().zip(chances).map(|(length, chances)| length.max(likely(chances))).collect()
     }
 
     fn pass_seconds(&self, base: usize, drafts: usize) -> f32 {

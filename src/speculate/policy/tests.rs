@@ -21,7 +21,11 @@ const MEMORY_BOUND: fn(usize) -> f32 = |rows| 1.0 + 0.07 * (rows - 1) as f32;
 
 impl World {
     fn run(&self, tokens: usize, fixed: Option<usize>) -> Run {
-        let (mut policy, mut acceptance) = (Policy::default(), Acceptance::default());
+        self.run_from(Policy::default(), tokens, fixed)
+    }
+
+    fn run_from(&self, mut policy: Policy, tokens: usize, fixed: Option<usize>) -> Run {
+        let mut acceptance = Acceptance::default();
         let (mut position, mut run) = (0, Run { seconds: 0.0, rounds: Vec::new() });
         let load = Load { anchors: 1, fixed_drafts: 0, room: 15 };
         while position < tokens {
@@ -93,6 +97,18 @@ fn the_width_avoids_a_drivers_cliffs() {
     let late: Vec<_> = run.rounds.iter().filter(|round| round.0 > 500).collect();
     assert!(late.iter().filter(|round| cliffs(round.2 + 1) > 5.0).count() * 50 < late.len());
     assert!(late.iter().filter(|round| round.2 >= 3).count() * 10 > late.len() * 9);
+}
+
+#[test]
+fn drafting_resumes_after_a_busy_moment_has_spoilt_the_timings() {
+    let mut policy = Policy::default();
+    for _ in 0..2 {
+        policy.verified(1, 0, 1.0);
+        (2..=16).for_each(|rows| policy.verified(1, rows - 1, 1.2 * rows as f32));
+        (2..=16).for_each(|rows| policy.drafted(rows, 2.0));
+    }
+    let run = World { verify: MEMORY_BOUND, draft: 0.4, chance: |_| 0.95 }.run_from(policy, 900, None);
+    assert!(run.rounds.iter().filter(|round| round.0 > 500).all(|round| round.2 >= 4), "{:?}", run.rounds);
 }
 
 #[test]
