@@ -1,5 +1,18 @@
 //! Exact speculative decoding for local language models, on Vulkan and the CPU.
-#![allow(dead_code, unused_imports)] // TEMPORARY: until the rooms are joined
+//!
+//! An [`Engine`] loads a target model and a drafter, and serves [`Request`]s. Drafting makes a reply faster and changes
+//! no bit of it; [`SpeculativeConfig`] tunes it, and [`testing`] lets your own tests assert that.
+//!
+//! ```
+//! use redraft::{Engine, Message, Request};
+//!
+//! // Or `Engine::builder("Qwen3.6-27B-Q4_K_M.gguf").drafter("Qwen3.6-27B-DFlash")`.
+//! let engine = Engine::demo().build()?;
+//! let reply = engine.generate(Request::chat([Message::user("Write the 7 times table up to 9.")]))?;
+//! assert!(reply.text.starts_with("7 x 1 = 7"));
+//! # Ok::<(), redraft::Error>(())
+//! ```
+#![warn(missing_docs)]
 
 mod backend;
 mod engine;
@@ -27,3 +40,7 @@ pub use engine::{
 pub use error::{Error, ErrorKind, Result};
 pub use speculate::{Draft, DraftLen, Drafter, Logprobs, Origin, Rollback, Round, SpeculativeConfig, Stats, Token};
 pub use text::{Message, Role, ToolCall};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

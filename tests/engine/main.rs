@@ -3,6 +3,7 @@
 mod cache;
 mod ending;
 mod exactness;
+mod layers;
 mod memory;
 mod published;
 mod reference;
