@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::integer::{PREFETCH, Sums};
 use super::packed::{PANEL, TILES, field};
-use super::simd::{Floats, LANES, Path, Simd, Words, vectorized};
+use super::simd::{Floats, LANES, Path, Portable, Simd, Words, vectorized};
 use crate::weights::FP8_BLOCK;
 
 /// The columns that are decoded together.
@@ -111,8 +111,8 @@ fn multiply_on<S: Simd, E: Element>(
     rows: Rows,
     sums: &mut [Sums],
 ) {
-    let (start_pairs, last_start) = rows.starts.as_chunks::<2>();
-    let (sum_pairs, last_sums) = sums[..rows.starts.len()].as_chunks_mut::<2>();
+    let paired = if S::PAIRS { rows.starts.len() / 2 * 2 } else { 0 };
+    let ((start_pairs, starts), (sum_pairs, sums)) = (rows.starts.split_at(paired), sums.split_at_mut(paired));
     for step in columns.start / STEP..columns.end.div_ceil(STEP) {
         let (index, within) = (step / STEPS, step % STEPS);
         let square = &panel[index * E::BYTES..][..E::BYTES];
@@ -129,16 +129,18 @@ fn multiply_on<S: Simd, E: Element>(
             }
         }
         let x = &rows.steps[index * rows.block_stride + within..];
-        for (starts, sums) in start_pairs.iter().zip(&mut *sum_pairs) {
-            apply(s, &weights, [&x[starts[0] as usize], &x[starts[1] as usize]], sums);
+        if S::PAIRS {
+            for ([first, second], sums) in start_pairs.as_chunks().0.iter().zip(sum_pairs.as_chunks_mut().0) {
+                apply(s, &weights, [&x[*first as usize], &x[*second as usize]], sums);
+            }
         }
-        if let ([start], [sums]) = (last_start, &mut *last_sums) {
+        for (start, sums) in starts.iter().zip(&mut *sums) {
             apply(s, &weights, [&x[*start as usize]], std::array::from_mut(sums));
         }
     }
 }
 
-/// Works on `N` rows at once only to keep more sums in flight.
+/// Each of the `N` rows takes the steps that it would take alone.
 #[inline(always)]
 fn apply<S: Simd, const N: usize>(s: S, weights: &[[S::F; TILES]; STEP], x: [&[f32; STEP]; N], sums: &mut [Sums; N]) {
     let mut products = [weights[0]; N];
@@ -159,11 +161,10 @@ fn apply<S: Simd, const N: usize>(s: S, weights: &[[S::F; TILES]; STEP], x: [&[f
 }
 
 /// Converts one of the panel's rows.
-pub(super) fn extract<E: Element>(path: Path, element: E, panel: &[u8], row: usize, output: &mut [f32]) {
-    let squares = panel.chunks_exact(E::BYTES).zip(output.chunks_exact_mut(PANEL));
-    vectorized!(path, |s| for (index, (square, output)) in squares.enumerate() {
+pub(super) fn extract<E: Element>(element: E, panel: &[u8], row: usize, output: &mut [f32]) {
+    for (index, (square, output)) in panel.chunks_exact(E::BYTES).zip(output.chunks_exact_mut(PANEL)).enumerate() {
         for (column, value) in output.iter_mut().enumerate() {
-            *value = element.decode(s, square, index, column, row / LANES % TILES).to_array()[row % LANES];
+            *value = element.decode(Portable, square, index, column, row / LANES).to_array()[row % LANES];
         }
-    });
+    }
 }

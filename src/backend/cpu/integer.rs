@@ -6,7 +6,7 @@
 use super::activations::{BLOCK, Block, CENTRE, GROUP};
 use super::formats::{Decoded, Format, Scaling, Tile, with_format};
 use super::packed::{PANEL, TILES};
-use super::simd::{Floats, LANES, Lanes, Path, Simd, Words, vectorized};
+use super::simd::{Floats, LANES, Lanes, Path, Portable, Simd, Words, vectorized};
 use crate::weights::DType;
 
 /// How far ahead of the kernels the weights are fetched, in bytes.
@@ -27,17 +27,19 @@ fn multiply_as<T: Format>(path: Path, panel: &[u8], input: &[Block], rows: &[u32
 #[inline(always)]
 fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows: &[u32], sums: &mut [Sums]) {
     let (parts, block_bytes) = const { (T::DTYPE.block().0 / BLOCK, PANEL * T::DTYPE.block().1) };
-    let (row_pairs, last_row) = rows.as_chunks::<2>();
-    let (sum_pairs, last_sums) = sums[..rows.len()].as_chunks_mut::<2>();
+    let paired = if S::PAIRS { rows.len() / 2 * 2 } else { 0 };
+    let ((row_pairs, rows), (sum_pairs, sums)) = (rows.split_at(paired), sums.split_at_mut(paired));
     for block in panel.chunks_exact(block_bytes) {
         for part in 0..parts {
             // The first part of a block may need its last field, so the distance counts from the end.
             s.prefetch_ahead(block, block_bytes + PREFETCH + part * (block_bytes / parts), block_bytes / parts);
             let tiles = [T::decode(Tile { s, block, index: 0 }, part), T::decode(Tile { s, block, index: 1 }, part)];
-            for (rows, sums) in row_pairs.iter().zip(&mut *sum_pairs) {
-                apply::<S, T, 2>(s, &tiles, [&input[rows[0] as usize], &input[rows[1] as usize]], sums);
+            if S::PAIRS {
+                for ([first, second], sums) in row_pairs.as_chunks().0.iter().zip(sum_pairs.as_chunks_mut().0) {
+                    apply::<S, T, 2>(s, &tiles, [&input[*first as usize], &input[*second as usize]], sums);
+                }
             }
-            if let ([row], [sums]) = (last_row, &mut *last_sums) {
+            for (row, sums) in rows.iter().zip(&mut *sums) {
                 apply::<S, T, 1>(s, &tiles, [&input[*row as usize]], std::array::from_mut(sums));
             }
             input = &input[GROUP..];
@@ -45,7 +47,7 @@ fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows
     }
 }
 
-/// Works on `N` rows at once only to keep more sums in flight.
+/// Each of the `N` rows takes the steps that it would take alone.
 #[inline(always)]
 fn apply<S: Simd, T: Format, const N: usize>(s: S, tiles: &[Decoded<S>; TILES], x: [&Block; N], sums: &mut [Sums; N]) {
     let mut dots = [[[s.splat_word(0); 2]; TILES]; N];
@@ -80,26 +82,23 @@ fn apply<S: Simd, T: Format, const N: usize>(s: S, tiles: &[Decoded<S>; TILES], 
     }
 }
 
-/// Dequantises one of the panel's rows.
-pub(super) fn extract(path: Path, dtype: DType, panel: &[u8], row: usize, output: &mut [f32]) {
-    with_format!(dtype, extract_as(path, panel, row, output));
-}
-
-fn extract_as<T: Format>(path: Path, panel: &[u8], row: usize, output: &mut [f32]) {
-    let (elements, bytes) = T::DTYPE.block();
-    let (index, lane) = (row / LANES % TILES, row % LANES);
+/// Dequantises one of the panel's rows. It is too little work to compile for each path.
+pub(super) fn extract(dtype: DType, panel: &[u8], row: usize, output: &mut [f32]) {
+    let (elements, bytes) = dtype.block();
+    let (index, lane) = (row / LANES, row % LANES);
     for (block, output) in panel.chunks_exact(PANEL * bytes).zip(output.chunks_exact_mut(elements)) {
         for (part, output) in output.chunks_exact_mut(BLOCK).enumerate() {
-            vectorized!(path, |s| extract_lane(&T::decode(Tile { s, block, index }, part), lane, output));
+            let decoded = with_format!(dtype, decode_portably(Tile { s: Portable, block, index }, part));
+            for (half, output) in output.chunks_exact_mut(BLOCK / 2).enumerate() {
+                let (scale, bias) = (decoded.scales[half].to_array()[lane], decoded.biases[half].to_array()[lane]);
+                let codes = decoded.codes[half].map(|word| word.to_array()[lane].to_le_bytes());
+                output.iter_mut().zip(codes.as_flattened()).for_each(|(y, &code)| *y = scale * f32::from(code) + bias);
+            }
         }
     }
 }
 
 #[inline(never)]
-fn extract_lane<S: Simd>(decoded: &Decoded<S>, lane: usize, output: &mut [f32]) {
-    for (half, output) in output.chunks_exact_mut(BLOCK / 2).enumerate() {
-        let (scale, bias) = (decoded.scales[half].to_array()[lane], decoded.biases[half].to_array()[lane]);
-        let codes = decoded.codes[half].iter().flat_map(|word| word.to_array()[lane].to_le_bytes());
-        output.iter_mut().zip(codes).for_each(|(value, code)| *value = scale * f32::from(code) + bias);
-    }
+fn decode_portably<T: Format>(tile: Tile<Portable>, part: usize) -> Decoded<Portable> {
+    T::decode(tile, part)
 }

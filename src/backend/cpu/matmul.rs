@@ -143,7 +143,7 @@ pub(super) fn expert_matmul(cx: &Context, op: &ExpertMatMul) -> Result<()> {
 }
 
 pub(super) fn embed(cx: &Context, op: &Embed) -> Result<()> {
-    let (path, table) = (cx.path, cx.weights(op.table)?);
+    let table = cx.weights(op.table)?;
     let ids = &*cx.buffers.read::<u32>(op.ids, op.rows)?;
     let output = &mut *cx.buffers.write::<f32>(op.output, op.rows * table.shape.cols)?;
     cx.pool.run_chunks(output, table.shape.cols, 4 * output.len(), &|row, output, _| {
@@ -153,8 +153,8 @@ pub(super) fn embed(cx: &Context, op: &Embed) -> Result<()> {
             table,
             0,
             id / PANEL,
-            |element| float::extract(path, element, panel, id % PANEL, output),
-            integer::extract(path, table.shape.dtype, panel, id % PANEL, output)
+            |element| float::extract(element, panel, id % PANEL, output),
+            integer::extract(table.shape.dtype, panel, id % PANEL, output)
         );
     })
 }

@@ -86,6 +86,7 @@ fn dot_half(s: Avx2, sum: __m256i, codes: &[W; 4], half: usize, bits: u32, x: &[
 impl Simd for Avx2 {
     type F = F;
     type W = W;
+    const PAIRS: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {

@@ -10,6 +10,8 @@ mod avx2;
 mod avx512;
 mod portable;
 
+pub(super) use portable::Portable;
+
 use std::fmt;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
@@ -50,7 +52,7 @@ pub(super) enum Path {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
-    Portable(portable::Portable),
+    Portable(Portable),
 }
 
 impl Path {
@@ -60,7 +62,7 @@ impl Path {
             Isa::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
-            Isa::Portable => Some(Self::Portable(portable::Portable)),
+            Isa::Portable => Some(Self::Portable(Portable)),
             #[cfg(not(target_arch = "x86_64"))]
             _ => None,
         }
@@ -93,6 +95,9 @@ pub(super) use vectorized;
 pub(super) trait Simd: Copy {
     type F: Floats<Words = Self::W>;
     type W: Words<Floats = Self::F>;
+
+    /// Whether the products take two rows at a time, which pays where decoded weights do not fit the registers.
+    const PAIRS: bool = false;
 
     /// Calls `kernel` in a function of its own that may use this path's instructions.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
