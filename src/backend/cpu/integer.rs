@@ -50,6 +50,9 @@ fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows
 /// Each of the `N` rows takes the steps that it would take alone.
 #[inline(always)]
 fn apply<S: Simd, T: Format, const N: usize>(s: S, tiles: &[Decoded<S>; TILES], x: [&Block; N], sums: &mut [Sums; N]) {
+    for x in x {
+        s.prefetch(std::ptr::from_ref(x).wrapping_add(2 * GROUP).cast());
+    }
     let mut dots = [[[s.splat_word(0); 2]; TILES]; N];
     for half in 0..2 {
         for row in 0..N {
