@@ -289,7 +289,7 @@ impl Layer {
         let page_words = self.cache.format.page_words(self.shape.head_dim);
         for pool in self.pools {
             for part in rig.read(pool)?.chunks(pool.len) {
-                rig.untouched("an unused page", &pick(part, page_words, &[self.spare_page() as usize]))?;
+                rig.untouched("an unused page", pool, &pick(part, page_words, &[self.spare_page() as usize]))?;
             }
         }
         Ok(())

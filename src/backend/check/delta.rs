@@ -207,8 +207,11 @@ pub fn accuracy(rig: &mut Rig) -> Result<()> {
         // A copy of the state serves as the original, and a used entry starts afresh at position 0.
         layer.copy(rig, 2, 0);
         check(rig, &[piece(2, 0, 4), piece(0, 3, len - 3)], true)?;
-        let entries = layer.entries(rig)?;
-        rig.untouched("an unused entry of the state", &[&entries[1][..], &entries[3]].concat())?;
+        for region in [layer.matrices, layer.windows] {
+            for part in rig.read(region)?.chunks(region.len) {
+                rig.untouched("an unused entry of the state", region, &pick(part, region.len / ENTRIES, &[1, 3]))?;
+            }
+        }
     }
     Ok(())
 }
@@ -261,7 +264,11 @@ pub fn replay(rig: &mut Rig) -> Result<()> {
             position += accepted;
         }
         let (record, row) = (rig.read(layer.record)?, DeltaState::record_words(shape));
-        rig.untouched("an unused row of the record", &pick(&record, row, &[0, 1, 18, 19, 20, 37, 38, 39]))?;
+        rig.untouched(
+            "an unused row of the record",
+            layer.record,
+            &pick(&record, row, &[0, 1, 18, 19, 20, 37, 38, 39]),
+        )?;
     }
     Ok(())
 }

@@ -74,7 +74,7 @@ impl Router {
         rig.step(if input_per_choice { "an input per choice" } else { "an input per row" }, |rig| {
             let got = self.multiply(rig, table, &inputs, &Vec::from_iter(0..ROWS))?;
             close(&rig.case, &got, &expected, shape.rows)?;
-            rig.rows_are_independent(widths, ROWS, &|rig, rows| self.multiply(rig, table, &inputs, rows))
+            rig.rows_are_independent(widths, ROWS, |rig, rows| self.multiply(rig, table, &inputs, rows))
         })
     }
 }
@@ -127,7 +127,7 @@ fn combine(rig: &mut Rig, router: &Router, width: usize) -> Result<()> {
     }
     let got = run(rig, &Vec::from_iter(0..ROWS))?;
     close(&rig.case, &got, &within(1e-5, &expected, width), width)?;
-    rig.rows_are_independent(rig.depth.widths(), ROWS, &run)
+    rig.rows_are_independent(rig.depth.widths(), ROWS, run)
 }
 
 fn choices_stay_valid(rig: &mut Rig, mut router: Router, table: &Table) -> Result<()> {

@@ -91,7 +91,7 @@ pub fn rank(rig: &mut Rig) -> Result<()> {
         }
         same_bits(&format!("{}, log_sums whatever is kept", rig.case), &log_sums[1], &log_sums[0], 1)?;
         let widths = if vocabulary <= 1000 { rig.depth.widths() } else { &[3] };
-        rig.rows_are_independent(widths, queries.len(), &|rig, rows| {
+        rig.rows_are_independent(widths, queries.len(), |rig, rows| {
             let ranked = run(rig, &logits, vocabulary, &pick(&queries, 1, rows), keeps[0])?;
             let rows = ranked.ids.chunks(keeps[0]).zip(ranked.log_sums);
             Ok(rows.flat_map(|(ids, log_sum)| ids.iter().map(|&id| id as f32).chain([log_sum])).collect())

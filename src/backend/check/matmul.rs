@@ -105,9 +105,7 @@ pub fn weights(rig: &mut Rig, dtype: DType) -> Result<()> {
             rig.step("accumulating", |rig| accumulate(rig, &table, &inputs, &products))?;
             rig.step("inputs that are not finite", |rig| faults_spread(rig, &table, &inputs, &products))?;
             let widths = if all_widths { rig.depth.widths() } else { rig.depth.take(1, &[SOURCES, 16, 33]) };
-            rig.rows_are_independent(widths, SOURCES, &|rig, rows| {
-                table.multiply(rig, &pick(&inputs, cols, rows), None)
-            })
+            rig.rows_are_independent(widths, SOURCES, |rig, rows| table.multiply(rig, &pick(&inputs, cols, rows), None))
         })?;
     }
     Ok(())

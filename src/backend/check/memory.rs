@@ -1,7 +1,7 @@
 //! The operations that only move words.
 
 use super::compare::same_bits;
-use super::rig::{POISON, Rig};
+use super::rig::Rig;
 use crate::Result;
 use crate::backend::{Op, Scatter};
 use crate::error::ensure;
@@ -42,11 +42,12 @@ pub fn scatter(rig: &mut Rig) -> Result<()> {
         let values = rig.random.values(rows * width, 1.0);
         let mut targets = rig.random.permutation(rows + 3)[..rows].to_vec();
         targets.iter_mut().skip(2).step_by(4).for_each(|target| *target = u32::MAX);
-        let mut expected = vec![f32::from_bits(POISON); (rows + 3) * stride];
+        let output = rig.output((rows + 3) * stride)?;
+        let mut expected = vec![f32::from_bits(output.poison()); output.len];
         for (row, &target) in values.chunks(width).zip(&targets).filter(|(_, target)| **target != u32::MAX) {
             expected[target as usize * stride + offset..][..width].copy_from_slice(row);
         }
-        let (input, output, targets) = (rig.input(&values)?, rig.output(expected.len())?, rig.pass.add_words(targets));
+        let (input, targets) = (rig.input(&values)?, rig.pass.add_words(targets));
         rig.pass.push(Op::Scatter(Scatter { input, width, targets, stride, offset, output: output.buffer }));
         let got = rig.read(output)?;
         same_bits(&rig.case, &got, &expected, stride)?;

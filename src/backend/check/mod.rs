@@ -14,6 +14,8 @@ mod memory;
 mod random;
 mod rig;
 mod rowwise;
+#[cfg(test)]
+mod tests;
 
 use super::Backend;
 use crate::Result;

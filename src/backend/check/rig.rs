@@ -12,8 +12,6 @@ use crate::backend::{Activations, Backend, Buffer, MatMul, Norm, Op, Pass, Resul
 use crate::error::ensure;
 use crate::weights::DType;
 
-/// NaN as an f32, and in both halves as an f16.
-pub const POISON: u32 = 0x7fff_7fff;
 /// The words after an output that must stay poisoned.
 const GUARD: usize = 256;
 /// The rows of the matrix through which 8-bit activations are observed.
@@ -25,6 +23,14 @@ pub struct Region {
     pub buffer: Buffer,
     pub parts: usize,
     pub len: usize,
+}
+
+impl Region {
+    /// NaN as an f32, and in both halves as an f16. Arithmetic passes a NaN's bits on, so each buffer has its own:
+    /// a stray write of what was computed from another's still shows.
+    pub fn poison(&self) -> u32 {
+        0x7fff_7e00 | self.buffer.0 & 0x1ff
+    }
 }
 
 /// Where an operation puts rows for a matrix product.
@@ -101,7 +107,7 @@ impl<'a> Rig<'a> {
             None => Region { buffer: self.backend.alloc("check", parts, capacity * 4)?, parts, len: capacity },
         };
         self.in_use.push(whole);
-        self.pass.push(Op::Fill { buffer: whole.buffer, word: POISON });
+        self.pass.push(Op::Fill { buffer: whole.buffer, word: whole.poison() });
         Ok(Region { len, ..whole })
     }
 
@@ -160,7 +166,7 @@ impl<'a> Rig<'a> {
         let (got, asked) = (words.len(), parts * (len + GUARD));
         ensure!(got == asked, Mismatch, "{}: read {got} words, not {asked}", self.case);
         for part in words.chunks(len + GUARD) {
-            self.untouched("the words after the output", &part[len..])?;
+            self.untouched("the words after the output", region, &part[len..])?;
         }
         Ok(words.chunks(len + GUARD).flat_map(|part| &part[..len]).copied().collect())
     }
@@ -172,8 +178,8 @@ impl<'a> Rig<'a> {
         Ok(bytemuck::cast_slice(&self.results.words).to_vec())
     }
 
-    pub fn untouched(&self, what: &str, words: &[f32]) -> Result<()> {
-        let holds = |index: usize| words[index].to_bits() == POISON;
+    pub fn untouched(&self, what: &str, region: Region, words: &[f32]) -> Result<()> {
+        let holds = |index: usize| words[index].to_bits() == region.poison();
         first_fault(&self.case, words.len(), usize::MAX, holds, |index| {
             format!("{:e} was written to {what}", words[index])
         })
@@ -209,7 +215,7 @@ impl<'a> Rig<'a> {
         &mut self,
         widths: &[usize],
         sources: usize,
-        run: &dyn Fn(&mut Self, &[usize]) -> Result<Vec<f32>>,
+        run: impl Fn(&mut Self, &[usize]) -> Result<Vec<f32>>,
     ) -> Result<()> {
         let mut alone = Vec::new();
         for source in 0..sources {

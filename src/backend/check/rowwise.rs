@@ -37,7 +37,7 @@ pub fn norm(rig: &mut Rig) -> Result<()> {
             })?;
         }
         if width <= 5120 {
-            rig.rows_are_independent(rig.depth.widths(), ROWS, &|rig, rows| {
+            rig.rows_are_independent(rig.depth.widths(), ROWS, |rig, rows| {
                 Ok(run(rig, Some(rows), true, true)?.observed)
             })?;
         }
@@ -74,7 +74,7 @@ pub fn swiglu(rig: &mut Rig) -> Result<()> {
             close(&rig.case, &got, &within(TOLERANCE, &expected, width), width)?;
         }
         if width <= 576 {
-            rig.rows_are_independent(rig.depth.widths(), ROWS, &|rig, rows| Ok(run(rig, rows, true)?.observed))?;
+            rig.rows_are_independent(rig.depth.widths(), ROWS, |rig, rows| Ok(run(rig, rows, true)?.observed))?;
         }
     }
     Ok(())
