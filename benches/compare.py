@@ -50,7 +50,7 @@ def chart(title: str, sides: dict[str, Timing]) -> str:
     left, right, top, bottom = 70, 530, 50, 310
     widths = sorted(sides["Redraft"].step_ms)
     slowest = max(max(side.step_ms.values()) for side in sides.values())
-    power = 10 ** math.floor(math.log10(slowest / 5))
+    power = 10.0 ** math.floor(math.log10(slowest / 5))
     tick = next(power * factor for factor in (1, 2, 5, 10) if slowest <= 6 * power * factor)
     ticks = math.ceil(slowest / tick)
 

@@ -17,8 +17,8 @@ fn main() {
 }
 
 fn product(bencher: Bencher, backend: Backend, weight_type: &str, rows: usize) {
-    // The CPU's matrix is larger than its caches. A software device would take too long over that.
-    let outputs = if backend == Backend::Cpu { 65536 } else { 16384 };
+    // The CPU's matrix is larger than most caches. A software device would take too long over that.
+    let outputs = if backend == Backend::Cpu { 32768 } else { 16384 };
     let builder = Engine::demo().backend(backend);
     let mut product = MatMulBench::new(&builder, weight_type, outputs, WIDTH, rows).expect("the matrix loads");
     let bencher = match rows {

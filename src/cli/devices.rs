@@ -5,7 +5,7 @@ use redraft::{Backend, Device, Engine, MemoryPlan};
 use serde_json::{Value, json};
 
 use super::failure::Outcome;
-use super::options::DeviceOptions;
+use super::options::{DeviceOptions, place};
 use super::terminal::{self, inline, say};
 
 #[derive(clap::Args)]
@@ -48,7 +48,7 @@ impl Survey {
         if let Some(cpu) = &self.cpu {
             say!("cpu: {}, {}", inline(&cpu.device), HumanBytes(cpu.device_memory))?;
         }
-        say!("chosen: {} ({})", inline(&self.chosen.device), self.chosen.backend)
+        say!("chosen: {}", inline(&place(self.chosen.backend, &self.chosen.device)))
     }
 
     fn json(&self) -> Value {

@@ -19,15 +19,18 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub fn message(&self) -> Option<&str> {
+        match self {
+            Self::Failed(message) | Self::Usage(message) => Some(message),
+            Self::ClosedPipe => None,
+        }
+    }
+
     /// Tells the user, and gives the exit code.
     pub fn report(&self) -> ExitCode {
-        let (message, code) = match self {
-            Self::Failed(message) => (message, 1),
-            Self::Usage(message) => (message, 2),
-            Self::ClosedPipe => return ExitCode::SUCCESS,
-        };
+        let Some(message) = self.message() else { return ExitCode::SUCCESS };
         note!("{} {}", style("error:").red().bold().for_stderr(), printable(message));
-        ExitCode::from(code)
+        ExitCode::from(if matches!(self, Self::Usage(_)) { 2 } else { 1 })
     }
 }
 

@@ -39,11 +39,8 @@ pub fn run(args: Args) -> Outcome {
         args.reply.drafts.mention_limit(engine);
         stream(&args, engine, request.logits(logits.is_some()), logits, &mut reply)
     });
-    let printed = match &outcome {
-        Ok(()) if args.json => terminal::json(&report(engine.as_ref(), &reply, None)),
-        Err(Failure::Failed(error)) if args.json => terminal::json(&report(engine.as_ref(), &reply, Some(error))),
-        _ => Ok(()),
-    };
+    let error = outcome.as_ref().err().and_then(Failure::message);
+    let printed = if args.json { terminal::json(&report(engine.as_ref(), &reply, error)) } else { Ok(()) };
     outcome.and(printed)?;
     remark(&summary(&reply));
     if let Some(engine) = engine.filter(|engine| reply.prompt_ids.len() + reply.tokens.len() >= engine.info().context) {

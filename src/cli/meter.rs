@@ -80,7 +80,10 @@ impl Meter {
 
 impl State {
     fn clear(&mut self) {
-        self.bar.take().inspect(|bar| bar.finish_and_clear());
+        if let Some(bar) = self.bar.take() {
+            bar.finish_and_clear();
+        }
+        self.silent_since = Instant::now();
     }
 }
 

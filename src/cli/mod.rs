@@ -23,12 +23,15 @@ use tracing::Level;
 
 use failure::Outcome;
 
+const AFTER_HELP: &str = "\
+Drafts make a reply faster, and never change one bit of it. Without --model, commands
+use a small built-in pair: try `redraft verify --show-drafts`.
+
+Exit codes: 0 done, 1 failed, 2 bad usage.";
+
 /// Exact speculative decoding for local language models, on Vulkan and the CPU.
-///
-/// Drafts make a reply faster and never change one bit of it. Without --model, every command uses a small built-in
-/// pair: try `redraft verify --show-drafts`.
 #[derive(Parser)]
-#[command(name = "redraft", bin_name = "redraft", version, after_help = "Exit codes: 0 done, 1 failed, 2 bad usage.")]
+#[command(name = "redraft", bin_name = "redraft", version, term_width = 0, after_help = AFTER_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -20,6 +20,11 @@ fn one_of<T: Copy + Send + Sync + 'static>(choices: &'static [(&str, T)]) -> imp
         .map(|given| choices.iter().find(|(name, _)| *name == given).expect("it was a possible value").1)
 }
 
+/// A device's name, and how it is reached.
+pub fn place(backend: Backend, device: &str) -> String {
+    if backend == Backend::Vulkan { format!("{device} through Vulkan") } else { device.into() }
+}
+
 pub fn positive() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=u64::from(u32::MAX))
 }
@@ -125,7 +130,7 @@ impl ModelOptions {
         let info = engine.info();
         info.notes.iter().for_each(|note| remark(note));
         let drafter = info.drafter.as_deref().map_or("no drafter".into(), |name| format!("the drafter {name}"));
-        remark(&inline(&format!("{} with {drafter}, on {} ({})", info.model, info.device, info.backend)));
+        remark(&inline(&format!("{} with {drafter}, on {}", info.model, place(info.backend, &info.device))));
         Ok(engine)
     }
 

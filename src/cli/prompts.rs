@@ -23,8 +23,8 @@ pub fn named(own: &[String]) -> Vec<(String, String)> {
 pub fn about_the_demo() -> String {
     let examples: String = BUILT_IN.iter().map(|(_, prompt)| format!("  {prompt}\n")).collect();
     format!(
-        "This is the built-in demo model, a toy of 4 million parameters. It knows four kinds of prompt:\n{examples}\
-         Its stories come out right; the others have the right form and often wrong details.\n\
+        "This is the demo model, a toy of 4 million parameters. It knows four tasks:\n{examples}\
+         Stories come out right; the others have the right form and often wrong details.\n\
          For a real model, add -m MODEL -d DRAFTER."
     )
 }

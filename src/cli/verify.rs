@@ -213,7 +213,7 @@ impl Figures {
 }
 
 fn table(cases: &[Case], comparisons: &[Comparison]) -> Outcome {
-    let header = ["", "tokens", "plain/s", "drafted/s", "speed-up", "accepted", "per round", "logits"];
+    let header = ["", "tokens", "plain t/s", "drafted t/s", "speed-up", "accepted", "per round", "logits"];
     let mut rows = vec![header.map(String::from).into()];
     rows.extend(cases.iter().zip(comparisons.chunks(1)).map(|(case, one)| Figures::of(one).row(&case.name)));
     rows.extend((cases.len() > 1).then(|| Figures::of(comparisons).row("all")));
@@ -247,10 +247,7 @@ fn report(engine: &Engine, cases: &[Case], comparisons: &[Comparison], verdict: 
     };
     let mut report = Figures::of(comparisons).json();
     report["equal"] = json!(verdict.is_ok());
-    report["error"] = match verdict {
-        Err(Failure::Failed(message) | Failure::Usage(message)) => json!(message),
-        _ => Value::Null,
-    };
+    report["error"] = json!(verdict.as_ref().err().and_then(Failure::message));
     report["backend"] = json!(engine.info().backend.to_string());
     report["device"] = json!(engine.info().device);
     report["prompts"] = cases.iter().zip(comparisons.chunks(1)).map(prompt).collect();

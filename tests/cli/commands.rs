@@ -67,7 +67,7 @@ fn inspect_takes_a_drafter_alone() {
 
 #[test]
 fn a_plan_that_does_not_fit_is_shown_and_then_refused() {
-    let vast = "--context 16000000 --slots 64";
+    let vast = "--context 2000000 --slots 64";
     assert!(on_cpu(&format!("inspect {vast}")).run().exits(0).stdout.contains("It does not fit."));
     assert!(on_cpu(&format!("serve --port 0 {vast}")).run().exits(1).error().contains("fewer --slots"));
 }

@@ -41,7 +41,7 @@ fn auto_falls_back_to_the_cpu_and_says_why() {
     let finished = without_drivers("generate hello -n 2 --json").run().exits(0);
     assert!(finished.json()["backend"] == "cpu" && finished.stderr.contains("using the CPU: "), "{finished:#?}");
     let listed = without_drivers("devices").run().exits(0).stdout;
-    assert!(listed.starts_with("vulkan: ") && listed.ends_with("(cpu)\n"), "{listed}");
+    assert!(listed.starts_with("vulkan: ") && listed.contains("chosen: CPU"), "{listed}");
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn json_output() {
 
 #[test]
 fn by_default_it_drafts_and_rolls_back() {
-    let reply = story("");
+    let reply = story("-n 400 --ignore-eos");
     let rounds = reply["rounds"].as_array().unwrap();
     assert!(rounds.iter().any(|round| round["accepted"].as_u64() > Some(0)));
     assert!(rounds.iter().any(|round| round["accepted"].as_u64() < Some(ids(&round["draft"]).len() as u64)));
@@ -55,8 +55,8 @@ fn dumped_logits_have_the_same_bits_under_every_option_that_must_not_matter() {
     let folder = tempfile::tempdir().unwrap();
     let dump = |options: &str| {
         let path = folder.path().join("logits");
-        let mut command = on_cpu(&format!("generate --json -n 60 {options} --dump-logits"));
-        let reply = command.arg(&path).arg(STORY).run().exits(0).json();
+        let mut command = on_cpu(&format!("generate --json -n 60 {options}"));
+        let reply = command.arg("--dump-logits").arg(&path).arg(STORY).run().exits(0).json();
         (ids(&reply["tokens"]), std::fs::read(path).unwrap())
     };
     let (tokens, plain) = dump("--draft 0");
@@ -95,7 +95,7 @@ fn raw_text_and_token_ids_skip_the_template() {
     let rendered = format!("<|im_start|>user\n{STORY}<|im_end|>\n<|im_start|>assistant\n");
     let raw = on_cpu("generate --json -n 8 --raw").feed(rendered.as_bytes()).exits(0).json();
     let list = ids(&chat["prompt_ids"]).iter().map(u64::to_string).collect::<Vec<_>>().join(",");
-    let by_ids = on_cpu("generate --json -n 8 --prompt-ids").arg(list).run().exits(0).json();
+    let by_ids = on_cpu("generate --json -n 8").args(["--prompt-ids", &list]).run().exits(0).json();
     for other in [raw, by_ids] {
         assert_eq!((&other["prompt_ids"], &other["tokens"]), (&chat["prompt_ids"], &chat["tokens"]));
     }

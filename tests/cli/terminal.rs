@@ -26,7 +26,7 @@ fn a_model_cannot_send_control_sequences_to_a_terminal() {
 
 #[test]
 fn nor_can_a_file_name_or_a_prompt() {
-    let failed = on_cpu("generate hello --json -m").arg("\x1b[2J\u{9b}2J.gguf").run().exits(1);
+    let failed = on_cpu("generate hello --json").args(["-m", "\x1b[2J\u{9b}2J.gguf"]).run().exits(1);
     assert!(failed.json()["error"].as_str().unwrap().contains("2J"));
     let verified = on_cpu("verify --show-drafts --draft 3 -n 8").arg("\x1b[2J\u{9b}2J").run().exits(0);
     assert!(![failed.stdout, failed.stderr, verified.stdout].concat().contains(['\x1b', '\u{9b}']));

@@ -12,7 +12,7 @@ use super::meter::Meter;
 use super::options::{self, ModelOptions, positive};
 use super::terminal::{self, say};
 
-/// Room for a prompt, and for the last turn of `--depth` to overshoot.
+/// Room for a built-in prompt, and for the last turn of `--depth`.
 const PROMPT_ROOM: usize = 512;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -86,8 +86,10 @@ impl Args {
 
     fn context(&self) -> usize {
         let steps = self.repeats.saturating_add(1).saturating_mul(self.rows.iter().sum());
+        // The turns that fill the depth are counted without the chat template, so they may overshoot.
+        let depth = self.depth as usize + self.depth as usize / 8;
         let longest_prompt = self.prompt.iter().map(String::len).max().unwrap_or(0);
-        steps.max(self.max_tokens + longest_prompt).saturating_add(self.prefill.max(self.depth as usize) + PROMPT_ROOM)
+        steps.max(self.max_tokens + longest_prompt).saturating_add(self.prefill.max(depth) + PROMPT_ROOM)
     }
 }
 

@@ -116,7 +116,9 @@ impl Bench {
             let totals = vec![figure(speed), format!("{speedup:.2}x"), format!("{per_round:.1}")];
             rows.push([vec![label(length)], speeds.map(figure).collect(), totals].concat());
         }
-        self.show("Tokens per second by draft length", &rows)?;
+        let prompt_tokens = replies[0].iter().map(|reply| reply.prompt_ids.len()).sum::<usize>() / requests.len();
+        self.report["mean_prompt_tokens"] = json!(prompt_tokens);
+        self.show(&format!("Tokens per second by draft length, after prompts of about {prompt_tokens} tokens"), &rows)?;
         if self.args.model.model.is_none() {
             remark(
                 "The built-in drafter is right more often than published ones, which reach 4 to 6.5 tokens a round.",
