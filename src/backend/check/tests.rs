@@ -97,6 +97,7 @@ fn stray_and_missing_writes_are_caught() {
 #[test]
 fn bits_that_depend_on_the_batch_are_caught() {
     caught!("norm", "65 rows against each alone", |_| Op::Norm(norm) if norm.rows > 16 => norm.eps *= 1.000_001);
-    caught!("attention_bits_f16", "the bits of", |pass| Op::Attention(op) if pass.rows(op.batch) > 16 => op.transform.eps *= 2.0);
+    caught!("attention_bits_f16", "the bits of", |pass| Op::Attention(op) if pass.rows(op.batch) > 16
+        => op.transform.eps *= 2.0);
     caught!("delta_net_bits", "the bits of", |pass| Op::DeltaNet(op) if pass.rows(op.batch) > 16 => op.eps *= 1.001);
 }

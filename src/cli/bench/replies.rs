@@ -5,7 +5,7 @@ use std::time::Duration;
 use redraft::{DraftLen, Event, Message, Reply, Request, SpeculativeConfig, Stream};
 use serde_json::{Value, json};
 
-use super::{Bench, Part, cells};
+use super::{Args, Bench, Part, cells};
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::prompts;
 use crate::cli::terminal::{figure, milliseconds, remark};
@@ -119,10 +119,12 @@ impl Bench {
         let prompt_tokens = replies[0].iter().map(|reply| reply.prompt_ids.len()).sum::<usize>() / requests.len();
         self.report["mean_prompt_tokens"] = json!(prompt_tokens);
         self.show(&format!("Tokens per second by draft length, after prompts of about {prompt_tokens} tokens"), &rows)?;
-        if self.args.model.model.is_none() {
-            remark(
-                "The built-in drafter is right more often than published ones, which reach 4 to 6.5 tokens a round.",
-            );
+        let Args { model, shape, depth, .. } = &self.args;
+        if model.model.is_none() && model.drafter.is_none() {
+            remark(match (shape, depth) {
+                (None, 256..) => "The toy's drafter knows only 256 positions; that of --shape has a window, and lasts.",
+                _ => "The built-in drafter is right more often than published ones (4 to 6.5 tokens a round).",
+            });
         }
         Ok(())
     }
