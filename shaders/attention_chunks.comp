@@ -99,8 +99,12 @@ void add_values(uint page, uint first_key, uint end_key, bool some_masked) {
     for (uint key = first_key; key < end_key; key++) {
         uint at = page + value_word(key, LANE);
         vec4 value;
-        if (Q8_0) value = vec4(unpack_codes(value_words[at])) * unpack_scale(value_words[page + scale_word(key, LANE)], key);
-        else value = unpack_halves(value_pairs[at / 2]);
+        if (Q8_0) {
+            float scale = unpack_scale(value_words[page + scale_word(key, LANE)], key);
+            value = vec4(unpack_codes(value_words[at])) * scale;
+        } else {
+            value = unpack_halves(value_pairs[at / 2]);
+        }
         [[unroll]] for (uint four = 0; four < FOURS; four++) {
             vec4 weight = weights[four * PAGE + key];
             [[unroll]] for (uint i = 0; i < 4; i++) {
@@ -172,7 +176,8 @@ void main() {
         }
         if (LANE < head_dim / 4) {
             [[unroll]] for (uint q = 0; q < QUERIES; q++) outputs[q] *= factors[q / 4][q % 4];
-            if (start + first_key >= latest.x && start + end_key <= earliest.y) add_values(page, first_key, end_key, false);
+            bool all_seen = start + first_key >= latest.x && start + end_key <= earliest.y;
+            if (all_seen) add_values(page, first_key, end_key, false);
             else add_values(page, first_key, end_key, true);
         }
         barrier();

@@ -30,11 +30,11 @@ void main() {
     vec4 y[8];
     [[unroll]] for (uint i = 0; i < 8; i++) y[i] = vec4(0.0);
     for (uint tap = 0; tap < reach; tap++) {
-        uint kernel = side * taps + tap;
+        uint kernel = side * taps + tap, deltas = (row * 2 * taps + kernel) * (width / group_size);
         [[unroll]] for (uint i = 0; i < 8; i++) {
-            uvec4 at = (row * 2 * taps + kernel) * (width / group_size) + (block * 32 + i * 4 + uvec4(0, 1, 2, 3)) / group_size;
-            vec4 weight = base[(kernel * blocks + block) * 8 + i] + vec4(delta[at.x], delta[at.y], delta[at.z], delta[at.w]);
-            y[i] = fma(weight, inputs[(ITEM - tap * blocks) * 8 + i], y[i]);
+            uvec4 at = deltas + (block * 32 + i * 4 + uvec4(0, 1, 2, 3)) / group_size;
+            vec4 change = vec4(delta[at.x], delta[at.y], delta[at.z], delta[at.w]);
+            y[i] = fma(base[(kernel * blocks + block) * 8 + i] + change, inputs[(ITEM - tap * blocks) * 8 + i], y[i]);
         }
     }
     if (accumulate) {

@@ -60,7 +60,9 @@ void main() {
             [[unroll]] for (uint j = 0; j < 8; j++) {
                 uint i = slice * 8 + j;
                 vec4 k = mixed_quads[key + i], q = mixed_quads[query + i];
-                own = vec3(add_products(own.x, state[i], k), add_products(own.y, state[i], q), add_products(own.z, k, q));
+                own.x = add_products(own.x, state[i], k);
+                own.y = add_products(own.y, state[i], q);
+                own.z = add_products(own.z, k, q);
             }
             sums = slice == 0 ? own : sums + own;
         }
@@ -74,9 +76,13 @@ void main() {
 
         float decay = mixed[gates], value = mixed[source + (2 * key_heads + head) * HEAD_DIM + column];
         precise float change = mixed[gates + 1] * fma(-decay, sums.x, value);
-        [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = fma(mixed_quads[key + i], vec4(change), state[i] * decay);
+        [[unroll]] for (uint i = 0; i < QUADS; i++) {
+            state[i] = fma(mixed_quads[key + i], vec4(change), state[i] * decay);
+        }
         if (!replay && team == 0) {
-            outputs[((segment.first_row + row) * value_heads + head) * HEAD_DIM + column] = fma(sums.z, change, decay * sums.y);
+            // The new state times the query.
+            float result = fma(sums.z, change, decay * sums.y);
+            outputs[((segment.first_row + row) * value_heads + head) * HEAD_DIM + column] = result;
         }
     }
 

@@ -41,9 +41,10 @@ void main() {
             own = consider(own, partial(slice, places[slice]), BEFORE_ALL);
         }
         uvec2 taken = workgroup_best(own);
-        if (own != taken) continue;
-        places[taken.y / SLICE]++;
-        ids[query * keep + place] = taken.y;
-        values[query * keep + place] = logits[table[queries + query * 4] * vocabulary + taken.y];
+        if (own == taken) {
+            places[taken.y / SLICE]++;
+            ids[query * keep + place] = taken.y;
+            values[query * keep + place] = logits[table[queries + query * 4] * vocabulary + taken.y];
+        }
     }
 }

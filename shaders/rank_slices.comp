@@ -46,8 +46,11 @@ void main() {
     for (uint place = 1; place <= keep; place++) {
         uvec2 taken = workgroup_best(own);
         if (LANE == 0) partials[GROUP * (keep + 1) + place] = taken;
-        if (own != taken || place == keep) continue;
-        own = AFTER_ALL;
-        for (uint i = LANE; i < count; i += gl_WorkGroupSize.x) own = consider(own, uvec2(keys[i], first + i), taken);
+        if (own == taken && place < keep) {
+            own = AFTER_ALL;
+            for (uint i = LANE; i < count; i += gl_WorkGroupSize.x) {
+                own = consider(own, uvec2(keys[i], first + i), taken);
+            }
+        }
     }
 }

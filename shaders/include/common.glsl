@@ -3,7 +3,8 @@
 
 // The first two push constants. A dispatch is a range of group numbers, folded over the three axes.
 #define GROUP_RANGE uint first_group; uint end_group
-#define GROUP (first_group + gl_WorkGroupID.x + gl_NumWorkGroups.x * (gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z))
+#define GROUP_ROW (gl_WorkGroupID.y + gl_NumWorkGroups.y * gl_WorkGroupID.z)
+#define GROUP (first_group + gl_WorkGroupID.x + gl_NumWorkGroups.x * GROUP_ROW)
 #define LANE gl_LocalInvocationID.x
 // For kernels with one item per invocation.
 #define ITEM (GROUP * gl_WorkGroupSize.x + LANE)

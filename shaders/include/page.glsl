@@ -1,7 +1,7 @@
 // The layout of a KV page. Needs the push constant `head_dim`.
 //
-// Keys lie as [head_dim / 8, key, 8], since a lane takes one key, and values as [key, head_dim], since a lane takes four
-// elements. Q8_0 follows its codes with f16 scales as [head_dim / 32, key].
+// Keys lie as [head_dim / 8, key, 8], since a lane takes one key, and values as [key, head_dim], since a lane takes
+// four elements. Q8_0 follows its codes with f16 scales as [head_dim / 32, key].
 
 layout(constant_id = 0) const bool Q8_0 = false;
 

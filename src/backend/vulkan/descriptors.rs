@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ash::vk;
-use smallvec::SmallVec;
 
 use super::context::Context;
 use super::schedule::{BINDINGS, Bindings};
@@ -31,10 +30,10 @@ impl Descriptors {
         }
         self.reserve(1)?;
         let set = self.spare.pop().expect("one was just reserved");
-        let infos: SmallVec<[_; BINDINGS]> = buffers
-            .iter()
-            .map(|&buffer| vk::DescriptorBufferInfo { buffer, offset: 0, range: vk::WHOLE_SIZE })
-            .collect();
+        // Some drivers look at unused bindings too, so none may be left naming a buffer that has gone.
+        let infos: [_; BINDINGS] = std::array::from_fn(|binding| {
+            vk::DescriptorBufferInfo::default().buffer(buffers[binding.min(buffers.len() - 1)]).range(vk::WHOLE_SIZE)
+        });
         let write = vk::WriteDescriptorSet::default()
             .dst_set(set)
             .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)

@@ -18,7 +18,7 @@ use crate::error::error;
 const LARGEST_CACHE_BYTES: u64 = 64 << 20;
 
 pub struct Pipelines {
-    /// All kernels share one layout, and leave the bindings that they do not have unwritten.
+    /// All kernels share one layout.
     pub set_layout: vk::DescriptorSetLayout,
     pub layout: vk::PipelineLayout,
     pub flags: vk::PipelineCreateFlags,

@@ -30,7 +30,7 @@ pub struct Runtime {
     pub tuning: Tuning,
     /// The variants that have been compared with the narrowest of their family.
     pub checked: HashSet<Variant>,
-    workspace: Workspace,
+    pub workspace: Workspace,
     /// Weights that wait in the staging area, so that small ones share a submission.
     uploads: Vec<Transfer>,
     profile: Option<BTreeMap<String, (u64, Duration)>>,

@@ -14,6 +14,9 @@ pub const PUSH_WORDS: usize = 32;
 /// What moving a word costs, in multiply-adds.
 pub const WORD_WORK: usize = 64;
 
+/// A first submission of this many commands keeps the device busy while the rest are recorded.
+const HEAD_START: usize = 128;
+
 pub type Bindings = SmallVec<[vk::Buffer; BINDINGS]>;
 
 #[derive(Clone, Debug)]
@@ -94,6 +97,8 @@ pub struct Schedule {
     /// Times each dispatch, and keeps it apart from the others.
     pub profile: bool,
     since_barrier: Vec<Access>,
+    /// Whether a submission has ended yet, and the work since.
+    started: bool,
     work: u64,
     submission_work: u64,
     workgroup_count: u32,
@@ -107,6 +112,7 @@ impl Schedule {
             largest_submission: 0,
             profile: false,
             since_barrier: Vec::new(),
+            started: false,
             work: 0,
             submission_work,
             workgroup_count,
@@ -170,9 +176,10 @@ impl Schedule {
     }
 
     fn push(&mut self, command: Command, accesses: &[Access], work: u64) {
-        if self.work > 0 && self.work + work > self.submission_work {
+        let head_start = !self.started && self.commands.len() >= HEAD_START;
+        if head_start || self.work > 0 && self.work + work > self.submission_work {
             self.commands.push(Command::Submit);
-            self.work = 0;
+            (self.work, self.started) = (0, true);
         }
         self.work += work;
         self.largest_submission = self.largest_submission.max(self.work);

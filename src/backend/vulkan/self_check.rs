@@ -9,9 +9,7 @@ use crate::backend::{
     Activations, Attention, Buffer, ExpertMatMul, HeadTransform, KvCache, KvFormat, MatMul, Norm, Op, PAGE, Pass,
     Results, Route, Routing, Segment, StoreKv, WeightShape, Weights, mix,
 };
-
-/// Enough columns for the most segments, and for segments of unequal length.
-const PROBE_COLS: usize = 9 * 256;
+use crate::error::ensure;
 
 /// What a family of variants computes.
 #[derive(Clone, Copy)]
@@ -65,6 +63,8 @@ impl Runtime {
         }
         let pass = probe.pass;
         let expected = self.run_with(&pass, family, family[0])?;
+        let finite = expected.iter().all(|&word| f32::from_bits(word).is_finite());
+        ensure!(finite, Internal, "{} computes no numbers with {}", self.context.adapter.device.name, family[0]);
         let mut differing = Family::new();
         for &variant in due.iter().filter(|&&variant| variant != family[0]) {
             if self.run_with(&pass, family, variant)? != expected {
@@ -114,7 +114,7 @@ impl Probe<'_> {
     }
 
     fn matrix(&mut self, like: WeightShape, routed: bool, rows: usize) -> Result<()> {
-        let shape = WeightShape { rows: 61, cols: like.cols.min(PROBE_COLS), experts: 1, ..like };
+        let shape = WeightShape { rows: 61, cols: self.runtime.tuning.probe_cols(like), experts: 1, ..like };
         let (runtime, width) = (&mut *self.runtime, shape.cols);
         let split = Split::for_weights(&runtime.memory, "the start-up check", shape, runtime.slab_words())?;
         let (words, weights) = (split.unit_words, Weights { id: runtime.store.add(split), shape });

@@ -25,6 +25,9 @@ pub struct Tuning {
     pub submission_work: u64,
     /// The variants that gave other bits than the narrowest of their family.
     pub disabled: HashSet<Variant>,
+    /// Matrix kernels of this width sum a row in one segment, as if a compiler had reordered them.
+    #[cfg(test)]
+    pub miscompiled_width: Option<usize>,
 }
 
 impl Tuning {
@@ -36,6 +39,8 @@ impl Tuning {
             invocations: context.limits.invocations as usize,
             submission_work: if kind == DeviceKind::Discrete { 1 << 37 } else { 1 << 34 },
             disabled: HashSet::new(),
+            #[cfg(test)]
+            miscompiled_width: None,
         }
     }
 
@@ -59,6 +64,14 @@ impl Tuning {
             family.push(Variant::new(kernel, &[dtype, low, high, header, rows, 4 * rows], rows));
         }
         family
+    }
+
+    /// The columns of a small matrix that has the family of `shape`, and as many segments as any matrix of that family.
+    pub fn probe_cols(&self, shape: WeightShape) -> usize {
+        let family = self.matrix_family(shape, false);
+        let alike = |&cols: &usize| self.matrix_family(WeightShape { cols, ..shape }, false) == family;
+        // Nine groups make segments of unequal length.
+        [9 * 256, 4 * 256, 2 * 256].into_iter().find(alike).unwrap_or(256)
     }
 
     fn most_teams(&self) -> usize {

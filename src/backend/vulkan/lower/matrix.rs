@@ -38,7 +38,10 @@ impl Lowering<'_> {
         let variant = self.tuning.choose(&self.tuning.matrix_family(shape, false), rows);
         let (input, output) = (self.factor(shape, op.input, rows), self.output(op.output, rows * shape.rows));
         let row_blocks = rows.div_ceil(variant.width);
-        let common = [shape.cols, layout.segments(), shape.rows, op.accumulate.into(), rows, row_blocks];
+        let segments = layout.segments();
+        #[cfg(test)]
+        let segments = if self.tuning.miscompiled_width == Some(variant.width) { 1 } else { segments };
+        let common = [shape.cols, segments, shape.rows, op.accumulate.into(), rows, row_blocks];
         for (slab, tiles) in self.store.weights(op.weights).slabs() {
             self.dispatch(
                 variant,

@@ -1,18 +1,45 @@
-//! All of these run under the validation layer.
+//! All of these run under the validation layer, except the reports.
+
+mod costs;
+mod faults;
+mod limits;
+mod network;
+mod reports;
+mod start;
 
 use super::*;
-use crate::backend::check::conformance_tests;
+use crate::ErrorKind;
+use crate::backend::check::{CHECKS, Depth, conformance_tests};
 
 fn backend(options: Options) -> VulkanBackend {
     VulkanBackend::new(&Options { validate: true, ..options }).unwrap()
 }
 
-mod as_found {
-    use super::*;
-    conformance_tests!(backend(Options::default()));
+/// The kernels of a GPU, on a device that offers the least it may, and so few workgroups that most dispatches fold.
+fn poorest_gpu() -> Options {
+    let limits = Limits { workgroup_count: 7, ..Limits::minimal() };
+    Options { no_optional_features: true, gpu_tiles: true, limits, ..Options::default() }
 }
 
-mod gpu_tiles {
+mod conformance {
     use super::*;
-    conformance_tests!(backend(Options { gpu_tiles: true, ..Options::default() }));
+
+    conformance_tests!(backend(Options::default()));
+
+    fn quickly(options: Options) {
+        let mut backend = backend(options);
+        for check in CHECKS {
+            (check.run)(&mut backend, Depth::Quick).unwrap_or_else(|error| panic!("{}: {error}", check.name));
+        }
+    }
+
+    #[test]
+    fn with_the_kernels_of_a_gpu() {
+        quickly(Options { gpu_tiles: true, ..Options::default() });
+    }
+
+    #[test]
+    fn on_the_poorest_gpu() {
+        quickly(poorest_gpu());
+    }
 }

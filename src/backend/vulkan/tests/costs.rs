@@ -1,0 +1,129 @@
+//! The costs that carry over to any GPU.
+
+use super::network::{ALL_LAYERS, Layer, Network, POSITIONS, SEQUENCES, run};
+use super::*;
+use crate::backend::vulkan::schedule::Command;
+use crate::backend::{Activations, Attention, HeadTransform, KvCache, KvFormat, Op, PAGE, Segment};
+
+fn cost(backend: &mut VulkanBackend, pass: &Pass, counter: fn(Counters) -> u64) -> u64 {
+    let before = counter(backend.counters());
+    run(backend, pass).unwrap();
+    counter(backend.counters()) - before
+}
+
+#[test]
+fn a_dense_layer_has_ten_barriers_and_its_dispatches_do_not_grow_with_the_slots() {
+    let mut backend = backend(Options::default());
+    let network = Network::load(&mut backend, 32).unwrap();
+    for layer in [Layer::Attention, Layer::Delta] {
+        let [one, two] = [1, 2].map(|layers| network.pass(&vec![layer; layers], 2, 4, 900));
+        let barriers = |counters: Counters| counters.barriers;
+        assert_eq!(cost(&mut backend, &two, barriers) - cost(&mut backend, &one, barriers), 10, "{layer:?}");
+    }
+    let dispatches = [1, 2, SEQUENCES].map(|sequences| {
+        cost(&mut backend, &network.pass(ALL_LAYERS, sequences, 4, 900), |counters| counters.dispatches)
+    });
+    assert_eq!(dispatches, [dispatches[0]; 3]);
+}
+
+#[test]
+fn a_prepared_backend_holds_what_it_planned_and_then_only_submits_and_waits_once() {
+    let mut backend = backend(Options::default());
+    let shape = WeightShape { dtype: crate::weights::DType::Q6_K, rows: 100, cols: 512, experts: 1 };
+    let network = Network::load(&mut backend, 32).unwrap();
+    let widest = network.pass(ALL_LAYERS, 1, 32, 0);
+    // Filling the cache took a workspace of its own.
+    backend.runtime.workspace = Default::default();
+    backend.prepare(&widest).unwrap();
+
+    let before = backend.counters().allocated_bytes;
+    backend.load(&[network::matrix(shape.dtype, shape.rows, shape.cols, 0)]).unwrap();
+    assert_eq!(backend.counters().allocated_bytes - before, backend.weight_bytes(shape));
+    let slabs = backend.runtime.store.splits.iter().flat_map(|split| split.slabs());
+    let workspace = backend.counters().allocated_bytes - slabs.map(|(slab, _)| 4 * slab.words as u64).sum::<u64>();
+    assert_eq!(workspace, backend.workspace_bytes(&widest));
+    backend.prepare(&widest).unwrap();
+
+    for (sequences, rows, position) in [(1, 1, 0), (1, 3, 70), (2, 4, 500), (1, 13, 9), (SEQUENCES, 4, POSITIONS - 4)] {
+        let before = backend.counters();
+        let read = run(&mut backend, &network.pass(ALL_LAYERS, sequences, rows, position)).unwrap().len() as u64;
+        let after = backend.counters();
+        let expected = Counters {
+            submissions: before.submissions + 1,
+            host_waits: before.host_waits + 1,
+            bytes_read_back: before.bytes_read_back + 4 * read,
+            ..before
+        };
+        assert_eq!(Counters { dispatches: before.dispatches, barriers: before.barriers, ..after }, expected);
+    }
+}
+
+#[test]
+fn work_cut_into_many_submissions_gives_the_same_bits_after_one_wait() {
+    let mut backend = backend(Options::default());
+    let network = Network::load(&mut backend, 16).unwrap();
+    let pass = network.pass(ALL_LAYERS, 2, 8, 900);
+    let expected = run(&mut backend, &pass).unwrap();
+    backend.runtime.tuning.submission_work = 1 << 20;
+    let before = backend.counters();
+    assert!(run(&mut backend, &pass).unwrap() == expected);
+    assert!(backend.counters().submissions > before.submissions + 50);
+    assert_eq!(backend.counters().host_waits, before.host_waits + 1);
+}
+
+/// The 27B model's attention, recorded but not run.
+#[test]
+fn submissions_stay_bounded_however_deep_a_prefill_is() {
+    let mut backend = backend(Options::default());
+    let (rows, heads, kv_heads, head_dim, format, max_positions) = (512, 24, 4, 256, KvFormat::F16, 262_144);
+    let mut alloc = |parts, words: usize| backend.alloc("test", parts, 4 * words).unwrap();
+    let [keys, values] = [(); 2].map(|()| alloc(kv_heads, format.page_words(head_dim)));
+    let [queries, output] = [(); 2].map(|()| alloc(1, rows * heads * head_dim));
+    let submissions = [0, 50_000, max_positions - rows].map(|position| {
+        let mut pass = Pass::default();
+        let pages = pass.add_words(vec![0; max_positions / PAGE]);
+        let batch =
+            pass.add_segments([Segment { rows: rows as u32, position: position as u32, pages, ..Default::default() }]);
+        pass.push(Op::Attention(Attention {
+            queries,
+            heads,
+            gated: false,
+            transform: HeadTransform { norm: None, eps: 0.0, rotation: queries, pairs: 32, adjacent_pairs: false },
+            cache: KvCache { keys, values, format, kv_heads, head_dim, max_positions },
+            causal: true,
+            window: None,
+            batch,
+            output: Activations { values: output, quantized: None },
+        }));
+        let lowered = backend.runtime.lower(&pass, false).unwrap();
+        let bound = backend.runtime.tuning.submission_work;
+        assert!(lowered.fault.is_none() && lowered.schedule.largest_submission <= bound);
+        let submissions =
+            1 + lowered.schedule.commands.iter().filter(|command| matches!(command, Command::Submit)).count();
+        let multiply_adds = (2 * rows * heads * head_dim * position) as u64;
+        assert!(submissions as u64 >= multiply_adds / bound);
+        submissions
+    });
+    assert!(submissions.is_sorted() && submissions[2] > 4 * submissions[1], "{submissions:?}");
+}
+
+#[test]
+fn marks_profiles_and_bandwidth_are_measured() {
+    let limits = Limits { heap_size: 64 << 20, ..Limits::default() };
+    let mut backend = backend(Options { limits, ..Options::default() });
+    let network = Network::load(&mut backend, 16).unwrap();
+    let mut pass = network.pass(&[Layer::Delta], 1, 1, 0);
+    pass.ops.insert(2, Op::Mark);
+    pass.push(Op::Mark);
+    let (mut results, timestamps) = (Results::default(), backend.runtime.context.timestamp_bits > 0);
+    backend.profile(true);
+    let dispatches = backend.counters().dispatches;
+    backend.execute(&pass, &mut results).unwrap();
+    let calls: u64 = backend.profile(false).iter().map(|kernel| kernel.calls).sum();
+    let expected = if timestamps { (2, backend.counters().dispatches - dispatches) } else { (0, 0) };
+    assert_eq!((results.marks.len(), calls), expected);
+
+    let held = backend.counters().allocated_bytes;
+    assert!(backend.measure_bandwidth().unwrap().is_normal());
+    assert_eq!(backend.counters().allocated_bytes, held);
+}

@@ -1,0 +1,69 @@
+//! A failure at every allocation, submission and wait of a short run, in turn.
+
+use std::sync::Arc;
+
+use super::network::matrix;
+use super::*;
+use crate::backend::{Embed, Op};
+use crate::weights::DType;
+
+/// Loads a table in two slabs and reads it back, in several submissions. A step that lacks memory is tried again.
+fn short_run(backend: &mut VulkanBackend, errors: &mut Vec<ErrorKind>) -> Result<Vec<u32>> {
+    fn retried<T>(errors: &mut Vec<ErrorKind>, mut step: impl FnMut() -> Result<T>) -> Result<T> {
+        step().or_else(|error| {
+            errors.push(error.kind());
+            step()
+        })
+    }
+    backend.runtime.tuning.submission_work = 1 << 19;
+    let (rows, cols) = (3, 256);
+    let table = retried(errors, || backend.load(&[matrix(DType::Q4_K, 128, cols, 0)]))?;
+    let buffer = retried(errors, || backend.alloc("ids", 1, 4 * rows))?;
+    let output = retried(errors, || backend.alloc("rows", 1, 4 * rows * cols))?;
+    let mut pass = Pass::default();
+    pass.write(buffer, [0, 70, 127]);
+    pass.push(Op::Embed(Embed { table, ids: buffer, rows, output }));
+    pass.push(Op::Read { buffer: output, part: 0, offset: 0, len: rows * cols });
+    retried(errors, || network::run(backend, &pass))
+}
+
+fn fails_cleanly(fault: Fault, kind: ErrorKind) {
+    let attempt = |nth| {
+        let faults = Arc::new(Faults::new(nth, fault));
+        let limits = Limits { buffer_range: 10_000, ..Limits::default() };
+        let mut backend = backend(Options { fault: Some(faults.clone()), limits, ..Options::default() });
+        let (context, mut errors) = (Arc::downgrade(&backend.runtime.context), Vec::new());
+        let messages = backend.runtime.context.instance.messages.clone();
+        let outcome = short_run(&mut backend, &mut errors);
+        drop(backend);
+        // The validation layer names every object that outlives its device.
+        assert!(context.upgrade().is_none() && messages.lock().is_empty(), "call {nth}: {:?}", messages.lock());
+        (outcome, errors, faults.calls())
+    };
+    let (expected, errors, calls) = attempt(0);
+    assert!(errors.is_empty() && calls >= 15, "{errors:?} in {calls} calls");
+    let expected = expected.unwrap();
+    for nth in 1..=calls {
+        let (outcome, errors, calls) = attempt(nth);
+        assert_eq!(errors, [kind], "call {nth}");
+        match kind {
+            ErrorKind::OutOfMemory => assert!(outcome.unwrap() == expected, "call {nth}"),
+            _ => assert_eq!((outcome.unwrap_err().kind(), calls), (kind, nth), "a lost device gets no more work"),
+        }
+    }
+}
+
+#[test]
+fn after_a_lack_of_memory_the_same_call_succeeds() {
+    fails_cleanly(Fault::OutOfMemory, ErrorKind::OutOfMemory);
+}
+
+#[test]
+fn a_loss_is_final() {
+    fails_cleanly(Fault::DeviceLost, ErrorKind::DeviceLost);
+}
+
+#[test]
+fn a_timeout_counts_as_a_loss() {
+    fails_cleanly(Fault::Timeout, ErrorKind::DeviceLost);
+}
