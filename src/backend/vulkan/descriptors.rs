@@ -28,7 +28,7 @@ impl Descriptors {
         if let Some(&set) = self.written.get(buffers) {
             return Ok(set);
         }
-        self.reserve(1)?;
+        self.reserve(self.written.len() + 1)?;
         let set = self.spare.pop().expect("one was just reserved");
         // Some drivers look at unused bindings too, so none may be left naming a buffer that has gone.
         let infos: [_; BINDINGS] = std::array::from_fn(|binding| {
@@ -44,10 +44,10 @@ impl Descriptors {
         Ok(set)
     }
 
-    /// Makes sure that so many more lists can be bound with no allocation.
+    /// Makes sure that so many lists in all can be bound with no allocation.
     pub fn reserve(&mut self, sets: usize) -> Result<()> {
         let device = &self.context.device;
-        while self.spare.len() < sets {
+        while self.written.len() + self.spare.len() < sets {
             let descriptor_count = (POOL_SETS * BINDINGS) as u32;
             let sizes = [vk::DescriptorPoolSize { ty: vk::DescriptorType::STORAGE_BUFFER, descriptor_count }];
             let info = vk::DescriptorPoolCreateInfo::default().max_sets(POOL_SETS as u32).pool_sizes(&sizes);

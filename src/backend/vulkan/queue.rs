@@ -14,8 +14,9 @@ use super::pipelines::Pipelines;
 use super::schedule::{Command, Schedule, Transfer};
 use crate::Result;
 
-/// A device that finishes no submission in this time has hung. A software device compiles as it runs, and shares the CPU.
+/// A device that finishes no submission in this time has hung.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A software device compiles as it runs, and shares the CPU.
 const SOFTWARE_PATIENCE: Duration = Duration::from_secs(600);
 const LEAST_TIMESTAMPS: usize = 16;
 
@@ -72,13 +73,10 @@ impl Queue {
             })?;
             self.timestamp_capacity = stamps;
         }
-        let mut bound = Vec::new();
-        for command in &schedule.commands {
-            if let Command::Dispatch(dispatch) = command {
-                bound.push((self.pipelines.get(dispatch.variant)?, self.descriptors.get(&dispatch.bindings)?));
-            }
-        }
-        Ok(bound)
+        schedule
+            .dispatches()
+            .map(|dispatch| Ok((self.pipelines.get(dispatch.variant)?, self.descriptors.get(&dispatch.bindings)?)))
+            .collect()
     }
 
     /// Runs a schedule and waits once. The device starts on each submission while the next is being recorded.

@@ -33,6 +33,7 @@ pub struct Runtime {
     pub workspace: Workspace,
     /// Weights that wait in the staging area, so that small ones share a submission.
     uploads: Vec<Transfer>,
+    prepared_sets: usize,
     profile: Option<BTreeMap<String, (u64, Duration)>>,
     pub memory: Arc<Memory>,
     pub context: Arc<Context>,
@@ -52,6 +53,7 @@ impl Runtime {
             checked: HashSet::new(),
             workspace: Workspace::default(),
             uploads: Vec::new(),
+            prepared_sets: 0,
             profile: None,
             memory: Memory::new(&context)?,
             context,
@@ -129,10 +131,9 @@ impl Runtime {
         Schedule::new(self.tuning.submission_work, self.context.limits.workgroup_count)
     }
 
-    /// With `spare`, the workspace is made large enough for passes like this one.
-    pub fn lower(&mut self, pass: &Pass, spare: bool) -> Result<Lowered> {
+    pub fn lower(&mut self, pass: &Pass) -> Result<Lowered> {
         self.upload()?;
-        if spare || !self.workspace.holds(Needs::for_pass(pass, self.slab_words(), false)) {
+        if !self.workspace.holds(Needs::for_pass(pass, self.slab_words(), false)) {
             self.reserve(Needs::for_pass(pass, self.slab_words(), true))?;
         }
         let (mut schedule, timestamps) = (self.schedule(), self.context.timestamp_bits > 0);
@@ -141,20 +142,23 @@ impl Runtime {
     }
 
     pub fn prepare(&mut self, pass: &Pass) -> Result<()> {
+        self.reserve(Needs::for_pass(pass, self.slab_words(), true))?;
         // The check runs every width up to those of this pass, which also makes their pipelines.
         for warning in self.self_check(pass)? {
             tracing::warn!("{warning}");
         }
         // The pass's tables may be placeholders, so a broken bound means nothing yet.
-        let lowered = self.lower(pass, true)?;
-        self.queue.bind(&lowered.schedule)?;
-        self.queue.descriptors.reserve(SPARE_SETS)?;
+        let schedule = self.lower(pass)?.schedule;
+        self.queue.bind(&schedule)?;
+        // A later `prepare` may have these sets forgotten, so there must be enough for all passes together.
+        self.prepared_sets += schedule.dispatches().map(|dispatch| &dispatch.bindings).collect::<HashSet<_>>().len();
+        self.queue.descriptors.reserve(self.prepared_sets + SPARE_SETS)?;
         self.queue.pipelines.save();
         Ok(())
     }
 
     pub fn execute(&mut self, pass: &Pass, results: &mut Results) -> Result<()> {
-        let lowered = self.lower(pass, false)?;
+        let lowered = self.lower(pass)?;
         self.run(pass, lowered, results)
     }
 

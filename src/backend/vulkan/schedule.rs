@@ -165,6 +165,13 @@ impl Schedule {
         self.push(Command::Fill { buffer, word }, &[Access::whole(buffer, true)], (words * WORD_WORK) as u64);
     }
 
+    pub fn dispatches(&self) -> impl Iterator<Item = &Dispatch> {
+        self.commands.iter().filter_map(|command| match command {
+            Command::Dispatch(dispatch) => Some(dispatch),
+            _ => None,
+        })
+    }
+
     pub fn stamp(&mut self, stamp: Stamp) {
         self.commands.push(Command::Timestamp);
         self.stamps.push(stamp);
@@ -225,8 +232,7 @@ mod tests {
             let mut schedule = Schedule::new(1000, 5);
             schedule.dispatch(Kernel::Norm.into(), &[], &[], groups, 1 + groups % 20);
             let mut next = 0;
-            for command in &schedule.commands {
-                let Command::Dispatch(Dispatch { parameters, grid, .. }) = command else { continue };
+            for Dispatch { parameters, grid, .. } in schedule.dispatches() {
                 assert_eq!(parameters[0], next);
                 next = parameters[1];
                 assert!(grid.iter().all(|&size| size <= 5) && grid.iter().product::<u32>() >= next - parameters[0]);

@@ -77,7 +77,7 @@ impl Runtime {
     fn run_with(&mut self, pass: &Pass, family: &Family, only: Variant) -> Result<Vec<u32>> {
         let others = family.iter().copied().filter(|&variant| variant != only).collect();
         let disabled = std::mem::replace(&mut self.tuning.disabled, others);
-        let lowered = self.lower(pass, false);
+        let lowered = self.lower(pass);
         self.tuning.disabled = disabled;
         let mut results = Results::default();
         self.run(pass, lowered?, &mut results)?;

@@ -1,7 +1,7 @@
 //! Turns a pass into commands, and checks every range that they will touch. This calls no driver.
 //!
-//! Each dispatch lists its buffers in the order of the kernel's bindings, from 1, and its parameters in the order of the
-//! kernel's push constants.
+//! Each dispatch lists its buffers in the order of the kernel's bindings, from 1, and its parameters in the order of
+//! the kernel's push constants.
 
 mod attention;
 mod delta;

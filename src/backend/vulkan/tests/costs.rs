@@ -95,7 +95,7 @@ fn submissions_stay_bounded_however_deep_a_prefill_is() {
             batch,
             output: Activations { values: output, quantized: None },
         }));
-        let lowered = backend.runtime.lower(&pass, false).unwrap();
+        let lowered = backend.runtime.lower(&pass).unwrap();
         let bound = backend.runtime.tuning.submission_work;
         assert!(lowered.fault.is_none() && lowered.schedule.largest_submission <= bound);
         let submissions =

@@ -64,7 +64,7 @@ fn a_missing_barrier_fails_validation() {
     let mut backend = backend(Options::default());
     let pass = Network::load(&mut backend, 16).unwrap().pass(&[], 1, 1, 0);
     let outcome = backend.guarded(|runtime| {
-        let mut lowered = runtime.lower(&pass, false)?;
+        let mut lowered = runtime.lower(&pass)?;
         let commands = &mut lowered.schedule.commands;
         // The one between the norm and the head.
         let barrier = (0..commands.len()).filter(|&at| matches!(commands[at], Command::Barrier)).nth_back(1);
