@@ -46,6 +46,8 @@ pub(crate) struct AttentionShape {
     pub gated: bool,
     /// Radians per position of each rotated pair, with any scaling applied.
     pub rope_frequencies: Vec<f32>,
+    /// What YaRN multiplies the rotated elements by. The loaders put it into the heads' norm weights.
+    pub(super) rope_gain: f32,
     /// Pair i is (2i, 2i + 1), as in a Llama GGUF, and not (i, i + pairs).
     pub adjacent_pairs: bool,
 }

@@ -2,7 +2,7 @@
 
 use super::tensors::Tensors;
 use super::{AttentionShape, AttentionWeights, DenseWeights, Matrix};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Format {
@@ -63,11 +63,16 @@ impl Scope<'_> {
         };
         let output = self.matrix(["self_attn.o_proj.weight", "attn_output.weight"], hidden, width)?;
         let mut attention = AttentionWeights { query, key, value, output, head_norms: None };
+        ensure!(head_norms || shape.rope_gain == 1.0, Load, "YaRN is not supported for Llama models");
         if head_norms {
-            attention.head_norms = Some([
+            let mut norms = [
                 self.norm(["self_attn.q_norm.weight", "attn_q_norm.weight"], shape.head_dim)?,
                 self.norm(["self_attn.k_norm.weight", "attn_k_norm.weight"], shape.head_dim)?,
-            ]);
+            ];
+            // Rotation is linear, so its gain may come before it.
+            let rotated = norms.iter_mut().flat_map(|norm| &mut norm[..2 * shape.rope_frequencies.len()]);
+            rotated.for_each(|weight| *weight *= shape.rope_gain);
+            attention.head_norms = Some(norms);
         }
         Ok(attention)
     }

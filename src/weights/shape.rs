@@ -1,5 +1,7 @@
 //! What a model's settings say about its shape, in the same terms for every file format.
 
+use std::f64::consts::TAU;
+
 use super::{AttentionShape, CONV_TAPS, DeltaShape};
 use crate::error::{Result, ensure};
 
@@ -103,7 +105,7 @@ impl AttentionShape {
         );
         ensure!(base >= 1.0, Load, "the RoPE base {base} is below 1");
         let rope_frequencies = (0..rotated / 2).map(|i| base.powf(-2.0 * i as f64 / rotated as f64) as f32).collect();
-        Ok(Self { heads, kv_heads, head_dim, gated: false, rope_frequencies, adjacent_pairs: false })
+        Ok(Self { heads, kv_heads, head_dim, gated: false, rope_frequencies, rope_gain: 1.0, adjacent_pairs: false })
     }
 
     /// Divides each rotary frequency by `divisor(pair, frequency)`.
@@ -115,6 +117,23 @@ impl AttentionShape {
         }
         Ok(())
     }
+
+    /// Keeps the pairs that turn `fast` times or more in the original `context`, slows by `factor` those that turn
+    /// `slow` times or less, and blends between them.
+    pub(super) fn apply_yarn(&mut self, base: f64, factor: f64, context: f64, turns: [Option<f64>; 2]) -> Result<()> {
+        let ([fast, slow], pairs) = (turns, self.rope_frequencies.len() as f64);
+        let pair_with = |turns: f64| pairs * (context / (turns * TAU)).log(base);
+        let first = pair_with(fast.unwrap_or(32.0)).floor().max(0.0);
+        let last = pair_with(slow.unwrap_or(1.0)).ceil().min(2.0 * pairs - 1.0);
+        self.rope_gain = (1.0 + 0.1 * factor.max(1.0).ln()) as f32;
+        self.scale_rope(|pair, _| blend(factor, 1.0 - (pair as f64 - first) / (last - first).max(1e-3)))
+    }
+}
+
+/// The divisor of a frequency of which the share `kept` stays, while the rest is divided by `factor`.
+pub(super) fn blend(factor: f64, kept: f64) -> f32 {
+    let kept = kept.clamp(0.0, 1.0);
+    (1.0 / ((1.0 - kept) / factor + kept)) as f32
 }
 
 impl DeltaShape {

@@ -14,6 +14,7 @@ use crate::weights::{AttentionShape, DeltaShape, limits};
 
 const KV_HEADS: &str = "attention.head_count_kv";
 const NORM_EPS: &str = "attention.layer_norm_rms_epsilon";
+const ROPE_SCALING: &str = "rope.scaling.type";
 const WINDOW: &str = "attention.sliding_window";
 
 /// Also takes the tensors that are really settings, and drops the multi-token blocks.
@@ -75,13 +76,29 @@ fn attention(settings: &Settings, hidden: usize, kv_list: Option<&[usize]>) -> R
     let base = settings.positive("rope.freq_base")?.unwrap_or(10_000.0);
     let mut shape = AttentionShape::new(heads, kv_heads, head_dim, rotated, base)?;
 
-    settings.only("rope.scaling.type", &["none".into(), "linear".into()])?;
-    if settings.get("rope.scaling.type").is_none_or(|kind| kind == "linear") {
-        // The second key is the older name, and 0 stands for no scaling.
-        let factor = ["rope.scaling.factor", "rope.scale_linear"].iter().find_map(|key| settings.get(key)?.as_f64());
-        shape.scale_rope(|_, _| factor.filter(|&factor| factor != 0.0).unwrap_or(1.0) as f32)?;
+    // The second key is the older name, and 0 stands for no scaling.
+    let factor = ["rope.scaling.factor", "rope.scale_linear"].iter().find_map(|key| settings.get(key)?.as_f64());
+    let factor = factor.filter(|&factor| factor != 0.0).unwrap_or(1.0);
+    settings.only(ROPE_SCALING, &["none".into(), "linear".into(), "yarn".into()])?;
+    match settings.text(ROPE_SCALING)?.as_deref() {
+        Some("none") => {}
+        Some("yarn") => scale_like_yarn(&mut shape, settings, base, factor)?,
+        _ => shape.scale_rope(|_, _| factor as f32)?,
     }
+    shape.rope_gain *= settings.positive("rope.scaling.attn_factor")?.unwrap_or(1.0) as f32;
     Ok(shape)
+}
+
+fn scale_like_yarn(shape: &mut AttentionShape, settings: &Settings, base: f64, factor: f64) -> Result<()> {
+    for key in ["yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier"] {
+        settings.only(&format!("rope.scaling.{key}"), &[])?;
+    }
+    let context = match settings.positive("rope.scaling.original_context_length")? {
+        Some(context) => context,
+        None => settings.required_positive("context_length")?,
+    };
+    let turns = [settings.positive("rope.scaling.yarn_beta_fast")?, settings.positive("rope.scaling.yarn_beta_slow")?];
+    shape.apply_yarn(base, factor, context, turns)
 }
 
 fn mixers(settings: &Settings, blocks: usize, kv_list: Option<Vec<usize>>) -> Result<Vec<Option<DeltaShape>>> {

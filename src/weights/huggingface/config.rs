@@ -8,7 +8,7 @@ use crate::error::{Result, ensure, error};
 use crate::weights::drafter::{is_neutral, refuse_foreign_settings};
 use crate::weights::settings::{Settings, unsupported};
 use crate::weights::shape::{
-    Architecture, Dflash2Shape, Dialect, DrafterShape, FfnShape, TargetShape, recurrent_by_interval,
+    Architecture, Dflash2Shape, Dialect, DrafterShape, FfnShape, TargetShape, blend, recurrent_by_interval,
 };
 use crate::weights::{AttentionShape, DeltaShape, FP8_BLOCK, limits};
 
@@ -107,6 +107,7 @@ fn attention(objects: &[&Value; 2], hidden: usize, hybrid: bool) -> Result<Atten
             shape.scale_rope(|_, _| factor as f32)?;
         }
         Some((_, Some("llama3"))) => scale_like_llama3(&mut shape, &rope)?,
+        Some((_, Some("yarn"))) => scale_like_yarn(&mut shape, &rope, base)?,
         Some((kind, _)) => return Err(unsupported("rope_type", kind)),
     }
     Ok(shape)
@@ -117,10 +118,20 @@ fn scale_like_llama3(shape: &mut AttentionShape, rope: &Settings) -> Result<()> 
     let factor = rope.required_positive("factor")?;
     let (low, high) = (rope.required_positive("low_freq_factor")?, rope.required_positive("high_freq_factor")?);
     let context = rope.required_positive("original_max_position_embeddings")?;
-    shape.scale_rope(|_, frequency| {
-        let kept = ((context * f64::from(frequency) / TAU - low) / (high - low)).clamp(0.0, 1.0);
-        (1.0 / ((1.0 - kept) / factor + kept)) as f32
-    })
+    shape.scale_rope(|_, frequency| blend(factor, (context * f64::from(frequency) / TAU - low) / (high - low)))
+}
+
+fn scale_like_yarn(shape: &mut AttentionShape, rope: &Settings, base: f64) -> Result<()> {
+    rope.only("truncate", &[true.into()])?;
+    rope.only("mscale_all_dim", &[])?;
+    let context = match rope.positive("original_max_position_embeddings")? {
+        Some(context) => context,
+        None => rope.required_positive("max_position_embeddings")?,
+    };
+    let turns = [rope.positive("beta_fast")?, rope.positive("beta_slow")?];
+    shape.apply_yarn(base, rope.required_positive("factor")?, context, turns)?;
+    shape.rope_gain = rope.positive("attention_factor")?.map_or(shape.rope_gain, |gain| gain as f32);
+    Ok(())
 }
 
 /// For each layer, whether `layer_types` gives it the type `other` in place of full attention.

@@ -130,6 +130,30 @@ fn linear_rope_scaling_divides_every_frequency() {
     }
 }
 
+#[test]
+fn yarn_gives_transformers_frequencies_and_scales_only_what_is_rotated() {
+    let yarn = json!({"rope_scaling": {"rope_type": "yarn", "factor": 64, "original_max_position_embeddings": 4096}});
+    let keys = json!({".rope.scaling.type": "yarn", ".rope.scaling.factor": 64,
+        ".rope.scaling.original_context_length": 4096});
+    let expected = [1.0, 1.333521e-1, 1.194781e-2, 8.151597e-4, 4.941059e-6, 6.589008e-7, 8.786584e-8, 1.17171e-8];
+    let norms = |it: &TargetWeights| match &it.layers[3].mixer {
+        MixerWeights::Attention(attention) => attention.head_norms.clone().unwrap(),
+        MixerWeights::Delta(_) => panic!("layer 3 is recurrent"),
+    };
+    let mut gained = norms(&target(fixture("pair/target")));
+    gained.iter_mut().flat_map(|norm| &mut norm[..16]).for_each(|weight| *weight *= 1.415_888_3);
+    for scaled in [target(Scratch::copy("pair/target").config(&yarn)), target(Gguf::read(HYBRID).set(&keys).file())] {
+        assert_relative_eq!(scaled.attention.rope_frequencies[..], expected[..], epsilon = 0.0, max_relative = 2e-6);
+        assert_relative_eq!(norms(&scaled).concat()[..], gained.concat()[..], max_relative = 1e-6);
+    }
+
+    let folder = drafter(Scratch::copy("pair/dflash").config(&yarn));
+    assert_relative_eq!(folder.attention.rope_frequencies[9], 5.456993e-3, epsilon = 0.0, max_relative = 2e-6);
+    let file = drafter(Gguf::read("gguf/dflash.llamacpp.gguf").set(&keys).file());
+    assert_eq!(drafter_digest(&file), drafter_digest(&folder));
+    assert_eq!(refusal(Scratch::copy("models/llama").config(&yarn)), "YaRN is not supported for Llama models");
+}
+
 /// Stacks the separate experts' `parts` into one tensor for each layer. `end` tells weights from scales.
 fn stack_experts(table: &mut Table, parts: &[&str], end: &str, name: &str, shape: [usize; 3]) {
     for layer in 0..4 {
