@@ -18,6 +18,8 @@ const STACK_BYTES: usize = 512 << 20;
 
 pub(super) struct Template {
     environment: Environment<'static>,
+    /// Without this, the model would answer as if it had no tools.
+    reads_tools: bool,
 }
 
 /// Marks the errors that a template raises on purpose.
@@ -47,10 +49,11 @@ impl Template {
             environment.add_global(name, token.map_or(Value::UNDEFINED, Value::from));
         }
         environment.add_template_owned(NAME, plain_jinja(&source)).map_err(broken)?;
-        Ok(Self { environment })
+        Ok(Self { environment, reads_tools: source.contains("tools") })
     }
 
     pub fn render(&self, chat: &Chat) -> Result<String> {
+        ensure!(self.reads_tools || chat.tools.is_empty(), InvalidInput, "the model's chat template takes no `tools`");
         let mut variables = Map::new();
         variables.insert("messages".into(), chat.messages.iter().map(message_json).collect());
         variables.insert("tools".into(), json!((!chat.tools.is_empty()).then_some(&chat.tools)));

@@ -82,6 +82,13 @@ fn a_template_may_refuse_a_conversation() {
 }
 
 #[test]
+fn tools_that_the_model_would_never_see_are_refused() {
+    let chat = Chat { tools: vec![json!({"type": "function"})], ..Chat::default() };
+    let error = render_chat("{{ messages }}", &chat).unwrap_err();
+    assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains("`tools`"), "{error}");
+}
+
+#[test]
 fn work_and_output_are_bounded() {
     let grow = |start, step, times, end| {
         format!(
