@@ -58,7 +58,12 @@ impl From<Error> for ApiError {
             ErrorKind::NonFinite => (StatusCode::INTERNAL_SERVER_ERROR, "non_finite_logits"),
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
         };
-        Self { partial_text: error.text().into(), ..Self::new(status, code, error.to_string()) }
+        // Some clients look for these words, and not for the code, before they shorten a conversation.
+        let message = match error.kind() {
+            ErrorKind::TooLong => format!("the request is longer than the model's context length: {error}"),
+            _ => error.to_string(),
+        };
+        Self { partial_text: error.text().into(), ..Self::new(status, code, message) }
     }
 }
 

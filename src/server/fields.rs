@@ -52,8 +52,12 @@ impl Fields {
 
     /// Takes a parameter that is supported only at the value that changes nothing.
     pub fn only(&mut self, name: &str, neutral: Value) -> ApiResult<()> {
+        // JSON does not tell 1 from 1.0.
+        let is_neutral = |value: &Value| *value == neutral || value.is_number() && value.as_f64() == neutral.as_f64();
         match self.value(name) {
-            Some(value) if value != neutral => Err(self.unsupported(name, &format!("is supported only as {neutral}"))),
+            Some(value) if !is_neutral(&value) => {
+                Err(self.unsupported(name, &format!("is supported only as {neutral}")))
+            }
             _ => Ok(()),
         }
     }

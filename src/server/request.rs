@@ -7,10 +7,10 @@ use serde_json::{Map, Value, json};
 
 use super::error::ApiResult;
 use super::fields::Fields;
-use crate::{DraftLen, Message, Request, SpeculativeConfig, ToolCall};
+use crate::{DraftLen, Message, Request, Role, SpeculativeConfig, ToolCall};
 
 /// These cannot change the answer. Any `model` is taken for the one that is loaded.
-const WITHOUT_EFFECT: [&str; 9] = [
+const WITHOUT_EFFECT: [&str; 11] = [
     "model",
     "user",
     "metadata",
@@ -19,9 +19,13 @@ const WITHOUT_EFFECT: [&str; 9] = [
     "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_retention",
+    "prompt_cache_options",
+    "cache_prompt",
     "prediction",
 ];
 const MAX_TOP_LOGPROBS: usize = 20;
+/// The switch of Qwen's templates, which its clients also send as a parameter.
+const THINKING: &str = "enable_thinking";
 
 type SetNumber = fn(Request, f32) -> Request;
 const NUMBERS: [(&str, SetNumber); 6] = [
@@ -32,6 +36,18 @@ const NUMBERS: [(&str, SetNumber); 6] = [
     ("frequency_penalty", Request::frequency_penalty),
     ("repetition_penalty", Request::repetition_penalty),
 ];
+
+/// What is not implemented, each with the value at which it changes nothing. Clients send these unasked, and some
+/// send those of vLLM and llama.cpp too.
+fn neutral_values() -> Value {
+    json!({
+        "n": 1, "best_of": 1, "echo": false, "suffix": "", "response_format": {"type": "text"}, "modalities": ["text"],
+        "verbosity": "medium", "tools": [], "functions": [], "function_call": "none",
+        "add_generation_prompt": true, "continue_final_message": false, "skip_special_tokens": true,
+        "include_stop_str_in_output": false, "stop_token_ids": [], "min_tokens": 0, "use_beam_search": false,
+        "length_penalty": 1, "repeat_penalty": 1, "typical_p": 1, "top_a": 0, "mirostat": 0, "grammar": "",
+    })
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Route {
@@ -59,13 +75,16 @@ pub(super) fn parse(route: Route, body: &[u8], speculation: SpeculativeConfig) -
     let draft_len = draft_len(&mut fields)?.unwrap_or(speculation.draft_len);
     let delivery = delivery(&mut fields, route)?;
     WITHOUT_EFFECT.into_iter().for_each(|name| drop(fields.value(name)));
+    for (name, neutral) in neutral_values().as_object().into_iter().flatten() {
+        fields.only(name, neutral.clone())?;
+    }
     fields.finish()?;
     Ok((request.speculation(SpeculativeConfig { draft_len, ..speculation }), delivery))
 }
 
 fn chat(fields: &mut Fields) -> ApiResult<Request> {
     let messages = fields.required("messages")?;
-    let mut request = Request::chat(fields.each("messages", messages, message)?);
+    let mut request = Request::chat(join_instructions(fields.each("messages", messages, message)?));
 
     let tools: Vec<Value> = fields.optional("tools")?.unwrap_or_default();
     fields.each("tools", tools.clone(), check_tool)?;
@@ -75,15 +94,33 @@ fn chat(fields: &mut Fields) -> ApiResult<Request> {
         Some("none") => {}
         _ => return Err(fields.unsupported("tool_choice", "is supported only as \"auto\" or \"none\"")),
     }
+    match fields.value("reasoning_effort").as_ref().map_or(Some("medium"), Value::as_str) {
+        // OpenAI's default leaves the model as it is.
+        Some("medium") => {}
+        Some("none") => request = request.template_arg(THINKING, false),
+        _ => return Err(fields.unsupported("reasoning_effort", "is supported only as \"medium\" or \"none\"")),
+    }
+    if let Some(thinking) = fields.optional::<bool>(THINKING)? {
+        request = request.template_arg(THINKING, thinking);
+    }
     for (name, value) in fields.optional::<Map<_, _>>("chat_template_kwargs")?.unwrap_or_default() {
         request = request.template_arg(name, value);
     }
-    fields.only("modalities", json!(["text"]))?;
     match (fields.optional("logprobs")?, top_logprobs(fields, "top_logprobs")?) {
         (Some(true), top) => Ok(request.logprobs(top.unwrap_or(0))),
         (_, None | Some(0)) => Ok(request),
         _ => Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
     }
+}
+
+/// Coding agents open with several system messages, and Qwen3.5's template takes only one.
+fn join_instructions(mut messages: Vec<Message>) -> Vec<Message> {
+    let count = messages.iter().take_while(|message| message.role == Role::System).count();
+    if count > 1 {
+        let texts: Vec<String> = messages.drain(..count).map(|message| message.content).collect();
+        messages.insert(0, Message::system(texts.join("\n\n")));
+    }
+    messages
 }
 
 /// Clients send back whole replies with fields of their own, so unknown fields of a message are passed over.
@@ -158,9 +195,6 @@ fn completion(fields: &mut Fields) -> ApiResult<Request> {
         Value::String(text) => Request::text(text),
         ids => Request::tokens(fields.convert::<Vec<u32>>("prompt", ids)?),
     };
-    fields.only("echo", json!(false))?;
-    fields.only("suffix", json!(""))?;
-    fields.only("best_of", json!(1))?;
     Ok(top_logprobs(fields, "logprobs")?.into_iter().fold(request, Request::logprobs))
 }
 
@@ -175,8 +209,6 @@ fn top_logprobs(fields: &mut Fields, name: &str) -> ApiResult<Option<usize>> {
 
 /// The engine checks the ranges.
 fn sampling(fields: &mut Fields, mut request: Request) -> ApiResult<Request> {
-    fields.only("n", json!(1))?;
-    fields.only("response_format", json!({"type": "text"}))?;
     for (name, set) in NUMBERS {
         request = fields.optional(name)?.into_iter().fold(request, set);
     }
@@ -206,7 +238,8 @@ fn ending(fields: &mut Fields, mut request: Request) -> ApiResult<Request> {
         Some(Value::String(stop)) => vec![stop],
         Some(list) => fields.convert("stop", list)?,
     };
-    Ok(stops.into_iter().fold(request, Request::stop).ignore_eos(fields.optional("ignore_eos")? == Some(true)))
+    let stops = stops.into_iter().filter(|stop| !stop.is_empty());
+    Ok(stops.fold(request, Request::stop).ignore_eos(fields.optional("ignore_eos")? == Some(true)))
 }
 
 fn draft_len(fields: &mut Fields) -> ApiResult<Option<DraftLen>> {

@@ -45,7 +45,7 @@ impl Responder {
     }
 
     pub fn whole(&mut self, reply: Reply) -> Value {
-        let mut message = json!({"role": "assistant", "content": reply.text});
+        let mut message = json!({"role": "assistant", "content": reply.text, "refusal": null});
         if !reply.reasoning.is_empty() {
             message["reasoning_content"] = json!(reply.reasoning);
         }
@@ -136,7 +136,8 @@ impl Responder {
         let (mut tokens, mut chosen, mut tops, mut offsets) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (id, logprobs) in scored {
             let mut top = Map::new();
-            for &(id, logprob) in &logprobs.top {
+            // This route lists the chosen token even when it is not among the likeliest.
+            for &(id, logprob) in logprobs.top.iter().chain([&(*id, logprobs.logprob)]) {
                 // Parts of characters share one spelling; the likeliest keeps it.
                 top.entry(self.engine.decode(&[id])).or_insert(json!(logprob));
             }

@@ -174,6 +174,9 @@ fn log_probabilities_cover_every_token_streamed_or_not() {
         assert!((second["logprob"].as_f64().unwrap() + 2.0 * (scripted::WIDTH as f64).sqrt()).abs() < 0.05, "{entry}");
     }
     assert_eq!(list(COMPLETIONS, json!({"prompt": ".", "logprobs": 1}), "text_offset"), [0, 6, 11, 12, 15, 19]);
+    let forced = json!({"prompt": "x", "logprobs": 1, "max_tokens": 1, "logit_bias": {"121": 100}});
+    let listed = list(COMPLETIONS, with(forced.clone(), json!({"logprobs": 0})), "top_logprobs");
+    assert_eq!(listed, [json!({"y": list(COMPLETIONS, forced, "token_logprobs")[0]})]);
 }
 
 #[test]
@@ -182,10 +185,12 @@ fn the_template_gets_the_conversation_in_its_own_terms() {
     let tools = json!([{"type": "function", "function": {"name": "f", "description": "it's <é>", "a": 1}}]);
     let call = |arguments| json!({"type": "function", "function": {"name": "f", "arguments": arguments}, "id": "c"});
     let messages = json!([
+        {"role": "system", "content": "s"},
         {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": null, "refusal": null, "reasoning_content": "hm",
          "tool_calls": [call(json!("{\"z\":1,\"a\":2}"))]},
         {"role": "tool", "content": "r", "tool_call_id": "c"},
+        {"role": "system", "content": "late"},
     ]);
     let seen = |choice| {
         let body = json!({"messages": messages, "tools": tools, "tool_choice": choice,
@@ -194,13 +199,31 @@ fn the_template_gets_the_conversation_in_its_own_terms() {
         serde_json::from_str::<Value>(&message[message.find('{').unwrap()..]).unwrap()
     };
     let expected = json!({"messages": [
-        {"role": "system", "content": "ab"},
+        {"role": "system", "content": "s\n\nab"},
         {"role": "assistant", "content": "", "reasoning_content": "hm", "tool_calls": [call(json!({"z": 1, "a": 2}))]},
         {"role": "tool", "content": "r", "tool_call_id": "c"},
+        {"role": "system", "content": "late"},
     ], "tools": tools});
     // As text, so that the order of keys counts.
     assert_eq!(seen("auto").to_string(), expected.to_string());
     assert_eq!(seen("none")["tools"], Value::Null);
+}
+
+#[test]
+fn each_way_of_switching_reasoning_reaches_the_template() {
+    let folder = scripted::model(json!({}));
+    let template = "{{ raise_exception('thinking is ' ~ enable_thinking | default('unset') | tojson) }}";
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    let server = Server::start(build(Engine::builder(folder.path()).context(256)), |_| {});
+    for (fields, seen) in [
+        (json!({"reasoning_effort": "medium"}), "\"unset\""),
+        (json!({"reasoning_effort": "none"}), "false"),
+        (json!({"enable_thinking": true}), "true"),
+        (json!({"enable_thinking": true, "chat_template_kwargs": {"enable_thinking": false}}), "false"),
+    ] {
+        let error = server.client.post(CHAT, &ask(".", fields)).error(400);
+        assert!(error["message"].as_str().unwrap().ends_with(&format!("thinking is {seen}")), "{error}");
+    }
 }
 
 #[test]

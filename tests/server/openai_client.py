@@ -50,7 +50,8 @@ class OpenAiClient(unittest.TestCase):
     def test_responses_fit_the_clients_types(self) -> None:
         request = ask("Weather", tools=TOOLS, extra_body=THINK, logprobs=True, top_logprobs=2)
         raw = CLIENT.chat.completions.with_raw_response.create(**request)
-        ChatCompletion.model_validate_json(raw.text, strict=True)
+        reply = ChatCompletion.model_validate_json(raw.text, strict=True)
+        self.assertIn("refusal", reply.choices[0].message.model_fields_set)
         for chunk in CLIENT.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}):
             ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True)
         completion = CLIENT.completions.with_raw_response.create(model="scripted", prompt="Weather.", logprobs=1)

@@ -23,6 +23,10 @@ fn a_refused_parameter_is_named() {
         (json!({"n": 2}), "n"),
         (json!({"grammar": "root ::= x"}), "grammar"),
         (json!({"reasoning_effort": "low"}), "reasoning_effort"),
+        (json!({"min_tokens": 5}), "min_tokens"),
+        (json!({"repeat_penalty": 1.1}), "repeat_penalty"),
+        (json!({"functions": [{"name": "f"}]}), "functions"),
+        (json!({"unheard_of": false}), "unheard_of"),
         (json!({"temperature": "hot"}), "temperature"),
         (json!({"max_tokens": 0}), "max_tokens"),
         (json!({"max_tokens": -1}), "max_tokens"),
@@ -47,7 +51,7 @@ fn a_refused_parameter_is_named() {
         (json!({"echo": true}), "echo"),
         (json!({"suffix": "x"}), "suffix"),
         (json!({"best_of": 2}), "best_of"),
-        (json!({"tools": []}), "tools"),
+        (json!({"tools": [{"function": {"name": "f"}}]}), "tools"),
     ];
     let chat = chat.map(|(fields, param)| (CHAT, ask(".", fields), param));
     let completions = completions.map(|(fields, param)| (COMPLETIONS, with(json!({"prompt": "."}), fields), param));
@@ -62,7 +66,14 @@ fn values_that_change_nothing_are_taken() {
     let fields = json!({"n": 1, "response_format": {"type": "text"}, "user": "u", "store": false, "tools": [],
                         "tool_choice": null, "stop": null, "audio": null, "logprobs": false,
                         "parallel_tool_calls": true});
-    assert_eq!(content(&Server::scripted().client.post(CHAT, &ask(".", fields)).json(200)), ANSWER);
+    let server = Server::scripted();
+    assert_eq!(content(&server.client.post(CHAT, &ask(".", fields)).json(200)), ANSWER);
+    let fields = json!({"n": 1.0, "best_of": 1, "echo": false, "stop": [""], "verbosity": "medium", "functions": [],
+                        "tools": [], "cache_prompt": true, "repeat_penalty": 1.0, "skip_special_tokens": true,
+                        "stop_token_ids": [], "min_tokens": 0});
+    assert_eq!(content(&server.client.post(CHAT, &ask(".", fields.clone())).json(200)), ANSWER);
+    let completion = server.client.post(COMPLETIONS, &with(fields, json!({"prompt": "."}))).json(200);
+    assert_eq!(completion["choices"][0]["text"], ANSWER);
 }
 
 #[test]
@@ -77,6 +88,7 @@ fn the_engines_refusals_say_why() {
         (json!({"prompt": ""}), "empty"),
         (json!({"prompt": [99999]}), "99999"),
         (json!({"prompt": "x".repeat(4096)}), "context_length_exceeded"),
+        (json!({"prompt": "x".repeat(4096)}), "is longer than the model's context length"),
         (json!({"prompt": "x".repeat(5 << 20), "stream": true}), "context_length_exceeded"),
     ] {
         let error = server.client.post(COMPLETIONS, &with(json!({"prompt": "."}), fields)).error(400);
