@@ -60,6 +60,7 @@ pub(crate) struct Capabilities {
 
 /// Running totals of the costs that carry over to any GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub struct Counters {
     pub dispatches: u64,
     pub barriers: u64,
@@ -73,6 +74,7 @@ pub struct Counters {
 
 /// The time spent in one kernel since profiling began.
 #[derive(Clone, Debug)]
+#[allow(missing_docs)]
 pub struct KernelTime {
     pub kernel: String,
     pub calls: u64,

@@ -59,7 +59,7 @@ impl Transcript {
 
     pub fn show(&mut self, event: &Event) -> Outcome {
         match event {
-            Event::Prefill { done, total } => self.meter.prefill(*done, *total),
+            Event::Prefill { done, total, .. } => self.meter.prefill(*done, *total),
             Event::Token(token) if self.show_drafts => self.origin = token.origin,
             Event::Text(text) => self.write(text, false)?,
             Event::Reasoning(text) => self.write(text, true)?,

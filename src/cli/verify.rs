@@ -106,7 +106,7 @@ fn compare(
         logits.iter_mut().filter(|_| run == Run::Drafted).try_for_each(|file| file.record(event))?;
         if !shown {
             match event {
-                Event::Prefill { done, total } => meter.prefill(*done, *total),
+                Event::Prefill { done, total, .. } => meter.prefill(*done, *total),
                 Event::Token(_) => tokens += 1,
                 Event::Done(_) => tokens = 0,
                 _ => meter.running(&format!("{}, {label}: {tokens} tokens", case.name)),

@@ -14,10 +14,14 @@ const INTERVALS: (usize, usize) = (128, 2048);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// Where later prompts are likely to branch off: a turn, a prompt's end, a reply's end, a seen divergence.
+    /// Where later prompts are likely to branch off: a turn, a prompt's end, a seen divergence.
     Turn,
     /// In case the history is edited somewhere after it.
     Interval,
+    /// The end of a reply to a prompt of this length.
+    Reply(usize),
+    /// A reply that its conversation went on without, as when reasoning is stripped.
+    Superseded,
 }
 
 /// The positions in a prompt that are still to be saved.
@@ -112,8 +116,16 @@ impl PrefixCache {
         if let Some(checkpoint) = hit.and_then(|id| self.entries[&id].checkpoint.as_ref()) {
             model.resume(sequence, checkpoint)?;
         }
-        let common = |entry: &Entry| entry.tokens.iter().zip(usable).take_while(|(a, b)| a == b).count();
-        let shared = self.entries.values().map(common).max().unwrap_or(0);
+        let mut shared = 0;
+        for entry in self.entries.values_mut() {
+            let common = entry.tokens.iter().zip(usable).take_while(|(a, b)| a == b).count();
+            shared = shared.max(common);
+            // A template may also drop the last tokens of the prompt, which opened the reasoning.
+            let answers_it = |asked: usize| common > 0 && common + LEAST_GAIN >= asked && usable.len() > asked;
+            if matches!(entry.kind, Kind::Reply(asked) if answers_it(asked)) && common < entry.tokens.len() {
+                entry.kind = Kind::Superseded;
+            }
+        }
         Ok(Stops::plan(prompt, sequence.position(), shared, turn_ids))
     }
 
@@ -159,14 +171,15 @@ impl PrefixCache {
     /// The tokens that losing an entry would cost, weighted by how likely it is to be wanted.
     fn worth(&self, id: u64, entry: &Entry) -> f64 {
         let gain = entry.tokens.len() - entry.parent.map_or(0, |parent| self.entries[&parent].tokens.len());
-        let children = self.entries.values().filter(|other| other.parent == Some(id)).count();
-        let weight = match (children, entry.kind) {
+        let is_child = |other: &&Entry| other.parent == Some(id) && other.kind != Kind::Superseded;
+        let weight = match (self.entries.values().filter(is_child).count(), entry.kind) {
+            (0, Kind::Superseded) => 0.0,
             // The latest state of a conversation, or a start that several share.
             (0 | 2.., _) => 16.0,
             // A system prompt: other conversations will start from it.
             (1, Kind::Turn) if entry.parent.is_none() => 16.0,
-            (1, Kind::Turn) => 2.0,
             (1, Kind::Interval) => 1.0,
+            (1, _) => 2.0,
         };
         gain as f64 * weight / (1 + self.requests - entry.used_by) as f64
     }

@@ -16,7 +16,6 @@ struct Prepared {
     blueprint: Blueprint,
     split: Split,
     planned: Planned,
-    notes: Vec<String>,
 }
 
 fn prepare(options: &EngineBuilder) -> Result<Prepared> {
@@ -49,12 +48,9 @@ fn prepare(options: &EngineBuilder) -> Result<Prepared> {
 
     let blueprint =
         Blueprint { target, drafter, quantize_drafter: options.drafter_type == DrafterType::Q8_0, placement };
-    let planned = plan::plan(options, &blueprint, &mut split, kind)?;
-    let (context, trained) = (planned.plan.context, blueprint.target.max_context);
-    if context > trained {
-        notes.push(format!("the context of {context} tokens is longer than the {trained} that the model was made for"));
-    }
-    Ok(Prepared { blueprint, split, planned, notes })
+    let mut planned = plan::plan(options, &blueprint, &mut split, kind)?;
+    planned.notes.splice(..0, notes);
+    Ok(Prepared { blueprint, split, planned })
 }
 
 pub(super) fn plan(options: &EngineBuilder) -> Result<MemoryPlan> {
@@ -62,7 +58,7 @@ pub(super) fn plan(options: &EngineBuilder) -> Result<MemoryPlan> {
 }
 
 pub(super) fn build(options: EngineBuilder) -> Result<Engine> {
-    let Prepared { blueprint, mut split, planned: Planned { plan, capacity, tally }, notes } = prepare(&options)?;
+    let Prepared { blueprint, mut split, planned: Planned { plan, capacity, tally, notes } } = prepare(&options)?;
     if !plan.fits() {
         return Err(plan::refusal(&plan, &options, &blueprint));
     }

@@ -2,7 +2,7 @@
 
 use super::{Backend, EngineBuilder, KvType};
 use crate::Result;
-use crate::backend::{KvFormat, Side, Split};
+use crate::backend::{KvFormat, PAGE, Side, Split};
 use crate::error::{ensure, error};
 use crate::model::{Blueprint, Capacity, Loader, MAX_SLOTS, Model, Tally, Wishes};
 use crate::weights::FfnWeights;
@@ -100,6 +100,8 @@ pub(super) struct Planned {
     pub plan: MemoryPlan,
     pub capacity: Capacity,
     pub tally: Tally,
+    /// Where it is less than a user would expect.
+    pub notes: Vec<String>,
 }
 
 /// Plans the options as given. Only defaults give way: first the prefix cache, then the context.
@@ -110,7 +112,8 @@ pub(super) fn plan(
     backend: Backend,
 ) -> Result<Planned> {
     let EngineBuilder { slots, prefill_chunk, .. } = *options;
-    let context = options.context.unwrap_or(blueprint.target.max_context.clamp(2, DEFAULT_CONTEXT));
+    let trained = blueprint.target.max_context;
+    let context = options.context.unwrap_or(trained.clamp(2, DEFAULT_CONTEXT));
     ensure!((1..=MAX_SLOTS).contains(&slots), InvalidInput, "slots must be from 1 to {MAX_SLOTS}");
     ensure!((2..=MAX_CONTEXT).contains(&context), InvalidInput, "the context must be from 2 to {MAX_CONTEXT} tokens");
     ensure!(prefill_chunk > 0, InvalidInput, "the prefill chunk must be at least 1");
@@ -124,15 +127,37 @@ pub(super) fn plan(
     loop {
         let planned = dry_run(blueprint, wishes, split, backend);
         // Defaults leave a tenth to the driver and the desktop.
-        if planned.as_ref().is_ok_and(|planned| planned.plan.fits() && planned.plan.device_bytes() <= memory / 10 * 9) {
-            return planned;
-        } else if options.cache_bytes.is_none() && wishes.cache_bytes > 0 && planned.is_ok() {
-            wishes.cache_bytes =
-                if wishes.cache_bytes > LEAST_DEFAULT_CACHE_BYTES { wishes.cache_bytes / 2 } else { 0 };
-        } else if options.context.is_none() && wishes.context > LEAST_DEFAULT_CONTEXT {
+        let is_roomy = |Planned { plan, .. }: &Planned| plan.fits() && plan.device_bytes() <= memory / 10 * 9;
+        let short_of_memory = planned.as_ref().is_ok_and(|planned| !is_roomy(planned));
+        let short_of_pages = !planned.as_ref().is_ok_and(|planned| planned.capacity.holds_full_slots());
+        if short_of_memory && options.cache_bytes.is_none() && wishes.cache_bytes > 0 {
+            let half = wishes.cache_bytes / 2;
+            wishes.cache_bytes = if half < LEAST_DEFAULT_CACHE_BYTES { 0 } else { half };
+        } else if (short_of_memory || short_of_pages)
+            && options.context.is_none()
+            && wishes.context > LEAST_DEFAULT_CONTEXT
+        {
             wishes = Wishes { context: wishes.context / 2, cache_bytes, ..wishes };
         } else {
-            return planned;
+            let mut planned = planned?;
+            let Capacity { pages, checkpoints, .. } = planned.capacity;
+            let notes = [
+                (
+                    wishes.context < context,
+                    format!("the context is {} tokens, since {context} do not fit", wishes.context),
+                ),
+                (
+                    wishes.cache_bytes < cache_bytes,
+                    format!("the prefix cache has room for only {checkpoints} prefixes"),
+                ),
+                (short_of_pages, format!("requests wait if together they could exceed {} tokens", (pages - 1) * PAGE)),
+                (
+                    wishes.context > trained,
+                    format!("the context is longer than the {trained} tokens that the model was made for"),
+                ),
+            ];
+            planned.notes.extend(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note));
+            return Ok(planned);
         }
     }
 }
@@ -157,7 +182,7 @@ fn dry_run(blueprint: &Blueprint, wishes: Wishes, split: &mut Split, backend: Ba
         checkpoints: capacity.checkpoints,
         items: items.collect(),
     };
-    Ok(Planned { plan, capacity, tally })
+    Ok(Planned { plan, capacity, tally, notes: Vec::new() })
 }
 
 /// The error for a plan that does not fit, with the options that would help.

@@ -68,6 +68,7 @@ pub enum FinishReason {
 #[non_exhaustive]
 pub enum Event {
     /// The request has a slot, or another part of its prompt is in. The first count is what the prefix cache held.
+    #[non_exhaustive]
     Prefill {
         /// Prompt tokens so far.
         done: usize,

@@ -108,7 +108,7 @@ impl Worker {
         while let Some(slot) = self.slots.iter().position(Option::is_none) {
             let mut state = queue.state.lock();
             state.drop_cancelled();
-            if let Some(job) = state.waiting.pop_front() {
+            if let Some(job) = state.waiting.pop_front_if(|job| self.has_pages_for(job)) {
                 state.active += 1;
                 drop(state);
                 self.seat(slot, job)?;
@@ -126,6 +126,12 @@ impl Worker {
             }
         }
         Ok(true)
+    }
+
+    /// Always, unless the device's buffers cannot hold a full context for every slot.
+    fn has_pages_for(&self, job: &Job) -> bool {
+        let limits = self.slots.iter().flatten().map(|active| active.job.limit);
+        self.decoder.model.capacity.holds(limits.chain([job.limit]))
     }
 
     fn seat(&mut self, slot: usize, job: Job) -> Result<()> {
@@ -172,7 +178,7 @@ impl Worker {
                 self.cache.forget_request(model, *number);
                 None
             }
-            Some(Ok(_)) => job.cache.then_some(Kind::Turn),
+            Some(Ok(_)) => job.cache.then_some(Kind::Reply(track.prompt_len)),
             None => stops.reach(track.sequence.position()),
         };
         kind.map_or(Ok(()), |kind| self.cache.save(model, &mut track.sequence, &track.tokens, kind, *number))

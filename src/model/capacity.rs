@@ -9,11 +9,13 @@ use crate::weights::{AttentionShape, MixerWeights};
 
 /// The most rows that one sequence verifies at once: the anchor and its drafts.
 pub(crate) const MAX_BLOCK: usize = 16;
-pub(crate) const MAX_PASS_ROWS: usize = 512;
+const MAX_PASS_ROWS: usize = 512;
 pub(crate) const MAX_SLOTS: usize = 64;
 /// Logits take a megabyte a row, and no device gains from drafting beyond this many rows.
 const MAX_LOGIT_ROWS: usize = 128;
 const MAX_CHECKPOINTS: usize = 64;
+/// Resuming from a checkpoint holds its last page and a copy of it at once.
+const SPARE_PAGES: usize = 1;
 
 /// What the user asked for.
 #[derive(Clone, Copy, Debug)]
@@ -60,8 +62,7 @@ impl Capacity {
         let prefill_chunk = wishes.prefill_chunk.min(most_rows).min(most_ring_rows).min(context);
         let ring_rows = prefill_chunk.max(MAX_BLOCK);
 
-        // A block of drafts may reach past the last position.
-        let sequence_pages = (context + MAX_BLOCK).div_ceil(PAGE);
+        let sequence_pages = pages_for(context);
         let window = drafter.and_then(|drafter| drafter.layers.iter().find_map(|layer| layer.window));
         let pages_of = |positions: usize| (positions.div_ceil(PAGE) + 1).min(sequence_pages);
         let (sequence_window, checkpoint_window) =
@@ -69,13 +70,12 @@ impl Capacity {
 
         let head_dim = drafter.map_or(0, |drafter| drafter.attention.head_dim).max(target.attention.head_dim);
         let most_pages = max_words / kv_format.page_words(head_dim);
-        // Resuming from a checkpoint holds its last page and a copy of it at once.
-        let own_pages = slots * sequence_pages + 1;
         ensure!(
-            own_pages <= most_pages,
+            sequence_pages < most_pages && slots * sequence_window <= most_pages,
             OutOfMemory,
-            "{slots} slots of {context} tokens need {own_pages} pages of KV cache per head, and a buffer on this device \
-             holds {most_pages}; lower the context or the slots, or use the q8_0 KV type"
+            "a context of {context} tokens is too long for {slots} slots on this device, whose largest buffer holds {} \
+             tokens of one KV head; lower the context or the slots, or use the q8_0 KV type",
+            most_pages * PAGE
         );
 
         let costs = Costs::of(blueprint, kv_format);
@@ -85,7 +85,7 @@ impl Capacity {
         });
         let most_windows = (most_pages - slots * sequence_window).checked_div(checkpoint_window);
         // Up to a third of the cache goes to pages. Checkpoints also use the pages that idle slots leave free.
-        let affordable = (wishes.cache_bytes * 2 / 3).max(wishes.cache_bytes.min(checkpoint_bytes)) / checkpoint_bytes;
+        let affordable = (wishes.cache_bytes / 3 * 2).max(wishes.cache_bytes.min(checkpoint_bytes)) / checkpoint_bytes;
         let checkpoints = (affordable.min(MAX_CHECKPOINTS as u64) as usize)
             .min(most_states.saturating_sub(slots))
             .min(most_windows.map_or(usize::MAX, |most| most.saturating_sub(1)));
@@ -101,10 +101,19 @@ impl Capacity {
             rows: (prefill_chunk + logit_rows - MAX_BLOCK).clamp(logit_rows, most_rows),
             logit_rows,
             ring_rows,
-            pages: (own_pages + cache_pages).min(most_pages),
+            pages: (slots * sequence_pages + SPARE_PAGES + cache_pages).min(most_pages),
             window_pages: slots * sequence_window + checkpoints * checkpoint_window,
             checkpoints,
         })
+    }
+
+    /// Whether sequences can grow to these lengths side by side.
+    pub fn holds(&self, lengths: impl Iterator<Item = usize>) -> bool {
+        lengths.map(pages_for).sum::<usize>() + SPARE_PAGES <= self.pages
+    }
+
+    pub fn holds_full_slots(&self) -> bool {
+        self.holds(std::iter::repeat_n(self.context, self.slots))
     }
 
     /// The entries of each recurrent-state buffer.
@@ -115,6 +124,11 @@ impl Capacity {
     pub fn max_positions(&self) -> usize {
         self.context + MAX_BLOCK
     }
+}
+
+/// A block of drafts may reach past the last position.
+fn pages_for(tokens: usize) -> usize {
+    (tokens + MAX_BLOCK).div_ceil(PAGE)
 }
 
 /// Bytes over all layers.

@@ -18,9 +18,9 @@ mod scratch;
 mod sequence;
 mod target;
 
-pub(crate) use capacity::{Capacity, MAX_BLOCK, MAX_PASS_ROWS, MAX_SLOTS, Wishes};
+pub(crate) use capacity::{Capacity, MAX_BLOCK, MAX_SLOTS, Wishes};
 pub(crate) use dflash::Block;
-pub(crate) use loader::{Loader, Tally, Use};
+pub(crate) use loader::{Loader, Tally};
 pub(crate) use placement::Placement;
 pub(crate) use scratch::{Query, Ranking};
 pub(crate) use sequence::{Checkpoint, Feed, Kept, Sequence};

@@ -37,7 +37,7 @@ enum Mixer {
 
 enum Ffn {
     Dense(Dense),
-    Experts(Experts),
+    Experts(Box<Experts>),
 }
 
 impl Layer {
@@ -94,7 +94,7 @@ impl Target {
             };
             let ffn = match layer.ffn {
                 FfnWeights::Dense(ffn) => Ffn::Dense(Dense::load(loader, ffn_side, ffn)?),
-                FfnWeights::Experts(ffn) => Ffn::Experts(Experts::load(loader, ffn_side, ffn)?),
+                FfnWeights::Experts(ffn) => Ffn::Experts(Box::new(Experts::load(loader, ffn_side, ffn)?)),
             };
             let mixer_norm = loader.constant(mixer_side, &layer.mixer_norm)?;
             let ffn_norm = loader.constant(ffn_side, &layer.ffn_norm)?;

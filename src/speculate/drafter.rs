@@ -18,6 +18,10 @@
 ///     }
 /// }
 ///
+/// let mut draft = Draft::new(2, 768);
+/// Stutter.propose(&[4, 5], &mut draft);
+/// assert!(draft.tokens().eq([5, 5]));
+///
 /// let engine = Engine::demo().custom_drafter(Stutter).build()?;
 /// let reply = engine.generate(Request::text("Ada the fox").max_tokens(8).ignore_eos(true))?;
 /// assert!(reply.stats.drafted() > 0);
@@ -29,7 +33,7 @@ pub trait Drafter: Send + 'static {
 }
 
 /// The guesses of one round. See [`Drafter`].
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Draft {
     pub(super) tokens: Vec<(u32, f32)>,
     room: usize,
@@ -37,8 +41,14 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub(super) fn new(room: usize, vocabulary: usize) -> Self {
+    /// An empty draft for `room` tokens of a vocabulary of this size, to test a drafter with.
+    pub fn new(room: usize, vocabulary: usize) -> Self {
         Self { tokens: Vec::new(), room, vocabulary }
+    }
+
+    /// The guesses so far.
+    pub fn tokens(&self) -> impl Iterator<Item = u32> {
+        self.tokens.iter().map(|(token, _)| *token)
     }
 
     /// How many more tokens are wanted.
@@ -92,7 +102,7 @@ mod tests {
     fn copied(context: &[u32], room: usize) -> Vec<u32> {
         let mut draft = Draft::new(room, 100);
         CopyDrafter.propose(context, &mut draft);
-        draft.tokens.iter().map(|(token, _)| *token).collect()
+        draft.tokens().collect()
     }
 
     #[test]

@@ -17,7 +17,7 @@ impl Decoder {
     }
 
     /// Appends drafts to the rows of these decoding tracks, at most `room` in all.
-    pub(super) fn draft(&mut self, tracks: &mut [&mut Track], room: usize) -> Result<()> {
+    pub(super) fn draft(&mut self, tracks: &mut [&mut Track], room: usize, timed: bool) -> Result<()> {
         let most = self.max_drafts();
         let is_auto = |track: &Track| track.config.draft_len == DraftLen::Auto && most.min(track.room()) > 0;
         // A fixed length is drafted in full to the end, since a shorter block would give other drafts.
@@ -27,7 +27,7 @@ impl Decoder {
         };
         let mut depths = spread(tracks.iter().map(fixed), room);
         let fixed_drafts = depths.iter().sum();
-        let load = Load { anchors: tracks.len(), fixed_drafts, room: room - fixed_drafts };
+        let load = Load { anchors: tracks.len(), fixed_drafts, room: room - fixed_drafts, timed };
         let auto: Vec<usize> = (0..tracks.len()).filter(|&index| is_auto(tracks[index])).collect();
         if !auto.is_empty() {
             let expected = |&index: &usize| tracks[index].acceptance.expected(most.min(tracks[index].room()));
@@ -90,14 +90,16 @@ impl Decoder {
     /// Warns, once, of a DFlash drafter that loads but is almost never right.
     pub(super) fn watch_acceptance(&mut self, track: &mut Track) {
         let (judged, right) = std::mem::take(&mut track.acceptance.first_drafts);
-        let Some(total) = self.first_drafts.as_mut() else { return };
+        let Some(total) = self.first_drafts.as_mut().filter(|_| track.sampling.is_greedy()) else { return };
         *total = (total.0 + judged, total.1 + right);
-        if total.0 >= HOPELESS && total.1 * HOPELESS < total.0 {
+        if total.1 >= HOPELESS && total.1 * HOPELESS >= total.0 {
+            self.first_drafts = None;
+        } else if total.0 >= HOPELESS && total.1 * HOPELESS < total.0 {
             tracing::warn!(
                 "the drafter's first guess was right in {} of {} rounds, so it is not speeding anything up. The output is \
                  unaffected. Likely causes: the drafter was trained for another target or revision, the target is a \
                  fine-tune or quantised too far, the drafter's file has wrong tap layers, mask token or RoPE base, or the \
-                 temperature is high",
+                 text is unlike any that the drafter was trained on",
                 total.1,
                 total.0
             );

@@ -20,6 +20,8 @@ pub(super) struct Load {
     pub fixed_drafts: usize,
     /// The most drafts that may be added.
     pub room: usize,
+    /// The pass holds no prompt rows, so its time will tell what its width costs.
+    pub timed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -54,7 +56,7 @@ impl Policy {
         let (lengths, drafted_rate) = best(expected, load.room, rate);
         self.rate = plain_rate.max(drafted_rate);
 
-        if self.rounds_without_plain >= ROUNDS_BEFORE_PLAIN && !self.verify.knows(base) {
+        if load.timed && self.rounds_without_plain >= ROUNDS_BEFORE_PLAIN && !self.verify.knows(base) {
             return vec![0; expected.len()];
         }
         if drafted_rate > plain_rate * MARGIN {

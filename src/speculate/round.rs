@@ -18,7 +18,7 @@ pub(crate) struct Decoder {
     pub(super) drafter: Option<Box<dyn Drafter>>,
     pub(super) policy: Policy,
     pub(super) results: Results,
-    /// The DFlash drafter's first drafts, judged and right, until it has been warned of.
+    /// The DFlash drafter's first drafts, judged and right, until it has proved good or been warned of.
     pub(super) first_drafts: Option<(u32, u32)>,
     rollback_time: Duration,
 }
@@ -84,12 +84,13 @@ impl Decoder {
             track.rows.extend_from_slice(&track.tokens[start..start + rows]);
         }
         let count_rows = |tracks: &[&mut Track]| tracks.iter().map(|track| track.rows.len()).sum::<usize>();
-        let capacity = self.model.capacity;
-        let room = (capacity.logit_rows - tracks.len()).min(capacity.rows - count_rows(tracks));
+        let (capacity, count) = (self.model.capacity, tracks.len());
+        let room = (capacity.logit_rows - count).min(capacity.rows - count_rows(tracks));
         let mut decoding: Vec<_> =
             tracks.iter_mut().map(|track| &mut **track).filter(|track| track.is_decoding()).collect();
         let anchors = decoding.len();
-        self.draft(&mut decoding, room)?;
+        let timed = anchors == count;
+        self.draft(&mut decoding, room, timed)?;
 
         let began = Instant::now();
         let feeds = tracks.iter_mut().map(|track| {
@@ -99,7 +100,7 @@ impl Decoder {
         self.model.feed(&mut feeds.collect::<Vec<_>>())?;
         let (rows, answers) = self.rank(tracks)?;
         let time = began.elapsed().saturating_sub(self.take_rollback_time(tracks));
-        if anchors == tracks.len() {
+        if timed {
             self.policy.verified(anchors, count_rows(tracks) - anchors, time.as_secs_f32());
         }
 
@@ -195,7 +196,7 @@ impl Decoder {
         }
         self.model.logits.read(&mut self.model.program, row, 1);
         self.run()?;
-        let whole = Ranked::from_row(bytemuck::cast_slice(&self.results.words), leading.log_sum);
+        let whole = Ranked::from_row(bytemuck::cast_slice(&self.results.words), track.sampling.top_k, leading.log_sum);
         track.sampling.draw_truncated(&whole, vocabulary, position).ok_or_else(|| error!(Internal, "no token was left"))
     }
 

@@ -11,7 +11,10 @@ use crate::backend::{gumbel, mix};
 use crate::error::ensure;
 use crate::model::Query;
 
-pub(crate) const MAX_LOGPROBS: usize = 20;
+const MAX_LOGPROBS: usize = 20;
+const MAX_BIASES: usize = 1024;
+/// Each row of a block has its own penalties, so a request with very many drafts less.
+const MAX_BLOCK_PENALTIES: usize = 1 << 17;
 /// Below this a temperature is greedy; its inverse could overflow.
 const LEAST_TEMPERATURE: f32 = 1e-5;
 
@@ -72,6 +75,7 @@ impl Sampling {
                 "logit_bias names token {id}; the vocabulary has {vocabulary}"
             );
         }
+        ensure!(self.logit_bias.len() <= MAX_BIASES, InvalidInput, "logit_bias may name at most {MAX_BIASES} tokens");
         let logprobs = self.logprobs.unwrap_or(0);
         ensure!(
             logprobs <= MAX_LOGPROBS,
@@ -81,7 +85,7 @@ impl Sampling {
         Ok(())
     }
 
-    fn is_greedy(&self) -> bool {
+    pub(super) fn is_greedy(&self) -> bool {
         self.temperature < LEAST_TEMPERATURE || self.top_k == 1
     }
 
@@ -140,10 +144,15 @@ pub(super) struct Ranked {
 }
 
 impl Ranked {
-    /// Ranks a whole row on the host, for the rare cut that lies beyond what the device returned.
-    pub fn from_row(row: &[f32], log_sum: f32) -> Self {
+    /// Ranks a row on the host, for a cut that lies beyond what the device returned. A `top_k` of 0 keeps all.
+    pub fn from_row(row: &[f32], top_k: usize, log_sum: f32) -> Self {
         let mut tokens: Vec<(u32, f32)> = (0..).zip(row.iter().copied()).collect();
-        tokens.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+        let best_first = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        if (1..tokens.len()).contains(&top_k) {
+            tokens.select_nth_unstable_by(top_k, best_first);
+            tokens.truncate(top_k);
+        }
+        tokens.sort_unstable_by(best_first);
         Self { tokens, log_sum }
     }
 
@@ -170,6 +179,10 @@ impl Penalties {
             counts.extend(prompt.iter().map(|&id| (id, (true, 0))));
         }
         Self { counts, active: repetition || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0 }
+    }
+
+    pub fn most_drafts(&self) -> usize {
+        MAX_BLOCK_PENALTIES / self.counts.len().max(1)
     }
 
     pub fn count(&mut self, token: u32) {
@@ -208,7 +221,7 @@ mod tests {
     use super::*;
 
     fn ranked(logits: &[f32], temperature: f32) -> Ranked {
-        Ranked::from_row(logits, logits.iter().map(|logit| (logit / temperature).exp()).sum::<f32>().ln())
+        Ranked::from_row(logits, 0, logits.iter().map(|logit| (logit / temperature).exp()).sum::<f32>().ln())
     }
 
     fn assert_distribution(sampling: Sampling, expected: [f32; 5]) {

@@ -57,7 +57,7 @@ impl Track {
 
     /// The most drafts worth verifying: the target adds a token of its own to them.
     pub(super) fn room(&self) -> usize {
-        self.limit.saturating_sub(self.tokens.len() + 1)
+        self.limit.saturating_sub(self.tokens.len() + 1).min(self.penalties.most_drafts())
     }
 
     pub(super) fn drafts(&self) -> &[u32] {

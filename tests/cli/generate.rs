@@ -51,6 +51,15 @@ fn files_named_on_the_command_line_draft_well() {
 }
 
 #[test]
+fn a_drafter_that_is_never_right_gets_one_warning() {
+    let warnings = |options: &str| {
+        let finished = on_cpu(&format!("generate -n 100 --ignore-eos --draft 3 {options}")).arg(STORY).run().exits(0);
+        finished.stderr.matches("Likely causes: the drafter was trained for another target").count()
+    };
+    assert_eq!([warnings("-m fixtures/models/hybrid -d fixtures/models/hybrid-dflash"), warnings("")], [1, 0]);
+}
+
+#[test]
 fn dumped_logits_have_the_same_bits_under_every_option_that_must_not_matter() {
     let folder = tempfile::tempdir().unwrap();
     let dump = |options: &str| {

@@ -92,3 +92,20 @@ fn side_requests_leave_a_long_conversation_cached() {
     let early = as_cold(&engine, Request::chat([system, Message::user("Why?")]).max_tokens(5));
     assert!(early.stats.cached_tokens > 30, "the system prompt's checkpoint was lost");
 }
+
+#[test]
+fn stripped_replies_do_not_crowd_out_their_conversation() {
+    let engine = pair(Backend::Cpu).prefix_cache_bytes(6 << 20).build().unwrap();
+    let (mut messages, mut last_prompt) = (Vec::new(), 0);
+    for turn in 0..3 * engine.info().memory.checkpoints {
+        messages.push(Message::user(QUESTIONS[turn % 2]));
+        let reply = engine.generate(exactly(Request::chat(messages.clone()), 200)).unwrap();
+        assert!(
+            reply.stats.cached_tokens + 8 >= last_prompt,
+            "turn {turn}: {} of {last_prompt}",
+            reply.stats.cached_tokens
+        );
+        last_prompt = reply.prompt_ids.len();
+        messages.push(Message::assistant("Done."));
+    }
+}

@@ -53,13 +53,17 @@ fn every_prefill_chunk_and_a_wrapping_ring(backend: Backend) {
 }
 
 fn the_random_hybrid_at_every_length(backend: Backend) {
+    let request = exactly(Request::tokens(Rng(5).tokens(140)), 20).speculation(drafts(4));
+    let expected = plain(&hybrid(backend).build().unwrap(), request.clone());
+    for chunk in [1, 3, 64, 65] {
+        let actual = run(&hybrid(backend).prefill_chunk(chunk).build().unwrap(), request.clone());
+        assert_same(&actual, &expected, &format!("chunks of {chunk}"));
+    }
     // Its own drafter is never right, so a script supplies the acceptances.
-    let engine = hybrid(backend).prefill_chunk(3).build().unwrap();
-    assert_drafted_equals_plain(&engine, exactly(ask(STORY), 40).speculation(drafts(4)));
     assert_exact_with_a_script(|| target(backend, "models/hybrid"), 400);
 }
 
-/// Each of the 30 settings runs on the CPU. Software Vulkan is slower, and takes a part of them for short texts.
+/// Software Vulkan is slow, so it takes every ninth of the 30 settings unless `REDRAFT_THOROUGH` is set.
 pub fn assert_exact_with_a_script(builder: impl Fn() -> EngineBuilder, tokens: usize) {
     let request = exactly(ask(QUESTIONS[2]), tokens);
     let expected = plain(&builder().build().unwrap(), request.clone());
@@ -67,7 +71,8 @@ pub fn assert_exact_with_a_script(builder: impl Fn() -> EngineBuilder, tokens: u
     let script = Script(whole(&expected.reply), move |_| (rng.below(10) == 0).then_some(767));
     let engine = builder().custom_drafter(script).build().unwrap();
     let all = (1..=15).flat_map(|length| [drafts(length), redecoding(length)]);
-    for config in all.step_by(if engine.info().backend == Backend::Cpu { 1 } else { 9 }) {
+    let thorough = engine.info().backend == Backend::Cpu || std::env::var_os("REDRAFT_THOROUGH").is_some();
+    for config in all.step_by(if thorough { 1 } else { 9 }) {
         let actual = run(&engine, request.clone().speculation(config));
         assert_same(&actual, &expected, &format!("{config:?}"));
         assert!(actual.reply.stats.accepted() > 0);

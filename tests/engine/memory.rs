@@ -52,8 +52,10 @@ fn serving_allocates_nothing(backend: Backend) {
     assert_eq!((after.allocations, after.pipelines_created), (before.allocations, before.pipelines_created));
 }
 
+type Count = fn(&diagnostics::Counters) -> u64;
+
 /// The rounds of a reply of 60 tokens, and what they add to the costs of a reply of one token.
-fn decoding_costs(engine: &Engine) -> (u64, impl Fn(fn(&diagnostics::Counters) -> u64) -> u64) {
+fn decoding_costs(engine: &Engine) -> (u64, impl Fn(Count) -> u64) {
     let request = |tokens| exactly(ask(STORY), tokens).speculation(drafts(15));
     let start = counters(engine).unwrap();
     engine.generate(request(1)).unwrap();

@@ -16,6 +16,7 @@ fn drafted_equals_plain_for_a_seed(backend: Backend) {
         base().min_p(0.01).repetition_penalty(1.3).frequency_penalty(0.4).logit_bias(13, -2.0).logprobs(3),
         // So flat that the nucleus reaches past the tokens that the device returns.
         base().temperature(2.5).top_p(0.9),
+        base().temperature(2.0).top_k(100),
     ];
     let greedy = engine.generate(exactly(ask(STORY), 60)).unwrap().tokens;
     for (number, request) in requests.into_iter().enumerate() {

@@ -60,7 +60,7 @@ impl Bench {
     fn wait(&self, stream: Stream, task: &str) -> Outcome<Reply> {
         for event in stream {
             match event? {
-                Event::Prefill { done, total } => self.meter.prefill(done, total),
+                Event::Prefill { done, total, .. } => self.meter.prefill(done, total),
                 Event::Done(reply) => return Ok(*reply),
                 _ => self.meter.running(task),
             }

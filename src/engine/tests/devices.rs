@@ -33,6 +33,16 @@ fn small_buffers_few_workgroups_and_no_optional_features_give_the_same_bits() {
 }
 
 #[test]
+fn slots_take_turns_where_one_buffer_cannot_hold_all_their_pages() {
+    let builder = builder(Backend::Vulkan, "models/qwen3").slots(4).context(1200).prefix_cache_bytes(1 << 20);
+    let engine = limited(builder, Limits { buffer_range: 96 << 10, ..Limits::default() }).build().unwrap();
+    assert_eq!(engine.info().notes, ["requests wait if together they could exceed 1472 tokens"]);
+    let request = |token| Request::tokens([token; 600]).max_tokens(4).ignore_eos(true);
+    let replies = [1, 2, 3, 4].map(|token| engine.stream(request(token)).unwrap()).map(|stream| stream.wait().unwrap());
+    assert_eq!(replies[3].tokens, engine.generate(request(4).cache(false)).unwrap().tokens);
+}
+
+#[test]
 fn the_27b_pair_with_100k_tokens_plans_into_24_gb() {
     let card = Limits { heap_size: 24_000_000_000, ..Limits::default() };
     let builder = diagnostics::grown("27b", None).backend(Backend::Vulkan).context(100_000).kv_type(KvType::Q8_0);

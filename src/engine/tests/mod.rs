@@ -3,6 +3,7 @@
 mod devices;
 mod drafter;
 mod faults;
+mod mixed;
 mod state;
 
 use std::path::PathBuf;

@@ -27,7 +27,7 @@ impl World {
     fn run_from(&self, mut policy: Policy, tokens: usize, fixed: Option<usize>) -> Run {
         let mut acceptance = Acceptance::default();
         let (mut position, mut run) = (0, Run { seconds: 0.0, rounds: Vec::new() });
-        let load = Load { anchors: 1, fixed_drafts: 0, room: 15 };
+        let load = Load { anchors: 1, fixed_drafts: 0, room: 15, timed: true };
         while position < tokens {
             let depth = fixed.unwrap_or_else(|| policy.depths(load, &[acceptance.expected(15)])[0]);
             let right = |at: usize| (mix(at as u32 + 77) as f32 / u32::MAX as f32) < (self.chance)(at);
@@ -125,8 +125,10 @@ fn lengths_shrink_as_the_device_fills() {
         policy.drafted(rows, 0.2);
     }
     let mut each = |anchors: usize| {
-        let (load, chances) =
-            (Load { anchors, fixed_drafts: 0, room: 120 }, vec![Acceptance::default().expected(15); anchors]);
+        let (load, chances) = (
+            Load { anchors, fixed_drafts: 0, room: 120, timed: true },
+            vec![Acceptance::default().expected(15); anchors],
+        );
         policy.depths(load, &chances);
         policy.lengths(load, &chances)[0]
     };
