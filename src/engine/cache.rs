@@ -18,7 +18,7 @@ pub(super) enum Kind {
     Turn,
     /// In case the history is edited somewhere after it.
     Interval,
-    /// The end of a reply to a prompt of this length.
+    /// The end of a reply to a prompt of this length. The next turn may or may not build on it.
     Reply(usize),
     /// A reply that its conversation went on without, as when reasoning is stripped.
     Superseded,
@@ -120,10 +120,13 @@ impl PrefixCache {
         for entry in self.entries.values_mut() {
             let common = entry.tokens.iter().zip(usable).take_while(|(a, b)| a == b).count();
             shared = shared.max(common);
-            // A template may also drop the last tokens of the prompt, which opened the reasoning.
-            let answers_it = |asked: usize| common > 0 && common + LEAST_GAIN >= asked && usable.len() > asked;
-            if matches!(entry.kind, Kind::Reply(asked) if answers_it(asked)) && common < entry.tokens.len() {
-                entry.kind = Kind::Superseded;
+            if let Kind::Reply(asked) = entry.kind {
+                if common == entry.tokens.len() {
+                    entry.kind = Kind::Turn;
+                // A template may also drop the last tokens of the prompt, which opened the reasoning.
+                } else if common > 0 && common + LEAST_GAIN >= asked && usable.len() > asked {
+                    entry.kind = Kind::Superseded;
+                }
             }
         }
         Ok(Stops::plan(prompt, sequence.position(), shared, turn_ids))
@@ -171,7 +174,7 @@ impl PrefixCache {
     /// The tokens that losing an entry would cost, weighted by how likely it is to be wanted.
     fn worth(&self, id: u64, entry: &Entry) -> f64 {
         let gain = entry.tokens.len() - entry.parent.map_or(0, |parent| self.entries[&parent].tokens.len());
-        let is_child = |other: &&Entry| other.parent == Some(id) && other.kind != Kind::Superseded;
+        let is_child = |other: &&Entry| other.parent == Some(id) && matches!(other.kind, Kind::Turn | Kind::Interval);
         let weight = match (self.entries.values().filter(is_child).count(), entry.kind) {
             (0, Kind::Superseded) => 0.0,
             // The latest state of a conversation, or a start that several share.

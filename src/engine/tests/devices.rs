@@ -23,21 +23,21 @@ fn logit_bits(builder: EngineBuilder) -> Vec<u32> {
 
 #[test]
 fn small_buffers_few_workgroups_and_no_optional_features_give_the_same_bits() {
-    let expected = logit_bits(pair().context(600));
-    // Smaller than the embedding (158 KiB), a layer's keys (176 KiB) and the ring of the default prefill chunk.
-    let small = Limits { buffer_range: 96 << 10, workgroup_count: 5, ..Limits::default() };
-    assert!(logit_bits(limited(pair().context(600), small)) == expected);
+    let floats = || builder(Backend::Vulkan, "pair/target").drafter(fixture("pair/dflash")).context(1500);
+    // Smaller than the embedding (384 KiB), a layer's keys (400 KiB) and the ring of the default prefill chunk.
+    let small = Limits { buffer_range: 320 << 10, workgroup_count: 5, ..Limits::default() };
+    assert!(logit_bits(limited(floats(), small)) == logit_bits(floats()));
     let mut bare = limited(pair(), Limits::minimal());
     (bare.vulkan.no_optional_features, bare.vulkan.gpu_tiles) = (true, true);
-    assert!(logit_bits(bare) == expected);
+    assert!(logit_bits(bare) == logit_bits(pair()));
 }
 
 #[test]
 fn slots_take_turns_where_one_buffer_cannot_hold_all_their_pages() {
-    let builder = builder(Backend::Vulkan, "models/qwen3").slots(4).context(1200).prefix_cache_bytes(1 << 20);
-    let engine = limited(builder, Limits { buffer_range: 96 << 10, ..Limits::default() }).build().unwrap();
-    assert_eq!(engine.info().notes, ["requests wait if together they could exceed 1472 tokens"]);
-    let request = |token| Request::tokens([token; 600]).max_tokens(4).ignore_eos(true);
+    let builder = builder(Backend::Vulkan, "models/hybrid").slots(4).context(400).prefix_cache_bytes(1 << 20);
+    let engine = limited(builder, Limits { buffer_range: 320 << 10, ..Limits::default() }).build().unwrap();
+    assert_eq!(engine.info().notes, ["requests wait if together they could exceed 576 tokens"]);
+    let request = |token| Request::tokens([token; 200]).max_tokens(4).ignore_eos(true);
     let replies = [1, 2, 3, 4].map(|token| engine.stream(request(token)).unwrap()).map(|stream| stream.wait().unwrap());
     assert_eq!(replies[3].tokens, engine.generate(request(4).cache(false)).unwrap().tokens);
 }
