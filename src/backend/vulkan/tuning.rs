@@ -58,7 +58,8 @@ impl Tuning {
             return [1, BLOCK_ROWS].into_iter().map(lanes).collect();
         }
         let mut family: Family = [1, 4, 8, BLOCK_ROWS].into_iter().map(lanes).collect();
-        if !self.software {
+        // Without packed products, integer weights are bound by arithmetic at 16 rows, and a tile's codes would spill.
+        if !self.software && packed == shape.dtype.is_integer() {
             let kernel = if packed { Kernel::MatMulTiledDot } else { Kernel::MatMulTiled };
             let rows = if self.invocations >= 256 { 64 } else { 32 };
             family.push(Variant::new(kernel, &[dtype, low, high, header, rows, 4 * rows], rows));

@@ -20,6 +20,7 @@ fn tiles_and_optional_features_change_no_bit() {
     let (expected, _) = logits(Options::default(), 40);
     assert!(logits(Options { gpu_tiles: true, ..Options::default() }, 40).0 == expected);
     assert!(logits(poorest_gpu(), 40).0 == expected);
+    assert!(logits(Options { no_optional_features: false, ..poorest_gpu() }, 40).0 == expected);
 }
 
 #[test]
