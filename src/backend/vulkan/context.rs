@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::device::Adapter;
 use super::instance::{Instance, LOADER_LISTS, offers};
-use super::options::{Faults, Limits, Options};
+use super::options::{Limits, Options};
 use crate::backend::Counters;
 use crate::error::error;
 use crate::{Error, Result};
@@ -23,7 +23,8 @@ pub struct Context {
     /// The valid bits of a timestamp; 0 without them.
     pub timestamp_bits: u32,
     pub counters: Mutex<Counters>,
-    faults: Option<Arc<Faults>>,
+    #[cfg(test)]
+    faults: Option<Arc<super::Faults>>,
     lost: OnceLock<Error>,
     pub instance: Instance,
 }
@@ -68,6 +69,7 @@ impl Context {
             timestamp_bits: if optional { adapter.timestamp_bits } else { 0 },
             adapter,
             counters: Mutex::default(),
+            #[cfg(test)]
             faults: options.fault.clone(),
             lost: OnceLock::new(),
             instance,
@@ -76,6 +78,7 @@ impl Context {
 
     /// Makes an allocation, a submission or a wait, unless a test has it fail.
     pub fn fallible<T>(&self, call: impl FnOnce() -> VkResult<T>) -> VkResult<T> {
+        #[cfg(test)]
         self.faults.as_ref().map_or(Ok(()), |faults| faults.next())?;
         call()
     }

@@ -7,6 +7,8 @@
 mod context;
 mod descriptors;
 mod device;
+#[cfg(test)]
+mod fault;
 mod heaps;
 mod instance;
 mod kernel;
@@ -28,10 +30,12 @@ mod workspace;
 use std::mem::ManuallyDrop;
 
 pub(crate) use self::device::{Device, DeviceKind, devices};
-pub(crate) use self::options::{Fault, Faults, Limits, Options};
+pub(crate) use self::options::Options;
 use self::repack::Layout;
 use self::runtime::Runtime;
 use self::workspace::Needs;
+#[cfg(test)]
+pub(crate) use self::{fault::Fault, fault::Faults, options::Limits};
 use super::{Backend, Buffer, Capabilities, Counters, KernelTime, Pass, Results, WeightShape, Weights};
 use crate::Result;
 use crate::weights::Matrix;
@@ -51,10 +55,6 @@ impl VulkanBackend {
         };
         runtime.context.instance.check_messages()?;
         Ok(Self { capabilities, runtime: ManuallyDrop::new(runtime) })
-    }
-
-    pub fn device(&self) -> &Device {
-        &self.runtime.context.adapter.device
     }
 
     /// Refuses work after a loss, and turns the validation layer's messages into an error.

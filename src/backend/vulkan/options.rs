@@ -1,11 +1,5 @@
 //! What the caller may choose, and what tests may lower or break.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use ash::prelude::VkResult;
-use ash::vk;
-
 use crate::Result;
 use crate::error::error;
 
@@ -20,7 +14,8 @@ pub(crate) struct Options {
     /// Gives a software device the kernels of a GPU, in order to test them.
     pub gpu_tiles: bool,
     pub limits: Limits,
-    pub fault: Option<Arc<Faults>>,
+    #[cfg(test)]
+    pub fault: Option<std::sync::Arc<super::Faults>>,
 }
 
 impl Options {
@@ -103,44 +98,5 @@ impl Limits {
     /// The largest buffer, in whole vectors. It stays under 2 GiB, since some compilers sign-extend byte offsets.
     pub(super) fn buffer_words(&self) -> usize {
         self.buffer_range.min(self.allocation_size).min(i32::MAX as u64) as usize / 16 * 4
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
-    OutOfMemory,
-    DeviceLost,
-    Timeout,
-}
-
-/// Makes one allocation, submission or wait fail.
-#[derive(Debug)]
-pub(crate) struct Faults {
-    nth: u64,
-    fault: Fault,
-    calls: AtomicU64,
-}
-
-impl Faults {
-    /// The first call is number 1, so 0 only counts.
-    pub fn new(nth: u64, fault: Fault) -> Self {
-        Self { nth, fault, calls: AtomicU64::new(0) }
-    }
-
-    /// The allocations, submissions and waits so far.
-    pub fn calls(&self) -> u64 {
-        self.calls.load(Ordering::Relaxed)
-    }
-
-    /// What the driver is to have answered to the next call.
-    pub(super) fn next(&self) -> VkResult<()> {
-        if self.calls.fetch_add(1, Ordering::Relaxed) + 1 != self.nth {
-            return Ok(());
-        }
-        Err(match self.fault {
-            Fault::OutOfMemory => vk::Result::ERROR_OUT_OF_DEVICE_MEMORY,
-            Fault::DeviceLost => vk::Result::ERROR_DEVICE_LOST,
-            Fault::Timeout => vk::Result::TIMEOUT,
-        })
     }
 }
