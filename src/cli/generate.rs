@@ -32,9 +32,9 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     let (mut engine, mut reply) = (None, Reply::default());
     let outcome = request(&args).and_then(|request| {
-        let logits = args.dump_logits.as_deref().map(LogitsFile::create).transpose()?;
         // No later request could use a prefix cache.
         let engine = engine.insert(args.model.load(args.model.source().prefix_cache_bytes(0))?);
+        let logits = args.dump_logits.as_deref().map(LogitsFile::create).transpose()?;
         args.model.introduce_demo();
         args.reply.drafts.mention_limit(engine);
         stream(&args, engine, request.logits(logits.is_some()), logits, &mut reply)
@@ -52,8 +52,8 @@ pub fn run(args: Args) -> Outcome {
 fn request(args: &Args) -> Outcome<Request> {
     let request = match (args.form.token_request(), &args.prompt) {
         (Some(request), _) => request,
-        (None, Some(prompt)) => args.form.text_request(prompt)?,
-        (None, None) => args.form.text_request(&input::read_prompt()?)?,
+        (None, Some(prompt)) if prompt != "-" => args.form.text_request(prompt)?,
+        (None, _) => args.form.text_request(&input::read_prompt()?)?,
     };
     Ok(args.reply.apply(request))
 }

@@ -49,17 +49,23 @@ pub fn run(args: Args) -> Outcome {
     }
     let cases = cases(&args)?;
     let mut comparisons = Vec::new();
+    let engine = args.model.load(args.model.source().prefix_cache_bytes(0));
+    let engine = engine.map_err(|failure| failure.with_json(args.json, json!({ "equal": false })))?;
     let mut logits = args.dump_logits.as_deref().map(LogitsFile::create).transpose()?;
-    let engine = args.model.load(args.model.source().prefix_cache_bytes(0))?;
+    let longest = SpeculativeConfig { draft_len: DraftLen::Fixed(engine.info().max_drafts), ..speculation };
     args.model.introduce_demo();
     args.reply.drafts.mention_limit(&engine);
     let outcome = cases.iter().enumerate().try_for_each(|(index, case)| {
         // Of the built-in prompts, the story is shown; the others would push it off the screen.
         let shown = args.reply.show_drafts && !args.json && (index == 0 || !args.prompt.is_empty());
-        let mut comparison = compare(&engine, case, case.request.clone(), shown, &mut logits)?;
-        if speculation.draft_len == DraftLen::Auto && comparison.drafted.stats.drafted() == 0 && logits.is_none() {
-            remark(&format!("{}: `auto` chose not to draft; comparing the longest drafts instead", case.name));
-            let longest = SpeculativeConfig { draft_len: DraftLen::Fixed(engine.info().max_drafts), ..speculation };
+        let is_auto = speculation.draft_len == DraftLen::Auto;
+        // A dump holds each reply once, so there can be no second try.
+        let first = if is_auto && logits.is_some() { longest } else { speculation };
+        let mut comparison = compare(&engine, case, case.request.clone().speculation(first), shown, &mut logits)?;
+        let rounds = &comparison.drafted.stats.rounds;
+        let mostly_plain = 2 * rounds.iter().filter(|round| round.draft.is_empty()).count() > rounds.len();
+        if first.draft_len == DraftLen::Auto && mostly_plain && comparison.difference.is_none() {
+            remark(&format!("{}: `auto` seldom drafted, which proves little; comparing the longest drafts", case.name));
             comparison = compare(&engine, case, case.request.clone().speculation(longest), shown, &mut logits)?;
         }
         comparisons.push(comparison);
@@ -232,6 +238,11 @@ fn conclusion(engine: &Engine, comparisons: &[Comparison]) -> Outcome {
     )?;
     if figures.rollbacks == 0 {
         remark("No draft was rejected, so rollback was not tested: try a longer or less predictable reply.");
+    }
+    if figures.acceptance == 0.0 {
+        remark(
+            "No draft was accepted, so only the first row of each pass was compared: try another drafter or prompt.",
+        );
     }
     Ok(())
 }

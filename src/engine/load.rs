@@ -33,6 +33,9 @@ fn prepare(options: &EngineBuilder) -> Result<Prepared> {
     };
     let mut notes = Vec::from_iter(note);
     let (layers, Placement { host_layers, host_expert_layers, .. }) = (target.layers.len(), placement);
+    if kind == Backend::Cpu && (options.gpu_layers.is_some() || options.cpu_experts) {
+        notes.push("everything runs on the CPU, so the options that divide the model have no effect".into());
+    }
     if host_layers > 0 {
         notes.push(format!("{host_layers} of {layers} layers run on the CPU"));
     }

@@ -179,11 +179,10 @@ impl<'a> Flow<'a> {
 
     /// Projects `input` by each matrix, into the first projection buffers.
     pub fn project_all<const N: usize>(&mut self, matrices: [Weights; N], input: Activations) -> [Buffer; N] {
-        std::array::from_fn(|index| {
-            let output = self.scratch().projected[index];
-            self.project(matrices[index], input, output);
-            output
-        })
+        let outputs = std::array::from_fn(|index| self.scratch().projected[index]);
+        // The small ones are last. Started first, their few workgroups run beside the large ones and not after them.
+        matrices.into_iter().zip(outputs).rev().for_each(|(weights, output)| self.project(weights, input, output));
+        outputs
     }
 
     /// Finishes a sublayer: adds its output projection to the residual stream.

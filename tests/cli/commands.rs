@@ -108,3 +108,16 @@ fn serve_names_a_port_that_is_taken() {
     let finished = on_cpu(&format!("serve --port {}", address.port())).run().exits(1);
     assert!(finished.error().contains(&format!("cannot listen on {address}")), "{finished:#?}");
 }
+
+#[test]
+fn verify_does_not_rest_on_a_policy_that_stopped_drafting() {
+    let arguments = "verify --json -n 120 --ignore-eos -m fixtures/models/hybrid -d fixtures/models/hybrid-dflash hi";
+    assert!(on_cpu(arguments).run().exits(0).json()["rollbacks"].as_u64() > Some(60));
+}
+
+#[test]
+fn json_is_printed_after_a_failure_too() {
+    for arguments in ["bench --only steps --fail-at-pass 3", "bench -m nowhere", "verify -m nowhere -d copy"] {
+        assert!(on_cpu(&format!("{arguments} --json")).run().exits(1).json()["error"].is_string(), "{arguments}");
+    }
+}

@@ -118,16 +118,17 @@ pub fn run(args: Args) -> Outcome {
     let source = args.shape.as_ref().map_or_else(|| args.model.source(), |shape| diagnostics::grown(shape, args.vocab));
     let builder = source.context(args.context()).slots(args.streams.unwrap_or(1));
     // At depth, the replies share their context through the prefix cache.
-    let engine = args.model.load(if args.depth == 0 { builder.prefix_cache_bytes(0) } else { builder })?;
+    let engine = args.model.load(if args.depth == 0 { builder.prefix_cache_bytes(0) } else { builder });
+    let engine = engine.map_err(|failure| failure.with_json(args.json, json!({})))?;
     let info = engine.info();
     let report = json!({
         "model": info.model, "drafter": info.drafter,
         "backend": info.backend.to_string(), "device": info.device, "depth": args.depth,
     });
     let mut bench = Bench { args, engine, meter: Meter::new(), report };
-    bench.passes()?;
-    bench.replies()?;
+    let outcome = bench.passes().and_then(|()| bench.replies());
     bench.meter.clear();
+    outcome.map_err(|failure| failure.with_json(bench.args.json, bench.report.clone()))?;
     if bench.args.json { terminal::json(&bench.report) } else { Ok(()) }
 }
 
