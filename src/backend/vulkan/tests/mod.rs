@@ -26,20 +26,23 @@ mod conformance {
 
     conformance_tests!(backend(Options::default()));
 
-    fn quickly(options: Options) {
+    /// All variants share the decoders, and compiling takes most of the time, so a few tensor types stand for all.
+    fn quickly(options: Options, products: &[&str]) {
         let mut backend = backend(options);
-        for check in CHECKS {
+        let per_type = |name: &str| name.starts_with("weights_") || name.starts_with("experts_");
+        assert!(products.iter().all(|&name| CHECKS.iter().any(|check| check.name == name)));
+        for check in CHECKS.iter().filter(|check| !per_type(check.name) || products.contains(&check.name)) {
             (check.run)(&mut backend, Depth::Quick).unwrap_or_else(|error| panic!("{}: {error}", check.name));
         }
     }
 
     #[test]
     fn with_the_kernels_of_a_gpu() {
-        quickly(Options { gpu_tiles: true, ..Options::default() });
+        quickly(Options { gpu_tiles: true, ..Options::default() }, &["weights_q6_k", "experts_large_blocks"]);
     }
 
     #[test]
     fn on_the_poorest_gpu() {
-        quickly(poorest_gpu());
+        quickly(poorest_gpu(), &["weights_bf16", "weights_q4_k"]);
     }
 }
