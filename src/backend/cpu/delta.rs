@@ -1,8 +1,8 @@
 //! The gated delta net. A task is one value head of one sequence.
 //!
 //! A state matrix lies in strips of 32 value columns, which do not affect each other; a strip stays in the first-level
-//! cache while it takes a run of rows. A record row holds the channels before the convolution, the keys and values after
-//! it at their channels, and each head's decay and strength. A conv window holds three rows, oldest first.
+//! cache while it takes a run of rows. A record row holds the channels before the convolution, the keys and values
+//! after it at their channels, and each head's decay and strength. A conv window holds three rows, oldest first.
 
 use std::ops::Range;
 

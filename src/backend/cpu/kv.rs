@@ -1,7 +1,7 @@
 //! The layout of the KV cache, and writing to it.
 //!
-//! Pages are panels for the float kernel, made of squares of 32 positions by 32 dimensions. Keys have a position in each
-//! lane and values a dimension, so neither product of attention sums across lanes.
+//! Pages are panels for the float kernel, made of squares of 32 positions by 32 dimensions. Keys have a position in
+//! each lane and values a dimension, so neither product of attention sums across lanes.
 
 use std::cell::Ref;
 use std::ops::Range;
