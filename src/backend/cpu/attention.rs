@@ -43,7 +43,7 @@ fn unit_rows(op: &Attention) -> usize {
     UNIT_ROWS.min(MAX_QUERIES * op.cache.kv_heads / op.heads.max(1)).max(1)
 }
 
-/// The room for running chunks in parallel, which is done for batches of one unit's rows at most.
+/// The room for running chunks in parallel, which is done for one unit's rows at a time.
 pub(super) fn workspace_words(op: &Attention, threads: usize) -> usize {
     if !wants_more_tasks(op.cache.kv_heads, threads) {
         return 0;
@@ -127,19 +127,22 @@ pub(super) fn attention(cx: &Context, op: &Attention) -> Result<()> {
         Unit { shared, segment: &segments[0], rows, kv_head: index / runs }
     };
 
-    if runs == 1 && wants_more_tasks(kv_heads, cx.pool.threads()) && unit(0).chunks().len() > 1 {
-        let (chunks, words) = (unit(0).chunks(), unit(0).partial_words());
-        let partials = &mut *cx.workspace::<f32>(kv_heads * chunks.len() * words)?;
-        cx.pool.run_chunks(partials, words, cycles, &|task, partial, scratch| {
-            let unit = unit(task / chunks.len());
-            let (queries, scores) = unit.load_queries(scratch);
-            unit.attend(chunks.start + task % chunks.len(), queries, scores, partial);
-        })?;
-        return cx.pool.run_chunks(partials, chunks.len() * words, partials.len(), &|index, partials, _| {
-            let (unit, (total, rest)) = (unit(index), partials.split_at_mut(words));
-            rest.chunks(words).for_each(|partial| unit.fold(total, partial));
-            // SAFETY: each task has its own unit.
-            unsafe { unit.finish(total, writer) }
+    if wants_more_tasks(kv_heads * runs, cx.pool.threads()) && (0..runs).any(|run| unit(run).chunks().len() > 1) {
+        return (0..runs).try_for_each(|run| {
+            let unit = |kv_head: usize| unit(kv_head * runs + run);
+            let (chunks, words) = (unit(0).chunks(), unit(0).partial_words());
+            let partials = &mut *cx.workspace::<f32>(kv_heads * chunks.len() * words)?;
+            cx.pool.run_chunks(partials, words, cycles / runs, &|task, partial, scratch| {
+                let unit = unit(task / chunks.len());
+                let (queries, scores) = unit.load_queries(scratch);
+                unit.attend(chunks.start + task % chunks.len(), queries, scores, partial);
+            })?;
+            cx.pool.run_chunks(partials, chunks.len() * words, partials.len(), &|kv_head, partials, _| {
+                let (unit, (total, rest)) = (unit(kv_head), partials.split_at_mut(words));
+                rest.chunks(words).for_each(|partial| unit.fold(total, partial));
+                // SAFETY: each task has its own unit.
+                unsafe { unit.finish(total, writer) }
+            })
         });
     }
     cx.pool.run(kv_heads * runs, cycles, &|index, scratch| {
