@@ -35,7 +35,7 @@ def user(text: str) -> dict[str, str]:
 
 
 def second_turn(url: str) -> None:
-    first = [user("Ada the fox lived in the forest. " * 222)]
+    first = [user("Ada the fox lived in the forest. " * 246)]
     answer = {"role": "assistant", "content": chat(url, first, 32)[1]}
     rest = [answer, user("Write the 7 times table up to 12.")]
     # Another first word makes the same turn cold.

@@ -75,6 +75,10 @@ impl Acceptance {
                 }
             } else {
                 self.first.add(hit, 8.0);
+                // Until later drafts have a record of their own, a miss here speaks against them too.
+                if !hit && self.later.trials < 4.0 {
+                    self.later.value *= 0.8;
+                }
                 self.first_drafts = (self.first_drafts.0 + 1, self.first_drafts.1 + u32::from(hit));
             }
             hit && !drafts.is_empty()

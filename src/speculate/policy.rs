@@ -3,7 +3,7 @@
 use super::costs::Costs;
 
 /// The share of the time that may go to trying a drafter that has not been paying.
-const PROBE_SHARE: f32 = 0.012;
+const PROBE_SHARE: f32 = 0.01;
 /// After this many rounds with drafts and no figure for a pass without, one such pass is timed.
 const ROUNDS_BEFORE_PLAIN: u32 = 48;
 /// Drafting must promise this much over plain decoding, so that it does not flap at break-even.
