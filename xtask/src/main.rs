@@ -30,6 +30,9 @@ fn amd_table(root: &Path) -> Result<()> {
         let status = Command::new(env!("CARGO"))
             .args(["test", "--quiet", "--lib", "amd_compiler_table", "--", "--ignored", "--nocapture"])
             .env("RADV_FORCE_FAMILY", family)
+            // These would hide the driver.
+            .env_remove("VK_ICD_FILENAMES")
+            .env_remove("VK_DRIVER_FILES")
             .current_dir(root)
             .status()?;
         if !status.success() {
