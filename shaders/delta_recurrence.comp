@@ -28,7 +28,8 @@ layout(binding = 2) readonly buffer Mixed { float mixed[]; };
 layout(binding = 2) readonly buffer MixedQuads { vec4 mixed_quads[]; };
 layout(binding = 3) writeonly buffer Outputs { float outputs[]; };
 
-const uint TEAMS = gl_WorkGroupSize.y;
+// Not gl_WorkGroupSize.y: older MoltenVK cannot size an array by that.
+layout(constant_id = 1) const uint TEAMS = 1;
 const uint SLICES = HEAD_DIM / 32;
 const uint QUADS = HEAD_DIM / 4 / TEAMS;
 // Rows alternate between two halves, so that one barrier a row is enough.

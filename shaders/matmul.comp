@@ -35,7 +35,8 @@ layout(push_constant) uniform Parameters {
 
 layout(binding = 4) readonly buffer Routing { uint routing[]; };
 
-const uint TEAMS = gl_WorkGroupSize.y;
+// Not gl_WorkGroupSize.y: older MoltenVK cannot size an array by that.
+layout(constant_id = 5) const uint TEAMS = 1;
 shared float folded[TEAMS > 1 ? ROWS * TILE : 1];
 
 // This group's rows, as numbers or as places in the routing order.

@@ -41,7 +41,8 @@ float add_step(float before, Step weights, Step x) {
     ivec2 dots = ivec2(dot_16(weights.v[0], x.v[0]), dot_16(weights.v[1], x.v[1]));
     if (HALF_SCALES) dots *= half_scales(weights);
     vec4 own = uintBitsToFloat(weights.v[2]), other = uintBitsToFloat(x.v[2]);
-    sum = fma(float(dots.x + dots.y), own.x * other.x, sum);
+    // MoltenVK turns a precise multiply into a call that cannot be inlined, and leaves fma alone.
+    sum = fma(float(dots.x + dots.y), fma(own.x, other.x, 0.0), sum);
     if (BLOCK_OFFSET) sum = fma(own.z, other.y, sum);
     if (DTYPE == Q2_K) sum = fma(own.w, other.w, fma(own.z, other.z, sum));
     return sum;

@@ -13,6 +13,7 @@ use crate::error::{ensure, error};
 
 /// The storage buffers that a device must allow in one shader.
 const STORAGE_BUFFERS: u32 = 16;
+const AMD: u32 = 0x1002;
 
 /// From the most preferred to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,6 +54,8 @@ pub struct Adapter {
     pub limits: Limits,
     pub queue_family: u32,
     pub timestamp_bits: u32,
+    /// The most that the device can have, if its memory is the machine's own.
+    pub shared_bytes: Option<u64>,
 }
 
 impl Adapter {
@@ -96,6 +99,7 @@ impl Adapter {
         let mut v11 = vk::PhysicalDeviceVulkan11Properties::default();
         let mut v12 = vk::PhysicalDeviceVulkan12Properties::default();
         let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default();
+        let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
         let mut sizes = vk::PhysicalDeviceMaintenance4Properties::default().max_buffer_size(u64::MAX);
         if recent {
             let mut more = vk::PhysicalDeviceProperties2::default().push_next(&mut v11).push_next(&mut v12);
@@ -104,6 +108,7 @@ impl Adapter {
                 more = more.push_next(&mut sizes);
             }
             if offers(&extensions, khr::shader_integer_dot_product::NAME) {
+                more = more.push_next(&mut dots);
                 features = features.push_next(&mut dot);
             }
             // SAFETY: the chains hold only structures of the device's version and extensions.
@@ -137,15 +142,25 @@ impl Adapter {
             vk::PhysicalDeviceType::CPU => DeviceKind::Software,
             _ => DeviceKind::Other,
         };
+        let shared_bytes = match (properties.vendor_id, v12.driver_id) {
+            // Metal keeps a third for the system.
+            (_, vk::DriverId::MOLTENVK) => physical_bytes().map(|bytes| bytes / 3 * 2),
+            // The system does not count what the firmware has set aside for an APU, and its heaps do not overlap.
+            (AMD, _) => None,
+            _ => physical_bytes(),
+        };
+        // A GPU may offer packed products and only emulate them, which is slower than the kernels without.
+        let native_dot =
+            kind == DeviceKind::Software || dots.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE;
         let device = Device {
             index,
             name: text(properties.device_name_as_c_str()),
             kind,
             driver: format!("{} {}", text(v12.driver_name_as_c_str()), text(v12.driver_info_as_c_str())),
             api_version,
-            memory_bytes: Heaps::new(&memory, kind, physical_bytes(), u64::MAX).device_bytes(),
+            memory_bytes: Heaps::new(&memory, kind, shared_bytes, u64::MAX).device_bytes(),
             subgroup_size: v11.subgroup_size,
-            integer_dot: dot.shader_integer_dot_product == vk::TRUE,
+            integer_dot: dot.shader_integer_dot_product == vk::TRUE && native_dot,
             unusable,
         };
         let limits = Limits {
@@ -158,7 +173,7 @@ impl Adapter {
         };
         let timestamp_bits = family.map_or(0, |family| families[family].timestamp_valid_bits);
         let queue_family = family.unwrap_or(0) as u32;
-        Self { device, raw, properties, memory, extensions, limits, queue_family, timestamp_bits }
+        Self { device, raw, properties, memory, extensions, limits, queue_family, timestamp_bits, shared_bytes }
     }
 }
 

@@ -11,10 +11,25 @@ use crate::error::{ensure, error};
 
 const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
 
+/// macOS does not search Homebrew's folders, and MoltenVK also works with no loader in front of it.
+const OTHER_LOADERS: &[&str] = if cfg!(target_os = "macos") {
+    &[
+        "/opt/homebrew/lib/libvulkan.1.dylib",
+        "/usr/local/lib/libvulkan.1.dylib",
+        "/opt/homebrew/lib/libMoltenVK.dylib",
+        "/usr/local/lib/libMoltenVK.dylib",
+    ]
+} else {
+    &[]
+};
+
 /// Opened once and never closed: drivers leave threads and exit handlers behind.
 static LOADER: LazyLock<Result<ash::Entry, String>> = LazyLock::new(|| {
     // SAFETY: this runs the initialisers of the system's Vulkan loader, as every Vulkan program does.
-    unsafe { ash::Entry::load() }.map_err(|error| error.to_string())
+    let usual = unsafe { ash::Entry::load() };
+    // SAFETY: as above.
+    let other = |error| OTHER_LOADERS.iter().find_map(|name| unsafe { ash::Entry::load_from(name) }.ok()).ok_or(error);
+    usual.or_else(other).map_err(|error| error.to_string())
 });
 
 /// Held around the calls that change or walk the loader's lists, which some of its versions do without a lock.

@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 
 use super::context::Context;
 use super::heaps::{Heaps, Place};
-use crate::backend::host_memory::physical_bytes;
 use crate::error::{ensure, error};
 use crate::{ErrorKind, Result};
 
@@ -49,8 +48,8 @@ impl Memory {
             allocation_sizes: sizes,
         })
         .map_err(|cause| error!(Internal, "the Vulkan allocator did not start: {cause}"))?;
-        let (adapter, physical) = (&context.adapter, physical_bytes());
-        let heaps = Heaps::new(&adapter.memory, adapter.device.kind, physical, context.limits.heap_size);
+        let adapter = &context.adapter;
+        let heaps = Heaps::new(&adapter.memory, adapter.device.kind, adapter.shared_bytes, context.limits.heap_size);
         Ok(Arc::new(Self { allocator: allocator.into(), heaps: heaps.into(), context: context.clone() }))
     }
 
@@ -88,7 +87,7 @@ impl Memory {
         let context = &self.context;
         // SAFETY: the buffer is alive.
         let needed = unsafe { context.device.get_buffer_memory_requirements(buffer) };
-        // Mapped memory is flushed whole, which needs no rounding to the device's atoms.
+        // Mapped memory is flushed in whole atoms, which must not reach into a neighbour.
         let dedicated = place == Place::Host
             || needed.size >= DEDICATED_BYTES
             || context.limits.allocation_size < LARGEST_BLOCK_BYTES;
@@ -120,24 +119,29 @@ impl Slab {
         bytemuck::cast_slice_mut(&mut bytes.expect("slabs on the host are mapped")[..self.words * 4])
     }
 
-    /// Shows the host's writes to the device.
-    pub fn flush(&self) -> Result<()> {
-        self.synchronise(ash::Device::flush_mapped_memory_ranges)
+    /// Shows the host's writes to the first `words` to the device.
+    pub fn flush(&self, words: usize) -> Result<()> {
+        self.synchronise(words, ash::Device::flush_mapped_memory_ranges)
     }
 
-    /// Shows the device's writes to the host.
-    pub fn invalidate(&self) -> Result<()> {
-        self.synchronise(ash::Device::invalidate_mapped_memory_ranges)
+    /// Shows the device's writes to the first `words` to the host.
+    pub fn invalidate(&self, words: usize) -> Result<()> {
+        self.synchronise(words, ash::Device::invalidate_mapped_memory_ranges)
     }
 
     /// Coherent memory gets the call too: it costs nothing there, and all devices then run the same code.
-    fn synchronise(&self, call: unsafe fn(&ash::Device, &[vk::MappedMemoryRange]) -> VkResult<()>) -> Result<()> {
+    fn synchronise(
+        &self,
+        words: usize,
+        call: unsafe fn(&ash::Device, &[vk::MappedMemoryRange]) -> VkResult<()>,
+    ) -> Result<()> {
         let (context, Some((allocation, _))) = (&self.memory.context, &self.allocation) else { return Ok(()) };
-        // SAFETY: a slab on the host has a memory object to itself, which is mapped whole.
-        unsafe {
-            call(&context.device, &[vk::MappedMemoryRange::default().memory(allocation.memory()).size(vk::WHOLE_SIZE)])
-        }
-        .map_err(|result| context.failure("synchronising mapped memory", result))
+        let atom = context.adapter.properties.limits.non_coherent_atom_size.max(1);
+        let bytes = (4 * words.min(self.words) as u64).next_multiple_of(atom);
+        let size = if bytes < 4 * self.words as u64 { bytes } else { vk::WHOLE_SIZE };
+        // SAFETY: a slab on the host has a memory object to itself, which is mapped whole; the size is in whole atoms.
+        unsafe { call(&context.device, &[vk::MappedMemoryRange::default().memory(allocation.memory()).size(size)]) }
+            .map_err(|result| context.failure("synchronising mapped memory", result))
     }
 }
 

@@ -32,6 +32,9 @@ pub struct Queue {
     in_flight: usize,
     timestamps: vk::QueryPool,
     timestamp_capacity: usize,
+    /// Submits nothing, like a lost device whose waits still succeed.
+    #[cfg(test)]
+    pub drops_work: bool,
     context: Arc<Context>,
 }
 
@@ -54,6 +57,8 @@ impl Queue {
             in_flight: 0,
             timestamps: vk::QueryPool::null(),
             timestamp_capacity: 0,
+            #[cfg(test)]
+            drops_work: false,
             context: context.clone(),
         })
     }
@@ -82,6 +87,10 @@ impl Queue {
     /// Runs a schedule and waits once. The device starts on each submission while the next is being recorded.
     pub fn run(&mut self, schedule: &Schedule) -> Result<()> {
         let bound = self.bind(schedule)?;
+        #[cfg(test)]
+        if self.drops_work {
+            return Ok(());
+        }
         let context = self.context.clone();
         let outcome = self.submit(schedule, &bound).and_then(|()| {
             context.counters.lock().host_waits += 1;

@@ -34,6 +34,7 @@ pub struct Runtime {
     /// Weights that wait in the staging area, so that small ones share a submission.
     uploads: Vec<Transfer>,
     prepared_sets: usize,
+    passes: u32,
     profile: Option<BTreeMap<String, (u64, Duration)>>,
     pub memory: Arc<Memory>,
     pub context: Arc<Context>,
@@ -54,6 +55,7 @@ impl Runtime {
             workspace: Workspace::default(),
             uploads: Vec::new(),
             prepared_sets: 0,
+            passes: 0,
             profile: None,
             memory: Memory::new(&context)?,
             context,
@@ -112,7 +114,7 @@ impl Runtime {
         }
         let mut schedule = self.schedule();
         self.uploads.iter().for_each(|&upload| schedule.copy(upload));
-        self.workspace[Area::Staging].flush()?;
+        self.workspace[Area::Staging].flush(usize::MAX)?;
         self.queue.run(&schedule)?;
         self.uploads.clear();
         Ok(())
@@ -165,19 +167,27 @@ impl Runtime {
     pub fn run(&mut self, pass: &Pass, lowered: Lowered, results: &mut Results) -> Result<()> {
         results.words.clear();
         results.marks.clear();
-        let Lowered { schedule, written, table, read_words, fault } = lowered;
+        let Lowered { mut schedule, written, table, read_words, fault } = lowered;
         fault.map_or(Ok(()), Err)?;
+        // A wait may succeed on a lost device, and the last pass's results would pass for this one's. So each pass
+        // ends by copying its number behind its results.
+        self.passes = self.passes.wrapping_add(1);
+        let (receipt, receipt_at) = ([self.passes], (self.workspace[Area::Readback].raw, read_words));
         let staging = &mut self.workspace[Area::Staging];
         let mut start = 0;
-        for words in written.iter().map(|&span| pass.words(span)).chain([&table[..]]) {
+        for words in written.iter().map(|&span| pass.words(span)).chain([&table[..], &receipt]) {
             staging.mapped()[start..][..words.len()].copy_from_slice(words);
             start += words.len();
         }
-        staging.flush()?;
+        schedule.copy(Transfer::new((staging.raw, start - 1), receipt_at, 1));
+        staging.flush(start)?;
         self.queue.run(&schedule)?;
 
         let readback = &mut self.workspace[Area::Readback];
-        readback.invalidate()?;
+        readback.invalidate(read_words + 1)?;
+        if readback.mapped()[read_words] != self.passes {
+            return Err(self.context.failure("running a pass", ash::vk::Result::ERROR_DEVICE_LOST));
+        }
         results.words.extend_from_slice(&readback.mapped()[..read_words]);
         self.context.counters.lock().bytes_read_back += 4 * read_words as u64;
         if schedule.stamps.is_empty() {

@@ -44,7 +44,8 @@ impl Needs {
     /// Enough for `pass`, and for its operations with fewer rows, in more segments, or at later positions.
     /// `spare` adds room for tables and results of other sizes.
     pub fn for_pass(pass: &Pass, slab_words: usize, spare: bool) -> Self {
-        let (mut written, mut read, mut table, mut scratch) = (0, 0, 0, 0);
+        // A word each way is the pass's receipt.
+        let (mut written, mut read, mut table, mut scratch) = (1, 1, 0, 0);
         // The most pages that a segment of each batch can have.
         let mut batches: HashMap<Span, usize> = HashMap::new();
         for op in &pass.ops {

@@ -110,8 +110,9 @@ impl<'a> Lowering<'a> {
             }
         }
         self.fits("the table", self.out.table.len(), table.words);
-        self.fits("staging", self.written_words + self.out.table.len(), staging.words);
-        self.fits("results", self.out.read_words, self.workspace[Area::Readback].words);
+        // One more word of each is the pass's receipt.
+        self.fits("staging", self.written_words + self.out.table.len() + 1, staging.words);
+        self.fits("results", self.out.read_words + 1, self.workspace[Area::Readback].words);
         self.out
     }
 

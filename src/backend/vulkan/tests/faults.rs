@@ -67,3 +67,15 @@ fn a_loss_is_final() {
 fn a_timeout_counts_as_a_loss() {
     fails_cleanly(Fault::Timeout, ErrorKind::DeviceLost);
 }
+
+#[test]
+fn a_loss_that_the_driver_does_not_report_gives_no_stale_results() {
+    let mut backend = backend(Options::default());
+    let (buffer, mut pass, mut results) = (backend.alloc("word", 1, 4).unwrap(), Pass::default(), Results::default());
+    pass.write(buffer, [7]);
+    pass.push(crate::backend::Op::Read { buffer, part: 0, offset: 0, len: 1 });
+    backend.execute(&pass, &mut results).unwrap();
+    assert_eq!(results.words, [7]);
+    backend.runtime.queue.drops_work = true;
+    assert_eq!(backend.execute(&pass, &mut results).unwrap_err().kind(), ErrorKind::DeviceLost);
+}
