@@ -1,8 +1,8 @@
 //! An attention sublayer, of the target or of a drafter.
 
 use super::Capacity;
+use super::flow::{Flow, Update, input_for};
 use super::loader::{Loader, Use};
-use super::scratch::{Flow, Update, input_for};
 use crate::Result;
 use crate::backend::{self, Activations, Buffer, HeadTransform, KvCache, Op, Pass, Side, Span, StoreKv, Weights};
 use crate::weights::{AttentionShape, AttentionWeights};

@@ -1,8 +1,8 @@
 //! A gated-delta-net sublayer.
 
 use super::Capacity;
+use super::flow::{Flow, Update, input_for};
 use super::loader::{Loader, Use};
-use super::scratch::{Flow, Update, input_for};
 use crate::Result;
 use crate::backend::{self, Activations, Buffer, DeltaState, Op, Pass, Side, Span, Weights};
 use crate::weights::{DeltaShape, DeltaWeights};

@@ -1,7 +1,8 @@
 //! Feed-forward sublayers: dense, and mixture of experts.
 
+use super::flow::{Flow, Update, input_for};
 use super::loader::Loader;
-use super::scratch::{Flow, Scratch, Update, input_for};
+use super::scratch::Scratch;
 use crate::Result;
 use crate::backend::{Activations, Combine, ExpertMatMul, Op, Route, Routing, Side, SwiGlu, Weights};
 use crate::weights::{DenseWeights, ExpertWeights};

@@ -8,7 +8,9 @@ mod capacity;
 mod delta;
 mod dflash;
 mod ffn;
+mod flow;
 mod loader;
+mod logits;
 mod pages;
 mod placement;
 #[cfg(test)]
@@ -21,13 +23,14 @@ mod target;
 pub(crate) use capacity::{Capacity, MAX_BLOCK, MAX_SLOTS, Wishes};
 pub(crate) use dflash::Block;
 pub(crate) use loader::{Loader, Tally};
+pub(crate) use logits::{Query, Ranking};
 pub(crate) use placement::Placement;
-pub(crate) use scratch::{Query, Ranking};
 pub(crate) use sequence::{Checkpoint, Feed, Kept, Sequence};
 
 use self::dflash::DFlash;
+use self::logits::Logits;
 use self::pages::PagePool;
-use self::scratch::{Logits, Scratch, Widths};
+use self::scratch::{Scratch, Widths};
 use self::target::Target;
 use crate::Result;
 use crate::backend::{Program, Results, Side, Split};

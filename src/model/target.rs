@@ -3,8 +3,9 @@
 use super::attention::{Attention, Mask};
 use super::delta::DeltaNet;
 use super::ffn::{Dense, Experts};
+use super::flow::Flow;
 use super::loader::Loader;
-use super::scratch::{Flow, Scratch};
+use super::scratch::Scratch;
 use super::{Capacity, Placement};
 use crate::Result;
 use crate::backend::{Buffer, Op, Program, Side, Span, Weights};

@@ -56,8 +56,9 @@ impl Memory {
     /// The memory is not touched.
     pub fn slab(self: &Arc<Self>, label: &str, place: Place, words: usize) -> Result<Slab> {
         let (context, bytes) = (&self.context, words.max(1) as u64 * 4);
-        let largest = context.limits.buffer_words() * 4;
-        ensure!(words * 4 <= largest, OutOfMemory, "{label} needs {bytes} bytes in one buffer; the limit is {largest}");
+        let limits = &context.limits;
+        let largest = if place == Place::Host { limits.allocation_size } else { limits.buffer_words() as u64 * 4 };
+        ensure!(bytes <= largest, OutOfMemory, "{label} needs {bytes} bytes in one buffer; the limit is {largest}");
         let transfer = vk::BufferUsageFlags::TRANSFER_SRC | vk::BufferUsageFlags::TRANSFER_DST;
         let usage = if place == Place::Device { transfer | vk::BufferUsageFlags::STORAGE_BUFFER } else { transfer };
         let info = vk::BufferCreateInfo::default().size(bytes).usage(usage);

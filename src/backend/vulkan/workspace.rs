@@ -88,11 +88,10 @@ impl Needs {
             table += rows + rows.max(segments.len()) * SEGMENT_WORDS + pages.max(expected);
         }
         let spare = if spare { SPARE_WORDS } else { 0 };
-        let staging = UPLOAD_WORDS.max(written + table + spare);
-        Self(
-            [staging, read + spare, table + spare, scratch]
-                .map(|words| words.next_multiple_of(4).max(4).min(slab_words)),
-        )
+        let bound = |words: usize| words.next_multiple_of(4).max(4).min(slab_words);
+        // The host's areas are never bound to a kernel, so what a pass needs of them may exceed the buffer range.
+        let staging = bound(UPLOAD_WORDS.max(written + table + spare)).max(written + table);
+        Self([staging, bound(read + spare).max(read), bound(table + spare), bound(scratch)])
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Batches, DFlash, SIDE};
 use crate::Result;
 use crate::backend::{Norm, Op, Scatter, Span};
-use crate::model::scratch::{Flow, input_for};
+use crate::model::flow::{Flow, input_for};
 use crate::model::sequence::Batch;
 use crate::model::{Capacity, Model, Sequence};
 

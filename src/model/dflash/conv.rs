@@ -3,8 +3,9 @@
 use super::SIDE;
 use crate::Result;
 use crate::backend::{self, Activations, Buffer, Op, Span, Weights};
+use crate::model::flow::{Flow, Update, input_for};
 use crate::model::loader::Loader;
-use crate::model::scratch::{Flow, Scratch, Update, input_for};
+use crate::model::scratch::Scratch;
 use crate::weights::BlockConvWeights;
 
 #[derive(Clone, Copy)]

@@ -3,9 +3,10 @@
 use super::{Block, SIDE};
 use crate::Result;
 use crate::backend::{Activations, Buffer, Embed, Op, Segment, Select, Weights};
+use crate::model::flow::Flow;
 use crate::model::loader::{Loader, Use};
+use crate::model::logits::Logits;
 use crate::model::pages::PageTable;
-use crate::model::scratch::{Flow, Logits};
 use crate::model::sequence::Batch;
 use crate::model::{Capacity, Query, Ranking};
 use crate::weights::SelectorWeights;

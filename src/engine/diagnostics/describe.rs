@@ -1,0 +1,79 @@
+//! A model's shapes, for `redraft inspect`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::weights::{self, AttentionShape, DType, FfnWeights, Matrix, MixerWeights, Opened, Source};
+use crate::{Progress, Result};
+
+/// A model's or a drafter's shapes and tensor types, as a JSON object whose `kind` is `target` or `drafter`.
+/// `None` describes the built-in target.
+pub fn describe(path: Option<&Path>, progress: impl Fn(Progress)) -> Result<Value> {
+    let source = match path {
+        Some(path) => Source::Path(path.into()),
+        #[cfg(any(test, feature = "demo"))]
+        None => Source::Demo,
+        #[cfg(not(any(test, feature = "demo")))]
+        None => return Err(crate::error::error!(InvalidInput, "this build has no built-in model")),
+    };
+    let report = |file: &str, done, total| progress(Progress { download: Some(file), done, total });
+    Ok(match weights::open_any(&source, &report)? {
+        Opened::Target(target) => {
+            let recurrent = target.layers.iter().filter(|layer| matches!(layer.mixer, MixerWeights::Delta(_))).count();
+            let ffn = target.layers.first().map(|layer| match &layer.ffn {
+                FfnWeights::Dense(ffn) => json!({ "width": ffn.gate.rows }),
+                FfnWeights::Experts(ffn) => json!({
+                    "experts": ffn.gate.len(), "chosen": ffn.chosen,
+                    "width": ffn.gate[0].rows, "shared_width": ffn.shared.gate.rows,
+                }),
+            });
+            let delta = target.delta.map(|shape| {
+                json!({
+                    "layers": recurrent, "key_heads": shape.key_heads,
+                    "value_heads": shape.value_heads, "head_dim": shape.head_dim,
+                })
+            });
+            json!({
+                "kind": "target", "name": target.name, "architecture": target.architecture,
+                "layers": target.layers.len(), "hidden": target.hidden, "vocabulary": target.embedding.rows,
+                "max_context": target.max_context, "tied_head": target.head.is_none(),
+                "attention": attention(&target.attention, target.layers.len() - recurrent),
+                "delta_net": delta, "ffn": ffn, "tensor_types": tensor_types(&target.matrices()),
+            })
+        }
+        Opened::Drafter(drafter) => json!({
+            "kind": "drafter", "name": drafter.name, "dialect": drafter.dialect,
+            "architecture": if drafter.selector.is_some() { "dflash2" } else { "dflash" },
+            "layers": drafter.layers.len(), "hidden": drafter.hidden, "block_size": drafter.block_size,
+            "taps": drafter.taps, "mask_token": drafter.mask_token,
+            "sliding_layers": drafter.layers.iter().filter(|layer| layer.window.is_some()).count(),
+            "window": drafter.layers.iter().find_map(|layer| layer.window),
+            "attention": attention(&drafter.attention, drafter.layers.len()),
+            "ffn": drafter.layers.first().map(|layer| json!({ "width": layer.ffn.gate.rows })),
+            "tensor_types": tensor_types(&drafter.matrices()),
+        }),
+    })
+}
+
+fn attention(shape: &AttentionShape, layers: usize) -> Value {
+    json!({
+        "layers": layers, "heads": shape.heads, "kv_heads": shape.kv_heads,
+        "head_dim": shape.head_dim, "rotated": 2 * shape.rope_frequencies.len(),
+    })
+}
+
+fn tensor_types(matrices: &[&Matrix]) -> Value {
+    let mut types = BTreeMap::<DType, [usize; 3]>::new();
+    for matrix in matrices {
+        let [count, weights, bytes] = types.entry(matrix.dtype).or_default();
+        *count += 1;
+        *weights += matrix.rows * matrix.cols;
+        *bytes += matrix.rows * matrix.dtype.row_bytes(matrix.cols);
+    }
+    let entry = |(dtype, [count, weights, bytes]): (DType, [usize; 3])| {
+        (dtype.to_string(), json!({ "matrices": count, "weights": weights, "bytes": bytes }))
+    };
+    Value::Object(types.into_iter().map(entry).collect())
+}

@@ -1,0 +1,42 @@
+//! Measurements and checks for this crate's own command line, benchmarks and tests. Not part of the stable API.
+
+mod describe;
+mod kernels;
+mod passes;
+
+pub use self::describe::describe;
+pub use self::kernels::{MatMulBench, check_kernels};
+pub use self::passes::{PassTimes, step_bytes, time_passes};
+use super::{Engine, EngineBuilder};
+use crate::Result;
+use crate::backend::Side;
+pub use crate::backend::{Counters, KernelTime};
+pub use crate::text::printable;
+
+/// The built-in pair, grown to the shapes of Qwen3.5 `0.8b`, `4b`, `9b` or `27b`.
+#[cfg(any(test, feature = "demo"))]
+pub fn grown(shape: &str, vocabulary: Option<usize>) -> EngineBuilder {
+    let source = crate::weights::Source::Grown { shape: shape.into(), vocabulary };
+    EngineBuilder::new(source.clone(), Some(source))
+}
+
+/// Turns on Vulkan's validation layer. Any message from it then fails the engine.
+pub fn validated(mut builder: EngineBuilder) -> EngineBuilder {
+    builder.vulkan.validate = true;
+    builder
+}
+
+/// The device's running totals.
+pub fn counters(engine: &Engine) -> Result<Counters> {
+    engine.errand(|decoder| Ok(decoder.split.on(Side::Device).counters()))
+}
+
+/// Turns per-kernel timing on or off, and returns what was gathered since the last call.
+pub fn profile(engine: &Engine, on: bool) -> Result<Vec<KernelTime>> {
+    engine.errand(move |decoder| Ok(decoder.split.on(Side::Device).profile(on)))
+}
+
+/// How fast the device streams memory, in bytes per second.
+pub fn bandwidth(engine: &Engine) -> Result<f64> {
+    engine.errand(|decoder| decoder.split.on(Side::Device).measure_bandwidth())
+}

@@ -1,0 +1,94 @@
+//! The small steps that all layers are made of.
+
+use super::scratch::Scratch;
+use crate::backend::{Activations, Buffer, Carry, Embed, MatMul, Norm, Op, Program, Side, Span, Weights};
+
+/// Leaves out the 8-bit copy unless one of `readers` needs it.
+pub(super) fn input_for(activations: Activations, readers: &[Weights]) -> Activations {
+    let needed = readers.iter().any(|weights| weights.shape.dtype.is_integer());
+    Activations { quantized: activations.quantized.filter(|_| needed), ..activations }
+}
+
+/// A batch of rows on its way through a network.
+pub(super) struct Flow<'a> {
+    pub program: &'a mut Program,
+    pub sides: &'a [Scratch],
+    pub rows: usize,
+    pub hidden: usize,
+    pub eps: f32,
+}
+
+impl<'a> Flow<'a> {
+    /// The scratch of the side that holds the residual stream.
+    pub fn scratch(&self) -> &'a Scratch {
+        &self.sides[self.program.side() as usize]
+    }
+
+    pub fn push(&mut self, op: Op) {
+        self.program.push(op);
+    }
+
+    /// Takes the residual stream to `side`.
+    pub fn move_to(&mut self, side: Side) {
+        let (from, to) = (self.scratch().residual, self.sides[side as usize].residual);
+        self.program.switch(side, Some(Carry { from, to, len: self.rows * self.hidden }));
+    }
+
+    /// Starts the residual stream from the rows of `table`.
+    pub fn embed(&mut self, (table, side): (Weights, Side), tokens: impl IntoIterator<Item = u32>) {
+        self.program.switch(side, None);
+        let Scratch { ids, residual, .. } = *self.scratch();
+        self.program.write(ids, tokens);
+        self.push(Op::Embed(Embed { table, ids, rows: self.rows, output: residual }));
+    }
+
+    /// Writes the rotary angles of the rows' positions to the current side.
+    pub fn rotate(&mut self, positions: impl Iterator<Item = usize>, frequencies: &[f32]) {
+        let angles =
+            positions.flat_map(|position| frequencies.iter().map(move |frequency| position as f32 * frequency));
+        let pairs = angles.map(|angle| f64::from(angle).sin_cos());
+        let rotation = self.scratch().rotation;
+        self.program.write(rotation, pairs.flat_map(|(sin, cos)| [(cos as f32).to_bits(), (sin as f32).to_bits()]));
+    }
+
+    /// Norms the residual stream for `readers`.
+    pub fn norm(&mut self, weight: Buffer, readers: &[Weights]) -> Activations {
+        self.norm_rows(weight, None, readers)
+    }
+
+    /// Norms the listed rows, and goes on with those alone.
+    pub fn norm_rows(&mut self, weight: Buffer, gather: Option<Span>, readers: &[Weights]) -> Activations {
+        let Scratch { residual: input, normed, .. } = *self.scratch();
+        let output = input_for(normed, readers);
+        self.rows = gather.map_or(self.rows, |rows| rows.len as usize);
+        let Self { eps, rows, hidden: width, .. } = *self;
+        self.push(Op::Norm(Norm { input, gather, weight: Some(weight), eps, rows, width, output }));
+        output
+    }
+
+    pub fn project(&mut self, weights: Weights, input: Activations, output: Buffer) {
+        let accumulate = false;
+        self.push(Op::MatMul(MatMul { weights, input, rows: self.rows, accumulate, output }));
+    }
+
+    /// Projects `input` by each matrix, into the first projection buffers.
+    pub fn project_all<const N: usize>(&mut self, matrices: [Weights; N], input: Activations) -> [Buffer; N] {
+        let outputs = std::array::from_fn(|index| self.scratch().projected[index]);
+        // The small ones are last. Started first, their few workgroups run beside the large ones and not after them.
+        matrices.into_iter().zip(outputs).rev().for_each(|(weights, output)| self.project(weights, input, output));
+        outputs
+    }
+
+    /// Finishes a sublayer: adds its output projection to the residual stream.
+    pub fn add(&mut self, Update { weights, input }: Update) {
+        let output = self.scratch().residual;
+        self.push(Op::MatMul(MatMul { weights, input, rows: self.rows, accumulate: true, output }));
+    }
+}
+
+/// A sublayer's result, short of its output projection.
+#[must_use]
+pub(super) struct Update {
+    pub weights: Weights,
+    pub input: Activations,
+}
