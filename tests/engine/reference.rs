@@ -44,12 +44,12 @@ pub fn median(mut values: Vec<f32>) -> f32 {
     values[values.len() / 2]
 }
 
-/// The median error of the expected rows, each computed after the expected tokens, in the first `count` cases.
-fn median_error(engine: &Engine, folder: &Path, expected: &str, count: usize) -> f32 {
+/// The median error of the expected rows, each computed after the expected tokens.
+fn median_error(engine: &Engine, folder: &Path, expected: &str) -> f32 {
     let bytes = std::fs::read(folder.join(format!("expected/{expected}.safetensors"))).unwrap();
     let tensors = SafeTensors::deserialize(&bytes).unwrap();
     let mut errors = Vec::new();
-    for (number, case) in cases(folder, expected).iter().take(count).enumerate() {
+    for (number, case) in cases(folder, expected).iter().enumerate() {
         let (prompt, tokens) = (ids(&case["prompt_ids"]), ids(&case["tokens"]));
         let question = engine.stream(ask(case["question"].as_str().unwrap()).max_tokens(1)).unwrap();
         assert_eq!(question.prompt_ids(), prompt);
@@ -65,7 +65,7 @@ fn median_error(engine: &Engine, folder: &Path, expected: &str, count: usize) ->
 fn assert_within(backend: Backend, folder: &Path, model: &str, expected: &str, limit: f32) {
     // With the prefix cache, each row costs 16 more tokens and not the whole text again.
     let engine = on(backend, Engine::builder(folder.join(model))).prefix_cache_bytes(1 << 26).build().unwrap();
-    let error = median_error(&engine, folder, expected, if backend == Backend::Cpu { usize::MAX } else { 2 });
+    let error = median_error(&engine, folder, expected);
     println!("{model} on {backend}: {error:.5} (limit {limit})");
     assert!(error <= limit, "{model}: the error is {error}, and the limit {limit}");
 }
@@ -97,7 +97,7 @@ fn fp8_experts(backend: Backend) {
 
 fn an_8_bit_kv_cache_stays_close(backend: Backend) {
     let engine = target(backend, "models/hybrid").kv_type(KvType::Q8_0).build().unwrap();
-    let error = median_error(&engine, &fixture(""), "hybrid", 2);
+    let error = median_error(&engine, &fixture(""), "hybrid");
     assert!(error <= 0.012, "{error}");
 }
 
