@@ -1,6 +1,6 @@
 //! A matrix as it lies in a file.
 
-use super::{Bytes, DType, dequantize, quantize};
+use super::{Bytes, DType, dequantize};
 
 /// The edge of the square that shares one FP8 scale.
 pub(crate) const FP8_BLOCK: usize = 128;
@@ -37,20 +37,5 @@ impl Matrix {
                 block.iter_mut().for_each(|value| *value *= scale);
             }
         }
-    }
-
-    /// This matrix in Q8_0. The work is done when the data is first read, so the shape and type cost nothing.
-    pub fn quantize_q8_0(&self) -> Matrix {
-        let (source, len) = (self.clone(), self.rows * DType::Q8_0.row_bytes(self.cols));
-        let data = Bytes::lazy(len, move || {
-            let (mut bytes, mut values) = (Vec::with_capacity(len), vec![0.0; source.cols]);
-            for row in 0..source.rows {
-                source.dequantize_row(row, &mut values);
-                quantize::q8_0(&values, &mut bytes);
-            }
-            source.data.release();
-            bytes
-        });
-        Matrix { name: self.name.clone(), dtype: DType::Q8_0, rows: self.rows, cols: self.cols, data, scales: vec![] }
     }
 }

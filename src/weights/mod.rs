@@ -34,4 +34,6 @@ pub(crate) use bytes::Bytes;
 pub(crate) use dtype::DType;
 pub(crate) use layout::*;
 pub(crate) use matrix::{FP8_BLOCK, Matrix};
+#[allow(unused_imports)]
+pub(crate) use quantize::{Recipe, quantize_target};
 pub(crate) use source::{Opened, Source, open_any, open_drafter, open_target};

@@ -5,7 +5,6 @@
 
 use std::sync::Arc;
 
-use super::k_quants;
 use crate::error::{Result, ensure, error};
 use crate::weights::DType::{self, Q4_K, Q6_K, Q8_0};
 use crate::weights::{
@@ -61,7 +60,7 @@ pub(in crate::weights) fn grown_target(shape: &str, vocabulary: Option<usize>) -
 
     let layer = |index: usize| {
         let layer = &small.layers[index % small.layers.len()];
-        let finer = index < layers / 8 || index >= 7 * layers / 8 || (index - layers / 8) % 3 == 2;
+        let finer = quantize::is_sensitive_layer(index, layers);
         let gain = if index < small.layers.len() { 1.0 } else { 0.0 };
         let recipe = Recipe { dtype: Q4_K, sensitive: if finer { Q6_K } else { Q4_K }, gain };
         LayerWeights {
@@ -275,12 +274,13 @@ fn widen(small: &Matrix, cols: &[usize], dtype: DType, gain: f32) -> Vec<u8> {
         small.dequantize_row(row, &mut values);
         let start = out.len();
         for (span, earlier) in spans.iter().zip(&earlier) {
-            let block = || span.map(|col| values[col] * gain / repeats[col]);
-            match (earlier, dtype) {
-                (Some(at), _) => out.extend_from_within(start + at * span_bytes..start + (at + 1) * span_bytes),
-                (None, Q4_K) => k_quants::q4_k(&block(), &mut out),
-                (None, Q6_K) => k_quants::q6_k(&block(), &mut out),
-                (None, _) => quantize::q8_0(&block(), &mut out),
+            match earlier {
+                Some(at) => out.extend_from_within(start + at * span_bytes..start + (at + 1) * span_bytes),
+                None => {
+                    let end = out.len();
+                    out.resize(end + span_bytes, 0);
+                    quantize::encode(dtype, &span.map(|col| values[col] * gain / repeats[col]), &mut out[end..]);
+                }
             }
         }
     }

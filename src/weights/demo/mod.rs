@@ -1,7 +1,6 @@
 //! The small trained pair that is built in, as it is or grown to a published size.
 
 mod grow;
-mod k_quants;
 
 pub(super) use self::grow::{grown_drafter, grown_target};
 use super::files::Folder;

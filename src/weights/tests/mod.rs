@@ -10,6 +10,7 @@ mod hub;
 mod layouts;
 mod paths;
 mod published;
+mod quantize;
 mod refusals;
 
 use std::hash::{DefaultHasher, Hash, Hasher};

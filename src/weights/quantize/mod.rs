@@ -1,0 +1,154 @@
+//! Quantising at load: which type each matrix gets, and the work itself.
+//!
+//! `fit` finds the levels for a group of weights, and `blocks` stores them.
+
+mod blocks;
+mod fit;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub(super) use blocks::encode;
+use parking_lot::Mutex;
+
+use super::{Bytes, DType, DenseWeights, FfnWeights, LayerWeights, Matrix, MixerWeights, TargetWeights};
+use crate::error::{Result, ensure};
+
+/// About how many weights a thread takes at a time.
+const TASK_WEIGHTS: usize = 1 << 18;
+
+/// A choice of type for every matrix, named as llama.cpp names its files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(non_camel_case_types, dead_code)]
+pub(crate) enum Recipe {
+    Q8_0,
+    /// Q4_K, with Q6_K for the head and for the values and down projections of about half the layers.
+    Q4_K_M,
+}
+
+impl Recipe {
+    /// Rows that are not whole blocks of 256 take the next finer type with blocks of 32.
+    fn dtype(self, cols: usize, sensitive: bool) -> DType {
+        match (self, sensitive, cols.is_multiple_of(256)) {
+            (Self::Q8_0, ..) | (Self::Q4_K_M, true, false) => DType::Q8_0,
+            (Self::Q4_K_M, true, true) => DType::Q6_K,
+            (Self::Q4_K_M, false, true) => DType::Q4_K,
+            (Self::Q4_K_M, false, false) => DType::Q5_0,
+        }
+    }
+}
+
+/// Whether Q4_K_M spends more bits on this layer: the first and last eighth, and every third between.
+pub(super) fn is_sensitive_layer(index: usize, layers: usize) -> bool {
+    index < layers / 8 || index >= 7 * layers / 8 || (index - layers / 8) % 3 == 2
+}
+
+/// Gives the matrices of a target in floats or FP8 the types of `recipe`. Routers stay as they are.
+///
+/// This returns at once, so a memory plan costs nothing. A matrix is quantised when its data is first read, on
+/// `threads` threads (`None`: one for each processor), whose number changes no byte. After each matrix, the thread that
+/// read it calls `progress(done, total)`, counted in weights.
+#[allow(dead_code)]
+pub(crate) fn quantize_target(
+    mut target: TargetWeights,
+    recipe: Recipe,
+    threads: Option<usize>,
+    progress: impl Fn(u64, u64) + Send + Sync + 'static,
+) -> Result<TargetWeights> {
+    let (name, matrices) = (target.name.clone(), quantizable(&mut target));
+    for (matrix, _) in &matrices {
+        ensure!(
+            !matrix.dtype.is_integer(),
+            InvalidInput,
+            "{name} is already quantised: its tensor {} has the type {}",
+            matrix.name,
+            matrix.dtype
+        );
+    }
+    let weights = |matrix: &Matrix| matrix.rows as u64 * matrix.cols as u64;
+    let (done, total) = (AtomicU64::new(0), matrices.iter().map(|(matrix, _)| weights(matrix)).sum());
+    let advance = Arc::new(move |weights| progress(done.fetch_add(weights, Ordering::Relaxed) + weights, total));
+    let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+    for (matrix, sensitive) in matrices {
+        let (advance, weights) = (advance.clone(), weights(matrix));
+        *matrix = quantized(matrix, recipe.dtype(matrix.cols, sensitive), threads, move || advance(weights));
+    }
+    Ok(target)
+}
+
+/// Each matrix that a recipe changes, and whether it is one of those that the output is most sensitive to.
+fn quantizable(target: &mut TargetWeights) -> Vec<(&mut Matrix, bool)> {
+    let (mut all, layers) = (vec![(&mut target.embedding, target.head.is_none())], target.layers.len());
+    all.extend(target.head.iter_mut().map(|head| (head, true)));
+    for (index, layer) in target.layers.iter_mut().enumerate() {
+        all.extend(quantizable_in_layer(layer, is_sensitive_layer(index, layers)));
+    }
+    all
+}
+
+fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<(&mut Matrix, bool)> {
+    let (mut ordinary, mut sensitive) = match &mut layer.mixer {
+        MixerWeights::Attention(it) => (vec![&mut it.query, &mut it.key, &mut it.output], vec![&mut it.value]),
+        MixerWeights::Delta(it) => (vec![&mut it.gate, &mut it.alpha, &mut it.beta, &mut it.output], vec![&mut it.qkv]),
+    };
+    let DenseWeights { gate, up, down } = match &mut layer.ffn {
+        FfnWeights::Dense(dense) => dense,
+        FfnWeights::Experts(experts) => {
+            ordinary.extend(experts.gate.iter_mut().chain(&mut experts.up));
+            sensitive.extend(&mut experts.down);
+            &mut experts.shared
+        }
+    };
+    ordinary.extend([gate, up]);
+    sensitive.push(down);
+    let ordinary = ordinary.into_iter().map(|matrix| (matrix, false));
+    ordinary.chain(sensitive.into_iter().map(|matrix| (matrix, sensitive_layer))).collect()
+}
+
+impl Matrix {
+    /// This matrix in Q8_0. The work is done when the data is first read, so the shape and type cost nothing.
+    pub fn quantize_q8_0(&self) -> Matrix {
+        quantized(self, DType::Q8_0, 1, || ())
+    }
+}
+
+/// `source` in Q8_0, Q5_0, Q4_K or Q6_K. The work is done, and `finished` called, when the data is first read.
+pub(super) fn quantized(
+    source: &Matrix,
+    dtype: DType,
+    threads: usize,
+    finished: impl FnOnce() + Send + 'static,
+) -> Matrix {
+    let (name, rows, cols, source) = (source.name.clone(), source.rows, source.cols, source.clone());
+    let data = Bytes::lazy(rows * dtype.row_bytes(cols), move || {
+        let bytes = encode_rows(&source, dtype, threads);
+        source.data.release();
+        finished();
+        bytes
+    });
+    Matrix { name, dtype, rows, cols, data, scales: Vec::new() }
+}
+
+fn encode_rows(source: &Matrix, dtype: DType, threads: usize) -> Vec<u8> {
+    let (row_bytes, task_rows) = (dtype.row_bytes(source.cols), TASK_WEIGHTS.div_ceil(source.cols));
+    let mut bytes = vec![0; source.rows * row_bytes];
+    let tasks = Mutex::new(bytes.chunks_mut(task_rows * row_bytes).enumerate());
+    let next_task = || tasks.lock().next();
+    let work = || {
+        let mut values = vec![0.0; source.cols];
+        while let Some((task, rows)) = next_task() {
+            for (row, out) in rows.chunks_mut(row_bytes).enumerate() {
+                source.dequantize_row(task * task_rows + row, &mut values);
+                encode(dtype, &values, out);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 1..threads.min(source.rows.div_ceil(task_rows)) {
+            // If a thread cannot start, the others do its share.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, work);
+        }
+        work();
+    });
+    bytes
+}
