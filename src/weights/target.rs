@@ -1,6 +1,6 @@
 //! From a target's shape and tensors to its canonical weights.
 
-use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, MIXER_NORM, Scope, ffn_norm};
+use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, MIXER_NORM, Names, Scope, ffn_norm};
 use super::shape::{Architecture, FfnShape, TargetShape};
 use super::tensors::Tensors;
 use super::{
@@ -108,11 +108,17 @@ fn delta_net(scope: &mut Scope, shape: DeltaShape) -> Result<DeltaWeights> {
     // Ollama leaves the suffix off.
     let bare_bias = ["linear_attn.dt_bias", "ssm_dt"];
     let bias = if scope.has(bare_bias) { bare_bias } else { [bare_bias[0], "ssm_dt.bias"] };
+    let qkv = (["linear_attn.in_proj_qkv.weight", "attn_qkv.weight"], channels);
+    let gate = (["linear_attn.in_proj_z.weight", "attn_gate.weight"], width);
+    let [qkv, gate] = merged_or_apart(scope, "attn_qkv_gate.weight", [qkv, gate])?;
+    let beta = (["linear_attn.in_proj_b.weight", "ssm_beta.weight"], heads);
+    let alpha = (["linear_attn.in_proj_a.weight", "ssm_alpha.weight"], heads);
+    let [beta, alpha] = merged_or_apart(scope, "ssm_beta_alpha.weight", [beta, alpha])?;
     Ok(DeltaWeights {
-        qkv: scope.matrix(["linear_attn.in_proj_qkv.weight", "attn_qkv.weight"], channels, hidden)?,
-        gate: scope.matrix(["linear_attn.in_proj_z.weight", "attn_gate.weight"], width, hidden)?,
-        alpha: scope.matrix(["linear_attn.in_proj_a.weight", "ssm_alpha.weight"], heads, hidden)?,
-        beta: scope.matrix(["linear_attn.in_proj_b.weight", "ssm_beta.weight"], heads, hidden)?,
+        qkv,
+        gate,
+        alpha,
+        beta,
         output: scope.matrix(["linear_attn.out_proj.weight", "ssm_out.weight"], hidden, width)?,
         conv: scope.values(["linear_attn.conv1d.weight", "ssm_conv1d.weight"], &[channels, CONV_TAPS])?,
         decay,
@@ -120,6 +126,15 @@ fn delta_net(scope: &mut Scope, shape: DeltaShape) -> Result<DeltaWeights> {
         // Unlike the other norms, this one is always stored as it multiplies.
         norm: scope.values(["linear_attn.norm.weight", "ssm_norm.weight"], &[shape.head_dim])?,
     })
+}
+
+/// Two projections, each with its names and rows. llama.cpp's converter may store them as `merged`, the first on top.
+fn merged_or_apart(scope: &mut Scope, merged: &str, [first, second]: [(Names, usize); 2]) -> Result<[Matrix; 2]> {
+    let (merged, hidden) = (format!("{}{merged}", scope.prefix), scope.hidden);
+    if scope.format == Format::Gguf && scope.tensors.contains(&merged) {
+        return scope.tensors.fused(&merged, [first.1, second.1], hidden);
+    }
+    Ok([scope.matrix(first.0, first.1, hidden)?, scope.matrix(second.0, second.1, hidden)?])
 }
 
 /// The gate, up and down matrices of every expert.

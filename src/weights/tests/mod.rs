@@ -8,6 +8,7 @@ mod grown;
 #[cfg(feature = "hub")]
 mod hub;
 mod layouts;
+mod merged;
 mod paths;
 mod published;
 mod quantize;
