@@ -2,6 +2,8 @@
 
 use std::io::{IsTerminal, Read};
 
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+
 use super::failure::{Failure, Outcome};
 use super::terminal::remark;
 
@@ -23,20 +25,19 @@ pub fn read_prompt() -> Outcome<String> {
 
 /// Takes UTF-8 or UTF-16, drops a byte order mark, and makes every line end in a newline alone.
 fn decode(bytes: &[u8]) -> Result<String, String> {
-    let text = match bytes {
+    // A byte order mark overrides this guess, which is for UTF-16 without one: its first character has a zero byte.
+    let unmarked = match bytes {
         [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => return Err("is UTF-32".into()),
-        [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => str::from_utf8(bytes).map_err(|error| format!("is not UTF-8 at byte {}", error.valid_up_to()))?.into(),
+        [1..=0xff, 0, ..] => UTF_16LE,
+        [0, 1..=0xff, ..] => UTF_16BE,
+        _ => UTF_8,
     };
-    if text.contains('\0') {
-        return Err("holds a NUL character, so it is not plain text".into());
+    match unmarked.decode(bytes) {
+        (_, encoding, true) if encoding == UTF_8 => {
+            Err(format!("is not UTF-8 at byte {}", Encoding::utf8_valid_up_to(bytes)))
+        }
+        (_, _, true) => Err("looks like UTF-16, but is damaged".into()),
+        (text, ..) if text.contains('\0') => Err("holds a NUL character, so it is not plain text".into()),
+        (text, ..) => Ok(text.replace("\r\n", "\n")),
     }
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).replace("\r\n", "\n"))
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, rest) = bytes.as_chunks();
-    let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
-    text.ok().filter(|_| rest.is_empty()).ok_or_else(|| "looks like UTF-16, but is damaged".into())
 }

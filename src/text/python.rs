@@ -2,6 +2,9 @@
 
 use std::time::SystemTime;
 
+use jiff::Timestamp;
+use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
+use jiff::tz::TimeZone;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use serde_json::Value as Json;
@@ -27,7 +30,8 @@ pub(super) fn install(environment: &mut Environment) {
         matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
     });
     environment.add_function("strftime_now", |format: &str| {
-        strftime(format, SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs()))
+        // `Timestamp::now` would panic on a clock that is far off.
+        strftime(format, Timestamp::try_from(SystemTime::now()).unwrap_or_default())
     });
 }
 
@@ -155,47 +159,9 @@ impl Dump {
     }
 }
 
-/// The directives that templates use for today's date, in UTC.
-pub(super) fn strftime(format: &str, unix_seconds: u64) -> Result<String, Error> {
-    const MONTHS: &str = "January February March April May June July August September October November December";
-    const WEEKDAYS: [&str; 7] = ["Thursday", "Friday", "Saturday", "Sunday", "Monday", "Tuesday", "Wednesday"];
-    let (days, seconds) = (unix_seconds / 86400, unix_seconds % 86400);
-    let (mut year, mut month, mut day) = (1970, 1, days + 1);
-    loop {
-        let length = match month {
-            2 => 28 + u64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0)),
-            4 | 6 | 9 | 11 => 30,
-            _ => 31,
-        };
-        if day <= length {
-            break;
-        }
-        (year, month, day) = (year + month / 12, month % 12 + 1, day - length);
-    }
-    let month_name = MONTHS.split(' ').nth(month - 1).unwrap_or_default();
-    let weekday = WEEKDAYS[(days % 7) as usize];
-
-    let mut out = String::new();
-    let mut chars = format.chars();
-    while let Some(c) = chars.next() {
-        if c != '%' {
-            out.push(c);
-            continue;
-        }
-        out += &match chars.next() {
-            Some('Y') => year.to_string(),
-            Some('m') => format!("{month:02}"),
-            Some('d') => format!("{day:02}"),
-            Some('B') => month_name.into(),
-            Some('b') => month_name[..3].into(),
-            Some('A') => weekday.into(),
-            Some('a') => weekday[..3].into(),
-            Some('H') => format!("{:02}", seconds / 3600),
-            Some('M') => format!("{:02}", seconds / 60 % 60),
-            Some('S') => format!("{:02}", seconds % 60),
-            Some('%') => "%".into(),
-            other => return Err(invalid(format!("strftime_now does not know %{}", other.unwrap_or(' ')))),
-        };
-    }
-    Ok(out)
+/// In UTC, and in the C locale.
+pub(super) fn strftime(format: &str, time: Timestamp) -> Result<String, Error> {
+    BrokenDownTime::from(&time.to_zoned_datetime(TimeZone::UTC))
+        .to_string_with_config(&Config::new().custom(PosixCustom::new()), format)
+        .map_err(|cause| invalid(format!("strftime_now: {cause}")))
 }

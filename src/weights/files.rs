@@ -74,19 +74,12 @@ fn refuse_impostor(bytes: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// A text file as editors save them: UTF-8 or UTF-16, with or without a byte order mark, with any line ends.
+/// A text file as editors save them: UTF-8, or what its byte order mark says, with any line ends.
 pub(super) fn text(bytes: &[u8], limit: usize) -> Result<String> {
     ensure!(bytes.len() <= limit, Load, "it has {} bytes, and the limit is {limit}", bytes.len());
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        char::decode_utf16(rest.as_chunks().0.iter().map(|&pair| unit(pair))).collect::<Result<String, _>>().ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(String::from),
-    };
-    let text = text.ok_or_else(|| error!(Load, "it is not UTF-8 text"))?;
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!is_damaged, Load, "it is not {} text", encoding.name());
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() })
 }
 
 pub(super) fn parse_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {

@@ -41,9 +41,12 @@ fn templates_behave_as_in_python() {
     ] {
         assert_eq!(render(source, json!(null)).unwrap(), expected, "{source}");
     }
-    let date = |seconds| python::strftime("%a %d %b %Y, %B %m %H:%M:%S", seconds).unwrap();
-    assert_eq!(date(1_709_210_096), "Thu 29 Feb 2024, February 02 12:34:56");
-    assert_eq!(date(1_767_225_599), "Wed 31 Dec 2025, December 12 23:59:59");
+    let date = |format, seconds| python::strftime(format, jiff::Timestamp::from_second(seconds).unwrap());
+    let common = "%a %d %b %Y, %B %m %H:%M:%S";
+    assert_eq!(date(common, 1_709_210_096).unwrap(), "Thu 29 Feb 2024, February 02 12:34:56");
+    assert_eq!(date(common, 1_767_225_599).unwrap(), "Wed 31 Dec 2025, December 12 23:59:59");
+    assert_eq!(date("%A %-d, %I %p, %x, 100%%", 1_709_650_000).unwrap(), "Tuesday 5, 02 PM, 03/05/24, 100%");
+    assert!(date("%!", 0).is_err() && date("%", 0).is_err());
 }
 
 #[test]
