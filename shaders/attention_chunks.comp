@@ -1,13 +1,18 @@
 #version 460
-// One chunk of one KV head against a tile of the queries that share it, page by page: a lane per key for the scores,
-// then a lane per four elements for the output. A block's tiles are neighbouring groups, and share keys in the cache.
+// One chunk of one KV head against a tile of the queries that share it. A team of 64 lanes takes a page: a lane per key
+// for the scores, then a lane per four elements for the output. The pages' outputs are added in order.
+// A block's tiles are neighbouring groups, and share keys in the cache.
 #include "include/common.glsl"
 
-layout(local_size_x = 64) in;
+layout(local_size_x = 64, local_size_y_id = 3) in;
 layout(constant_id = 1) const uint QUERIES = 4;
+layout(constant_id = 2) const uint HEAD_DIM = 256;
+// Not gl_WorkGroupSize.y: older MoltenVK cannot size an array by that.
+layout(constant_id = 3) const uint TEAMS = 1;
+// The loads of keys that are in flight together, which divides those of a key. Values are half as wide.
+layout(constant_id = 4) const uint AHEAD = 1;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
-    uint head_dim;
     uint heads;
     uint blocks;
     uint block_rows;
@@ -25,29 +30,35 @@ layout(push_constant) uniform Parameters {
     uint part_words;
 };
 
+#define head_dim HEAD_DIM
 #include "include/jobs.glsl"
 #include "include/page.glsl"
 
 layout(binding = 1) writeonly buffer Partials { vec4 partials[]; };
 layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
-layout(binding = 3) readonly buffer KeyWords { uint key_words[]; };
+layout(binding = 3) readonly buffer Keys { uint key_words[]; };
 layout(binding = 3) readonly buffer KeyPairs { uvec2 key_pairs[]; };
 layout(binding = 3) readonly buffer KeyQuads { uvec4 key_quads[]; };
-layout(binding = 4) readonly buffer ValueWords { uint value_words[]; };
+layout(binding = 4) readonly buffer Values { uint value_words[]; };
 layout(binding = 4) readonly buffer ValuePairs { uvec2 value_pairs[]; };
 
+const uint QUADS = HEAD_DIM / 4, CHUNK = CHUNK_PAGES * PAGE;
 // Queries go in fours through the softmax.
 const uint FOURS = QUERIES / 4;
+// A chunk's maximum and sum are taken over so many interleaved runs of keys, and then over the runs.
+const uint RUNS = 16;
 // The weight of a key that a query does not see.
 const float MASKED = -1.0;
-shared vec4 weights[FOURS * PAGE];
-shared vec4 tops[FOURS];
-shared vec4 factors[FOURS];
+// The tile's queries, and later its outputs.
+shared vec4 tile[QUERIES * QUADS];
+// Scores, and later their exponentials.
+shared vec4 weights[FOURS * CHUNK];
+shared vec4 run_tops[FOURS * RUNS];
+shared vec4 run_sums[FOURS * RUNS];
 
 Block block;
 Segment segment;
-uint first_query, kv_head;
-vec4 outputs[QUERIES];
+uint first_query, kv_head, chunk_start;
 
 // The (row in the block, head) of a query. A tile is padded with copies of the block's last one.
 uvec2 query_of(uint q) {
@@ -62,54 +73,58 @@ uvec2 span_of(uint q) {
     return uvec2(max(position + 1, window) - window, end);
 }
 
+// The keys of one of the chunk's pages that lie in `span`.
+uvec2 keys_in(uint page, uvec2 span) {
+    uint start = chunk_start + page * PAGE;
+    return clamp(span, start, start + PAGE) - start;
+}
+
+uint page_at(uint page) {
+    return kv_head * part_words + table[segment.pages + chunk_start / PAGE + page] * page_words();
+}
+
 vec4 unpack_halves(uvec2 words) {
-    return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
+    return vec4(unpack_half_pair(words.x), unpack_half_pair(words.y));
 }
 
-float unpack_scale(uint word, uint key) {
-    return unpackHalf2x16(word >> key % 2 * 16).x;
+vec4 unpack_scaled(uint codes, uint scales, uint key) {
+    return vec4(unpack_codes(codes)) * unpack_half_pair(scales >> key % 2 * 16).x;
 }
 
-void score(uint page, uint key, out vec4 scores[FOURS]) {
-    uint sources[QUERIES];
-    [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-        scores[q / 4][q % 4] = 0.0;
-        sources[q] = ((block.first_row + query_of(q).x) * heads + query_of(q).y) * (head_dim / 4);
-    }
-    for (uint quad = 0; quad < head_dim / 4; quad += 2) {
-        uint at = page + key_word(key, quad);
-        vec4 first, second;
-        if (Q8_0) {
-            float scale = unpack_scale(key_words[page + scale_word(key, quad)], key);
-            first = vec4(unpack_codes(key_pairs[at / 2].x)) * scale;
-            second = vec4(unpack_codes(key_pairs[at / 2].y)) * scale;
-        } else {
-            uvec4 words = key_quads[at / 4];
-            first = unpack_halves(words.xy);
-            second = unpack_halves(words.zw);
+void score(uint page, uint key, inout vec4 scores[FOURS]) {
+    [[dont_unroll]] for (uint first = 0; first < QUADS; first += 2 * AHEAD) {
+        uvec4 fetched[AHEAD];
+        [[unroll]] for (uint i = 0; i < AHEAD; i++) {
+            uint quad = first + 2 * i, at = page + key_word(key, quad);
+            fetched[i] = Q8_0 ? uvec4(key_pairs[at / 2], key_words[page + scale_word(key, quad)], 0) : key_quads[at / 4];
         }
-        [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-            float sum = add_products(scores[q / 4][q % 4], first, queries[sources[q] + quad]);
-            scores[q / 4][q % 4] = add_products(sum, second, queries[sources[q] + quad + 1]);
+        [[unroll]] for (uint i = 0; i < AHEAD; i++) {
+            uvec4 words = fetched[i];
+            vec4 low = Q8_0 ? unpack_scaled(words.x, words.z, key) : unpack_halves(words.xy);
+            vec4 high = Q8_0 ? unpack_scaled(words.y, words.z, key) : unpack_halves(words.zw);
+            [[unroll]] for (uint q = 0; q < QUERIES; q++) {
+                uint at = q * QUADS + first + 2 * i;
+                scores[q / 4][q % 4] = add_products(add_products(scores[q / 4][q % 4], low, tile[at]), high, tile[at + 1]);
+            }
         }
     }
 }
 
-void add_values(uint page, uint first_key, uint end_key, bool some_masked) {
-    for (uint key = first_key; key < end_key; key++) {
-        uint at = page + value_word(key, LANE);
-        vec4 value;
-        if (Q8_0) {
-            float scale = unpack_scale(value_words[page + scale_word(key, LANE)], key);
-            value = vec4(unpack_codes(value_words[at])) * scale;
-        } else {
-            value = unpack_halves(value_pairs[at / 2]);
+// Keys outside `keys` may hold anything, and so may one that only a later row sees.
+void add_values(uint page, uvec2 keys, bool some_masked, inout vec4 outputs[QUERIES]) {
+    const uint VALUES_AHEAD = 2 * AHEAD;
+    uint start = page_at(page);
+    [[dont_unroll]] for (uint first = keys.x / VALUES_AHEAD * VALUES_AHEAD; first < keys.y; first += VALUES_AHEAD) {
+        uvec2 fetched[VALUES_AHEAD];
+        [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) {
+            uint at = start + value_word(first + i, LANE);
+            fetched[i] = Q8_0 ? uvec2(value_words[at], value_words[start + scale_word(first + i, LANE)]) : value_pairs[at / 2];
         }
-        [[unroll]] for (uint four = 0; four < FOURS; four++) {
-            vec4 weight = weights[four * PAGE + key];
-            [[unroll]] for (uint i = 0; i < 4; i++) {
-                precise vec4 sum = fma(vec4(weight[i]), value, outputs[four * 4 + i]);
-                outputs[four * 4 + i] = mix(sum, outputs[four * 4 + i], bvec4(some_masked && weight[i] == MASKED));
+        [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) {
+            vec4 value = Q8_0 ? unpack_scaled(fetched[i].x, fetched[i].y, i) : unpack_halves(fetched[i]);
+            [[unroll]] for (uint q = 0; q < QUERIES; q++) {
+                float weight = weights[q / 4 * CHUNK + page * PAGE + first + i][q % 4];
+                outputs[q] = mix(fma(vec4(weight), value, outputs[q]), outputs[q], bvec4(some_masked && weight == MASKED));
             }
         }
     }
@@ -125,68 +140,102 @@ Block block_of_job(uint job) {
     return block_at(low);
 }
 
+bvec4 seen_by(uint four, uint key) {
+    bvec4 seen;
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        uvec2 span = span_of(four * 4 + i);
+        seen[i] = chunk_start + key >= span.x && chunk_start + key < span.y;
+    }
+    return seen;
+}
+
+vec4 top_of(uint four) {
+    vec4 top = vec4(LOWEST);
+    for (uint run = 0; run < RUNS; run++) top = max(top, run_tops[four * RUNS + run]);
+    return top;
+}
+
 void main() {
     if (GROUP >= end_group) return;
-    uint slot = GROUP / tiles / head_count;
+    uint slot = GROUP / tiles / head_count, team = TEAMS > 1 ? gl_LocalInvocationID.y : 0;
     first_query = GROUP % tiles * QUERIES;
     kv_head = GROUP / tiles % head_count;
     block = block_of_job(first_job + slot);
     if (first_query >= block.rows * ratio) return;
     segment = segment_of_row(row_map, block.first_row);
-
-    [[unroll]] for (uint q = 0; q < QUERIES; q++) outputs[q] = vec4(0.0);
-    // Of the four queries that this lane leads, if any.
-    precise vec4 top = vec4(LOWEST), sum = vec4(0.0);
+    chunk_start = (block.first_chunk + first_job + slot - block.first_job) * CHUNK;
     uvec2 earliest = span_of(0), latest = span_of(QUERIES - 1);
-    uint chunk_start = (block.first_chunk + first_job + slot - block.first_job) * CHUNK_PAGES * PAGE;
-    uint end = min(chunk_start + CHUNK_PAGES * PAGE, latest.y);
-    for (uint start = max(chunk_start, earliest.x / PAGE * PAGE); start < end; start += PAGE) {
-        uint page = kv_head * part_words + table[segment.pages + start / PAGE] * page_words();
-        uint first_key = max(earliest.x, start) - start, end_key = min(end - start, PAGE);
+    uvec2 seen_by_any = uvec2(earliest.x, latest.y), seen_by_all = uvec2(latest.x, earliest.y);
 
+    [[unroll]] for (uint i = 0; i < QUERIES / TEAMS; i++) {
+        uint q = team + i * TEAMS, source = ((block.first_row + query_of(q).x) * heads + query_of(q).y) * QUADS;
+        if (LANE < QUADS) tile[q * QUADS + LANE] = queries[source + LANE];
+    }
+    barrier();
+    for (uint page = team; page < CHUNK_PAGES; page += TEAMS) {
         vec4 scores[FOURS];
-        bvec4 seen[FOURS];
         [[unroll]] for (uint four = 0; four < FOURS; four++) scores[four] = vec4(0.0);
-        if (LANE >= first_key && LANE < end_key) score(page, LANE, scores);
+        uvec2 keys = keys_in(page, seen_by_any);
+        if (LANE >= keys.x && LANE < keys.y) score(page_at(page), LANE, scores);
         [[unroll]] for (uint four = 0; four < FOURS; four++) {
-            [[unroll]] for (uint i = 0; i < 4; i++) {
-                uvec2 span = span_of(four * 4 + i);
-                seen[four][i] = start + LANE >= span.x && start + LANE < span.y;
-            }
-            weights[four * PAGE + LANE] = mix(vec4(LOWEST), scores[four], seen[four]);
+            uint key = page * PAGE + LANE;
+            weights[four * CHUNK + key] = mix(vec4(LOWEST), scores[four], seen_by(four, key));
         }
-        barrier();
-        if (LANE < FOURS) {
-            vec4 before = top;
-            for (uint key = first_key; key < end_key; key++) top = max(top, weights[LANE * PAGE + key]);
-            tops[LANE] = top;
-            factors[LANE] = rescale(before, top);
+    }
+    barrier();
+
+    bool leads_run = team == 0 && LANE < FOURS * RUNS;
+    uint run_start = LANE / RUNS * CHUNK + LANE % RUNS;
+    if (leads_run) {
+        vec4 top = vec4(LOWEST);
+        for (uint key = 0; key < CHUNK; key += RUNS) top = max(top, weights[run_start + key]);
+        run_tops[LANE] = top;
+    }
+    barrier();
+    [[unroll]] for (uint four = 0; four < FOURS; four++) {
+        vec4 top = top_of(four);
+        for (uint key = team * PAGE + LANE; key < CHUNK; key += TEAMS * PAGE) {
+            uint at = four * CHUNK + key;
+            weights[at] = mix(vec4(MASKED), exp_of_negative(weights[at] - top), seen_by(four, key));
         }
-        barrier();
-        [[unroll]] for (uint four = 0; four < FOURS; four++) {
-            weights[four * PAGE + LANE] = mix(vec4(MASKED), exp(scores[four] - tops[four]), seen[four]);
+    }
+    barrier();
+    if (leads_run) {
+        vec4 sum = vec4(0.0);
+        for (uint key = 0; key < CHUNK; key += RUNS) {
+            vec4 weight = weights[run_start + key];
+            sum = mix(sum + weight, sum, equal(weight, vec4(MASKED)));
         }
-        barrier();
-        if (LANE < FOURS) {
-            sum *= factors[LANE];
-            for (uint key = first_key; key < end_key; key++) {
-                vec4 weight = weights[LANE * PAGE + key];
-                sum = mix(sum + weight, sum, equal(weight, vec4(MASKED)));
-            }
-        }
-        if (LANE < head_dim / 4) {
-            [[unroll]] for (uint q = 0; q < QUERIES; q++) outputs[q] *= factors[q / 4][q % 4];
-            bool all_seen = start + first_key >= latest.x && start + end_key <= earliest.y;
-            if (all_seen) add_values(page, first_key, end_key, false);
-            else add_values(page, first_key, end_key, true);
-        }
-        barrier();
+        run_sums[LANE] = sum;
     }
 
-    [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-        if (first_query + q >= block.rows * ratio) continue;
+    for (uint first_page = 0; first_page < CHUNK_PAGES; first_page += TEAMS) {
+        uint page = first_page + team;
+        vec4 outputs[QUERIES];
+        [[unroll]] for (uint q = 0; q < QUERIES; q++) outputs[q] = vec4(0.0);
+        uvec2 keys = keys_in(page, seen_by_any);
+        if (LANE < QUADS && keys.x < keys.y) {
+            if (keys_in(page, seen_by_all) == uvec2(0, PAGE)) add_values(page, keys, false, outputs);
+            else add_values(page, keys, true, outputs);
+        }
+        for (uint turn = 0; turn < TEAMS; turn++) {
+            if (turn == team && LANE < QUADS) {
+                [[unroll]] for (uint q = 0; q < QUERIES; q++) {
+                    tile[q * QUADS + LANE] = page == 0 ? outputs[q] : tile[q * QUADS + LANE] + outputs[q];
+                }
+            }
+            barrier();
+        }
+    }
+
+    for (uint q = team; q < min(QUERIES, block.rows * ratio - first_query); q += TEAMS) {
         uint at = partial_at(CARRY_SLOTS + slot, query_of(q).x, query_of(q).y);
-        if (LANE < head_dim / 4) partials[at + LANE] = outputs[q];
-        if (LANE == q / 4) partials[at + head_dim / 4] = vec4(top[q % 4], sum[q % 4], 0.0, 0.0);
+        if (LANE < QUADS) partials[at + LANE] = tile[q * QUADS + LANE];
+    }
+    if (team == 0 && LANE < min(QUERIES, block.rows * ratio - first_query)) {
+        vec4 sum = vec4(0.0);
+        for (uint run = 0; run < RUNS; run++) sum += run_sums[LANE / 4 * RUNS + run];
+        uint at = partial_at(CARRY_SLOTS + slot, query_of(LANE).x, query_of(LANE).y);
+        partials[at + QUADS] = vec4(top_of(LANE / 4)[LANE % 4], sum[LANE % 4], 0.0, 0.0);
     }
 }

@@ -24,8 +24,7 @@ layout(binding = 3) buffer Partials { vec4 partials[]; };
 layout(binding = 4) readonly buffer Queries { vec4 queries[]; };
 
 // The chunks whose loads are in flight together.
-const uint AHEAD = 4;
-shared vec4 finished[64];
+const uint AHEAD = 8;
 
 void main() {
     if (GROUP >= end_group) return;
@@ -56,7 +55,7 @@ void main() {
             if (job + i >= end || totals[i].y == 0.0) continue;
             vec4 both = vec4(top, totals[i].x, top, top);
             top = max(top, totals[i].x);
-            vec2 factors = rescale(both, vec4(top)).xy;
+            vec2 factors = exp_of_negative(both - top).xy;
             result = fma(parts[i], factors.yyyy, result * factors.x);
             sum = fma(totals[i].y, factors.y, sum * factors.x);
         }
@@ -71,10 +70,5 @@ void main() {
     uint place = (block.first_row + row) * heads + head;
     result /= sum;
     if (gated) result *= sigmoid(queries[(place * 2 + 1) * quads + quad]);
-    finished[LANE] = result;
-    barrier();
-    if (LANE >= quads / 8) return;
-    vec4 x[8];
-    [[unroll]] for (uint i = 0; i < 8; i++) x[i] = finished[LANE * 8 + i];
-    emit(place * (quads / 8) + LANE, x);
+    emit(LANE < quads, block.first_row + row, head * quads + quad, heads * quads, result);
 }

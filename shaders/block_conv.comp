@@ -1,8 +1,8 @@
 #version 460
-// DFlash2's convolution along a segment's rows, one block per invocation.
+// DFlash2's convolution along a segment's rows, four elements per invocation.
 #include "include/common.glsl"
 
-layout(local_size_x = 64) in;
+layout(local_size_x = 128) in;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
     bool quantize;
@@ -22,23 +22,18 @@ layout(binding = 4) readonly buffer Base { vec4 base[]; };
 layout(binding = 5) readonly buffer Delta { float delta[]; };
 
 void main() {
-    uint blocks = width / 32;
-    if (GROUP >= end_group || ITEM >= rows * blocks) return;
-    uint row = ITEM / blocks, block = ITEM % blocks;
+    if (GROUP >= end_group) return;
+    uint quads = width / 4, item = min(ITEM, rows * quads - 1), row = item / quads, quad = item % quads;
     uint reach = min(taps, row - segment_of_row(row_map, row).first_row + 1);
+    bool inside = ITEM < rows * quads;
 
-    vec4 y[8];
-    [[unroll]] for (uint i = 0; i < 8; i++) y[i] = vec4(0.0);
+    vec4 y = vec4(0.0);
     for (uint tap = 0; tap < reach; tap++) {
-        uint kernel = side * taps + tap, deltas = (row * 2 * taps + kernel) * (width / group_size);
-        [[unroll]] for (uint i = 0; i < 8; i++) {
-            uvec4 at = deltas + (block * 32 + i * 4 + uvec4(0, 1, 2, 3)) / group_size;
-            vec4 change = vec4(delta[at.x], delta[at.y], delta[at.z], delta[at.w]);
-            y[i] = fma(base[(kernel * blocks + block) * 8 + i] + change, inputs[(ITEM - tap * blocks) * 8 + i], y[i]);
-        }
+        uint kernel = side * taps + tap;
+        uvec4 at = (row * 2 * taps + kernel) * (width / group_size) + (quad * 4 + uvec4(0, 1, 2, 3)) / group_size;
+        vec4 change = vec4(delta[at.x], delta[at.y], delta[at.z], delta[at.w]);
+        y = fma(base[kernel * quads + quad] + change, inputs[item - tap * quads], y);
     }
-    if (accumulate) {
-        [[unroll]] for (uint i = 0; i < 8; i++) y[i] += values[ITEM * 8 + i];
-    }
-    emit(ITEM, y);
+    if (accumulate && inside) y += values[item];
+    emit(inside, row, quad, quads, y);
 }

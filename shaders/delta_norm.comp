@@ -1,12 +1,14 @@
 #version 460
-// The delta net's gated norm, in place, one block per invocation.
+// The delta net's gated norm, in place, four elements per invocation.
 #include "include/common.glsl"
 
-layout(local_size_x = 64) in;
+layout(local_size_x = 128) in;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
     bool quantize;
-    uint blocks;
+    uint rows;
+    uint width;
+    // A power of two, so that no head is cut between workgroups.
     uint head_dim;
     float eps;
 };
@@ -16,26 +18,20 @@ layout(push_constant) uniform Parameters {
 layout(binding = 3) readonly buffer Gate { vec4 gate[]; };
 layout(binding = 4) readonly buffer Weight { vec4 weight[]; };
 
-shared float squares[64];
+shared float squares[gl_WorkGroupSize.x];
 
 void main() {
     if (GROUP >= end_group) return;
-    vec4 x[8];
-    precise float sum = 0.0;
-    if (ITEM < blocks) {
-        [[unroll]] for (uint i = 0; i < 8; i++) {
-            x[i] = values[ITEM * 8 + i];
-            sum = add_products(sum, x[i], x[i]);
-        }
-    }
-    squares[LANE] = sum;
+    uint quads = width / 4, head_quads = head_dim / 4, own = LANE % head_quads, item = min(ITEM, rows * quads - 1);
+    bool inside = ITEM < rows * quads;
+    vec4 x = inside ? values[item] : vec4(0.0), factors = weight[own], gates = silu(gate[item]);
+    squares[LANE] = add_products(0.0, x, x);
     barrier();
-    if (ITEM >= blocks) return;
 
-    uint head_blocks = head_dim / 32, own = LANE % head_blocks;
-    sum = 0.0;
-    for (uint i = 0; i < head_blocks; i++) sum += squares[LANE - own + i];
-    float scale = inversesqrt(sum / float(head_dim) + eps);
-    [[unroll]] for (uint i = 0; i < 8; i++) x[i] = x[i] * scale * weight[own * 8 + i] * silu(gate[ITEM * 8 + i]);
-    emit(ITEM, x);
+    vec4 sums = vec4(0.0);
+    for (uint i = LANE - own; i < LANE - own + head_quads; i += 4) {
+        sums += vec4(squares[i], squares[i + 1], squares[i + 2], squares[i + 3]);
+    }
+    float scale = inversesqrt(((sums.x + sums.y) + (sums.z + sums.w)) / float(head_dim) + eps);
+    emit(inside, item / quads, item % quads, quads, x * scale * factors * gates);
 }

@@ -25,14 +25,13 @@ void main() {
     if (id / TILE < first_tile || id / TILE >= end_tile) return;
 
     uint tile = (id / TILE - first_tile) * tile_words;
-    Step step = load_weights(tile, id % TILE, load_header(tile, id % TILE, index / GROUP_STEPS), index);
+    Step step = load_step(tile, id % TILE, load_header(tile, id % TILE, index / GROUP_STEPS), index);
     if (!INTEGER) {
         [[unroll]] for (uint i = 0; i < 4; i++) embedded[ITEM * 4 + i] = uintBitsToFloat(step.v[i]);
         return;
     }
     vec4 scales = uintBitsToFloat(step.v[2]);
-    vec2 factors = HALF_SCALES ? scales.x * vec2(half_scales(step)) : scales.xx;
     [[unroll]] for (uint i = 0; i < 8; i++) {
-        embedded[ITEM * 8 + i] = vec4(unpack_codes(step.v[i / 4][i % 4])) * factors[i / 4] + scales[2 + i / 4];
+        embedded[ITEM * 8 + i] = vec4(unpack_codes(step.v[i / 4][i % 4])) * scales[i / 4] + scales[2 + i / 4];
     }
 }

@@ -5,43 +5,49 @@
 #extension GL_EXT_integer_dot_product : require
 #endif
 #include "include/common.glsl"
-
-layout(local_size_x_id = 5) in;
-layout(constant_id = 4) const uint ROWS = 32;
-
-layout(push_constant) uniform Parameters {
-    GROUP_RANGE;
-    uint cols;
-    uint segments;
-    uint outputs;
-    bool accumulate;
-    uint rows;
-    uint row_blocks;
-    uint tile_words;
-    uint first_tile;
-};
-
-#include "include/weights.glsl"
 #include "include/product.glsl"
+
+layout(local_size_x_id = 7) in;
+layout(constant_id = 4) const uint ROWS = 32;
+const uint OUTPUTS = TILE;
+const bool ROUTED = false;
+
+#include "include/work.glsl"
 
 // The steps in shared memory at a time.
 const uint STAGED = 2;
 shared uvec4 staged_weights[STAGED * STEP_VECTORS * TILE];
 shared uvec4 staged_inputs[STAGED * STEP_VECTORS * ROWS];
 
-void stage(uint tile, uint first_row, Header header, uint first_step, uint end_step) {
+// Fetched while the steps before them are multiplied.
+PackedHeader next_header;
+PackedStep next_weights;
+Step next_inputs;
+
+// The first invocations take the weights and the last ones the inputs, which in a large workgroup are others.
+uint input_item() {
+    return gl_WorkGroupSize.x - 1 - LANE;
+}
+
+void fetch(uint first_step) {
+    uint tile = first_output / TILE * tile_words, last = cols / STEP_COLS - 1;
+    uint step = min(first_step + LANE / TILE % STAGED, last);
+    next_header = fetch_header(tile, LANE % TILE, step / GROUP_STEPS);
+    next_weights = fetch_step(tile, LANE % TILE, step);
+    next_inputs = load_inputs(input_row(input_item() % ROWS), min(first_step + input_item() / ROWS % STAGED, last));
+}
+
+void stage(uint first_step) {
     if (LANE < STAGED * TILE) {
-        Step step = load_weights(tile, LANE % TILE, header, min(first_step + LANE / TILE, end_step - 1));
+        Step step = decode_step(next_weights, decode_header(next_header), (first_step + LANE / TILE) % GROUP_STEPS);
         [[unroll]] for (uint i = 0; i < STEP_VECTORS; i++) {
             staged_weights[(LANE / TILE * STEP_VECTORS + i) * TILE + LANE % TILE] = step.v[i];
         }
     }
-    // The last invocations, which have no weights to decode in a large workgroup.
-    uint item = gl_WorkGroupSize.x - 1 - LANE;
+    uint item = input_item();
     if (item < STAGED * ROWS) {
-        Step step = load_inputs(min(first_row + item % ROWS, rows - 1), min(first_step + item / ROWS, end_step - 1));
         [[unroll]] for (uint i = 0; i < STEP_VECTORS; i++) {
-            staged_inputs[(item / ROWS * STEP_VECTORS + i) * ROWS + item % ROWS] = step.v[i];
+            staged_inputs[(item / ROWS * STEP_VECTORS + i) * ROWS + item % ROWS] = next_inputs.v[i];
         }
     }
 }
@@ -63,28 +69,22 @@ void multiply(uint slot, inout vec4 sums[4]) {
 }
 
 void main() {
-    if (GROUP >= end_group) return;
-    uint first_row = GROUP % row_blocks * ROWS, tile = GROUP / row_blocks;
-    precise vec4 totals[4] = vec4[](vec4(0.0), vec4(0.0), vec4(0.0), vec4(0.0));
+    if (!find_work()) return;
+    fetch(0);
+    vec4 totals[4] = vec4[](vec4(0.0), vec4(0.0), vec4(0.0), vec4(0.0));
     for (uint segment = 0; segment < segments; segment++) {
         vec4 sums[4] = vec4[](vec4(0.0), vec4(0.0), vec4(0.0), vec4(0.0));
-        uint end = first_group_of(segment + 1);
-        for (uint group = first_group_of(segment); group < end; group++) {
-            Header header = load_header(tile * tile_words, LANE % TILE, group);
-            uint end_step = min((group + 1) * GROUP_STEPS, cols / STEP_COLS);
-            for (uint step = group * GROUP_STEPS; step < end_step; step += STAGED) {
-                stage(tile * tile_words, first_row, header, step, end_step);
-                barrier();
-                [[dont_unroll]] for (uint slot = 0; slot < min(STAGED, end_step - step); slot++) multiply(slot, sums);
-                barrier();
-            }
+        uint end = end_of_segment(segment);
+        for (uint step = segment * segment_steps; step < end; step += STAGED) {
+            stage(step);
+            fetch(step + STAGED);
+            barrier();
+            [[dont_unroll]] for (uint slot = 0; slot < min(STAGED, end - step); slot++) multiply(slot, sums);
+            barrier();
         }
         [[unroll]] for (uint r = 0; r < 4; r++) totals[r] += sums[r];
     }
     [[unroll]] for (uint r = 0; r < 4; r++) {
-        [[unroll]] for (uint c = 0; c < 4; c++) {
-            uint row = first_row + LANE / 16 * 4 + r, column = (first_tile + tile) * TILE + c * 16 + LANE % 16;
-            if (row < rows && column < outputs) store_product(row, column, totals[r][c]);
-        }
+        [[unroll]] for (uint c = 0; c < 4; c++) store_product(LANE / 16 * 4 + r, c * 16 + LANE % 16, totals[r][c]);
     }
 }

@@ -1,25 +1,33 @@
 // Rows on their way into a matrix product. Needs the push constant `quantize`.
 
-layout(binding = 1) buffer Values { vec4 values[]; };
-// Per block: 32 codes, then the scale, and the scale times the sums of all codes and of each half.
-layout(binding = 2) writeonly buffer Quantized { uvec4 quantized[]; };
+#include "panels.glsl"
 
-// Writes one block of 32, numbered from the start of the first row.
-void emit(uint block, vec4 x[8]) {
-    [[unroll]] for (uint i = 0; i < 8; i++) values[block * 8 + i] = x[i];
+layout(binding = 1) buffer Values { vec4 values[]; };
+layout(binding = 2) writeonly buffer Quantized { uint quantized_words[]; };
+layout(binding = 2) writeonly buffer QuantizedScales { vec4 quantized_scales[]; };
+
+// Eight neighbouring lanes make a block. Its largest magnitude and its sums are exact in any order.
+shared uint quad_peaks[gl_WorkGroupSize.x];
+shared int quad_sums[gl_WorkGroupSize.x];
+
+// Writes four elements of a row of `row_quads` times four. Every invocation must call this.
+void emit(bool inside, uint row, uint quad, uint row_quads, vec4 x) {
+    if (inside) values[row * row_quads + quad] = x;
     if (!quantize) return;
 
+    quad_peaks[LANE] = peak_bits(x);
+    barrier();
     uint peak = 0;
-    [[unroll]] for (uint i = 0; i < 8; i++) peak = max(peak, peak_bits(x[i]));
+    [[unroll]] for (uint i = 0; i < 8; i++) peak = max(peak, quad_peaks[LANE / 8 * 8 + i]);
     float scale = uintBitsToFloat(peak) / 127.0;
+    ivec4 codes = to_codes(x, scale);
+    quad_sums[LANE] = codes.x + codes.y + codes.z + codes.w;
+    barrier();
+    if (!inside) return;
+
+    quantized_words[codes_at(row, quad / 8, row_quads / 8) * 4 + quad % 8] = pack_codes(codes);
+    if (quad % 8 != 0) return;
     ivec2 sums = ivec2(0);
-    uvec4 words[2];
-    [[unroll]] for (uint i = 0; i < 8; i++) {
-        ivec4 codes = to_codes(x[i], scale);
-        sums[i / 4] += codes.x + codes.y + codes.z + codes.w;
-        words[i / 4][i % 4] = pack_codes(codes);
-    }
-    quantized[block * 3] = words[0];
-    quantized[block * 3 + 1] = words[1];
-    quantized[block * 3 + 2] = floatBitsToUint(vec4(scale, scale * vec3(sums.x + sums.y, sums)));
+    [[unroll]] for (uint i = 0; i < 8; i++) sums[i / 4] += quad_sums[LANE + i];
+    quantized_scales[scales_at(row, quad / 8, row_quads / 8)] = vec4(scale, sums.x + sums.y, sums);
 }

@@ -1,4 +1,4 @@
-// What every kernel starts with. No kernel uses subgroup operations, so none depends on the subgroup size.
+// What every kernel starts with.
 #extension GL_EXT_control_flow_attributes : require
 
 // The first two push constants. A dispatch is a range of group numbers, folded over the three axes.
@@ -11,6 +11,9 @@
 
 // Everything that changes from round to round: row lists, segments, pages.
 layout(binding = 0) readonly buffer Table { uint table[]; };
+
+// Set for every kernel of a device whose own conversion turns subnormal f16 numbers into zero.
+layout(constant_id = 31) const bool WIDEN_HALVES_BY_HAND = false;
 
 const uint NONE = 0xffffffffu;
 const uint PAGE = 64;
@@ -62,9 +65,27 @@ float log_1p(float x) {
     return series * x;
 }
 
-// What turns a sum of exponentials about `from` into one about `to`. It is exactly 1 where they are equal.
-vec4 rescale(vec4 from, vec4 to) {
-    return mix(exp(from - to), vec4(1.0), equal(from, to));
+// `exp(x)` for x up to 0, where it is exactly 1. A device's own `exp` has only an error bound, and may differ between
+// two pipelines.
+vec4 exp_of_negative(vec4 x) {
+    // Adding this rounds to a whole number, which is left in the low bits.
+    const float ROUNDER = 12582912.0;
+    vec4 shifted = fma(x, vec4(1.44269504), vec4(ROUNDER)), power = shifted - ROUNDER;
+    // ln 2 in two parts, of which the first has few bits.
+    vec4 rest = fma(power, vec4(-1.42860677e-6), fma(power, vec4(-0.693145752), x));
+    vec4 series = vec4(1.0 / 5040.0);
+    const float TERMS[7] = float[](1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0);
+    [[unroll]] for (uint i = 0; i < 7; i++) series = fma(series, rest, vec4(TERMS[i]));
+    vec4 result = series * uintBitsToFloat(floatBitsToUint(shifted) + 127 << 23);
+    return mix(result, vec4(0.0), lessThan(x, vec4(-86.0)));
+}
+
+vec2 unpack_half_pair(uint word) {
+    vec2 own = unpackHalf2x16(word);
+    if (!WIDEN_HALVES_BY_HAND) return own;
+    uvec2 halves = uvec2(word, word >> 16);
+    uvec2 subnormal = floatBitsToUint(vec2(halves & 0x3ffu) * (1.0 / 16777216.0)) | (halves & 0x8000u) << 16;
+    return mix(own, uintBitsToFloat(subnormal), equal(halves & 0x7c00u, uvec2(0)));
 }
 
 // The bits of the largest magnitude. Unlike `max` on floats, this keeps a NaN.

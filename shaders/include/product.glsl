@@ -1,24 +1,49 @@
-// The arithmetic that all matrix kernels share, and with it the order of every float sum: a segment adds its steps
-// from left to right, starting at zero, and the segments are then added from left to right.
-// Needs the push constants `cols`, `segments`, `outputs` and `accumulate`.
+// What all matrix kernels share, and with it the order of every float sum: a segment adds its steps from left to
+// right, starting at zero, and the segments are then added from left to right.
+
+layout(push_constant) uniform Parameters {
+    GROUP_RANGE;
+    uint cols;
+    // Whole groups; the last segment may be shorter.
+    uint segment_steps;
+    uint segments;
+    uint outputs;
+    bool accumulate;
+    uint rows;
+    uint row_blocks;
+    uint tile_words;
+    // The tiles in the bound buffer, counted through all experts.
+    uint first_tile;
+    uint end_tile;
+    uint choices;
+    uint choices_per_input;
+};
+
+#include "panels.glsl"
+#include "weights.glsl"
 
 layout(binding = 2) readonly buffer Inputs { uvec4 inputs[]; };
 layout(binding = 3) buffer Products { float products[]; };
+layout(binding = 3) buffer ProductQuads { vec4 product_quads[]; };
 
-uint first_group_of(uint segment) {
-    return segment * ((cols + 255) / 256) / segments;
+uint end_of_segment(uint segment) {
+    return min((segment + 1) * segment_steps, cols / STEP_COLS);
+}
+
+// The codes of the row `later` rows on in the same panel. So written, many rows' addresses differ by constants.
+Step load_codes(uint row, uint later, uint block) {
+    uint codes = codes_at(row, block, cols / 32) + 2 * later, scales = scales_at(row, block, cols / 32) + later;
+    return Step(uvec4[](inputs[codes], inputs[codes + 1], inputs[scales], uvec4(0)));
 }
 
 Step load_inputs(uint row, uint index) {
-    Step step = Step(uvec4[](uvec4(0), uvec4(0), uvec4(0), uvec4(0)));
-    uint at = (row * (cols / STEP_COLS) + index) * STEP_VECTORS;
-    [[unroll]] for (uint i = 0; i < STEP_VECTORS; i++) step.v[i] = inputs[at + i];
-    return step;
+    if (INTEGER) return load_codes(row, 0, index);
+    uint at = row * (cols / 4) + index * 4;
+    return Step(uvec4[](inputs[at], inputs[at + 1], inputs[at + 2], inputs[at + 3]));
 }
 
 // Exact, so the two forms give equal bits.
-int dot_16(uvec4 weights, uvec4 codes) {
-    int sum = 0;
+int add_dot_16(int sum, uvec4 weights, uvec4 codes) {
     [[unroll]] for (uint i = 0; i < 4; i++) {
 #ifdef PACKED_DOT
         sum += dotPacked4x8EXT(int(weights[i]), int(codes[i]));
@@ -30,26 +55,24 @@ int dot_16(uvec4 weights, uvec4 codes) {
     return sum;
 }
 
-float add_step(float before, Step weights, Step x) {
-    precise float sum = before;
+// Adds one part of a block. `scaled_dot` is the codes' dot product times the weights' scale, rounded once.
+float add_part(float sum, float scaled_dot, float offset, float input_scale, float input_sum) {
+    return fma(OFFSETS ? fma(offset, input_sum, scaled_dot) : scaled_dot, input_scale, sum);
+}
+
+float add_step(float sum, Step weights, Step x) {
     if (!INTEGER) {
         [[unroll]] for (uint i = 0; i < 4; i++) {
             sum = add_products(sum, uintBitsToFloat(weights.v[i]), uintBitsToFloat(x.v[i]));
         }
         return sum;
     }
-    ivec2 dots = ivec2(dot_16(weights.v[0], x.v[0]), dot_16(weights.v[1], x.v[1]));
-    if (HALF_SCALES) dots *= half_scales(weights);
     vec4 own = uintBitsToFloat(weights.v[2]), other = uintBitsToFloat(x.v[2]);
-    // MoltenVK turns a precise multiply into a call that cannot be inlined, and leaves fma alone.
-    sum = fma(float(dots.x + dots.y), fma(own.x, other.x, 0.0), sum);
-    if (BLOCK_OFFSET) sum = fma(own.z, other.y, sum);
-    if (DTYPE == Q2_K) sum = fma(own.w, other.w, fma(own.z, other.z, sum));
+    [[unroll]] for (uint part = 0; part < PARTS; part++) {
+        int dot = add_dot_16(0, weights.v[part], x.v[part]);
+        if (PARTS == 1) dot = add_dot_16(dot, weights.v[1], x.v[1]);
+        // MoltenVK turns a precise multiply into a call that cannot be inlined, and leaves fma alone.
+        sum = add_part(sum, fma(float(dot), own[part], 0.0), own[2 + part], other.x, other[PARTS + part]);
+    }
     return sum;
-}
-
-void store_product(uint row, uint column, float product) {
-    uint at = row * outputs + column;
-    if (accumulate) product += products[at];
-    products[at] = product;
 }

@@ -104,6 +104,12 @@ pub(crate) trait Backend: Send {
     /// Runs the operations as if one after another, waits once, and replaces the contents of `results`.
     fn execute(&mut self, pass: &Pass, results: &mut Results) -> Result<()>;
 
+    /// Fails unless all kernels among which the backend chooses for products of this type give the same bits.
+    /// A backend that has one kernel for each width needs nothing here.
+    fn check_variants(&mut self, _dtype: DType) -> Result<()> {
+        Ok(())
+    }
+
     fn counters(&self) -> Counters;
 
     /// Turns per-kernel timing on or off, and returns what was gathered since the last call.

@@ -1,4 +1,4 @@
-//! Tasks for people who work on Redraft: `cargo xtask shaders` and `cargo xtask amd`.
+//! Tasks for people who work on Redraft: `cargo xtask shaders` and `cargo xtask compilers`.
 
 mod fingerprint;
 mod shaders;
@@ -12,8 +12,8 @@ fn main() -> ExitCode {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let outcome = match std::env::args().nth(1).as_deref() {
         Some("shaders") => shaders::compile_all(&root.join("shaders")),
-        Some("amd") => amd_table(&root),
-        _ => Err("usage: cargo xtask shaders | amd".into()),
+        Some("compilers") => compiler_tables(&root),
+        _ => Err("usage: cargo xtask shaders | compilers".into()),
     };
     outcome.map_or_else(
         |error| {
@@ -24,20 +24,16 @@ fn main() -> ExitCode {
     )
 }
 
-/// Prints what AMD's compiler makes of every pipeline. Mesa's driver can compile for a GPU that is not there.
-fn amd_table(root: &Path) -> Result<()> {
-    for family in ["navi21", "gfx1100"] {
+/// Prints what AMD's and NVIDIA's compilers make of every pipeline. Mesa's drivers compile for GPUs that are not there.
+fn compiler_tables(root: &Path) -> Result<()> {
+    let mut failed = Vec::new();
+    for gpu in ["navi31", "strix1", "gfx1201", "ampere"] {
+        let runner = format!("target.'cfg(all())'.runner = ['scripts/on-driver', '{gpu}']");
         let status = Command::new(env!("CARGO"))
-            .args(["test", "--quiet", "--lib", "amd_compiler_table", "--", "--ignored", "--nocapture"])
-            .env("RADV_FORCE_FAMILY", family)
-            // These would hide the driver.
-            .env_remove("VK_ICD_FILENAMES")
-            .env_remove("VK_DRIVER_FILES")
+            .args(["--config", &runner, "test", "--quiet", "--lib", "compiler_table", "--", "--ignored", "--nocapture"])
             .current_dir(root)
             .status()?;
-        if !status.success() {
-            return Err(format!("the table for {family} failed").into());
-        }
+        failed.extend((!status.success()).then_some(gpu));
     }
-    Ok(())
+    if failed.is_empty() { Ok(()) } else { Err(format!("the table failed for {}", failed.join(", ")).into()) }
 }

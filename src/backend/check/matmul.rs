@@ -1,5 +1,6 @@
 //! Products with, and lookups in, a matrix of each type.
 
+use super::Depth;
 use super::compare::{Expected, close, dot, first_fault, pick, root_mean_square, same_bits, widen, within};
 use super::rig::Rig;
 use crate::Result;
@@ -107,6 +108,10 @@ pub fn weights(rig: &mut Rig, dtype: DType) -> Result<()> {
             let widths = if all_widths { rig.depth.widths() } else { rig.depth.take(1, &[SOURCES, 16, 33]) };
             rig.rows_are_independent(widths, SOURCES, |rig, rows| table.multiply(rig, &pick(&inputs, cols, rows), None))
         })?;
+    }
+    // Each variant has to be compiled. They share their decoders, so for a user who waits a few types stand for all.
+    if rig.depth == Depth::Full || matches!(dtype, DType::BF16 | DType::Q4_K | DType::Q6_K | DType::Q8_0) {
+        rig.check_variants(dtype)?;
     }
     Ok(())
 }

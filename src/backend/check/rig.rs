@@ -83,6 +83,10 @@ impl<'a> Rig<'a> {
         }
     }
 
+    pub fn check_variants(&mut self, dtype: DType) -> Result<()> {
+        self.backend.check_variants(dtype)
+    }
+
     /// Starts a case, and takes back all buffers.
     pub fn begin(&mut self, case: String) {
         self.case = case;

@@ -8,6 +8,7 @@ use ash::{ext, khr, vk};
 use parking_lot::Mutex;
 
 use super::device::Adapter;
+use super::features::Features;
 use super::instance::{Instance, LOADER_LISTS, offers};
 use super::options::{Limits, Options};
 use crate::backend::Counters;
@@ -19,7 +20,7 @@ pub struct Context {
     pub adapter: Adapter,
     /// The device's, lowered by the options.
     pub limits: Limits,
-    pub integer_dot: bool,
+    pub features: Features,
     /// The valid bits of a timestamp; 0 without them.
     pub timestamp_bits: u32,
     pub counters: Mutex<Counters>,
@@ -33,20 +34,27 @@ impl Context {
     /// With `statistics`, pipelines keep what the compiler says about them.
     pub fn new(options: &Options, statistics: bool) -> Result<Arc<Self>> {
         let instance = Instance::new(options.validate)?;
-        let adapter = Adapter::choose(&instance, options.device)?;
+        let adapter = Adapter::choose(&instance, options)?;
         let optional = !options.no_optional_features;
-        let integer_dot = optional && adapter.device.integer_dot;
+        let features = if optional { adapter.features } else { Features::default() };
 
         let queues =
             [vk::DeviceQueueCreateInfo::default().queue_family_index(adapter.queue_family).queue_priorities(&[1.0])];
         let mut info = vk::DeviceCreateInfo::default().queue_create_infos(&queues);
-        let mut extensions = Vec::new();
+        let mut extensions: Vec<_> = features.extensions().iter().map(|name| name.as_ptr()).collect();
         let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
         let mut executables =
             vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default().pipeline_executable_info(true);
-        if integer_dot {
-            extensions.push(khr::shader_integer_dot_product::NAME.as_ptr());
+        let mut core = vk::PhysicalDeviceVulkan12Features::default().shader_int8(true).vulkan_memory_model(true).vulkan_memory_model_device_scope(true);
+        let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
+        let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
+            .subgroup_size_control(true)
+            .compute_full_subgroups(true);
+        if features.integer_dot {
             info = info.push_next(&mut dot);
+        }
+        if features.fragments.is_some() {
+            info = info.push_next(&mut core).push_next(&mut matrices).push_next(&mut subgroups);
         }
         if statistics {
             extensions.push(khr::pipeline_executable_properties::NAME.as_ptr());
@@ -65,7 +73,7 @@ impl Context {
         Ok(Arc::new(Self {
             device: created.map_err(|result| error!(NoDevice, "{name} could not be opened ({result:?})"))?,
             limits: adapter.limits.min(options.limits),
-            integer_dot,
+            features,
             timestamp_bits: if optional { adapter.timestamp_bits } else { 0 },
             adapter,
             counters: Mutex::default(),

@@ -4,9 +4,10 @@ use std::ffi::{CStr, FromBytesUntilNulError};
 
 use ash::{khr, vk};
 
+use super::features::Features;
 use super::heaps::Heaps;
-use super::instance::{Instance, offers};
-use super::options::Limits;
+use super::instance::{Instance, container_hint, offers};
+use super::options::{Limits, Options};
 use crate::Result;
 use crate::backend::host_memory::physical_bytes;
 use crate::error::{ensure, error};
@@ -41,7 +42,7 @@ pub(crate) struct Device {
 
 /// Every Vulkan device, usable or not.
 pub(crate) fn devices() -> Result<Vec<Device>> {
-    Ok(Adapter::all(&Instance::new(false)?)?.into_iter().map(|adapter| adapter.device).collect())
+    Ok(Adapter::all(&Instance::new(false)?, false)?.into_iter().map(|adapter| adapter.device).collect())
 }
 
 /// All that the backend asks about a physical device.
@@ -52,6 +53,7 @@ pub struct Adapter {
     pub memory: vk::PhysicalDeviceMemoryProperties,
     pub extensions: Vec<vk::ExtensionProperties>,
     pub limits: Limits,
+    pub features: Features,
     pub queue_family: u32,
     pub timestamp_bits: u32,
     /// The most that the device can have, if its memory is the machine's own.
@@ -59,8 +61,8 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    pub fn choose(instance: &Instance, index: Option<usize>) -> Result<Self> {
-        let all = Self::all(instance)?;
+    pub fn choose(instance: &Instance, options: &Options) -> Result<Self> {
+        let (all, index) = (Self::all(instance, options.graphics_queue)?, options.device);
         let count = all.len();
         let chosen = match index {
             Some(index) => all.into_iter().nth(index),
@@ -77,15 +79,16 @@ impl Adapter {
         }
     }
 
-    fn all(instance: &Instance) -> Result<Vec<Self>> {
+    fn all(instance: &Instance, graphics_queue: bool) -> Result<Vec<Self>> {
         // SAFETY: the instance is alive.
         let all = unsafe { instance.raw.enumerate_physical_devices() }
-            .map_err(|result| error!(NoDevice, "no Vulkan driver has a device ({result:?})"))?;
-        ensure!(!all.is_empty(), NoDevice, "no Vulkan driver has a device");
-        Ok(all.into_iter().enumerate().map(|(index, raw)| Self::query(&instance.raw, index, raw)).collect())
+            .map_err(|result| error!(NoDevice, "no Vulkan driver has a device ({result:?}){}", container_hint()))?;
+        ensure!(!all.is_empty(), NoDevice, "no Vulkan driver has a device{}", container_hint());
+        Ok(all.into_iter().enumerate().map(|(index, raw)| Self::query(instance, index, raw, graphics_queue)).collect())
     }
 
-    fn query(instance: &ash::Instance, index: usize, raw: vk::PhysicalDevice) -> Self {
+    fn query(owner: &Instance, index: usize, raw: vk::PhysicalDevice, graphics_queue: bool) -> Self {
+        let instance = &owner.raw;
         // SAFETY: `raw` is a device of this instance, and these are Vulkan 1.0 queries.
         let (properties, memory, families, extensions) = unsafe {
             (
@@ -98,31 +101,21 @@ impl Adapter {
         let recent = properties.api_version >= vk::API_VERSION_1_2;
         let mut v11 = vk::PhysicalDeviceVulkan11Properties::default();
         let mut v12 = vk::PhysicalDeviceVulkan12Properties::default();
-        let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default();
-        let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
         let mut sizes = vk::PhysicalDeviceMaintenance4Properties::default().max_buffer_size(u64::MAX);
         if recent {
             let mut more = vk::PhysicalDeviceProperties2::default().push_next(&mut v11).push_next(&mut v12);
-            let mut features = vk::PhysicalDeviceFeatures2::default();
             if offers(&extensions, khr::maintenance4::NAME) {
                 more = more.push_next(&mut sizes);
             }
-            if offers(&extensions, khr::shader_integer_dot_product::NAME) {
-                more = more.push_next(&mut dots);
-                features = features.push_next(&mut dot);
-            }
-            // SAFETY: the chains hold only structures of the device's version and extensions.
-            unsafe {
-                instance.get_physical_device_properties2(raw, &mut more);
-                instance.get_physical_device_features2(raw, &mut features);
-            }
+            // SAFETY: the chain holds only structures of the device's version and extensions.
+            unsafe { instance.get_physical_device_properties2(raw, &mut more) };
         }
 
         let own = &properties.limits;
         // A family without graphics runs beside the desktop's work, instead of holding it up.
         let family = (0..families.len())
             .filter(|&family| families[family].queue_flags.contains(vk::QueueFlags::COMPUTE))
-            .min_by_key(|&family| families[family].queue_flags.contains(vk::QueueFlags::GRAPHICS));
+            .min_by_key(|&family| families[family].queue_flags.contains(vk::QueueFlags::GRAPHICS) != graphics_queue);
         let version = properties.api_version;
         let api_version = [vk::api_version_major, vk::api_version_minor, vk::api_version_patch]
             .map(|part| part(version).to_string())
@@ -149,9 +142,7 @@ impl Adapter {
             (AMD, _) => None,
             _ => physical_bytes(),
         };
-        // A GPU may offer packed products and only emulate them, which is slower than the kernels without.
-        let native_dot =
-            kind == DeviceKind::Software || dots.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE;
+        let features = if recent { Features::query(owner, raw, &extensions, kind) } else { Features::default() };
         let device = Device {
             index,
             name: text(properties.device_name_as_c_str()),
@@ -160,7 +151,7 @@ impl Adapter {
             api_version,
             memory_bytes: Heaps::new(&memory, kind, shared_bytes, u64::MAX).device_bytes(),
             subgroup_size: v11.subgroup_size,
-            integer_dot: dot.shader_integer_dot_product == vk::TRUE && native_dot,
+            integer_dot: features.integer_dot,
             unusable,
         };
         let limits = Limits {
@@ -173,7 +164,18 @@ impl Adapter {
         };
         let timestamp_bits = family.map_or(0, |family| families[family].timestamp_valid_bits);
         let queue_family = family.unwrap_or(0) as u32;
-        Self { device, raw, properties, memory, extensions, limits, queue_family, timestamp_bits, shared_bytes }
+        Self {
+            device,
+            raw,
+            properties,
+            memory,
+            extensions,
+            limits,
+            features,
+            queue_family,
+            timestamp_bits,
+            shared_bytes,
+        }
     }
 }
 

@@ -61,6 +61,12 @@ impl Heaps {
         self.device_used
     }
 
+    /// The bytes of weights and caches that exceed each heap's budget.
+    pub fn beyond(&self, budgets: &[u64]) -> u64 {
+        let heaps = (0..self.used.len()).filter(|&heap| self.for_device[heap]);
+        heaps.map(|heap| self.used[heap].saturating_sub(budgets[heap])).sum()
+    }
+
     /// The memory types among `allowed` that have room for `bytes`, best first.
     pub fn candidates(&self, place: Place, allowed: u32, bytes: u64) -> Vec<usize> {
         let ordinary = Flags::DEVICE_LOCAL | Flags::HOST_VISIBLE | Flags::HOST_COHERENT | Flags::HOST_CACHED;
@@ -151,6 +157,14 @@ mod tests {
         assert_eq!(fill(&mut heaps), [0, 0, 1, 1, 1]);
         heaps.account(Place::Device, 0, -(GIB as i64));
         assert_eq!(fill(&mut heaps), [0]);
+    }
+
+    #[test]
+    fn only_the_devices_own_heaps_count_against_a_budget() {
+        let mut heaps = mock(DeviceKind::Discrete, &[(4 * GIB, &[LOCAL]), (8 * GIB, &[MAPPED])]);
+        heaps.account(Place::Device, 0, 3 * GIB as i64);
+        heaps.account(Place::Host, 1, GIB as i64);
+        assert_eq!([3 * GIB, GIB].map(|budget| heaps.beyond(&[budget, 0])), [0, 2 * GIB]);
     }
 
     #[test]

@@ -38,6 +38,7 @@ pub static LOADER_LISTS: Mutex<()> = Mutex::new(());
 pub type Messages = Mutex<Vec<String>>;
 
 pub struct Instance {
+    pub entry: &'static ash::Entry,
     pub raw: ash::Instance,
     /// What the validation layer has said.
     pub messages: Arc<Messages>,
@@ -47,7 +48,9 @@ pub struct Instance {
 impl Instance {
     pub fn new(validate: bool) -> Result<Self> {
         let entry = LOADER.as_ref().map_err(|cause| error!(NoDevice, "no Vulkan loader is installed ({cause})"))?;
-        let failed = |result: vk::Result| error!(NoDevice, "no Vulkan 1.2 driver could be started ({result:?})");
+        let failed = |result: vk::Result| {
+            error!(NoDevice, "no Vulkan 1.2 driver could be started ({result:?}){}", container_hint())
+        };
         let _lists = LOADER_LISTS.lock();
         // SAFETY: a query with no arguments.
         let offered = unsafe { entry.enumerate_instance_extension_properties(None) }.map_err(failed)?;
@@ -61,6 +64,14 @@ impl Instance {
         }
         let synchronisation = [vk::ValidationFeatureEnableEXT::SYNCHRONIZATION_VALIDATION];
         let mut features = vk::ValidationFeaturesEXT::default().enabled_validation_features(&synchronisation);
+        // Newer layers look at what shaders read and write only if asked.
+        let mut setting = vk::LayerSettingEXT::default()
+            .layer_name(VALIDATION_LAYER)
+            .setting_name(c"syncval_shader_accesses_heuristic")
+            .ty(vk::LayerSettingTypeEXT::BOOL32)
+            .values(bytemuck::bytes_of(&vk::TRUE));
+        setting.value_count = 1;
+        let mut settings = vk::LayerSettingsCreateInfoEXT::default().settings(std::slice::from_ref(&setting));
         if validate {
             // SAFETY: a query with no arguments.
             let installed = unsafe { entry.enumerate_instance_layer_properties() }.map_err(failed)?;
@@ -69,13 +80,20 @@ impl Instance {
             layers.push(VALIDATION_LAYER.as_ptr());
             extensions.extend([ext::debug_utils::NAME.as_ptr(), ext::validation_features::NAME.as_ptr()]);
             info = info.push_next(&mut features);
+            // SAFETY: the layer is installed.
+            let own =
+                unsafe { entry.enumerate_instance_extension_properties(Some(VALIDATION_LAYER)) }.map_err(failed)?;
+            if offers(&own, ext::layer_settings::NAME) {
+                // The layer reads this without the extension, whose name older loaders refuse.
+                info = info.push_next(&mut settings);
+            }
         }
         let info = info.enabled_layer_names(&layers).enabled_extension_names(&extensions);
         // SAFETY: all that `info` points to outlives the call, and the loader is never closed.
         let raw = unsafe { entry.create_instance(&info, None) }.map_err(failed)?;
         drop(_lists);
 
-        let mut instance = Self { raw, messages: Arc::default(), messenger: None };
+        let mut instance = Self { entry, raw, messages: Arc::default(), messenger: None };
         if validate {
             use vk::{DebugUtilsMessageSeverityFlagsEXT as Severity, DebugUtilsMessageTypeFlagsEXT as Type};
             let utils = ext::debug_utils::Instance::new(entry, &instance.raw);
@@ -100,6 +118,14 @@ impl Instance {
         let messages = std::mem::take(&mut *self.messages.lock());
         ensure!(messages.is_empty(), Internal, "Vulkan validation (1 of {}): {}", messages.len(), messages[0]);
         Ok(())
+    }
+}
+
+/// What to add when no driver is found, if this looks like the usual cause.
+pub fn container_hint() -> &'static str {
+    match std::path::Path::new("/dev/nvidiactl").exists() {
+        true => "; in a container, NVIDIA's driver has Vulkan only with NVIDIA_DRIVER_CAPABILITIES=all or =graphics",
+        false => "",
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::repack::Layout;
 use crate::backend::KvFormat;
 use crate::weights::DType;
 
@@ -44,6 +45,7 @@ kernels! {
     DeltaWindow: "delta_window",
     Embed: "embed",
     MatMul: "matmul",
+    MatMulCooperative: "matmul_cooperative",
     MatMulDot: "matmul_dot",
     MatMulTiled: "matmul_tiled",
     MatMulTiledDot: "matmul_tiled_dot",
@@ -63,7 +65,7 @@ kernels! {
 pub struct Variant {
     pub kernel: Kernel,
     /// By `constant_id`.
-    pub constants: [u32; 8],
+    pub constants: [u32; 17],
     /// The rows, or queries, that a workgroup takes.
     pub width: usize,
 }
@@ -71,6 +73,19 @@ pub struct Variant {
 impl Variant {
     pub fn new(kernel: Kernel, given: &[usize], width: usize) -> Self {
         Self { kernel, constants: std::array::from_fn(|id| given.get(id).map_or(0, |&value| value as u32)), width }
+    }
+
+    /// A matrix kernel's `own` constants follow those of the weights, and start with a workgroup's rows, its
+    /// outputs, and whether they are routed.
+    pub fn matrix(kernel: Kernel, layout: &Layout, own: &[usize]) -> Self {
+        let mut variant = Self::new(kernel, &layout.constants(), own[0]);
+        variant.constants[4..].iter_mut().zip(own).for_each(|(constant, &value)| *constant = value as u32);
+        variant
+    }
+
+    /// The outputs that a workgroup of a matrix kernel takes.
+    pub fn outputs(&self) -> usize {
+        self.constants[5] as usize
     }
 }
 
@@ -87,8 +102,8 @@ impl fmt::Display for Variant {
         let format = if first == 0 { KvFormat::F16 } else { KvFormat::Q8_0 };
         f.write_str(self.kernel.name())?;
         match self.kernel {
-            MatMul | MatMulDot | MatMulTiled | MatMulTiledDot => {
-                let routed = if self.constants[7] == 0 { "" } else { " experts" };
+            MatMul | MatMulCooperative | MatMulDot | MatMulTiled | MatMulTiledDot => {
+                let routed = if self.constants[6] == 0 { "" } else { " experts" };
                 write!(f, " {:?} x{width}{routed}", DType::ALL[first])
             }
             Embed => write!(f, " {:?}", DType::ALL[first]),

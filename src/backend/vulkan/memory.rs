@@ -83,6 +83,22 @@ impl Memory {
         })
     }
 
+    /// A warning if the driver grants this process less of the device's own memory than it has taken.
+    pub fn over_budget(&self) -> Option<String> {
+        let (context, mut budget) = (&self.context, vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default());
+        if !context.features.memory_budget {
+            return None;
+        }
+        let mut memory = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+        // SAFETY: the device has the extension.
+        unsafe { context.instance.raw.get_physical_device_memory_properties2(context.adapter.raw, &mut memory) };
+        let (name, missing) =
+            (&context.adapter.device.name, self.heaps.lock().beyond(&budget.heap_budget).div_ceil(1 << 20));
+        (missing > 0).then(|| {
+            format!("{name} has {missing} MiB less free memory than the model takes, so it may run slowly; other programs hold the rest")
+        })
+    }
+
     /// Tries each suitable memory type in turn.
     fn place(&self, name: &str, place: Place, buffer: vk::Buffer) -> VkResult<(Allocation, usize)> {
         let context = &self.context;

@@ -4,17 +4,20 @@
 //! kernels are in `shaders/`. Only `instance`, `device`, `context`, `memory`, `pipelines`, `descriptors` and `queue`
 //! call the driver.
 
+mod cache;
 mod context;
 mod descriptors;
 mod device;
 #[cfg(test)]
 mod fault;
+mod features;
 mod heaps;
 mod instance;
 mod kernel;
 mod lower;
 mod memory;
 mod options;
+mod pace;
 mod pipelines;
 mod queue;
 mod repack;
@@ -24,6 +27,7 @@ mod self_check;
 mod store;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod tuning;
 mod workspace;
 
@@ -38,7 +42,7 @@ use self::workspace::Needs;
 pub(crate) use self::{fault::Fault, fault::Faults, options::Limits};
 use super::{Backend, Buffer, Capabilities, Counters, KernelTime, Pass, Results, WeightShape, Weights};
 use crate::Result;
-use crate::weights::Matrix;
+use crate::weights::{DType, Matrix};
 
 pub(crate) struct VulkanBackend {
     capabilities: Capabilities,
@@ -93,6 +97,10 @@ impl Backend for VulkanBackend {
 
     fn execute(&mut self, pass: &Pass, results: &mut Results) -> Result<()> {
         self.guarded(|runtime| runtime.execute(pass, results))
+    }
+
+    fn check_variants(&mut self, dtype: DType) -> Result<()> {
+        self.guarded(|runtime| runtime.check_candidates(dtype))
     }
 
     fn counters(&self) -> Counters {

@@ -13,6 +13,8 @@ pub(crate) struct Options {
     pub no_optional_features: bool,
     /// Gives a software device the kernels of a GPU, in order to test them.
     pub gpu_tiles: bool,
+    /// Takes the queue that the desktop draws on, which some drivers run faster.
+    pub graphics_queue: bool,
     pub limits: Limits,
     #[cfg(test)]
     pub fault: Option<std::sync::Arc<super::Faults>>,
@@ -30,12 +32,13 @@ impl Options {
             match word {
                 "validate" => options.validate = true,
                 "gpu-tiles" => options.gpu_tiles = true,
+                "graphics-queue" => options.graphics_queue = true,
                 "minimal" => {
                     options.no_optional_features = true;
                     options.limits = options.limits.min(Limits::minimal());
                 }
                 _ => {
-                    let known = "validate, minimal and gpu-tiles";
+                    let known = "validate, minimal, gpu-tiles and graphics-queue";
                     return Err(error!(InvalidInput, "REDRAFT_VULKAN holds {word:?}; the known words are {known}"));
                 }
             }

@@ -1,21 +1,21 @@
 //! Compute pipelines, and the cache that keeps them between runs.
 
-use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hasher};
-use std::io::{self, Cursor};
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeSet, HashMap};
+use std::io::Cursor;
 use std::sync::Arc;
 
 use ash::vk;
+use parking_lot::Mutex;
 
+use super::cache::Cache;
 use super::context::Context;
-use super::kernel::Variant;
+use super::kernel::{Kernel, Variant};
 use super::schedule::{BINDINGS, PUSH_WORDS};
 use crate::Result;
 use crate::error::error;
 
-/// A cache file past this size is started afresh: it is mostly the kernels of earlier versions.
-const LARGEST_CACHE_BYTES: u64 = 64 << 20;
+/// The id of `WIDEN_HALVES_BY_HAND` in `common.glsl`.
+const WIDEN_HALVES: u32 = 31;
 
 pub struct Pipelines {
     /// All kernels share one layout.
@@ -24,26 +24,24 @@ pub struct Pipelines {
     pub flags: vk::PipelineCreateFlags,
     made: HashMap<Variant, vk::Pipeline>,
     cache: vk::PipelineCache,
-    cache_file: Option<PathBuf>,
+    widen_halves: bool,
+    files: Cache,
     /// The pipelines that there were when the cache was last saved, and its size then.
     saved: (usize, usize),
     context: Arc<Context>,
 }
 
 impl Pipelines {
-    pub fn new(context: &Arc<Context>, cache_folder: Option<&Path>) -> Result<Self> {
-        let properties = &context.adapter.properties;
-        let (vendor, model) = (properties.vendor_id, properties.device_id);
-        let build = u128::from_be_bytes(properties.pipeline_cache_uuid);
-        let cache_file = cache_folder.map(|folder| folder.join(format!("{vendor:x}-{model:x}-{build:032x}.pipelines")));
-        let cached = cache_file.as_deref().and_then(read_cache).unwrap_or_default();
+    pub fn new(context: &Arc<Context>, files: Cache) -> Result<Self> {
+        let cached = files.read_pipelines().unwrap_or_default();
         let mut pipelines = Self {
             set_layout: Default::default(),
             layout: Default::default(),
             flags: Default::default(),
             made: HashMap::new(),
             cache: Default::default(),
-            cache_file,
+            widen_halves: false,
+            files,
             saved: (0, cached.len()),
             context: context.clone(),
         };
@@ -76,23 +74,78 @@ impl Pipelines {
         if let Some(&pipeline) = self.made.get(&variant) {
             return Ok(pipeline);
         }
+        let pipeline = self.compile(variant)?;
+        self.made.insert(variant, pipeline);
+        Ok(pipeline)
+    }
+
+    /// Compiles those that are missing, on all cores.
+    pub fn make_all(&mut self, variants: impl IntoIterator<Item = Variant>) -> Result<()> {
+        let missing: BTreeSet<_> = variants.into_iter().filter(|variant| !self.made.contains_key(variant)).collect();
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(missing.len());
+        let (missing, compiled) = (Mutex::new(missing), Mutex::new(Vec::new()));
+        let next = || missing.lock().pop_first();
+        std::thread::scope(|scope| {
+            for _ in 0..threads {
+                scope.spawn(|| {
+                    while let Some(variant) = next() {
+                        let pipeline = self.compile(variant);
+                        compiled.lock().push((variant, pipeline));
+                    }
+                });
+            }
+        });
+        // All that were made are kept, even after a failure, so that they are destroyed in the end.
+        let mut outcome = Ok(());
+        for (variant, pipeline) in compiled.into_inner() {
+            outcome = outcome.and(pipeline.map(|pipeline| self.made.extend([(variant, pipeline)])));
+        }
+        outcome
+    }
+
+    /// Has all kernels convert subnormal f16 numbers themselves. The queue must be idle.
+    pub fn widen_halves_by_hand(&mut self) {
+        self.widen_halves = true;
+        self.destroy_pipelines();
+    }
+
+    fn destroy_pipelines(&mut self) {
+        for (_, pipeline) in self.made.drain() {
+            // SAFETY: the queue is idle, as it is between any two passes.
+            unsafe { self.context.device.destroy_pipeline(pipeline, None) };
+        }
+        self.saved.0 = 0;
+    }
+
+    fn compile(&self, variant: Variant) -> Result<vk::Pipeline> {
         let (context, device) = (&self.context, &self.context.device);
         let failed = |result| context.failure(&format!("compiling {variant}"), result);
-        let code = ash::util::read_spv(&mut Cursor::new(variant.kernel.spirv()))
+        let mut code = ash::util::read_spv(&mut Cursor::new(variant.kernel.spirv()))
             .map_err(|cause| error!(Internal, "{variant} is not SPIR-V: {cause}"))?;
+        if context.features.keeps_special_values {
+            keep_special_values(&mut code);
+        }
         // SAFETY: the code is valid SPIR-V, and uses only the features that `Tuning` found enabled.
         let module = unsafe { device.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None) }
             .map_err(failed)?;
-        let entries: Vec<_> = (0..variant.constants.len() as u32)
-            .map(|constant_id| vk::SpecializationMapEntry { constant_id, offset: 4 * constant_id, size: 4 })
-            .collect();
-        let constants =
-            vk::SpecializationInfo::default().map_entries(&entries).data(bytemuck::cast_slice(&variant.constants));
-        let stage = vk::PipelineShaderStageCreateInfo::default()
+        let ids = (0..variant.constants.len() as u32).chain([WIDEN_HALVES]);
+        let values = [&variant.constants[..], &[self.widen_halves.into()]].concat();
+        let entry = |(constant_id, index)| vk::SpecializationMapEntry { constant_id, offset: 4 * index, size: 4 };
+        let entries: Vec<_> = ids.zip(0u32..).map(entry).collect();
+        let constants = vk::SpecializationInfo::default().map_entries(&entries).data(bytemuck::cast_slice(&values));
+        let mut stage = vk::PipelineShaderStageCreateInfo::default()
             .stage(vk::ShaderStageFlags::COMPUTE)
             .module(module)
             .name(c"main")
             .specialization_info(&constants);
+        let mut subgroup = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
+        if let Some(fragments) = context.features.fragments.filter(|_| variant.kernel == Kernel::MatMulCooperative) {
+            subgroup.required_subgroup_size = fragments.subgroup as u32;
+            stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS);
+            if context.features.sizes_vary {
+                stage = stage.push_next(&mut subgroup);
+            }
+        }
         let info = vk::ComputePipelineCreateInfo::default().flags(self.flags).stage(stage).layout(self.layout);
         // SAFETY: all that `info` names is alive, and a module may go once its pipeline is made.
         let created = unsafe {
@@ -103,52 +156,49 @@ impl Pipelines {
         let pipeline = created.map_err(|(_, result)| failed(result))?[0];
         context.name(pipeline, variant);
         context.counters.lock().pipelines_created += 1;
-        self.made.insert(variant, pipeline);
         Ok(pipeline)
     }
 
-    /// Writes the cache if it has grown. Without it the next start is only slower, so a failure is no error.
+    /// Writes the cache if it has grown.
     pub fn save(&mut self) {
-        let Some(file) = self.cache_file.as_deref().filter(|_| self.made.len() > self.saved.0) else { return };
+        if self.made.len() <= self.saved.0 {
+            return;
+        }
         // SAFETY: the cache is alive.
         let Ok(data) = (unsafe { self.context.device.get_pipeline_cache_data(self.cache) }) else { return };
-        if data.len() != self.saved.1
-            && let Err(cause) = write_cache(file, &data)
-        {
-            tracing::debug!("the pipeline cache {} was not written: {cause}", file.display());
+        if data.len() != self.saved.1 {
+            self.files.write_pipelines(&data);
         }
         self.saved = (self.made.len(), data.len());
     }
 }
 
-/// Drivers check a cache's header, but may crash on damage after it.
-fn checksum(data: &[u8]) -> [u8; 8] {
-    let mut hasher = DefaultHasher::new();
-    hasher.write(data);
-    hasher.finish().to_le_bytes()
-}
+/// Sets the execution mode `SignedZeroInfNanPreserve` for f32. Without it, a compiler may assume that there are no such
+/// values, and drop the tests for them. Not every device allows the mode, so the committed code lacks it.
+fn keep_special_values(code: &mut Vec<u32>) {
+    const HEADER_WORDS: usize = 5;
+    const OP_ENTRY_POINT: u32 = 15;
+    const OP_EXECUTION_MODE: u32 = 16;
+    const OP_CAPABILITY: u32 = 17;
+    const MODE: u32 = 4461;
+    const CAPABILITY: u32 = 4466;
 
-pub fn read_cache(file: &Path) -> Option<Vec<u8>> {
-    let bytes = (file.metadata().ok()?.len() <= LARGEST_CACHE_BYTES).then(|| std::fs::read(file).ok())??;
-    let (sum, data) = bytes.split_first_chunk()?;
-    (*sum == checksum(data)).then(|| data.to_vec())
-}
-
-/// Other processes see the old file or the new one.
-fn write_cache(file: &Path, data: &[u8]) -> io::Result<()> {
-    std::fs::create_dir_all(file.parent().unwrap_or(file))?;
-    let temporary = file.with_extension(format!("{}-{:x}", std::process::id(), data.as_ptr().addr()));
-    std::fs::write(&temporary, [&checksum(data), data].concat())
-        .and_then(|()| std::fs::rename(&temporary, file))
-        .inspect_err(|_| drop(std::fs::remove_file(&temporary)))
+    // An instruction's first word is its length and its opcode.
+    let mut at = HEADER_WORDS;
+    while code[at] & 0xffff != OP_ENTRY_POINT {
+        at += code[at] as usize >> 16;
+    }
+    let (entry_point, after) = (code[at + 2], at + (code[at] as usize >> 16));
+    code.splice(after..after, [4 << 16 | OP_EXECUTION_MODE, entry_point, MODE, 32]);
+    code.splice(HEADER_WORDS..HEADER_WORDS, [2 << 16 | OP_CAPABILITY, CAPABILITY]);
 }
 
 impl Drop for Pipelines {
     fn drop(&mut self) {
+        self.destroy_pipelines();
         let device = &self.context.device;
         // SAFETY: the queue is idle, and null handles are allowed.
         unsafe {
-            self.made.values().for_each(|&pipeline| device.destroy_pipeline(pipeline, None));
             device.destroy_pipeline_cache(self.cache, None);
             device.destroy_pipeline_layout(self.layout, None);
             device.destroy_descriptor_set_layout(self.set_layout, None);

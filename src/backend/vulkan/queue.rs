@@ -106,13 +106,15 @@ impl Queue {
         })
     }
 
-    /// The time between each timestamp of the last run and the one before it.
+    /// The time between each timestamp of the last run and the one before it. Empty if the device does not have them.
     pub fn intervals(&self, stamps: usize) -> Result<Vec<Duration>> {
         let (context, mut ticks) = (&self.context, vec![0u64; stamps]);
         let flags = vk::QueryResultFlags::TYPE_64;
         // SAFETY: the last run wrote so many timestamps, and has finished.
-        unsafe { context.device.get_query_pool_results(self.timestamps, 0, &mut ticks, flags) }
-            .map_err(|result| context.failure("reading timestamps", result))?;
+        match unsafe { context.device.get_query_pool_results(self.timestamps, 0, &mut ticks, flags) } {
+            Err(vk::Result::NOT_READY) => return Ok(Vec::new()),
+            outcome => outcome.map_err(|result| context.failure("reading timestamps", result))?,
+        }
         context.counters.lock().bytes_read_back += 8 * stamps as u64;
         let mask = u64::MAX >> (64 - context.timestamp_bits);
         let period = f64::from(context.adapter.properties.limits.timestamp_period);

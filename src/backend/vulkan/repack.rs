@@ -16,7 +16,7 @@ use crate::weights::{DType, FP8_BLOCK, Matrix};
 pub const TILE: usize = 64;
 /// The columns that share a header.
 const GROUP: usize = 256;
-const MAX_SEGMENTS: usize = 8;
+const MAX_SEGMENTS: usize = 16;
 /// The least work that is worth a thread.
 const THREAD_WORDS: usize = 1 << 17;
 const BYTES: u32 = 0x0101_0101;
@@ -57,7 +57,40 @@ impl Layout {
 
     /// The parts in which a row is summed. They follow from the shape alone, on every device.
     pub fn segments(&self) -> usize {
-        self.groups().min(MAX_SEGMENTS)
+        self.groups().div_ceil(self.segment_groups())
+    }
+
+    /// The steps of every segment but the last, which may be shorter.
+    pub fn segment_steps(&self) -> usize {
+        self.segment_groups() * GROUP / self.step_cols()
+    }
+
+    /// The columns that a kernel decodes at a time.
+    pub fn step_cols(&self) -> usize {
+        if self.dtype.is_integer() { 32 } else { 16 }
+    }
+
+    /// The vectors of 16 bytes that hold the low bits of a step.
+    pub fn step_vectors(&self) -> usize {
+        (self.step_cols() * self.low_bits).div_ceil(128)
+    }
+
+    /// The largest power of two, up to `most`, that divides the steps of a row and of a group.
+    pub fn even_steps(&self, most: usize) -> usize {
+        most.min(GROUP / self.step_cols()).min(1 << (self.cols / self.step_cols()).trailing_zeros())
+    }
+
+    /// The parts of a block of 32 that have a scale of their own.
+    pub fn scaled_parts(&self) -> usize {
+        if matches!(self.dtype, DType::Q2_K | DType::Q3_K | DType::Q6_K) { 2 } else { 1 }
+    }
+
+    pub fn has_offsets(&self) -> bool {
+        matches!(self.dtype, DType::Q4_1 | DType::Q5_1 | DType::Q2_K | DType::Q4_K | DType::Q5_K)
+    }
+
+    fn segment_groups(&self) -> usize {
+        self.groups().div_ceil(MAX_SEGMENTS)
     }
 
     pub fn tile_words(&self) -> usize {

@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::cache::Cache;
 use super::context::Context;
+use super::device::DeviceKind;
 use super::kernel::Variant;
 use super::lower::{Lowered, Lowering};
 use super::memory::Memory;
 use super::options::{Limits, Options};
+use super::pace::Pace;
 use super::pipelines::Pipelines;
 use super::queue::Queue;
 use super::repack::Layout;
@@ -28,8 +31,11 @@ pub struct Runtime {
     pub queue: Queue,
     pub store: Store,
     pub tuning: Tuning,
-    /// The variants that have been compared with the narrowest of their family.
+    pub pace: Pace,
+    pub cache: Cache,
+    /// The variants that have been compared with their reference.
     pub checked: HashSet<Variant>,
+    pub halves_checked: bool,
     pub workspace: Workspace,
     /// Weights that wait in the staging area, so that small ones share a submission.
     uploads: Vec<Transfer>,
@@ -47,11 +53,15 @@ impl Runtime {
         ensure!(enough && limits.workgroup_count > 0, InvalidInput, "no Vulkan device has limits as low as {limits:?}");
         let context = Context::new(options, false)?;
         let cache_folder = dirs::cache_dir().map(|folder| folder.join("redraft"));
+        let cache = Cache::new(cache_folder.as_deref(), &context.adapter.properties);
         Ok(Self {
-            queue: Queue::new(&context, Pipelines::new(&context, cache_folder.as_deref())?)?,
+            queue: Queue::new(&context, Pipelines::new(&context, cache.clone())?)?,
             store: Store::default(),
             tuning: Tuning::new(&context, options.gpu_tiles),
+            pace: Pace::new(context.adapter.device.kind),
+            cache,
             checked: HashSet::new(),
+            halves_checked: false,
             workspace: Workspace::default(),
             uploads: Vec::new(),
             prepared_sets: 0,
@@ -130,7 +140,7 @@ impl Runtime {
     }
 
     fn schedule(&self) -> Schedule {
-        Schedule::new(self.tuning.submission_work, self.context.limits.workgroup_count)
+        Schedule::new(self.pace.submission_work(), self.context.limits.workgroup_count)
     }
 
     pub fn lower(&mut self, pass: &Pass) -> Result<Lowered> {
@@ -145,23 +155,43 @@ impl Runtime {
 
     pub fn prepare(&mut self, pass: &Pass) -> Result<()> {
         self.reserve(Needs::for_pass(pass, self.slab_words(), true))?;
+        self.check_halves()?;
+        // A software device takes seconds to compile a variant.
+        if self.context.adapter.device.kind != DeviceKind::Software && self.context.timestamp_bits > 0 {
+            self.time_products(pass)?;
+        }
         // The check runs every width up to those of this pass, which also makes their pipelines.
         for warning in self.self_check(pass)? {
             tracing::warn!("{warning}");
         }
         // The pass's tables may be placeholders, so a broken bound means nothing yet.
         let schedule = self.lower(pass)?.schedule;
+        self.queue.pipelines.make_all(schedule.dispatches().map(|dispatch| dispatch.variant))?;
         self.queue.bind(&schedule)?;
         // A later `prepare` may have these sets forgotten, so there must be enough for all passes together.
         self.prepared_sets += schedule.dispatches().map(|dispatch| &dispatch.bindings).collect::<HashSet<_>>().len();
         self.queue.descriptors.reserve(self.prepared_sets + SPARE_SETS)?;
         self.queue.pipelines.save();
+        if let Some(warning) = self.memory.over_budget() {
+            tracing::warn!("{warning}");
+        }
         Ok(())
     }
 
     pub fn execute(&mut self, pass: &Pass, results: &mut Results) -> Result<()> {
         let lowered = self.lower(pass)?;
-        self.run(pass, lowered, results)
+        let (work, start) = (lowered.schedule.total_work, Instant::now());
+        self.run(pass, lowered, results)?;
+        self.pace.observe(work, start.elapsed());
+        Ok(())
+    }
+
+    /// Runs a pass with `variant` wherever there is a choice.
+    pub fn run_forced(&mut self, pass: &Pass, variant: Variant, results: &mut Results) -> Result<()> {
+        self.tuning.forced = Some(variant);
+        let lowered = self.lower(pass);
+        self.tuning.forced = None;
+        self.run(pass, lowered?, results)
     }
 
     pub fn run(&mut self, pass: &Pass, lowered: Lowered, results: &mut Results) -> Result<()> {
@@ -179,6 +209,7 @@ impl Runtime {
             staging.mapped()[start..][..words.len()].copy_from_slice(words);
             start += words.len();
         }
+        schedule.barrier();
         schedule.copy(Transfer::new((staging.raw, start - 1), receipt_at, 1));
         staging.flush(start)?;
         self.queue.run(&schedule)?;

@@ -92,7 +92,8 @@ impl Access {
 pub struct Schedule {
     pub commands: Vec<Command>,
     pub stamps: Vec<Stamp>,
-    /// The most work in any one submission.
+    /// The work in all, and the most in any one submission.
+    pub total_work: u64,
     pub largest_submission: u64,
     /// Times each dispatch, and keeps it apart from the others.
     pub profile: bool,
@@ -109,6 +110,7 @@ impl Schedule {
         Self {
             commands: Vec::new(),
             stamps: Vec::new(),
+            total_work: 0,
             largest_submission: 0,
             profile: false,
             since_barrier: Vec::new(),
@@ -125,7 +127,7 @@ impl Schedule {
         &mut self,
         variant: Variant,
         accesses: &[Access],
-        parameters: &[usize],
+        parameters: &[u32],
         groups: usize,
         group_work: usize,
     ) {
@@ -138,7 +140,7 @@ impl Schedule {
             let dispatch = Dispatch {
                 variant,
                 bindings: accesses.iter().map(|access| access.buffer).collect(),
-                parameters: [first, first + count].iter().chain(parameters).map(|&word| word as u32).collect(),
+                parameters: [first as u32, (first + count) as u32].iter().chain(parameters).copied().collect(),
                 grid: [count.div_ceil(y * z), y, z].map(|size| size as u32),
             };
             if self.profile {
@@ -177,7 +179,7 @@ impl Schedule {
         self.stamps.push(stamp);
     }
 
-    fn barrier(&mut self) {
+    pub fn barrier(&mut self) {
         self.commands.push(Command::Barrier);
         self.since_barrier.clear();
     }
@@ -189,6 +191,7 @@ impl Schedule {
             (self.work, self.started) = (0, true);
         }
         self.work += work;
+        self.total_work += work;
         self.largest_submission = self.largest_submission.max(self.work);
         if self.since_barrier.iter().any(|earlier| accesses.iter().any(|access| access.collides(earlier))) {
             self.barrier();

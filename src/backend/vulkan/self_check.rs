@@ -1,52 +1,37 @@
-//! The start-up check: on this device, with this compiler, every width of a kernel must give the narrowest one's bits.
+//! The start-up check: on this device, with this compiler, every variant in use must give its reference's bits.
+
+use std::collections::BTreeSet;
 
 use super::kernel::Variant;
+use super::repack::TILE;
 use super::runtime::Runtime;
 use super::store::Split;
-use super::tuning::{BLOCK_ROWS, Family};
+use super::tuning::{Product, Task};
 use crate::Result;
 use crate::backend::{
-    Activations, Attention, Buffer, ExpertMatMul, HeadTransform, KvCache, KvFormat, MatMul, Norm, Op, PAGE, Pass,
-    Results, Route, Routing, Segment, StoreKv, WeightShape, Weights, mix,
+    Activations, Attention, Buffer, Embed, ExpertMatMul, HeadTransform, KvCache, KvFormat, MatMul, Norm, Op, PAGE,
+    Pass, Results, Route, Routing, Segment, StoreKv, WeightShape, Weights, mix,
 };
 use crate::error::ensure;
-
-/// What a family of variants computes.
-#[derive(Clone, Copy)]
-enum Subject {
-    Matrix { shape: WeightShape, routed: bool },
-    Attention(KvFormat),
-}
+use crate::weights::DType;
 
 impl Runtime {
     /// Checks the variants that `pass` may use at its widths and below. Turns off those that differ, and names them.
     pub fn self_check(&mut self, pass: &Pass) -> Result<Vec<String>> {
-        let mut warnings = Vec::new();
-        for op in &pass.ops {
-            let (subject, rows) = match op {
-                Op::MatMul(op) => (Subject::Matrix { shape: op.weights.shape, routed: false }, op.rows),
-                Op::ExpertMatMul(op) => (Subject::Matrix { shape: op.weights.shape, routed: true }, op.routing.rows),
-                Op::Attention(op) => {
-                    let queries = pass.rows(op.batch).min(BLOCK_ROWS) * op.heads / op.cache.kv_heads;
-                    (Subject::Attention(op.cache.format), queries)
-                }
-                _ => continue,
-            };
-            let family = match subject {
-                Subject::Matrix { shape, routed } => self.tuning.matrix_family(shape, routed),
-                Subject::Attention(format) => self.tuning.attention_family(format),
-            };
+        let (mut warnings, all) = (Vec::new(), Task::all_of(pass));
+        let tuning = &self.tuning;
+        let in_use = all.iter().flatten().flat_map(|&task| [tuning.choose(task), tuning.reference(task)]);
+        self.queue.pipelines.make_all(in_use)?;
+        for tasks in all {
             // Turning one off brings another into use, which then needs checking in its turn.
             loop {
-                let widest = self.tuning.choose(&family, rows).width;
-                let due = |variant: &Variant| variant.width <= widest && !self.checked.contains(variant);
-                let due: Family = family.iter().copied().filter(due).collect();
+                let chosen = tasks.iter().map(|&task| self.tuning.choose(task));
+                let due: BTreeSet<_> = chosen.filter(|variant| !self.checked.contains(variant)).collect();
                 if due.is_empty() {
                     break;
                 }
-                for variant in self.with_temporaries(|runtime| runtime.differing(subject, &family, &due))? {
-                    let name = &self.context.adapter.device.name;
-                    warnings.push(format!("{name}: {variant} differs from {}, and is turned off", family[0]));
+                for variant in self.with_temporaries(|runtime| runtime.differing(tasks[0], &due))? {
+                    warnings.push(format!("{}, and is turned off", self.difference(tasks[0], variant)));
                     self.tuning.disabled.insert(variant);
                 }
                 self.checked.extend(due);
@@ -55,33 +40,69 @@ impl Runtime {
         Ok(warnings)
     }
 
-    fn differing(&mut self, subject: Subject, family: &Family, due: &Family) -> Result<Family> {
-        let mut probe = Probe { runtime: self, pass: Pass::default(), seed: 0 };
-        match subject {
-            Subject::Matrix { shape, routed } => probe.matrix(shape, routed, due[due.len() - 1].width + 1)?,
-            Subject::Attention(format) => probe.attention(format)?,
+    /// Checks every candidate for a matrix of this type, whether it would be chosen or not.
+    pub fn check_candidates(&mut self, dtype: DType) -> Result<()> {
+        let widest = Task::product(WeightShape { dtype, rows: 2560, cols: 2560, experts: 1 }, 512, false);
+        let due: BTreeSet<_> = widest.and_narrower().flat_map(|task| self.tuning.candidates(task)).collect();
+        self.queue.pipelines.make_all(due.iter().copied())?;
+        let differing = self.with_temporaries(|runtime| runtime.differing(widest, &due))?;
+        ensure!(differing.is_empty(), Mismatch, "{}", self.difference(widest, differing[0]));
+        Ok(())
+    }
+
+    /// Real scales are often subnormal f16 numbers, which a device may turn into zero. Its kernels then widen them.
+    pub fn check_halves(&mut self) -> Result<()> {
+        if !self.halves_checked && !self.keeps_subnormal_halves()? {
+            self.queue.pipelines.widen_halves_by_hand();
+            let name = self.context.adapter.device.name.clone();
+            ensure!(self.keeps_subnormal_halves()?, Internal, "{name} reads small f16 numbers wrongly");
         }
-        let pass = probe.pass;
-        let expected = self.run_with(&pass, family, family[0])?;
-        let finite = expected.iter().all(|&word| f32::from_bits(word).is_finite());
-        ensure!(finite, Internal, "{} computes no numbers with {}", self.context.adapter.device.name, family[0]);
-        let mut differing = Family::new();
-        for &variant in due.iter().filter(|&&variant| variant != family[0]) {
-            if self.run_with(&pass, family, variant)? != expected {
+        self.halves_checked = true;
+        Ok(())
+    }
+
+    /// Looks up a tile of weights that holds every f16 of either sign, up to the first normal ones.
+    pub fn keeps_subnormal_halves(&mut self) -> Result<bool> {
+        self.with_temporaries(|runtime| {
+            let mut probe = Probe { runtime, pass: Pass::default(), seed: 0 };
+            let table = probe.weights(WeightShape { dtype: DType::F16, rows: TILE, cols: 64, experts: 1 })?;
+            let (count, halves) = (TILE * 64, (0..2048u16).flat_map(|bits| [bits, bits | 0x8000]));
+            probe.pass.write(Buffer(table.id), (0..2048).map(|bits| bits | (bits | 0x8000) << 16));
+            let (ids, output) = (probe.buffer(TILE)?, probe.buffer(count)?);
+            probe.pass.write(ids, 0..TILE as u32);
+            probe.pass.push(Op::Embed(Embed { table, ids, rows: TILE, output }));
+            probe.pass.push(Op::Read { buffer: output, part: 0, offset: 0, len: count });
+            let mut results = Results::default();
+            probe.runtime.execute(&probe.pass, &mut results)?;
+            // The order is that of the repacked layout.
+            let expected: BTreeSet<_> = halves.map(|bits| half::f16::from_bits(bits).to_f32().to_bits()).collect();
+            Ok(BTreeSet::from_iter(results.words) == expected)
+        })
+    }
+
+    fn difference(&self, task: Task, variant: Variant) -> String {
+        format!("{}: {variant} differs from {}", self.context.adapter.device.name, self.tuning.reference(task))
+    }
+
+    pub fn differing(&mut self, task: Task, due: &BTreeSet<Variant>) -> Result<Vec<Variant>> {
+        let reference = self.tuning.reference(task);
+        let mut probe = Probe { runtime: self, pass: Pass::default(), seed: 0 };
+        match task {
+            Task::Product(product) => probe.product(product, due)?,
+            Task::Attention { format, head_dim, .. } => probe.attention(format, head_dim)?,
+        }
+        let (pass, mut expected, mut got) = (probe.pass, Results::default(), Results::default());
+        self.run_forced(&pass, reference, &mut expected)?;
+        let finite = expected.words.iter().all(|&word| f32::from_bits(word).is_finite());
+        ensure!(finite, Internal, "{} computes no numbers with {reference}", self.context.adapter.device.name);
+        let mut differing = Vec::new();
+        for &variant in due.iter().filter(|&&variant| variant != reference) {
+            self.run_forced(&pass, variant, &mut got)?;
+            if got.words != expected.words {
                 differing.push(variant);
             }
         }
         Ok(differing)
-    }
-
-    fn run_with(&mut self, pass: &Pass, family: &Family, only: Variant) -> Result<Vec<u32>> {
-        let others = family.iter().copied().filter(|&variant| variant != only).collect();
-        let disabled = std::mem::replace(&mut self.tuning.disabled, others);
-        let lowered = self.lower(pass);
-        self.tuning.disabled = disabled;
-        let mut results = Results::default();
-        self.run(pass, lowered?, &mut results)?;
-        Ok(results.words)
     }
 }
 
@@ -113,12 +134,22 @@ impl Probe<'_> {
         Ok(buffer)
     }
 
-    fn matrix(&mut self, like: WeightShape, routed: bool, rows: usize) -> Result<()> {
-        let shape = WeightShape { rows: 61, cols: self.runtime.tuning.probe_cols(like), experts: 1, ..like };
-        let (runtime, width) = (&mut *self.runtime, shape.cols);
+    fn weights(&mut self, shape: WeightShape) -> Result<Weights> {
+        let runtime = &mut *self.runtime;
         let split = Split::for_weights(&runtime.memory, "the start-up check", shape, runtime.slab_words())?;
-        let (words, weights) = (split.unit_words, Weights { id: runtime.store.add(split), shape });
-        self.randomise(Buffer(weights.id), words);
+        Ok(Weights { id: runtime.store.add(split), shape })
+    }
+
+    fn product(&mut self, Product { shape: like, routed, .. }: Product, variants: &BTreeSet<Variant>) -> Result<()> {
+        // Neither size fills the last workgroup.
+        let rows = variants.iter().map(|variant| variant.width).fold(1, usize::max) + 1;
+        let outputs = variants.iter().map(Variant::outputs).fold(TILE, usize::max) - 4;
+        // For teams, there are segments of two groups and a short last one.
+        let width = 256 * if self.runtime.tuning.software { 3 } else { 19 };
+        let shape = WeightShape { rows: outputs, cols: width, experts: 1, ..like };
+        let weights = self.weights(shape)?;
+        let split = self.runtime.store.weights(weights);
+        self.randomise(Buffer(weights.id), split.units * split.unit_words);
 
         let (source, output) = (self.random(rows * width)?, self.buffer(rows * shape.rows)?);
         let quantized = Some(self.buffer(Activations::quantized_bytes(rows, width) / 4)?);
@@ -144,8 +175,8 @@ impl Probe<'_> {
     }
 
     /// A block of rows across the border between two chunks.
-    fn attention(&mut self, format: KvFormat) -> Result<()> {
-        let (head_dim, heads, rows, positions) = (64, 3, 7, 4 * PAGE + 3);
+    fn attention(&mut self, format: KvFormat, head_dim: usize) -> Result<()> {
+        let (heads, rows, positions) = (3, 7, 4 * PAGE + 3);
         let page_count = positions.div_ceil(PAGE);
         let cache_words = page_count * format.page_words(head_dim);
         let (keys, values) = (self.buffer(cache_words)?, self.buffer(cache_words)?);

@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
-use super::{Lowering, MAX_ITERATIONS, extent, float, reads, writes};
+use ash::vk;
+
+use super::{Emitted, Lowering, MAX_ITERATIONS, arguments, extent};
 use crate::backend::vulkan::kernel::{Kernel, Variant};
-use crate::backend::vulkan::memory::Slab;
-use crate::backend::vulkan::schedule::{Access, WORD_WORK};
+use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::tuning::BLOCK_ROWS;
 use crate::backend::vulkan::workspace::Area;
 use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv};
@@ -42,89 +43,137 @@ fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize
 }
 
 /// The KV heads that lie in one pair of slabs.
-struct Heads<'a> {
-    keys: &'a Slab,
-    values: &'a Slab,
-    /// The first, their number, and the distance between them.
-    parameters: [usize; 3],
+struct Heads {
+    keys: vk::Buffer,
+    values: vk::Buffer,
+    first_head: usize,
+    head_count: usize,
+    /// The distance between them.
+    part_words: usize,
 }
 
-impl<'a> Lowering<'a> {
+impl Lowering<'_> {
     pub(super) fn store_kv(&mut self, op: &StoreKv) {
         let (KvCache { kv_heads, head_dim, format, .. }, rows) = (op.cache, self.pass.rows(op.batch));
-        let ([norm, rotation], transform) = self.transform(&op.transform, head_dim, rows);
-        let [keys, values] = [op.keys, op.values].map(|buffer| self.input(buffer, rows * kv_heads * head_dim));
+        let HeadTransform { norm, eps, pairs, adjacent_pairs, .. } = op.transform;
+        let (head_norm, rotation) = self.transform(&op.transform, head_dim, rows);
+        let [keys, values] = [op.keys, op.values].map(|buffer| self.buffer(buffer, rows * kv_heads * head_dim));
         let row_map = self.batch(op.batch).row_map;
         let own = |segment: &Segment| segment.position as usize..(segment.position + segment.rows) as usize;
-        for heads in self.heads(&op.cache, op.batch, own) {
-            self.dispatch(
-                Variant::new(Kernel::StoreKv, &[(format == KvFormat::Q8_0).into()], 1),
-                &[
-                    norm.clone(),
-                    rotation.clone(),
-                    keys.clone(),
-                    values.clone(),
-                    writes(heads.keys),
-                    writes(heads.values),
-                ],
-                &[&transform[..], &[row_map, kv_heads], &heads.parameters].concat(),
-                (rows * heads.parameters[1], 4 * head_dim * WORD_WORK),
-            );
+        for part in self.heads(&op.cache, op.batch, own) {
+            let Heads { keys: key_cache, values: value_cache, first_head, head_count, part_words } = part;
+            let arguments = arguments::StoreKv {
+                head_norm,
+                rotation,
+                keys,
+                values,
+                key_cache,
+                value_cache,
+                head_dim,
+                normalise: norm.is_some(),
+                eps,
+                pairs,
+                adjacent_pairs,
+                row_map,
+                kv_heads,
+                first_head,
+                head_count,
+                part_words,
+            };
+            let variant = Variant::new(Kernel::StoreKv, &[(format == KvFormat::Q8_0).into()], 1);
+            self.dispatch(variant, arguments, (rows * head_count, 4 * head_dim * WORD_WORK));
         }
     }
 
     pub(super) fn attention(&mut self, op: &Attention) {
-        let (KvCache { kv_heads, head_dim, format, .. }, heads) = (op.cache, op.heads);
+        let &Attention { cache: KvCache { kv_heads, head_dim, .. }, heads, gated, causal, .. } = op;
         let (rows, scratch, ratio) = (self.pass.rows(op.batch), &self.workspace[Area::Scratch], heads / kv_heads);
-        let ([norm, rotation], transform) = self.transform(&op.transform, head_dim, rows);
-        let queries = self.input(op.queries, rows * heads * head_dim * (1 + usize::from(op.gated)));
+        let queries = self.buffer(op.queries, rows * heads * head_dim * (1 + usize::from(gated)));
         // The transformed queries wait in the output, whose rows are written only after their last chunk.
-        let (values, quantized, quantize) = self.activations(op.output, rows * heads * head_dim);
-        self.dispatch(
-            Kernel::AttentionQueries,
-            &[norm, rotation, queries.clone(), values.clone()],
-            &[&transform[..], &[heads, op.gated.into(), float((head_dim as f32).sqrt().recip())]].concat(),
-            (rows * heads, 2 * head_dim * WORD_WORK),
-        );
+        let Emitted { values: output, quantized, quantize } = self.activations(op.output, rows, heads * head_dim);
+        self.transform_queries(op, queries, output);
 
         let room = scratch.words / partial_words(op);
         self.fits("attention's scratch rows", CARRY_SLOTS + 1, room);
         let block_rows = self.longest_segment(op.batch).min(BLOCK_ROWS).min(room / (CARRY_SLOTS + 1)).max(1);
         let wave_jobs = (room / block_rows).saturating_sub(CARRY_SLOTS).clamp(1, MAX_ITERATIONS / 2);
-        let blocks = self.blocks(op, block_rows);
-        let common = [head_dim, heads, self.tabulate(blocks.as_flattened()), block_rows];
-        let block_of = |job: usize| blocks.partition_point(|block| block[0] as usize <= job) - 1;
-        let jobs = blocks[blocks.len() - 1][0] as usize;
+        let block_list = self.blocks(op, block_rows);
+        let (blocks, partials) = (self.tabulate(block_list.as_flattened()), scratch.raw);
+        let block_of = |job: usize| block_list.partition_point(|block| block[0] as usize <= job) - 1;
+        let jobs = block_list[block_list.len() - 1][0] as usize;
 
-        let variant = self.tuning.choose(&self.tuning.attention_family(format), block_rows * ratio);
+        let variant = self.tuning.choose_attention(op, block_rows, jobs);
         let tiles = (block_rows * ratio).div_ceil(variant.width);
-        let window = op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW);
-        let masks = [self.batch(op.batch).row_map, ratio, tiles, op.causal.into(), window];
+        let chunk_work = 2 * CHUNK * head_dim * variant.width.max(8) * FLOAT_WORK;
+        let (row_map, window) = (self.batch(op.batch).row_map, op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW));
         let cache = self.heads(&op.cache, op.batch, |segment| visible(op, segment, 0..segment.rows as usize));
         for (wave, first_job) in (0..jobs).step_by(wave_jobs).enumerate() {
             let end_job = jobs.min(first_job + wave_jobs);
             let (first_block, end_block, count) = (block_of(first_job), block_of(end_job - 1) + 1, end_job - first_job);
-            for part in &cache {
-                self.dispatch(
-                    variant,
-                    &[
-                        writes(scratch),
-                        Access { writes: false, ..values.clone() },
-                        reads(part.keys),
-                        reads(part.values),
-                    ],
-                    &[&common[..], &[first_block, end_block, first_job], &masks, &part.parameters].concat(),
-                    (count * part.parameters[1] * tiles, 2 * CHUNK * head_dim * variant.width.max(8) * FLOAT_WORK),
-                );
+            for &Heads { keys, values, first_head, head_count, part_words } in &cache {
+                let chunks = arguments::AttentionChunks {
+                    partials,
+                    queries: output,
+                    keys,
+                    values,
+                    heads,
+                    blocks,
+                    block_rows,
+                    first_block,
+                    end_block,
+                    first_job,
+                    row_map,
+                    ratio,
+                    tiles,
+                    causal,
+                    window,
+                    first_head,
+                    head_count,
+                    part_words,
+                };
+                self.dispatch(variant, chunks, (count * head_count * tiles, chunk_work));
             }
+            let fold = arguments::AttentionFold {
+                values: output,
+                quantized,
+                partials,
+                queries,
+                head_dim,
+                heads,
+                blocks,
+                block_rows,
+                first_block,
+                first_job,
+                end_job,
+                carry_slot: wave % 2,
+                gated,
+                quantize,
+            };
             let folded = end_block - first_block;
-            self.dispatch(
-                Kernel::AttentionFold,
-                &[values.clone(), quantized.clone(), writes(scratch), queries.clone()],
-                &[&common[..], &[first_block, first_job, end_job, wave % 2, op.gated.into(), quantize]].concat(),
-                (folded * block_rows * heads, (count.div_ceil(folded) + 2) * head_dim * WORD_WORK),
-            );
+            let fold_work = (count.div_ceil(folded) + 2) * head_dim * WORD_WORK;
+            self.dispatch(Kernel::AttentionFold, fold, (folded * block_rows * heads, fold_work));
         }
+    }
+
+    fn transform_queries(&mut self, op: &Attention, queries: vk::Buffer, transformed: vk::Buffer) {
+        let &Attention { cache: KvCache { head_dim, .. }, heads, gated, .. } = op;
+        let (HeadTransform { norm, eps, pairs, adjacent_pairs, .. }, rows) = (op.transform, self.pass.rows(op.batch));
+        let (head_norm, rotation) = self.transform(&op.transform, head_dim, rows);
+        let arguments = arguments::AttentionQueries {
+            head_norm,
+            rotation,
+            queries,
+            transformed,
+            head_dim,
+            normalise: norm.is_some(),
+            eps,
+            pairs,
+            adjacent_pairs,
+            heads,
+            gated,
+            scale: (head_dim as f32).sqrt().recip(),
+        };
+        self.dispatch(Kernel::AttentionQueries, arguments, (rows * heads, 2 * head_dim * WORD_WORK));
     }
 
     /// The `Block`s of `jobs.glsl`, and one more whose first job is the number of jobs.
@@ -143,18 +192,16 @@ impl<'a> Lowering<'a> {
         blocks
     }
 
-    /// The bindings and parameters of `head.glsl`.
-    fn transform(&mut self, transform: &HeadTransform, head_dim: usize, rows: usize) -> ([Access; 2], [usize; 5]) {
-        let &HeadTransform { norm, eps, rotation, pairs, adjacent_pairs } = transform;
+    /// The norm and the rotation that `head.glsl` binds.
+    fn transform(&mut self, transform: &HeadTransform, head_dim: usize, rows: usize) -> (vk::Buffer, vk::Buffer) {
         self.fits("a head's elements", head_dim, 256);
-        self.fits("rotated elements", 2 * pairs, head_dim);
-        let rotation = self.input(rotation, rows * pairs * 2);
-        let buffers = [norm.map_or(rotation.clone(), |norm| self.input(norm, head_dim)), rotation];
-        (buffers, [head_dim, norm.is_some().into(), float(eps), pairs, adjacent_pairs.into()])
+        self.fits("rotated elements", 2 * transform.pairs, head_dim);
+        let rotation = self.buffer(transform.rotation, rows * transform.pairs * 2);
+        (transform.norm.map_or(rotation, |norm| self.buffer(norm, head_dim)), rotation)
     }
 
     /// A cache of which each segment uses the pages of these positions.
-    fn heads(&mut self, cache: &KvCache, batch: Span, positions: impl Fn(&Segment) -> Range<usize>) -> Vec<Heads<'a>> {
+    fn heads(&mut self, cache: &KvCache, batch: Span, positions: impl Fn(&Segment) -> Range<usize>) -> Vec<Heads> {
         let mut pages = 0;
         for segment in self.pass.segments(batch) {
             let (list, used) = (self.pass.words(segment.pages), positions(segment));
@@ -165,10 +212,11 @@ impl<'a> Lowering<'a> {
         let [keys, values] = [cache.keys, cache.values].map(|buffer| self.parts(buffer, cache.kv_heads, words));
         self.fits("difference between the sizes of keys and values", keys.unit_words.abs_diff(values.unit_words), 0);
         let part_words = keys.unit_words;
-        let heads = |((keys, heads), (values, _)): ((_, Range<usize>), _)| {
-            let count = heads.end.min(cache.kv_heads).saturating_sub(heads.start);
-            Heads { keys, values, parameters: [heads.start, count, part_words] }
-        };
-        keys.slabs().zip(values.slabs()).map(heads).collect()
+        let slabs = keys.slabs().zip(values.slabs());
+        let heads = slabs.map(|((keys, heads), (values, _))| {
+            let head_count = heads.end.min(cache.kv_heads).saturating_sub(heads.start);
+            Heads { keys: keys.raw, values: values.raw, first_head: heads.start, head_count, part_words }
+        });
+        heads.collect()
     }
 }

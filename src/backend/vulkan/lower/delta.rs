@@ -1,8 +1,10 @@
 //! The gated delta net: convolution, then the recurrence beside the window's move, then the gated norm.
 
-use super::{LANES, Lowering, extent, float, per_item, reads, writes};
+use ash::vk;
+
+use super::{Emitted, LANES, Lowering, arguments, extent, per_quad};
 use crate::backend::vulkan::kernel::Kernel;
-use crate::backend::vulkan::schedule::{Access, WORD_WORK};
+use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::workspace::Area;
 use crate::backend::{DeltaNet, DeltaState, Span};
 use crate::weights::{CONV_TAPS, DeltaShape};
@@ -14,7 +16,7 @@ pub fn mixed_words(shape: DeltaShape) -> usize {
 
 /// Rows that the state advances over.
 struct Source {
-    buffer: Access,
+    buffer: vk::Buffer,
     row_words: usize,
     offset: usize,
 }
@@ -24,52 +26,60 @@ impl Lowering<'_> {
         let (shape, rows, scratch) = (op.state.shape, self.pass.rows(op.batch), &self.workspace[Area::Scratch]);
         let (DeltaShape { key_heads, value_heads, head_dim, .. }, channels) = (shape, shape.channels());
         self.fits("scratch", rows * mixed_words(shape), scratch.words);
-        let qkv = self.input(op.qkv, rows * channels);
-        let buffers = [
-            writes(scratch),
-            Access { writes: true, ..self.record(&op.state, op.batch) },
-            qkv.clone(),
-            self.input(op.state.windows, self.entries(op.batch) * DeltaState::window_words(shape)),
-            self.input(op.conv, channels * CONV_TAPS),
-            self.input(op.alpha, rows * value_heads),
-            self.input(op.beta, rows * value_heads),
-            self.input(op.decay, value_heads),
-            self.input(op.dt_bias, value_heads),
-        ];
-        let row_map = self.batch(op.batch).row_map;
-        let parameters =
-            [row_map, head_dim, key_heads, value_heads, mixed_words(shape), DeltaState::record_words(shape)];
-        self.dispatch(Kernel::DeltaConv, &buffers, &parameters, (rows * channels / head_dim, 8 * head_dim * WORD_WORK));
+        let convolution = arguments::DeltaConv {
+            mixed: scratch.raw,
+            record: self.record(&op.state, op.batch),
+            inputs: self.buffer(op.qkv, rows * channels),
+            windows: self.buffer(op.state.windows, self.entries(op.batch) * DeltaState::window_words(shape)),
+            conv: self.buffer(op.conv, channels * CONV_TAPS),
+            alpha: self.buffer(op.alpha, rows * value_heads),
+            beta: self.buffer(op.beta, rows * value_heads),
+            decay: self.buffer(op.decay, value_heads),
+            dt_bias: self.buffer(op.dt_bias, value_heads),
+            row_map: self.batch(op.batch).row_map,
+            head_dim,
+            key_heads,
+            value_heads,
+            mixed_words: mixed_words(shape),
+            record_words: DeltaState::record_words(shape),
+        };
+        self.dispatch(Kernel::DeltaConv, convolution, (rows * channels / head_dim, 8 * head_dim * WORD_WORK));
 
-        let elements = rows * shape.value_width();
-        let (values, quantized, quantize) = self.activations(op.output, elements);
-        let raw = Source { buffer: qkv, row_words: channels, offset: 0 };
-        let mixed = Source { buffer: reads(scratch), row_words: mixed_words(shape), offset: 0 };
-        self.advance(&op.state, op.batch, raw, mixed, Some(values.clone()));
+        let (width, eps) = (shape.value_width(), op.eps);
+        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
+        let raw = Source { buffer: convolution.inputs, row_words: channels, offset: 0 };
+        let mixed = Source { buffer: scratch.raw, row_words: mixed_words(shape), offset: 0 };
+        self.advance(&op.state, op.batch, raw, mixed, Some(values));
 
-        let buffers = [values, quantized, self.input(op.gate, elements), self.input(op.norm, head_dim)];
-        let parameters = [quantize, elements / 32, head_dim, float(op.eps)];
-        self.dispatch(Kernel::DeltaNorm, &buffers, &parameters, per_item(elements / 32, 3 * 32));
+        let (gate, weight) = (self.buffer(op.gate, rows * width), self.buffer(op.norm, head_dim));
+        let norm = arguments::DeltaNorm { values, quantized, gate, weight, quantize, rows, width, head_dim, eps };
+        self.dispatch(Kernel::DeltaNorm, norm, per_quad(rows * width, 2));
     }
 
     pub(super) fn delta_replay(&mut self, state: &DeltaState, batch: Span) {
         let recorded = self.pass.segments(batch).iter().filter(|segment| segment.record.is_some()).count();
         self.fits("recorded segments", batch.len as usize, recorded);
         let (record, row_words) = (self.record(state, batch), DeltaState::record_words(state.shape));
-        let source = |offset| Source { buffer: record.clone(), row_words, offset };
+        let source = |offset| Source { buffer: record, row_words, offset };
         self.advance(state, batch, source(0), source(state.shape.channels()), None);
     }
 
     /// Moves the windows and the matrices. Without an `output`, this is a replay.
-    fn advance(&mut self, state: &DeltaState, batch: Span, raw: Source, mixed: Source, output: Option<Access>) {
-        let (shape, replay) = (state.shape, usize::from(output.is_none()));
+    fn advance(&mut self, state: &DeltaState, batch: Span, raw: Source, mixed: Source, output: Option<vk::Buffer>) {
+        let (shape, replay) = (state.shape, output.is_none());
         let (DeltaShape { key_heads, value_heads, head_dim, tiled_heads }, channels) = (shape, shape.channels());
         let (segments, sequences, entries) = (self.batch(batch).segments, batch.len as usize, self.entries(batch));
-        let windows = self.output(state.windows, entries * DeltaState::window_words(shape));
+        let windows = self.buffer(state.windows, entries * DeltaState::window_words(shape));
         self.dispatch(
             Kernel::DeltaWindow,
-            &[windows, raw.buffer],
-            &[segments, replay, raw.row_words, channels],
+            arguments::DeltaWindow {
+                windows,
+                inputs: raw.buffer,
+                segments,
+                replay,
+                row_words: raw.row_words,
+                channels,
+            },
             (sequences * (channels / 4).div_ceil(LANES), 24 * LANES * WORD_WORK),
         );
 
@@ -79,14 +89,24 @@ impl Lowering<'_> {
         // One row's work is small, but it waits for the row before.
         let group_work = 32 * head_dim * (2 * WORD_WORK + 16 * self.pass.rows(batch).div_ceil(sequences.max(1)));
         for (slab, heads) in matrices.slabs() {
-            let count = heads.end.min(value_heads).saturating_sub(heads.start);
-            let rows = [segments, replay, mixed.row_words, mixed.offset, key_heads];
-            self.dispatch(
-                self.tuning.recurrence(head_dim),
-                &[writes(slab), mixed.buffer.clone(), output.clone().unwrap_or(writes(slab))],
-                [rows, [value_heads, tiled_heads.into(), heads.start, count, matrices.unit_words]].as_flattened(),
-                (sequences * count * head_dim / 32, group_work),
-            );
+            let head_count = heads.end.min(value_heads).saturating_sub(heads.start);
+            let arguments = arguments::DeltaRecurrence {
+                matrices: slab.raw,
+                mixed: mixed.buffer,
+                outputs: output.unwrap_or(slab.raw),
+                segments,
+                replay,
+                row_words: mixed.row_words,
+                offset: mixed.offset,
+                key_heads,
+                value_heads,
+                tiled_heads,
+                first_head: heads.start,
+                head_count,
+                part_words: matrices.unit_words,
+            };
+            let groups = sequences * head_count * head_dim / 32;
+            self.dispatch(self.tuning.recurrence(head_dim), arguments, (groups, group_work));
         }
     }
 
@@ -94,8 +114,8 @@ impl Lowering<'_> {
         extent(self.pass.segments(batch).iter().map(|segment| segment.state))
     }
 
-    fn record(&mut self, state: &DeltaState, batch: Span) -> Access {
+    fn record(&mut self, state: &DeltaState, batch: Span) -> vk::Buffer {
         let ends = self.pass.segments(batch).iter().filter_map(|segment| Some(segment.record? + segment.rows));
-        self.input(state.record, ends.max().unwrap_or(0) as usize * DeltaState::record_words(state.shape))
+        self.buffer(state.record, ends.max().unwrap_or(0) as usize * DeltaState::record_words(state.shape))
     }
 }

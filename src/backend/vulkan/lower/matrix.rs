@@ -1,91 +1,94 @@
 //! The operations that read weights, and the routing of experts.
 
-use super::{Lowering, per_item, quantized_words, reads};
+use std::ops::Range;
+
+use ash::vk;
+
+use super::{Lowering, arguments, per_item, quantized_words};
 use crate::backend::vulkan::kernel::{Kernel, Variant};
+use crate::backend::vulkan::memory::Slab;
 use crate::backend::vulkan::repack::{Layout, TILE};
-use crate::backend::vulkan::schedule::{Access, WORD_WORK};
-use crate::backend::vulkan::tuning::BLOCK_ROWS;
-use crate::backend::{Activations, Combine, Embed, ExpertMatMul, MatMul, Route, Routing, WeightShape};
+use crate::backend::vulkan::schedule::WORD_WORK;
+use crate::backend::vulkan::tuning::{BLOCK_ROWS, Task};
+use crate::backend::{Activations, Combine, Embed, ExpertMatMul, MatMul, Route, Routing, WeightShape, Weights};
 
 /// Below this many rows, a product takes the time of reading its weights.
 const MEMORY_BOUND_ROWS: usize = 8;
 /// The size of the shared arrays in `route_jobs.comp`.
 const MAX_EXPERTS: usize = 512;
 
-fn tile_work(shape: WeightShape, variant: Variant) -> usize {
-    TILE * shape.cols * variant.width.max(MEMORY_BOUND_ROWS) * if shape.dtype.is_integer() { 1 } else { 4 }
+fn group_work(shape: WeightShape, variant: Variant) -> usize {
+    variant.outputs() * shape.cols * variant.width.max(MEMORY_BOUND_ROWS) * if shape.dtype.is_integer() { 1 } else { 4 }
 }
 
 impl Lowering<'_> {
     pub(super) fn embed(&mut self, op: &Embed) {
-        let WeightShape { dtype, rows: vocabulary, cols, .. } = op.table.shape;
+        let (WeightShape { dtype, rows: vocabulary, cols, .. }, rows) = (op.table.shape, op.rows);
         let layout = Layout::new(dtype, cols);
-        let (ids, output) = (self.input(op.ids, op.rows), self.output(op.output, op.rows * cols));
-        let step_cols = if dtype.is_integer() { 32 } else { 16 };
+        let (ids, embedded) = (self.buffer(op.ids, rows), self.buffer(op.output, rows * cols));
+        let (last_id, tile_words, step_cols) = (vocabulary - 1, layout.tile_words(), layout.step_cols());
         for (slab, tiles) in self.store.weights(op.table).slabs() {
+            let (weights, first_tile, end_tile) = (slab.raw, tiles.start, tiles.end);
             self.dispatch(
                 Variant::new(Kernel::Embed, &layout.constants(), 1),
-                &[reads(slab), ids.clone(), output.clone()],
-                &[cols, op.rows, vocabulary - 1, layout.tile_words(), tiles.start, tiles.end],
-                per_item(op.rows * cols / step_cols, step_cols),
+                arguments::Embed { weights, ids, embedded, cols, rows, last_id, tile_words, first_tile, end_tile },
+                per_item(rows * cols / step_cols, step_cols),
             );
         }
     }
 
     pub(super) fn matmul(&mut self, op: &MatMul) {
-        let (shape, rows) = (op.weights.shape, op.rows);
-        let layout = Layout::new(shape.dtype, shape.cols);
-        let variant = self.tuning.choose(&self.tuning.matrix_family(shape, false), rows);
-        let (input, output) = (self.factor(shape, op.input, rows), self.output(op.output, rows * shape.rows));
+        let &MatMul { weights: Weights { shape, .. }, rows, accumulate, .. } = op;
+        let variant = self.tuning.choose(Task::product(shape, rows, false));
+        let (inputs, products) = (self.factor(shape, op.input, rows), self.buffer(op.output, rows * shape.rows));
         let row_blocks = rows.div_ceil(variant.width);
-        let segments = layout.segments();
-        #[cfg(test)]
-        let segments = if self.tuning.miscompiled_width == Some(variant.width) { 1 } else { segments };
-        let common = [shape.cols, segments, shape.rows, op.accumulate.into(), rows, row_blocks];
-        for (slab, tiles) in self.store.weights(op.weights).slabs() {
-            self.dispatch(
-                variant,
-                &[reads(slab), input.clone(), output.clone(), input.clone()],
-                [common, [layout.tile_words(), tiles.start, tiles.end, 0, 1, 0]].as_flattened(),
-                (tiles.len() * row_blocks, tile_work(shape, variant)),
-            );
+        for slab in self.store.weights(op.weights).slabs() {
+            let arguments =
+                arguments::Product { accumulate, rows, row_blocks, ..product(shape, &slab, inputs, products) };
+            #[cfg(test)]
+            let arguments = match self.tuning.miscompiled_width == Some(variant.width) {
+                true => arguments::Product {
+                    segment_steps: arguments.segment_steps * arguments.segments,
+                    segments: 1,
+                    ..arguments
+                },
+                false => arguments,
+            };
+            let slices = (slab.1.len() * TILE).div_ceil(variant.outputs());
+            self.dispatch(variant, arguments, (slices * row_blocks, group_work(shape, variant)));
         }
     }
 
     pub(super) fn expert_matmul(&mut self, op: &ExpertMatMul) {
         let (shape, Routing { rows, experts, chosen, .. }) = (op.weights.shape, op.routing);
-        let (layout, choices) = (Layout::new(shape.dtype, shape.cols), rows * chosen);
-        let variant = self.tuning.choose(&self.tuning.matrix_family(shape, true), rows);
-        let per_input = if op.input_per_choice { 1 } else { chosen };
-        let input = self.factor(shape, op.input, choices / per_input);
-        let (output, routing) = (self.output(op.output, choices * shape.rows), self.routing(op.routing));
+        let variant = self.tuning.choose(Task::product(shape, rows, true));
+        let (choices, choices_per_input) = (rows * chosen, if op.input_per_choice { 1 } else { chosen });
+        let inputs = self.factor(shape, op.input, choices / choices_per_input);
+        let (products, routing) = (self.buffer(op.output, choices * shape.rows), self.routing(op.routing));
         // Only the device knows how many jobs there are. The groups of those that it does not have leave at once.
         let jobs = choices.min(experts + choices / BLOCK_ROWS);
         let row_blocks = rows.min(BLOCK_ROWS).div_ceil(variant.width);
-        let common = [shape.cols, layout.segments(), shape.rows, false.into(), 0, row_blocks];
-        for (slab, tiles) in self.store.weights(op.weights).slabs() {
-            self.dispatch(
-                variant,
-                &[reads(slab), input.clone(), output.clone(), routing.clone()],
-                [common, [layout.tile_words(), tiles.start, tiles.end, choices, per_input, 0]].as_flattened(),
-                (jobs * shape.rows.div_ceil(TILE) * row_blocks, tile_work(shape, variant)),
-            );
+        let slices = shape.rows.next_multiple_of(TILE) / variant.outputs();
+        for slab in self.store.weights(op.weights).slabs() {
+            let common = product(shape, &slab, inputs, products);
+            let arguments = arguments::Product { routing, row_blocks, choices, choices_per_input, ..common };
+            self.dispatch(variant, arguments, (jobs * slices * row_blocks, group_work(shape, variant)));
         }
     }
 
     /// The form of `input` that these weights take.
-    fn factor(&mut self, shape: WeightShape, input: Activations, rows: usize) -> Access {
+    fn factor(&mut self, shape: WeightShape, input: Activations, rows: usize) -> vk::Buffer {
         self.loops("a matrix product", shape.cols / 8);
-        let (elements, integer) = (rows * shape.cols, shape.dtype.is_integer());
+        let integer = shape.dtype.is_integer();
         self.fits("8-bit inputs", integer.into(), input.quantized.is_some().into());
         match input.quantized {
-            Some(quantized) if integer => self.input(quantized, quantized_words(elements)),
-            _ => self.input(input.values, elements),
+            Some(quantized) if integer => self.buffer(quantized, quantized_words(rows, shape.cols)),
+            _ => self.buffer(input.values, rows * shape.cols),
         }
     }
 
-    fn routing(&mut self, Routing { buffer, rows, experts, chosen }: Routing) -> Access {
-        self.input(buffer, Routing::words(rows, experts, chosen))
+    fn routing(&mut self, Routing { buffer, rows, experts, chosen }: Routing) -> vk::Buffer {
+        self.buffer(buffer, Routing::words(rows, experts, chosen))
     }
 
     pub(super) fn route(&mut self, op: &Route) {
@@ -93,22 +96,54 @@ impl Lowering<'_> {
         self.fits("experts", experts, MAX_EXPERTS);
         self.fits("chosen experts", chosen, experts.min(super::LANES));
         self.loops("routing", rows * chosen / 8 + experts);
-        let routing = Access { writes: true, ..self.routing(op.routing) };
-        let buffers = [routing, self.input(op.logits, rows * experts)];
-        let parameters = [rows * chosen, experts, chosen];
-        self.dispatch(Kernel::Route, &buffers, &parameters, (rows, chosen * experts * WORD_WORK));
-        self.dispatch(Kernel::RouteJobs, &buffers[..1], &parameters, (1, rows * chosen * WORD_WORK));
+        let (routing, logits, choices) =
+            (self.routing(op.routing), self.buffer(op.logits, rows * experts), rows * chosen);
+        let choosing = arguments::Route { routing, logits, choices, experts, chosen };
+        self.dispatch(Kernel::Route, choosing, (rows, chosen * experts * WORD_WORK));
+        self.dispatch(Kernel::RouteJobs, arguments::RouteJobs { routing, choices, experts }, (1, choices * WORD_WORK));
     }
 
     pub(super) fn combine(&mut self, op: &Combine) {
         let (Routing { rows, chosen, .. }, width) = (op.routing, op.width);
-        let buffers = [
-            self.output(op.output, rows * width),
-            self.routing(op.routing),
-            self.input(op.routed, rows * chosen * width),
-            self.input(op.shared, rows * width),
-            self.input(op.shared_gate, rows),
-        ];
-        self.dispatch(Kernel::Combine, &buffers, &[rows, width, chosen], per_item(rows * width, chosen + 3));
+        let arguments = arguments::Combine {
+            outputs: self.buffer(op.output, rows * width),
+            routing: self.routing(op.routing),
+            routed: self.buffer(op.routed, rows * chosen * width),
+            shared_expert: self.buffer(op.shared, rows * width),
+            shared_gate: self.buffer(op.shared_gate, rows),
+            rows,
+            width,
+            chosen,
+        };
+        self.dispatch(Kernel::Combine, arguments, per_item(rows * width, chosen + 3));
+    }
+}
+
+/// A product of no rows with the tiles of one slab.
+fn product(
+    shape: WeightShape,
+    (slab, tiles): &(&Slab, Range<usize>),
+    inputs: vk::Buffer,
+    products: vk::Buffer,
+) -> arguments::Product {
+    let layout = Layout::new(shape.dtype, shape.cols);
+    arguments::Product {
+        weights: slab.raw,
+        inputs,
+        products,
+        // A binding that is not used still needs a buffer.
+        routing: inputs,
+        cols: shape.cols,
+        segment_steps: layout.segment_steps(),
+        segments: layout.segments(),
+        outputs: shape.rows,
+        accumulate: false,
+        rows: 0,
+        row_blocks: 0,
+        tile_words: layout.tile_words(),
+        first_tile: tiles.start,
+        end_tile: tiles.end,
+        choices: 0,
+        choices_per_input: 1,
     }
 }

@@ -1,8 +1,6 @@
 //! Turns a pass into commands, and checks every range that they will touch. This calls no driver.
-//!
-//! Each dispatch lists its buffers in the order of the kernel's bindings, from 1, and its parameters in the order of
-//! the kernel's push constants.
 
+mod arguments;
 mod attention;
 mod delta;
 mod matrix;
@@ -12,14 +10,16 @@ mod tokens;
 use std::collections::HashMap;
 use std::fmt::Display;
 
-use smallvec::SmallVec;
+use ash::vk;
 
+use self::arguments::Arguments;
+#[cfg(test)]
+pub use self::arguments::DECLARATIONS;
 pub use self::attention::attention_words;
 pub use self::delta::mixed_words;
 pub use self::tokens::rank_query_words;
 use super::kernel::Variant;
-use super::memory::Slab;
-use super::schedule::{Access, BINDINGS, Command, Schedule, Stamp, Transfer};
+use super::schedule::{Access, Command, Schedule, Stamp, Transfer};
 use super::store::{Split, Store};
 use super::tuning::Tuning;
 use super::workspace::{Area, Workspace};
@@ -32,6 +32,8 @@ pub const SEGMENT_WORDS: usize = 6;
 const MAX_ITERATIONS: usize = 24_000;
 /// The workgroup of the kernels that take one item per invocation.
 const LANES: usize = 64;
+/// The activations that a workgroup of a row-wise kernel makes at a time, four in each invocation.
+const GROUP_ELEMENTS: usize = 4 * 128;
 const NONE: usize = u32::MAX as usize;
 
 pub struct Lowered {
@@ -62,16 +64,12 @@ pub struct Lowering<'a> {
     out: Lowered,
 }
 
-fn reads(slab: &Slab) -> Access {
-    Access::whole(slab.raw, false)
-}
-
-fn writes(slab: &Slab) -> Access {
-    Access::whole(slab.raw, true)
-}
-
-fn float(value: f32) -> usize {
-    value.to_bits() as usize
+/// Where a kernel puts activations, as `activations.glsl` takes them.
+struct Emitted {
+    values: vk::Buffer,
+    /// A binding that is not used still needs a buffer.
+    quantized: vk::Buffer,
+    quantize: bool,
 }
 
 /// One past the largest of some indices.
@@ -119,7 +117,10 @@ impl<'a> Lowering<'a> {
     fn op(&mut self, op: &Op, timestamps: bool) {
         match op {
             &Op::Write { buffer, data } => {
-                let (target, len) = (self.slab(buffer, data.len as usize), data.len as usize);
+                let (split, len) = (self.store.buffer(buffer), data.len as usize);
+                // The whole slab, since the start-up check writes all tiles of its weights at once.
+                let target = split.locate(0).0;
+                self.fits(format_args!("the words of {}", split.label), len, target.words);
                 let source = (self.workspace[Area::Staging].raw, self.written_words);
                 self.out.schedule.copy(Transfer::new(source, (target.raw, 0), len));
                 self.out.written.push(data);
@@ -171,14 +172,12 @@ impl<'a> Lowering<'a> {
     fn dispatch(
         &mut self,
         variant: impl Into<Variant>,
-        buffers: &[Access],
-        parameters: &[usize],
+        arguments: impl Arguments,
         (groups, group_work): (usize, usize),
     ) {
-        let mut accesses = SmallVec::<[Access; BINDINGS]>::new();
-        accesses.push(reads(&self.workspace[Area::Table]));
-        accesses.extend(buffers.iter().cloned());
-        self.out.schedule.dispatch(variant.into(), &accesses, parameters, groups, group_work);
+        let mut buffers = arguments.buffers();
+        buffers.insert(0, Access::whole(self.workspace[Area::Table].raw, false));
+        self.out.schedule.dispatch(variant.into(), &buffers, &arguments.parameters(), groups, group_work);
     }
 
     fn fits(&mut self, what: impl Display, needed: usize, limit: usize) {
@@ -200,24 +199,15 @@ impl<'a> Lowering<'a> {
         split
     }
 
-    fn slab(&mut self, buffer: Buffer, words: usize) -> &'a Slab {
-        self.parts(buffer, 1, words).locate(0).0
+    /// A buffer of one part, of which `words` words will be used.
+    fn buffer(&mut self, buffer: Buffer, words: usize) -> vk::Buffer {
+        self.parts(buffer, 1, words).locate(0).0.raw
     }
 
-    fn input(&mut self, buffer: Buffer, words: usize) -> Access {
-        reads(self.slab(buffer, words))
-    }
-
-    fn output(&mut self, buffer: Buffer, words: usize) -> Access {
-        writes(self.slab(buffer, words))
-    }
-
-    /// The two bindings of `activations.glsl`, and its `quantize`. A binding that is not used still needs a buffer.
-    fn activations(&mut self, output: Activations, elements: usize) -> (Access, Access, usize) {
-        let values = self.output(output.values, elements);
-        let quantized =
-            output.quantized.map_or(values.clone(), |buffer| self.output(buffer, quantized_words(elements)));
-        (values, quantized, output.quantized.is_some().into())
+    fn activations(&mut self, output: Activations, rows: usize, width: usize) -> Emitted {
+        let values = self.buffer(output.values, rows * width);
+        let quantized = output.quantized.map(|buffer| self.buffer(buffer, quantized_words(rows, width)));
+        Emitted { values, quantized: quantized.unwrap_or(values), quantize: quantized.is_some() }
     }
 
     /// Appends to the table, and returns the place.
@@ -250,8 +240,13 @@ impl<'a> Lowering<'a> {
     }
 }
 
-fn quantized_words(elements: usize) -> usize {
-    elements / 32 * 12
+fn quantized_words(rows: usize, width: usize) -> usize {
+    Activations::quantized_bytes(rows, width) / 4
+}
+
+/// The groups and their work for a kernel that makes `elements` activations, from `inputs` words each.
+fn per_quad(elements: usize, inputs: usize) -> (usize, usize) {
+    (elements.div_ceil(GROUP_ELEMENTS), GROUP_ELEMENTS * (inputs + 1) * super::schedule::WORD_WORK)
 }
 
 /// The groups and their work for a kernel in which each invocation moves `words` words of one item.

@@ -64,7 +64,7 @@ fn work_cut_into_many_submissions_gives_the_same_bits_after_one_wait() {
     let network = Network::load(&mut backend, 16).unwrap();
     let pass = network.pass(ALL_LAYERS, 2, 8, 900);
     let expected = run(&mut backend, &pass).unwrap();
-    backend.runtime.tuning.submission_work = 1 << 20;
+    backend.runtime.pace.least_work = 1 << 20;
     let before = backend.counters();
     assert!(run(&mut backend, &pass).unwrap() == expected);
     assert!(backend.counters().submissions > before.submissions + 50);
@@ -96,7 +96,7 @@ fn submissions_stay_bounded_however_deep_a_prefill_is() {
             output: Activations { values: output, quantized: None },
         }));
         let lowered = backend.runtime.lower(&pass).unwrap();
-        let bound = backend.runtime.tuning.submission_work;
+        let bound = backend.runtime.pace.submission_work();
         assert!(lowered.fault.is_none() && lowered.schedule.largest_submission <= bound);
         let submissions =
             1 + lowered.schedule.commands.iter().filter(|command| matches!(command, Command::Submit)).count();

@@ -15,7 +15,7 @@ fn short_run(backend: &mut VulkanBackend, errors: &mut Vec<ErrorKind>) -> Result
             step()
         })
     }
-    backend.runtime.tuning.submission_work = 1 << 19;
+    backend.runtime.pace.least_work = 1 << 19;
     let (rows, cols) = (3, 256);
     let table = retried(errors, || backend.load(&[matrix(DType::Q4_K, 128, cols, 0)]))?;
     let buffer = retried(errors, || backend.alloc("ids", 1, 4 * rows))?;

@@ -1,11 +1,15 @@
 //! All of these run under the validation layer, except the reports.
 
+mod arguments;
+mod assembly;
+mod compilers;
 mod costs;
 mod faults;
 mod limits;
 mod network;
 mod reports;
 mod start;
+mod variants;
 
 use super::*;
 use crate::ErrorKind;
@@ -38,11 +42,11 @@ mod conformance {
 
     #[test]
     fn with_the_kernels_of_a_gpu() {
-        quickly(Options { gpu_tiles: true, ..Options::default() }, &["weights_q6_k", "experts_large_blocks"]);
+        quickly(Options { gpu_tiles: true, ..Options::default() }, &["weights_q5_k", "experts_large_blocks"]);
     }
 
     #[test]
     fn on_the_poorest_gpu() {
-        quickly(poorest_gpu(), &["weights_bf16", "weights_q4_k"]);
+        quickly(poorest_gpu(), &["weights_f16", "weights_q4_0"]);
     }
 }

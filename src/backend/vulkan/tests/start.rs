@@ -7,8 +7,9 @@ use std::path::Path;
 
 use super::network::{ALL_LAYERS, Network, run};
 use super::*;
+use crate::backend::vulkan::cache::Cache;
 use crate::backend::vulkan::kernel::Kernel;
-use crate::backend::vulkan::pipelines::{Pipelines, read_cache};
+use crate::backend::vulkan::pipelines::Pipelines;
 use crate::backend::vulkan::schedule::Command;
 
 #[test]
@@ -41,12 +42,13 @@ fn the_environment_adds_to_the_options() {
 #[test]
 fn the_pipeline_cache_is_saved_and_a_damaged_one_is_replaced() {
     let (backend, folder) = (backend(Options::default()), tempfile::tempdir().unwrap());
+    let cache = Cache::new(Some(&folder.path().join("new")), &backend.runtime.context.adapter.properties);
     let compile = || {
-        let mut pipelines = Pipelines::new(&backend.runtime.context, Some(&folder.path().join("new"))).unwrap();
+        let mut pipelines = Pipelines::new(&backend.runtime.context, cache.clone()).unwrap();
         pipelines.get(Kernel::Adjust.into()).unwrap();
         pipelines.save();
         let files: Vec<_> = folder.path().join("new").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
-        assert!(files.len() == 1 && read_cache(&files[0]).is_some());
+        assert!(files.len() == 1 && cache.read_pipelines().is_some());
         files[0].clone()
     };
     let file = compile();
@@ -54,7 +56,7 @@ fn the_pipeline_cache_is_saved_and_a_damaged_one_is_replaced() {
     let mut bytes = std::fs::read(&file).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     std::fs::write(&file, bytes).unwrap();
-    assert!(read_cache(&file).is_none());
+    assert!(cache.read_pipelines().is_none());
     compile();
     backend.runtime.context.instance.check_messages().unwrap();
 }

@@ -1,0 +1,118 @@
+//! The optional features that the kernels use where a device has them.
+
+use std::ffi::CStr;
+
+use ash::{ext, khr, vk};
+
+use super::device::DeviceKind;
+use super::instance::{Instance, offers};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Features {
+    /// Products of four packed bytes, in hardware, and the subgroup broadcast that the same kernels use.
+    pub integer_dot: bool,
+    pub fragments: Option<Fragments>,
+    /// Whether a kernel with fragments has to ask for its subgroup size.
+    pub sizes_vary: bool,
+    /// Whether a kernel may ask that infinities, NaNs and the signs of zeros be kept.
+    pub keeps_special_values: bool,
+    pub memory_budget: bool,
+}
+
+/// The 8-bit cooperative matrices of a device: `subgroup` lanes multiply m x k weights by k x n activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fragments {
+    pub subgroup: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+}
+
+impl Features {
+    /// `raw` is a device of `instance`, with Vulkan 1.2 and these extensions.
+    pub fn query(
+        instance: &Instance,
+        raw: vk::PhysicalDevice,
+        extensions: &[vk::ExtensionProperties],
+        kind: DeviceKind,
+    ) -> Self {
+        let mut v11 = vk::PhysicalDeviceVulkan11Properties::default();
+        let mut v12 = vk::PhysicalDeviceVulkan12Properties::default();
+        let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
+        let mut sizes = vk::PhysicalDeviceSubgroupSizeControlProperties::default();
+        let mut core = vk::PhysicalDeviceVulkan12Features::default();
+        let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default();
+        let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default();
+        let mut control = vk::PhysicalDeviceSubgroupSizeControlFeatures::default();
+        let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut v11).push_next(&mut v12);
+        let mut features = vk::PhysicalDeviceFeatures2::default().push_next(&mut core);
+        if offers(extensions, khr::shader_integer_dot_product::NAME) {
+            properties = properties.push_next(&mut dots);
+            features = features.push_next(&mut dot);
+        }
+        if FRAGMENT_EXTENSIONS.iter().all(|name| offers(extensions, name)) {
+            properties = properties.push_next(&mut sizes);
+            features = features.push_next(&mut matrices).push_next(&mut control);
+        }
+        // SAFETY: the chains hold only structures of the device's version and extensions.
+        unsafe {
+            instance.raw.get_physical_device_properties2(raw, &mut properties);
+            instance.raw.get_physical_device_features2(raw, &mut features);
+        }
+
+        // A GPU may offer packed products and only emulate them, which is slower than the kernels without.
+        let native_dot =
+            kind == DeviceKind::Software || dots.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE;
+        let in_compute = v11.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE);
+        let ballot = in_compute && v11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::BALLOT);
+        let sizes_vary = sizes.min_subgroup_size != sizes.max_subgroup_size;
+        let needed = [
+            matrices.cooperative_matrix,
+            core.shader_int8,
+            core.vulkan_memory_model,
+            // With that model on, the atomics of the other kernels need this.
+            core.vulkan_memory_model_device_scope,
+            control.subgroup_size_control,
+            control.compute_full_subgroups,
+        ];
+        let cooperative = needed == [vk::TRUE; 6]
+            && (!sizes_vary || sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE))
+            && in_compute;
+        let subgroup = 32.max(sizes.min_subgroup_size).min(sizes.max_subgroup_size) as usize;
+        Self {
+            integer_dot: dot.shader_integer_dot_product == vk::TRUE && native_dot && ballot,
+            fragments: cooperative.then(|| Fragments::largest(instance, raw, subgroup)).flatten(),
+            sizes_vary,
+            keeps_special_values: v12.shader_signed_zero_inf_nan_preserve_float32 == vk::TRUE,
+            memory_budget: offers(extensions, ext::memory_budget::NAME),
+        }
+    }
+
+    pub fn extensions(&self) -> Vec<&'static CStr> {
+        let mut names = Vec::new();
+        names.extend(self.integer_dot.then_some(khr::shader_integer_dot_product::NAME));
+        names.extend(self.fragments.iter().flat_map(|_| FRAGMENT_EXTENSIONS));
+        names.extend(self.memory_budget.then_some(ext::memory_budget::NAME));
+        names
+    }
+}
+
+const FRAGMENT_EXTENSIONS: [&CStr; 2] = [khr::cooperative_matrix::NAME, ext::subgroup_size_control::NAME];
+
+impl Fragments {
+    fn largest(instance: &Instance, raw: vk::PhysicalDevice, subgroup: usize) -> Option<Self> {
+        use vk::ComponentTypeKHR as Type;
+        let api = khr::cooperative_matrix::Instance::new(instance.entry, &instance.raw);
+        // SAFETY: the device offers the extension.
+        let listed = unsafe { api.get_physical_device_cooperative_matrix_properties(raw) }.ok()?;
+        listed
+            .iter()
+            .filter(|one| {
+                [one.a_type, one.b_type] == [Type::SINT8; 2] && [one.c_type, one.result_type] == [Type::SINT32; 2]
+            })
+            .filter(|one| one.scope == vk::ScopeKHR::SUBGROUP && one.saturating_accumulation == vk::FALSE)
+            .map(|one| Self { subgroup, m: one.m_size as usize, n: one.n_size as usize, k: one.k_size as usize })
+            .filter(|one| matches!((one.m, one.n, one.k), (8 | 16, 8 | 16, 8 | 16 | 32)))
+            .max_by_key(|one| (one.k, one.m, one.n))
+    }
+}

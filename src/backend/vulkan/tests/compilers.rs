@@ -1,0 +1,159 @@
+//! What a GPU's compiler makes of the kernels. This is a test only in order to reach the backend's insides.
+
+use std::collections::{BTreeSet, HashMap};
+
+use ash::{khr, vk};
+
+use super::assembly::InnerLoop;
+use super::*;
+use crate::backend::KvFormat;
+use crate::backend::vulkan::cache::Cache;
+use crate::backend::vulkan::context::Context;
+use crate::backend::vulkan::kernel::{Kernel, Variant};
+use crate::backend::vulkan::pipelines::Pipelines;
+use crate::backend::vulkan::tuning::{Task, Tuning};
+
+/// The (outputs, inputs) of Qwen3.5's matrices of over 4M weights, short of the output matrix.
+const SHAPES_4B: [(usize, usize); 5] = [(8192, 2560), (4096, 2560), (2560, 4096), (9216, 2560), (2560, 9216)];
+const SHAPES_27B: [(usize, usize); 7] =
+    [(10240, 5120), (6144, 5120), (12288, 5120), (1024, 5120), (5120, 6144), (17408, 5120), (5120, 17408)];
+
+fn shape(dtype: DType, (rows, cols): (usize, usize)) -> WeightShape {
+    WeightShape { dtype, rows, cols, experts: 1 }
+}
+
+/// Every candidate for the commonest types, the first for the others, and all other kernels.
+fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
+    let mut all = BTreeSet::new();
+    for dtype in DType::ALL {
+        let shape = shape(dtype, (4096, 4096));
+        let tasks = [(1, false), (16, false), (512, false), (1, true), (16, true), (512, true)];
+        all.extend(tasks.map(|(rows, routed)| tuning.choose(Task::product(shape, rows, routed))));
+        all.insert(Variant::new(Kernel::Embed, &Layout::new(dtype, shape.cols).constants(), 1));
+        if matches!(dtype, DType::Q4_K | DType::Q6_K) {
+            all.extend(Task::product(shape, 512, false).and_narrower().flat_map(|task| tuning.candidates(task)));
+        }
+    }
+    for format in [KvFormat::F16, KvFormat::Q8_0] {
+        all.extend(
+            Task::Attention { format, head_dim: 256, queries: 16 }.and_narrower().map(|task| tuning.choose(task)),
+        );
+        all.insert(Variant::new(Kernel::StoreKv, &[format as usize], 1));
+    }
+    all.extend([32, 64, 128].map(|head_dim| tuning.recurrence(head_dim)));
+    let covered: Vec<Kernel> = all.iter().map(|variant| variant.kernel).collect();
+    let rest = Kernel::ALL.iter().filter(|kernel| !covered.contains(kernel) && !kernel.name().starts_with("matmul"));
+    all.extend(rest.map(|&kernel| Variant::from(kernel)));
+    all
+}
+
+struct Compiled {
+    registers: u64,
+    spills: u64,
+    inner_loop: Option<InnerLoop>,
+}
+
+fn inspect(context: &Context, pipeline: vk::Pipeline) -> Compiled {
+    let api = khr::pipeline_executable_properties::Device::new(&context.instance.raw, &context.device);
+    let info = vk::PipelineExecutableInfoKHR::default().pipeline(pipeline);
+    // SAFETY: the extension is enabled, and the pipeline kept its statistics, which in Mesa are all integers, and its
+    // listings, of which the last is the assembly. That one is given a buffer of the size that the driver asked for.
+    let (figures, listing): (HashMap<String, u64>, _) = unsafe {
+        let all = api.get_pipeline_executable_statistics(&info).unwrap();
+        let mut listings = api.get_pipeline_executable_internal_representations(&info).unwrap();
+        let (mut count, assembly) = (listings.len() as u32, listings.last_mut().unwrap());
+        let mut text = vec![0u8; assembly.data_size];
+        assembly.p_data = text.as_mut_ptr().cast();
+        let fill = api.fp().get_pipeline_executable_internal_representations_khr;
+        fill(context.device.handle(), &info, &mut count, listings.as_mut_ptr()).result().unwrap();
+        (all.iter().map(|one| (one.name_as_c_str().unwrap().to_string_lossy().into(), one.value.u64)).collect(), text)
+    };
+    let either = |amd: &str, nvidia: &str| *figures.get(amd).unwrap_or_else(|| &figures[nvidia]);
+    Compiled {
+        registers: either("VGPRs", "Number of GPRs"),
+        spills: either("Spilled VGPRs", "Spills to memory"),
+        inner_loop: InnerLoop::find(&String::from_utf8_lossy(&listing)),
+    }
+}
+
+/// The steps of weights that a lane decodes in one turn of a matrix kernel's inner loop.
+fn steps_per_turn(variant: Variant) -> Option<usize> {
+    let [.., outputs, _, a, b, _, staged, depth] = *variant.constants.first_chunk::<12>().unwrap();
+    match variant.kernel {
+        Kernel::MatMul | Kernel::MatMulDot => Some(b as usize),
+        Kernel::MatMulCooperative => Some((outputs * staged * depth / (a / b)) as usize),
+        _ => None,
+    }
+}
+
+/// The targets that a variant misses. Those for speed hold for Q4_K and Q6_K at up to 16 rows, and attention.
+fn misses(variant: Variant, compiled: &Compiled, amd: bool) -> Vec<&'static str> {
+    let mut misses = Vec::new();
+    let mut target = |met: bool, name| misses.extend((!met).then_some(name));
+    target(compiled.spills == 0, "no spills");
+    if variant.kernel == Kernel::AttentionChunks {
+        // Mesa's NVIDIA compiler gives each load one of the six scoreboards, and waits when it has none left.
+        let least = if amd { 8 } else { 6 };
+        target(compiled.inner_loop.as_ref().is_some_and(|inner| inner.loads_in_flight >= least), "loads in flight");
+    }
+    let Some(steps) = steps_per_turn(variant) else { return misses };
+    let dtype = DType::ALL[variant.constants[0] as usize];
+    if !matches!(dtype, DType::Q4_K | DType::Q6_K) || variant.width > 16 {
+        return misses;
+    }
+    let inner = compiled.inner_loop.as_ref().expect("a product has a loop");
+    target(inner.bytes_in_flight >= 64, "64 bytes in flight");
+    // Narrower cuts spend instructions in order to start more workgroups.
+    if variant.kernel == Kernel::MatMulCooperative && variant.outputs() >= 32 {
+        target(
+            inner.instructions / steps <= if dtype == DType::Q4_K { 230 } else { 300 },
+            "instructions for 32 weights",
+        );
+    } else if amd && variant.width == 16 && variant.outputs() == 64 {
+        target(inner.loads <= 4 * steps, "4 loads for 32 weights");
+    }
+    misses
+}
+
+#[test]
+#[ignore = "needs a GPU's compiler: run `cargo xtask compilers`"]
+fn compiler_table() {
+    let context = Context::new(&Options::default(), true).unwrap();
+    let (tuning, mut pipelines) = (Tuning::new(&context, true), Pipelines::new(&context, Cache::default()).unwrap());
+    pipelines.flags =
+        vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR | vk::PipelineCreateFlags::CAPTURE_INTERNAL_REPRESENTATIONS_KHR;
+    assert!(context.features.fragments.is_some(), "all of these GPUs have cooperative matrices");
+    let all = variants(&tuning);
+    pipelines.make_all(all.iter().copied()).unwrap();
+
+    let (device, mut missed) = (&context.adapter.device, Vec::new());
+    let columns = "Constants | Registers | Spills | Inner loop | For a step | Loads | In flight | Bytes in flight";
+    println!("\n| {} ({}) | {columns} |\n|{}", device.name, device.driver, "---|".repeat(9));
+    for variant in all {
+        let compiled = inspect(&context, pipelines.get(variant).unwrap());
+        let inner = compiled.inner_loop.as_ref().map_or("| | | |".into(), |inner| {
+            let InnerLoop { instructions, loads, loads_in_flight, bytes_in_flight } = inner;
+            let per_step = steps_per_turn(variant).map_or(String::new(), |steps| (instructions / steps).to_string());
+            format!("{instructions} | {per_step} | {loads} | {loads_in_flight} | {bytes_in_flight}")
+        });
+        let own = if variant.kernel.name().starts_with("matmul") { &variant.constants[5..13] } else { &[] };
+        println!("| {variant} | {own:?} | {} | {} | {inner} |", compiled.registers, compiled.spills);
+        let misses = misses(variant, &compiled, device.driver.contains("radv"));
+        missed.extend(misses.iter().map(|target| format!("{variant} {own:?}: {target}")));
+    }
+
+    println!("\n| Q4_K | Workgroups at 1, 16 and 512 rows, before timing | Lanes busy |\n|---|---|---|");
+    for size in SHAPES_4B.into_iter().chain(SHAPES_27B) {
+        let (shape, layout) = (shape(DType::Q4_K, size), Layout::new(DType::Q4_K, size.1));
+        let workgroups = [1, 16, 512].map(|rows: usize| {
+            let variant = tuning.choose(Task::product(shape, rows, false));
+            shape.rows.div_ceil(variant.outputs()) * rows.div_ceil(variant.width)
+        });
+        let busy = 100 * shape.cols / (layout.segments() * layout.segment_steps() * layout.step_cols());
+        println!("| {} x {} | {workgroups:?} | {busy}% |", shape.rows, shape.cols);
+        if busy < 95 || SHAPES_4B.contains(&size) && workgroups[0] < 256 {
+            missed.push(format!("{size:?}: 256 workgroups at one row, and 95% of the lanes busy"));
+        }
+    }
+    assert!(missed.is_empty(), "targets missed: {missed:#?}");
+}

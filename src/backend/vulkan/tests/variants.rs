@@ -1,0 +1,83 @@
+//! The variants among which a GPU chooses, and the choice.
+
+use std::collections::BTreeSet;
+
+use super::network::{ALL_LAYERS, Network, matrix, run};
+use super::*;
+use crate::backend::vulkan::cache::Cache;
+use crate::backend::vulkan::kernel::Kernel;
+use crate::backend::vulkan::tuning::Task;
+use crate::backend::{Activations, MatMul, Op};
+
+fn gpu() -> VulkanBackend {
+    backend(Options { gpu_tiles: true, ..Options::default() })
+}
+
+fn shape(dtype: DType) -> WeightShape {
+    WeightShape { dtype, rows: 2560, cols: 2560, experts: 1 }
+}
+
+#[test]
+fn every_candidate_has_the_bits_of_the_plainest() {
+    gpu().check_variants(DType::Q4_K).unwrap();
+}
+
+#[test]
+fn a_candidate_that_sums_in_another_order_is_named() {
+    let mut backend = backend(Options::default());
+    backend.runtime.tuning.miscompiled_width = Some(8);
+    let error = backend.check_variants(DType::Q4_K).unwrap_err();
+    assert!(error.kind() == ErrorKind::Mismatch && error.to_string().contains("Q4_K x8 differs"), "{error}");
+}
+
+/// With cooperative matrices, the types differ in their parts and offsets; with none, these are the wide fallbacks.
+#[test]
+fn wide_products_of_each_kind_of_block_have_the_bits_of_the_plainest() {
+    let mut backend = gpu();
+    let cases =
+        [(DType::Q8_0, 64, false), (DType::Q6_K, 16, false), (DType::Q2_K, 32, false), (DType::Q4_1, 512, true)];
+    for (dtype, rows, routed) in cases {
+        let task = Task::product(shape(dtype), rows, routed);
+        let variant = backend.runtime.tuning.choose(task);
+        if std::env::var_os("REDRAFT_TEST_COOPERATIVE").is_some() {
+            assert_eq!(variant.kernel, Kernel::MatMulCooperative);
+        }
+        assert_eq!(backend.guarded(|runtime| runtime.differing(task, &BTreeSet::from([variant]))).unwrap(), []);
+    }
+}
+
+#[test]
+fn candidates_are_timed_once_and_the_choice_is_kept() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || {
+        let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
+        backend.runtime.cache = Cache::new(Some(folder.path()), &backend.runtime.context.adapter.properties);
+        let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
+        let [values, output] = [(); 2].map(|()| backend.alloc("rows", 1, 1024).unwrap());
+        let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
+        pass.push(Op::MatMul(MatMul { weights, input, rows: 1, accumulate: false, output }));
+        backend.runtime.time_products(&pass).unwrap();
+        let timestamps = backend.runtime.context.timestamp_bits > 0;
+        let fastest = backend.runtime.tuning.fastest.get(&Task::product(weights.shape, 1, false)).copied();
+        assert_eq!(fastest.is_some(), timestamps, "a device without timestamps takes the first candidate");
+        (fastest, backend.counters().dispatches)
+    };
+    let (fastest, dispatches) = start();
+    assert!(dispatches > 0);
+    assert_eq!(start(), (fastest, if fastest.is_some() { 0 } else { dispatches }));
+
+    let file = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+    std::fs::write(file, "damaged by a full disk").unwrap();
+    assert_eq!(start().1, dispatches);
+}
+
+#[test]
+fn halves_widened_by_hand_keep_their_subnormals_and_all_other_bits() {
+    let mut backend = backend(Options::default());
+    let pass = Network::load(&mut backend, 16).unwrap().pass(ALL_LAYERS, 1, 1, 300);
+    backend.guarded(Runtime::check_halves).unwrap();
+    let expected = run(&mut backend, &pass).unwrap();
+    backend.runtime.queue.pipelines.widen_halves_by_hand();
+    assert!(backend.guarded(Runtime::keeps_subnormal_halves).unwrap());
+    assert!(run(&mut backend, &pass).unwrap() == expected);
+}

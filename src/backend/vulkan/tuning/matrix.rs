@@ -1,0 +1,162 @@
+//! The variants that can run a matrix product. All of them give the same bits.
+
+use super::{BLOCK_ROWS, BUSY_WORKGROUPS, Candidates, Product, Tuning};
+use crate::backend::vulkan::features::Fragments;
+use crate::backend::vulkan::kernel::{Kernel, Variant};
+use crate::backend::vulkan::repack::{Layout, TILE};
+
+/// How `matmul_cooperative.comp` cuts up a product, under the names of its constants.
+#[derive(Clone, Copy)]
+struct Cut {
+    rows: usize,
+    outputs: usize,
+    teams: usize,
+    team_subgroups: usize,
+    row_subgroups: usize,
+    staged: usize,
+    depth: usize,
+    stages_inputs: bool,
+}
+
+impl Cut {
+    /// As `fragments.glsl` declares them.
+    fn shared_bytes(&self, layout: &Layout, fragments: Fragments) -> usize {
+        let (parts, offsets) = (layout.scaled_parts(), usize::from(layout.has_offsets()));
+        let input_codes = if self.stages_inputs { self.rows * ((2 * self.staged) | 1) } else { 0 };
+        let code_bytes = 16 * (self.outputs * ((self.staged * (parts + 1)) | 1) + input_codes);
+        let sums =
+            if self.teams > 1 { self.rows * self.outputs } else { self.team_subgroups * fragments.m * fragments.n };
+        let factors = self.staged * (parts * (1 + offsets) * self.outputs + (1 + parts * offsets) * self.rows);
+        self.teams * (code_bytes.max(4 * sums) + 4 * factors)
+    }
+}
+
+/// The fewest teams that take `segments` in as few turns as `most` teams would.
+fn even_teams(segments: usize, most: usize) -> usize {
+    segments.div_ceil(segments.div_ceil(most.max(1)))
+}
+
+impl Tuning {
+    /// The likeliest to be fastest comes first.
+    pub(super) fn product_candidates(&self, product: Product) -> Candidates {
+        let Product { shape, rows, routed } = product;
+        if self.software {
+            let width = if rows == 1 {
+                1
+            } else if routed {
+                BLOCK_ROWS
+            } else {
+                rows.clamp(4, BLOCK_ROWS)
+            };
+            return Candidates::from_elem(self.plain_product(product, width), 1);
+        }
+        let (mut lanes, width) =
+            (Candidates::new(), if routed && rows > 1 { BLOCK_ROWS } else { rows.min(BLOCK_ROWS) });
+        let outputs: &[usize] = match (width, if routed { usize::MAX } else { shape.rows / BUSY_WORKGROUPS }) {
+            (..=4, ..16) => &[8, 16, 32],
+            (..=4, ..32) => &[16, 32, 8],
+            (..=4, _) => &[32, 16, 64],
+            (_, ..32) => &[32, 64],
+            (_, _) => &[64, 32],
+        };
+        let tried = if routed || rows > BLOCK_ROWS { 1 } else { outputs.len() };
+        lanes.extend(outputs[..tried].iter().map(|&outputs| self.lane_per_output(product, width, outputs)));
+
+        let fragments = self.features.fragments.filter(|_| shape.dtype.is_integer() && rows >= 4);
+        let blocks = fragments.map(|fragments| self.cooperative_blocks(product, fragments)).unwrap_or_default();
+        let tiles = fragments.map(|fragments| self.cooperative_tiles(product, fragments)).unwrap_or_default();
+        let tiled = self.tiled(product).into_iter().collect();
+        // An expert gets only a few of the rows.
+        let few_rows = if routed { rows < 8 * BLOCK_ROWS } else { rows <= 4 };
+        let order = if few_rows { [lanes, blocks, tiles, tiled] } else { [tiles, blocks, tiled, lanes] };
+        let mut candidates = Candidates::new();
+        for variant in order.into_iter().flatten() {
+            if !candidates.contains(&variant) {
+                candidates.push(variant);
+            }
+        }
+        candidates
+    }
+
+    /// One invocation takes a whole row of weights. At one row, this is what all other variants are compared with.
+    pub fn plain_product(&self, product: Product, width: usize) -> Variant {
+        Variant::matrix(self.lane_kernel(product), &product.layout(), &[width, TILE, product.routed.into(), 1, 1])
+    }
+
+    fn lane_kernel(&self, product: Product) -> Kernel {
+        if self.features.integer_dot && product.shape.dtype.is_integer() { Kernel::MatMulDot } else { Kernel::MatMul }
+    }
+
+    fn lane_per_output(&self, product: Product, width: usize, outputs: usize) -> Variant {
+        let layout = product.layout();
+        let most_teams = (self.invocations / outputs).min(self.shared_memory.min(32 << 10) / (4 * width * outputs));
+        let teams = even_teams(layout.segments(), most_teams);
+        // The loads in flight share the registers with the rows' sums.
+        let vectors = if width <= 2 { 8 } else { 4 };
+        let ahead = layout.even_steps(vectors / layout.step_vectors());
+        let whole_subgroups = outputs.is_multiple_of(self.largest_subgroup);
+        let own = [width, outputs, product.routed.into(), teams, ahead, whole_subgroups.into()];
+        Variant::matrix(self.lane_kernel(product), &layout, &own)
+    }
+
+    fn tiled(&self, product: Product) -> Option<Variant> {
+        let kernel = match self.lane_kernel(product) {
+            Kernel::MatMulDot => Kernel::MatMulTiledDot,
+            // Without packed products, integer weights are bound by arithmetic at 16 rows, and a tile would spill.
+            _ if product.shape.dtype.is_integer() => return None,
+            _ => Kernel::MatMulTiled,
+        };
+        let rows = if self.invocations >= 256 { 64 } else { 32 };
+        let variant = Variant::matrix(kernel, &product.layout(), &[rows, TILE, 0, 4 * rows]);
+        (!product.routed && product.rows >= rows).then_some(variant)
+    }
+
+    /// For a block of rows: each subgroup takes segments of its own.
+    fn cooperative_blocks(&self, product: Product, fragments: Fragments) -> Candidates {
+        let (layout, Fragments { subgroup, m, .. }) = (product.layout(), fragments);
+        let many_outputs = product.routed || product.shape.rows >= 32 * BUSY_WORKGROUPS;
+        // The outputs, and the blocks that a lane stages at a time and has in flight.
+        let narrow = [(m.max(subgroup / 2), 2, 4), (m.max(subgroup / 2), 1, 2)];
+        let wide = [(subgroup, 2, 4), (subgroup, 1, 2)];
+        let shapes = if many_outputs { [wide, narrow] } else { [narrow, wide] };
+        let tried = if product.routed || product.rows > 2 * BLOCK_ROWS { 1 } else { 4 };
+        let cuts = shapes.as_flattened()[..tried].iter().map(|&(outputs, items, ahead)| {
+            let staged = layout.even_steps(items * subgroup.div_ceil(outputs));
+            let depth = (layout.even_steps(ahead * subgroup.div_ceil(outputs) / layout.step_vectors()) / staged).max(1);
+            let (rows, stages_inputs) = (BLOCK_ROWS, product.routed);
+            let one =
+                Cut { rows, outputs, teams: 1, team_subgroups: 1, row_subgroups: 1, staged, depth, stages_inputs };
+            // More invocations than this would leave each too few registers.
+            let most =
+                (self.invocations.min(512) / subgroup).min(self.shared_memory / one.shared_bytes(&layout, fragments));
+            Cut { teams: even_teams(layout.segments(), most), ..one }
+        });
+        cuts.filter_map(|cut| self.cooperative(product, fragments, cut)).collect()
+    }
+
+    /// For prefill: all subgroups share one tile.
+    fn cooperative_tiles(&self, product: Product, fragments: Fragments) -> Candidates {
+        let Fragments { m, n, .. } = fragments;
+        // The fragments along the rows and the outputs, and the subgroups in all and along the rows.
+        let shapes = [(4, 8, 8, 2), (8, 8, 8, 2), (4, 4, 4, 2), (2, 4, 4, 2)];
+        let cuts = shapes.into_iter().map(|(across, down, team_subgroups, row_subgroups)| {
+            let (rows, outputs) = (across * n, down * m);
+            Cut { rows, outputs, teams: 1, team_subgroups, row_subgroups, staged: 2, depth: 1, stages_inputs: true }
+        });
+        cuts.filter(|cut| !product.routed && product.rows > BLOCK_ROWS && cut.rows <= product.rows)
+            .filter_map(|cut| self.cooperative(product, fragments, cut))
+            .collect()
+    }
+
+    fn cooperative(&self, product: Product, fragments: Fragments, cut: Cut) -> Option<Variant> {
+        let (layout, Fragments { subgroup, m, n, k }) = (product.layout(), fragments);
+        let Cut { rows, outputs, teams, team_subgroups, row_subgroups, staged, depth, stages_inputs } = cut;
+        let (team_lanes, span) = (team_subgroups * subgroup, staged * depth);
+        let lanes_share_evenly = team_lanes.is_multiple_of(outputs) && (outputs * staged).is_multiple_of(team_lanes);
+        let fits = teams * team_lanes <= self.invocations && cut.shared_bytes(&layout, fragments) <= self.shared_memory;
+        let own = [rows, outputs, product.routed.into(), teams * team_lanes, teams, row_subgroups, staged, depth];
+        let constants = [&own[..], &[stages_inputs.into(), subgroup, m, n, k]].concat();
+        (lanes_share_evenly && fits && layout.even_steps(span) == span)
+            .then(|| Variant::matrix(Kernel::MatMulCooperative, &layout, &constants))
+    }
+}

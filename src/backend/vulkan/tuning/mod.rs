@@ -1,0 +1,178 @@
+//! Which variant of a kernel runs. Every choice made here leaves the bits of the results as they are.
+
+mod matrix;
+
+use std::collections::{HashMap, HashSet};
+
+use smallvec::SmallVec;
+
+use super::context::Context;
+use super::device::DeviceKind;
+use super::features::Features;
+use super::kernel::{Kernel, Variant};
+use super::repack::Layout;
+use crate::backend::{Attention, KvFormat, Op, Pass, WeightShape};
+
+pub type Candidates = SmallVec<[Variant; 4]>;
+
+/// The rows of a verify block. Up to here, weights and keys are read once.
+pub const BLOCK_ROWS: usize = 16;
+/// More rows than this change no choice.
+const MOST_ROWS: usize = 512;
+const MOST_QUERIES: usize = 16;
+/// The fewest workgroups that keep a large GPU busy.
+const BUSY_WORKGROUPS: usize = 256;
+
+/// Work for which there is a choice of variants. Sizes are rounded up to a power of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Task {
+    Product(Product),
+    /// `queries` share a KV head.
+    Attention {
+        format: KvFormat,
+        head_dim: usize,
+        queries: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    pub shape: WeightShape,
+    pub rows: usize,
+    pub routed: bool,
+}
+
+impl Product {
+    fn layout(&self) -> Layout {
+        Layout::new(self.shape.dtype, self.shape.cols)
+    }
+}
+
+impl Task {
+    pub fn product(shape: WeightShape, rows: usize, routed: bool) -> Self {
+        Self::Product(Product { shape, rows: rows.next_power_of_two().min(MOST_ROWS), routed })
+    }
+
+    fn attention(op: &Attention, block_rows: usize) -> Self {
+        let queries = (block_rows * op.heads / op.cache.kv_heads).next_power_of_two().clamp(4, MOST_QUERIES);
+        Self::Attention { format: op.cache.format, head_dim: op.cache.head_dim, queries }
+    }
+
+    /// Those of `pass`, each followed by its narrower ones.
+    pub fn all_of(pass: &Pass) -> Vec<Vec<Self>> {
+        let mut seen = HashSet::new();
+        let widest = pass.ops.iter().filter_map(|op| match op {
+            Op::MatMul(op) => Some(Self::product(op.weights.shape, op.rows, false)),
+            Op::ExpertMatMul(op) => Some(Self::product(op.weights.shape, op.routing.rows, true)),
+            Op::Attention(op) => Some(Self::attention(op, pass.rows(op.batch).min(BLOCK_ROWS))),
+            _ => None,
+        });
+        widest.filter(|&task| seen.insert(task)).map(|task| task.and_narrower().collect()).collect()
+    }
+
+    pub fn and_narrower(self) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self), |&task| match task {
+            Self::Product(product) => {
+                (product.rows > 1).then_some(Self::Product(Product { rows: product.rows / 2, ..product }))
+            }
+            Self::Attention { format, head_dim, queries } => {
+                (queries > 4).then_some(Self::Attention { format, head_dim, queries: queries / 2 })
+            }
+        })
+    }
+}
+
+pub struct Tuning {
+    /// A software device has few lanes and pays for every barrier, so one invocation takes a whole row of weights.
+    pub software: bool,
+    features: Features,
+    invocations: usize,
+    shared_memory: usize,
+    largest_subgroup: usize,
+    /// The variants that gave other bits than their reference.
+    pub disabled: HashSet<Variant>,
+    /// The candidates that were timed to be fastest on this device.
+    pub fastest: HashMap<Task, Variant>,
+    /// Runs in place of any choice, in order to be checked or timed.
+    pub forced: Option<Variant>,
+    /// Matrix kernels of this width sum a row in one segment, as if a compiler had reordered them.
+    #[cfg(test)]
+    pub miscompiled_width: Option<usize>,
+}
+
+impl Tuning {
+    pub fn new(context: &Context, gpu_tiles: bool) -> Self {
+        Self {
+            software: context.adapter.device.kind == DeviceKind::Software && !gpu_tiles,
+            features: context.features,
+            invocations: context.limits.invocations as usize,
+            shared_memory: context.limits.shared_memory as usize,
+            largest_subgroup: context.adapter.device.subgroup_size as usize,
+            disabled: HashSet::new(),
+            fastest: HashMap::new(),
+            forced: None,
+            #[cfg(test)]
+            miscompiled_width: None,
+        }
+    }
+
+    /// The fastest candidate, or the first. If all are turned off, a narrower task's serves.
+    pub fn choose(&self, task: Task) -> Variant {
+        let usable = |variant: &Variant| !self.disabled.contains(variant);
+        let own = |task| {
+            let fastest = self.fastest.get(&task).copied().filter(usable);
+            fastest.or_else(|| self.candidates(task).into_iter().find(usable))
+        };
+        self.forced.or_else(|| task.and_narrower().find_map(own)).unwrap_or_else(|| self.reference(task))
+    }
+
+    /// A wide tile of queries decodes each key for more of them, but a GPU gains more from having enough workgroups.
+    pub fn choose_attention(&self, op: &Attention, block_rows: usize, jobs: usize) -> Variant {
+        let queries = block_rows * op.heads / op.cache.kv_heads;
+        let mut variant = None;
+        for task in Task::attention(op, block_rows).and_narrower() {
+            let chosen = variant.insert(self.choose(task));
+            if self.software || jobs * op.cache.kv_heads * queries.div_ceil(chosen.width) >= BUSY_WORKGROUPS {
+                break;
+            }
+        }
+        variant.expect("a task is the first of its narrower ones")
+    }
+
+    pub fn candidates(&self, task: Task) -> Candidates {
+        match task {
+            Task::Product(product) => self.product_candidates(product),
+            Task::Attention { format, head_dim, queries } => {
+                // Each query has its elements, a weight for each key of the chunk, and the maxima and sums of 16 runs.
+                let fits = 4 * queries * (head_dim + 256 + 2 * 16) <= self.shared_memory;
+                fits.then(|| self.attention(format, head_dim, queries)).into_iter().collect()
+            }
+        }
+    }
+
+    /// The plainest variant, whose bits all others must have.
+    pub fn reference(&self, task: Task) -> Variant {
+        match task {
+            Task::Product(product) => self.plain_product(product, 1),
+            Task::Attention { format, head_dim, .. } => self.attention(format, head_dim, 4),
+        }
+    }
+
+    fn attention(&self, format: KvFormat, head_dim: usize, queries: usize) -> Variant {
+        let (teams, ahead) = match self.software {
+            true => (1, 1),
+            false => (if self.invocations >= 256 { 4 } else { 2 }, if head_dim.is_multiple_of(64) { 8 } else { 4 }),
+        };
+        let constants = [(format == KvFormat::Q8_0).into(), queries, head_dim, teams, ahead];
+        Variant::new(Kernel::AttentionChunks, &constants, queries)
+    }
+
+    /// The workgroups that share a row in a norm. Each of them sums the whole row, which pays only for a few rows.
+    pub fn norm_slices(&self, rows: usize, most: usize) -> usize {
+        if self.software || rows > 4 * BLOCK_ROWS { 1 } else { most }
+    }
+
+    pub fn recurrence(&self, head_dim: usize) -> Variant {
+        Variant::new(Kernel::DeltaRecurrence, &[head_dim, if self.software { 1 } else { head_dim / 32 }], 1)
+    }
+}
