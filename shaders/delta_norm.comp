@@ -1,5 +1,6 @@
 #version 460
-// The delta net's gated norm, in place, four elements per invocation.
+// What has to wait for the whole recurrence: its gated norm, in place, and in further groups the move of the windows
+// that it read. An invocation takes four elements.
 #include "include/common.glsl"
 
 layout(local_size_x = 128) in;
@@ -11,17 +12,23 @@ layout(push_constant) uniform Parameters {
     // A power of two, so that no head is cut between workgroups.
     uint head_dim;
     float eps;
+    uint segments;
+    uint channels;
 };
 
 #include "include/activations.glsl"
 
 layout(binding = 3) readonly buffer Gate { vec4 gate[]; };
 layout(binding = 4) readonly buffer Weight { vec4 weight[]; };
+layout(binding = 5) buffer Windows { vec4 windows[]; };
+layout(binding = 6) readonly buffer Inputs { vec4 inputs[]; };
+
+#define WINDOW_SOURCE inputs
+#include "include/window.glsl"
 
 shared float squares[gl_WorkGroupSize.x];
 
-void main() {
-    if (GROUP >= end_group) return;
+void normalise() {
     uint quads = width / 4, head_quads = head_dim / 4, own = LANE % head_quads, item = min(ITEM, rows * quads - 1);
     bool inside = ITEM < rows * quads;
     vec4 x = inside ? values[item] : vec4(0.0), factors = weight[own], gates = silu(gate[item]);
@@ -34,4 +41,18 @@ void main() {
     }
     float scale = inversesqrt(((sums.x + sums.y) + (sums.z + sums.w)) / float(head_dim) + eps);
     emit(inside, item / quads, item % quads, quads, x * scale * factors * gates);
+}
+
+void move_windows(uint group) {
+    uint quads = channels / 4, groups = (quads + gl_WorkGroupSize.x - 1) / gl_WorkGroupSize.x;
+    uint quad = group % groups * gl_WorkGroupSize.x + LANE;
+    Segment segment = segment_at(segments + group / groups * SEGMENT_WORDS);
+    if (quad < quads && segment.record == NONE) move_window(segment, quad, quads, segment.first_row * quads, quads);
+}
+
+void main() {
+    if (GROUP >= end_group) return;
+    uint norm_groups = (rows * width / 4 + gl_WorkGroupSize.x - 1) / gl_WorkGroupSize.x;
+    if (GROUP < norm_groups) normalise();
+    else move_windows(GROUP - norm_groups);
 }

@@ -19,6 +19,8 @@ layout(constant_id = 7) const uint TEAMS = 1;
 layout(constant_id = 8) const uint AHEAD = 1;
 // No subgroup has lanes of two teams. Told so, AMD's compiler loads the inputs once for all lanes.
 layout(constant_id = 9) const bool WHOLE_SUBGROUPS = false;
+layout(constant_id = 17) const bool GATED = false;
+const uint INVOCATIONS = OUTPUTS * TEAMS;
 
 #include "include/work.glsl"
 
@@ -64,8 +66,7 @@ void sum_segment(uint tile, uint lane, uint segment, out float sums[ROWS]) {
     }
 }
 
-void main() {
-    if (!find_work()) return;
+void multiply() {
     uint team = TEAMS > 1 ? gl_LocalInvocationID.y : 0;
 #ifdef PACKED_DOT
     if (WHOLE_SUBGROUPS) team = subgroupBroadcastFirst(team);
@@ -90,4 +91,12 @@ void main() {
         }
     }
     [[unroll]] for (uint i = 0; i < TEAM_ROWS; i++) store_product(team + i * TEAMS, LANE, totals[i]);
+}
+
+#include "include/gating.glsl"
+
+void main() {
+    if (!find_work()) return;
+    if (GATED) multiply_gated();
+    else multiply();
 }

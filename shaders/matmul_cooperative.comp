@@ -27,6 +27,7 @@ layout(constant_id = 13) const uint SUBGROUP = 32;
 layout(constant_id = 14) const uint M = 16;
 layout(constant_id = 15) const uint N = 16;
 layout(constant_id = 16) const uint K = 32;
+layout(constant_id = 17) const bool GATED = false;
 
 #include "include/work.glsl"
 #include "include/fragments.glsl"
@@ -131,6 +132,16 @@ void multiply_as_one_team() {
     }
 }
 
+void multiply() {
+    tile = min((first_output + lane % OUTPUTS) / TILE, end_tile - first_tile - 1) * tile_words;
+    tile_lane = (first_output + lane % OUTPUTS) % TILE;
+    start_fetching();
+    if (TEAMS > 1) multiply_in_teams();
+    else multiply_as_one_team();
+}
+
+#include "include/gating.glsl"
+
 void main() {
     if (!find_work()) return;
     uint subgroup = gl_SubgroupID % TEAM_SUBGROUPS;
@@ -138,10 +149,6 @@ void main() {
     lane = subgroup * SUBGROUP + gl_SubgroupInvocationID % SUBGROUP;
     own_output = subgroup / ROW_SUBGROUPS * MS * M;
     own_row = subgroup % ROW_SUBGROUPS * NS * N;
-    tile = min((first_output + lane % OUTPUTS) / TILE, end_tile - first_tile - 1) * tile_words;
-    tile_lane = (first_output + lane % OUTPUTS) % TILE;
-
-    start_fetching();
-    if (TEAMS > 1) multiply_in_teams();
-    else multiply_as_one_team();
+    if (GATED) multiply_gated();
+    else multiply();
 }

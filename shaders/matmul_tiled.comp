@@ -10,7 +10,7 @@
 layout(local_size_x_id = 7) in;
 layout(constant_id = 4) const uint ROWS = 32;
 const uint OUTPUTS = TILE;
-const bool ROUTED = false;
+const bool ROUTED = false, GATED = false;
 
 #include "include/work.glsl"
 

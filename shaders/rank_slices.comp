@@ -5,7 +5,10 @@
 
 layout(binding = 2) writeonly buffer Partials { uvec2 partials[]; };
 
+// The logits, and later their keys. A lane touches only its own.
 shared uint keys[SLICE];
+// The loads of a lane that are in flight together.
+const uint LANES = gl_WorkGroupSize.x, AHEAD = 16;
 
 uint hash(uint x) {
     x = (x ^ x >> 16) * 0x85ebca6bu;
@@ -18,27 +21,37 @@ float gumbel(uint key, uint token) {
     return -log(-log_1p(u - 1.0));
 }
 
+// Returns the lane's largest scaled logit.
+float fetch_logits(uint source, uint count, float scale) {
+    float top = LOWEST;
+    for (uint first = LANE; first < count; first += AHEAD * LANES) {
+        float fetched[AHEAD];
+        [[unroll]] for (uint i = 0; i < AHEAD; i++) fetched[i] = logits[source + min(first + i * LANES, count - 1)];
+        [[unroll]] for (uint i = 0; i < AHEAD; i++) {
+            keys[first + i * LANES] = floatBitsToUint(fetched[i]);
+            top = max(top, fetched[i] * scale);
+        }
+    }
+    return top;
+}
+
 void main() {
     if (GROUP >= end_group) return;
     uint query = queries + (first_query + GROUP / slices) * 4;
-    uint first = GROUP % slices * SLICE, count = min(SLICE, vocabulary - first);
-    uint source = table[query] * vocabulary + first;
+    uint first = GROUP % slices * SLICE, count = min(SLICE, vocabulary - first), noise_key = table[query + 3];
+    bool noisy = table[query + 2] != 0;
     float scale = uintBitsToFloat(table[query + 1]);
+    float top = workgroup_max(fetch_logits(table[query] * vocabulary + first, count, scale));
 
-    float top = LOWEST, faults = 0.0;
+    float sum = 0.0, faults = 0.0;
     uvec2 own = AFTER_ALL;
-    for (uint i = LANE; i < count; i += gl_WorkGroupSize.x) {
-        float logit = logits[source + i], noise = 0.0;
-        if (table[query + 2] != 0) noise = gumbel(table[query + 3], first + i);
-        if ((floatBitsToUint(logit) & 0x7f800000u) == 0x7f800000u) faults = 1.0;
-        top = max(top, logit * scale);
-        uint key = key_of(fma(logit, scale, noise));
-        keys[i] = key;
-        own = consider(own, uvec2(key, first + i), BEFORE_ALL);
+    for (uint i = LANE; i < count; i += LANES) {
+        float logit = uintBitsToFloat(keys[i]);
+        if ((keys[i] & 0x7f800000u) == 0x7f800000u) faults = 1.0;
+        sum += exp(logit * scale - top);
+        keys[i] = key_of(fma(logit, scale, noisy ? gumbel(noise_key, first + i) : 0.0));
+        own = consider(own, uvec2(keys[i], first + i), BEFORE_ALL);
     }
-    top = workgroup_max(top);
-    precise float sum = 0.0;
-    for (uint i = LANE; i < count; i += gl_WorkGroupSize.x) sum += exp(logits[source + i] * scale - top);
     sum = workgroup_sum(sum);
     if (workgroup_max(faults) > 0.0) sum = NOT_FINITE;
     if (LANE == 0) partials[GROUP * (keep + 1)] = floatBitsToUint(vec2(top, sum));
@@ -48,9 +61,7 @@ void main() {
         if (LANE == 0) partials[GROUP * (keep + 1) + place] = taken;
         if (own == taken && place < keep) {
             own = AFTER_ALL;
-            for (uint i = LANE; i < count; i += gl_WorkGroupSize.x) {
-                own = consider(own, uvec2(keys[i], first + i), taken);
-            }
+            for (uint i = LANE; i < count; i += LANES) own = consider(own, uvec2(keys[i], first + i), taken);
         }
     }
 }

@@ -44,19 +44,6 @@ float add_products(float sum, vec4 a, vec4 b) {
     return result;
 }
 
-// The clamp keeps `exp` finite: devices differ in what they make of a division by infinity.
-vec4 sigmoid(vec4 x) {
-    return 1.0 / (1.0 + exp(mix(-x, vec4(80.0), lessThan(x, vec4(-80.0)))));
-}
-
-float sigmoid(float x) {
-    return sigmoid(vec4(x)).x;
-}
-
-vec4 silu(vec4 x) {
-    return x * sigmoid(x);
-}
-
 // `ln(1 + x)`. Near 1, a device's `log` has only an absolute error bound.
 float log_1p(float x) {
     if (abs(x) > 0.125) return log(1.0 + x);
@@ -78,6 +65,19 @@ vec4 exp_of_negative(vec4 x) {
     [[unroll]] for (uint i = 0; i < 7; i++) series = fma(series, rest, vec4(TERMS[i]));
     vec4 result = series * uintBitsToFloat(floatBitsToUint(shifted) + 127 << 23);
     return mix(result, vec4(0.0), lessThan(x, vec4(-86.0)));
+}
+
+vec4 sigmoid(vec4 x) {
+    vec4 small = exp_of_negative(-abs(x));
+    return mix(vec4(1.0), small, lessThan(x, vec4(0.0))) / (1.0 + small);
+}
+
+float sigmoid(float x) {
+    return sigmoid(vec4(x)).x;
+}
+
+vec4 silu(vec4 x) {
+    return x * sigmoid(x);
 }
 
 vec2 unpack_half_pair(uint word) {

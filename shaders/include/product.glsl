@@ -17,7 +17,16 @@ layout(push_constant) uniform Parameters {
     uint end_tile;
     uint choices;
     uint choices_per_input;
+    // Whether a gated product's activations are wanted in 8 bits too.
+    bool quantize;
 };
+
+// A gated product has a second matrix. Wherever it is read, the compiler knows the value of `reads_up`.
+layout(binding = 5) readonly buffer UpWeights { uint up_words[]; };
+layout(binding = 5) readonly buffer UpWeightPairs { uvec2 up_pairs[]; };
+layout(binding = 5) readonly buffer UpWeightQuads { uvec4 up_quads[]; };
+bool reads_up = false;
+#define WEIGHT(array, at) (reads_up ? up_##array[at] : array[at])
 
 #include "panels.glsl"
 #include "weights.glsl"
@@ -25,6 +34,8 @@ layout(push_constant) uniform Parameters {
 layout(binding = 2) readonly buffer Inputs { uvec4 inputs[]; };
 layout(binding = 3) buffer Products { float products[]; };
 layout(binding = 3) buffer ProductQuads { vec4 product_quads[]; };
+layout(binding = 6) writeonly buffer Quantized { uint quantized_words[]; };
+layout(binding = 6) writeonly buffer QuantizedScales { vec4 quantized_scales[]; };
 
 uint end_of_segment(uint segment) {
     return min((segment + 1) * segment_steps, cols / STEP_COLS);

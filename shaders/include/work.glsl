@@ -1,8 +1,14 @@
-// The rows and outputs of a matrix product that a workgroup takes. Needs the constants `ROWS`, `OUTPUTS` and `ROUTED`.
+// The rows and outputs of a matrix product that a workgroup takes.
+// Needs the constants `ROWS`, `OUTPUTS`, `ROUTED` and `GATED`.
 
 #include "routing.glsl"
 
 layout(binding = 4) readonly buffer Routing { uint routing[]; };
+
+// A gated product ends by quantising, so its workgroup takes whole blocks of 32, in turns if need be.
+const uint GROUP_OUTPUTS = GATED && OUTPUTS < 32 ? 32 : OUTPUTS;
+// Its gates, and then its activations.
+shared float gated[GATED ? ROWS * GROUP_OUTPUTS : 1];
 
 // The rows are numbers, or places in the routing order.
 uint first_row, row_count;
@@ -15,7 +21,7 @@ bool find_work() {
     uint skipped = GROUP % row_blocks * ROWS, slice = GROUP / row_blocks;
     first_row = skipped;
     row_count = rows;
-    first_output = slice * OUTPUTS;
+    first_output = slice * GROUP_OUTPUTS;
     first_column = first_tile * TILE + first_output;
     if (ROUTED) {
         // `OUTPUTS` divides a tile, so that no group takes two experts.
@@ -49,13 +55,20 @@ bool has_product(uint r, uint o) {
 // Stores the product of this group's row `r` and output `o`, if it has them.
 void store_product(uint r, uint o, float product) {
     if (!has_product(r, o)) return;
+    if (GATED) {
+        uint at = r * GROUP_OUTPUTS + (first_output + o) % GROUP_OUTPUTS;
+        gated[at] = reads_up ? gated[at] * product : product * sigmoid(product);
+        return;
+    }
     uint at = output_row(r) * outputs + first_column + o;
     products[at] = accumulate ? products[at] + product : product;
 }
 
 // The same for four outputs, from a multiple of four.
 void store_products(uint r, uint o, vec4 four) {
-    if (outputs % 4 != 0) {
+    if (GATED) {
+        [[unroll]] for (uint i = 0; i < 4; i++) store_product(r, o + i, four[i]);
+    } else if (outputs % 4 != 0) {
         [[dont_unroll]] for (uint i = 0; i < 4; i++) store_product(r, o + i, four[i]);
     } else if (has_product(r, o)) {
         uint at = (output_row(r) * outputs + first_column + o) / 4;

@@ -123,7 +123,7 @@ pub(crate) struct MatMul {
     pub output: Buffer,
 }
 
-/// `output = silu(gate) * up`.
+/// `output = silu(gate) * up`. Afterwards, `gate` and `up` may hold anything.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct SwiGlu {
     pub gate: Buffer,

@@ -1,8 +1,8 @@
 //! Routing, the experts' products and their sum. The choices are private to a backend, and show in the other two.
 
 use super::compare::{best, close, first_fault, pick, sigmoid, softmax, widen, within};
-use super::matmul::Table;
 use super::rig::Rig;
+use super::table::Table;
 use crate::Result;
 use crate::backend::{Combine, ExpertMatMul, Op, Route, Routing};
 use crate::weights::DType;

@@ -14,6 +14,7 @@ mod memory;
 mod random;
 mod rig;
 mod rowwise;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -90,7 +91,7 @@ macro_rules! with_checks {
     };
 }
 
-macro_rules! table {
+macro_rules! check_list {
     ([] $($name:ident: $module:ident::$function:ident($($argument:expr)?),)+) => {
         &[$(Check {
             name: stringify!($name),
@@ -98,12 +99,12 @@ macro_rules! table {
         }),+]
     };
 }
-use table;
+use check_list;
 
 pub(crate) const CHECKS: &[Check] = {
     use super::KvFormat;
     use crate::weights::DType::*;
-    with_checks!(table)
+    with_checks!(check_list)
 };
 
 #[cfg(test)]

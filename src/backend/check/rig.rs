@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use super::Depth;
 use super::compare::{close, first_fault, pick, same_bits};
-use super::matmul::Table;
 use super::random::Random;
+use super::table::Table;
 use crate::Result;
 use crate::backend::{Activations, Backend, Buffer, MatMul, Norm, Op, Pass, Results, Segment, Span};
 use crate::error::ensure;
@@ -160,6 +160,18 @@ impl<'a> Rig<'a> {
     pub fn table(&mut self, dtype: DType, experts: usize, rows: usize, cols: usize) -> Result<Table> {
         let stack: Vec<_> = (0..experts).map(|_| self.random.matrix(dtype, rows, cols)).collect();
         Ok(Table::new(self.backend.load(&stack)?, &stack))
+    }
+
+    /// The backend's product of `table` with `inputs`, added to `base` if there is one.
+    pub fn multiply(&mut self, table: &Table, inputs: &[f32], base: Option<&[f32]>) -> Result<Vec<f32>> {
+        let (weights, shape) = (table.weights, table.weights.shape);
+        let (input, rows) = (self.activations(inputs, shape.cols, shape.dtype)?, inputs.len() / shape.cols);
+        let output = match base {
+            Some(base) => self.filled(base)?,
+            None => self.output(rows * shape.rows)?,
+        };
+        self.pass.push(Op::MatMul(MatMul { weights, input, rows, accumulate: base.is_some(), output: output.buffer }));
+        self.read(output)
     }
 
     /// Runs what has been recorded, and returns `region` part after part.

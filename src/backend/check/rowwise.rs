@@ -51,7 +51,7 @@ fn codes_round_to_even(rig: &mut Rig) -> Result<()> {
     let halves: Vec<f32> = (0..32).map(|index| if index == 0 { 127.0 } else { index as f32 - 16.5 }).collect();
     let rounded: Vec<f32> = halves.iter().map(|value| value.round_ties_even()).collect();
     let table = rig.table(DType::Q8_0, 1, 8, 32)?;
-    let got = table.multiply(rig, &halves, None)?;
+    let got = rig.multiply(&table, &halves, None)?;
     close(&rig.case, &got, &table.product(0, &rounded), 8)
 }
 

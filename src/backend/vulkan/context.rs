@@ -45,7 +45,10 @@ impl Context {
         let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
         let mut executables =
             vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default().pipeline_executable_info(true);
-        let mut core = vk::PhysicalDeviceVulkan12Features::default().shader_int8(true).vulkan_memory_model(true).vulkan_memory_model_device_scope(true);
+        let mut core = vk::PhysicalDeviceVulkan12Features::default()
+            .shader_int8(true)
+            .vulkan_memory_model(true)
+            .vulkan_memory_model_device_scope(true);
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
             .subgroup_size_control(true)

@@ -4,8 +4,8 @@ use std::ffi::CStr;
 
 use ash::{ext, khr, vk};
 
-use super::device::DeviceKind;
 use super::instance::{Instance, offers};
+use super::kind::DeviceKind;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Features {

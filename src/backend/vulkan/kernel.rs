@@ -39,10 +39,8 @@ kernels! {
     AttentionQueries: "attention_queries",
     BlockConv: "block_conv",
     Combine: "combine",
-    DeltaConv: "delta_conv",
     DeltaNorm: "delta_norm",
     DeltaRecurrence: "delta_recurrence",
-    DeltaWindow: "delta_window",
     Embed: "embed",
     MatMul: "matmul",
     MatMulCooperative: "matmul_cooperative",
@@ -60,12 +58,15 @@ kernels! {
     SwiGlu: "swiglu",
 }
 
+/// The id of the constant that makes a matrix kernel take a whole [`Gated`](super::fusion::Gated).
+const GATED: usize = 17;
+
 /// A kernel with its specialisation constants: one pipeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Variant {
     pub kernel: Kernel,
     /// By `constant_id`.
-    pub constants: [u32; 17],
+    pub constants: [u32; 18],
     /// The rows, or queries, that a workgroup takes.
     pub width: usize,
 }
@@ -83,9 +84,18 @@ impl Variant {
         variant
     }
 
-    /// The outputs that a workgroup of a matrix kernel takes.
+    pub fn gated(mut self) -> Self {
+        self.constants[GATED] = 1;
+        self
+    }
+
+    pub fn is_gated(&self) -> bool {
+        self.constants[GATED] == 1
+    }
+
+    /// The outputs that a workgroup of a matrix kernel takes. A gated one quantises them, in blocks of 32.
     pub fn outputs(&self) -> usize {
-        self.constants[5] as usize
+        (self.constants[5] as usize).max(if self.is_gated() { 32 } else { 1 })
     }
 }
 
@@ -104,7 +114,8 @@ impl fmt::Display for Variant {
         match self.kernel {
             MatMul | MatMulCooperative | MatMulDot | MatMulTiled | MatMulTiledDot => {
                 let routed = if self.constants[6] == 0 { "" } else { " experts" };
-                write!(f, " {:?} x{width}{routed}", DType::ALL[first])
+                let gated = if self.is_gated() { " gated" } else { "" };
+                write!(f, " {:?} x{width}{routed}{gated}", DType::ALL[first])
             }
             Embed => write!(f, " {:?}", DType::ALL[first]),
             AttentionChunks => write!(f, " {format:?} x{width}"),

@@ -1,7 +1,7 @@
 //! The Vulkan backend.
 //!
 //! [`lower`] turns a pass into a [`schedule`] of dispatches, copies and barriers, and the [`queue`] runs it. The
-//! kernels are in `shaders/`. Only `instance`, `device`, `context`, `memory`, `pipelines`, `descriptors` and `queue`
+//! kernels are in `shaders/`. Only `instance`, `device`, `features`, `context`, `memory`, `pipelines`, `descriptors` and `queue`
 //! call the driver.
 
 mod cache;
@@ -11,9 +11,11 @@ mod device;
 #[cfg(test)]
 mod fault;
 mod features;
+mod fusion;
 mod heaps;
 mod instance;
 mod kernel;
+mod kind;
 mod lower;
 mod memory;
 mod options;
@@ -33,7 +35,8 @@ mod workspace;
 
 use std::mem::ManuallyDrop;
 
-pub(crate) use self::device::{Device, DeviceKind, devices};
+pub(crate) use self::device::{Device, devices};
+pub(crate) use self::kind::DeviceKind;
 pub(crate) use self::options::Options;
 use self::repack::Layout;
 use self::runtime::Runtime;

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::context::Context;
 use super::descriptors::Descriptors;
-use super::device::DeviceKind;
+use super::kind::DeviceKind;
 use super::pipelines::Pipelines;
 use super::schedule::{Command, Schedule, Transfer};
 use crate::Result;

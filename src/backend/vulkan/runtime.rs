@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::cache::Cache;
 use super::context::Context;
-use super::device::DeviceKind;
 use super::kernel::Variant;
+use super::kind::DeviceKind;
 use super::lower::{Lowered, Lowering};
 use super::memory::Memory;
 use super::options::{Limits, Options};

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use super::fusion::Gated;
 use super::kernel::Variant;
 use super::repack::TILE;
 use super::runtime::Runtime;
 use super::store::Split;
-use super::tuning::{Product, Task};
+use super::tuning::{BLOCK_ROWS, Product, Task};
 use crate::Result;
 use crate::backend::{
     Activations, Attention, Buffer, Embed, ExpertMatMul, HeadTransform, KvCache, KvFormat, MatMul, Norm, Op, PAGE,
-    Pass, Results, Route, Routing, Segment, StoreKv, WeightShape, Weights, mix,
+    Pass, Results, Route, Routing, Segment, StoreKv, SwiGlu, WeightShape, Weights, mix,
 };
 use crate::error::ensure;
 use crate::weights::DType;
@@ -42,11 +43,13 @@ impl Runtime {
 
     /// Checks every candidate for a matrix of this type, whether it would be chosen or not.
     pub fn check_candidates(&mut self, dtype: DType) -> Result<()> {
-        let widest = Task::product(WeightShape { dtype, rows: 2560, cols: 2560, experts: 1 }, 512, false);
-        let due: BTreeSet<_> = widest.and_narrower().flat_map(|task| self.tuning.candidates(task)).collect();
-        self.queue.pipelines.make_all(due.iter().copied())?;
-        let differing = self.with_temporaries(|runtime| runtime.differing(widest, &due))?;
-        ensure!(differing.is_empty(), Mismatch, "{}", self.difference(widest, differing[0]));
+        let shape = WeightShape { dtype, rows: 2560, cols: 2560, experts: 1 };
+        for widest in [Task::product(shape, 512, false), Task::gated(shape, BLOCK_ROWS)] {
+            let due: BTreeSet<_> = widest.and_narrower().flat_map(|task| self.tuning.candidates(task)).collect();
+            self.queue.pipelines.make_all(due.iter().copied())?;
+            let differing = self.with_temporaries(|runtime| runtime.differing(widest, &due))?;
+            ensure!(differing.is_empty(), Mismatch, "{}", self.difference(widest, differing[0]));
+        }
         Ok(())
     }
 
@@ -71,7 +74,7 @@ impl Runtime {
             let (ids, output) = (probe.buffer(TILE)?, probe.buffer(count)?);
             probe.pass.write(ids, 0..TILE as u32);
             probe.pass.push(Op::Embed(Embed { table, ids, rows: TILE, output }));
-            probe.pass.push(Op::Read { buffer: output, part: 0, offset: 0, len: count });
+            probe.read(output, count);
             let mut results = Results::default();
             probe.runtime.execute(&probe.pass, &mut results)?;
             // The order is that of the repacked layout.
@@ -86,14 +89,21 @@ impl Runtime {
 
     pub fn differing(&mut self, task: Task, due: &BTreeSet<Variant>) -> Result<Vec<Variant>> {
         let reference = self.tuning.reference(task);
+        if due.iter().all(|&variant| variant == reference) {
+            return Ok(Vec::new());
+        }
         let mut probe = Probe { runtime: self, pass: Pass::default(), seed: 0 };
         match task {
+            Task::Product(product) if product.gated => probe.gated(product.shape)?,
             Task::Product(product) => probe.product(product, due)?,
             Task::Attention { format, head_dim, .. } => probe.attention(format, head_dim)?,
         }
-        let (pass, mut expected, mut got) = (probe.pass, Results::default(), Results::default());
+        let floats = probe.pass.ops.iter().find_map(|op| if let Op::Read { len, .. } = op { Some(*len) } else { None });
+        let (floats, pass) = (floats.unwrap_or_default(), probe.pass);
+        let (mut expected, mut got) = (Results::default(), Results::default());
         self.run_forced(&pass, reference, &mut expected)?;
-        let finite = expected.words.iter().all(|&word| f32::from_bits(word).is_finite());
+        // 8-bit codes, which a gated probe reads after its floats, can be any bits.
+        let finite = expected.words[..floats].iter().all(|&word| f32::from_bits(word).is_finite());
         ensure!(finite, Internal, "{} computes no numbers with {reference}", self.context.adapter.device.name);
         let mut differing = Vec::new();
         for &variant in due.iter().filter(|&&variant| variant != reference) {
@@ -140,37 +150,60 @@ impl Probe<'_> {
         Ok(Weights { id: runtime.store.add(split), shape })
     }
 
+    fn random_weights(&mut self, dtype: DType, outputs: usize) -> Result<Weights> {
+        // For teams, there are segments of two groups and a short last one.
+        let cols = 256 * if self.runtime.tuning.software { 3 } else { 19 };
+        let weights = self.weights(WeightShape { dtype, rows: outputs, cols, experts: 1 })?;
+        let split = self.runtime.store.weights(weights);
+        self.randomise(Buffer(weights.id), split.units * split.unit_words);
+        Ok(weights)
+    }
+
+    fn activations(&mut self, rows: usize, width: usize) -> Result<Activations> {
+        let quantized = Some(self.buffer(Activations::quantized_bytes(rows, width) / 4)?);
+        Ok(Activations { values: self.buffer(rows * width)?, quantized })
+    }
+
+    fn random_activations(&mut self, rows: usize, width: usize) -> Result<Activations> {
+        let (input, output) = (self.random(rows * width)?, self.activations(rows, width)?);
+        self.pass.push(Op::Norm(Norm { input, gather: None, weight: None, eps: 0.0, rows, width, output }));
+        Ok(output)
+    }
+
+    fn read(&mut self, buffer: Buffer, len: usize) {
+        self.pass.push(Op::Read { buffer, part: 0, offset: 0, len });
+    }
+
+    fn gated(&mut self, like: WeightShape) -> Result<()> {
+        let (rows, width) = (BLOCK_ROWS - 1, 96);
+        let mut products = Vec::new();
+        let weights = [self.random_weights(like.dtype, width)?, self.random_weights(like.dtype, width)?];
+        let input = self.random_activations(rows, weights[0].shape.cols)?;
+        for weights in weights {
+            products.push(MatMul { weights, input, rows, accumulate: false, output: self.buffer(rows * width)? });
+        }
+        let (gate, up, output) = (products[0], products[1], self.activations(rows, width)?);
+        let activation = SwiGlu { gate: gate.output, up: up.output, rows, width, output };
+        self.pass.ops.extend(Gated { gate, up, activation }.ops());
+        self.read(output.values, rows * width);
+        self.read(output.quantized.unwrap_or(output.values), Activations::quantized_bytes(rows, width) / 4);
+        Ok(())
+    }
+
     fn product(&mut self, Product { shape: like, routed, .. }: Product, variants: &BTreeSet<Variant>) -> Result<()> {
         // Neither size fills the last workgroup.
         let rows = variants.iter().map(|variant| variant.width).fold(1, usize::max) + 1;
         let outputs = variants.iter().map(Variant::outputs).fold(TILE, usize::max) - 4;
-        // For teams, there are segments of two groups and a short last one.
-        let width = 256 * if self.runtime.tuning.software { 3 } else { 19 };
-        let shape = WeightShape { rows: outputs, cols: width, experts: 1, ..like };
-        let weights = self.weights(shape)?;
-        let split = self.runtime.store.weights(weights);
-        self.randomise(Buffer(weights.id), split.units * split.unit_words);
-
-        let (source, output) = (self.random(rows * width)?, self.buffer(rows * shape.rows)?);
-        let quantized = Some(self.buffer(Activations::quantized_bytes(rows, width) / 4)?);
-        let input = Activations { values: self.buffer(rows * width)?, quantized };
-        self.pass.push(Op::Norm(Norm {
-            input: source,
-            gather: None,
-            weight: None,
-            eps: 0.0,
-            rows,
-            width,
-            output: input,
-        }));
+        let weights = self.random_weights(like.dtype, outputs)?;
+        let (input, output) = (self.random_activations(rows, weights.shape.cols)?, self.buffer(rows * outputs)?);
         if routed {
             let routing = Routing { buffer: self.buffer(Routing::words(rows, 1, 1))?, rows, experts: 1, chosen: 1 };
-            self.pass.push(Op::Route(Route { logits: source, routing }));
+            self.pass.push(Op::Route(Route { logits: input.values, routing }));
             self.pass.push(Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice: false, routing, output }));
         } else {
             self.pass.push(Op::MatMul(MatMul { weights, input, rows, accumulate: false, output }));
         }
-        self.pass.push(Op::Read { buffer: output, part: 0, offset: 0, len: rows * shape.rows });
+        self.read(output, rows * outputs);
         Ok(())
     }
 
@@ -204,7 +237,7 @@ impl Probe<'_> {
             batch,
             output,
         }));
-        self.pass.push(Op::Read { buffer: output.values, part: 0, offset: 0, len });
+        self.read(output.values, len);
         Ok(())
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::fusion::Gated;
 use super::kernel::Variant;
 use super::runtime::Runtime;
 use super::tuning::{Candidates, Product, Task};
-use crate::backend::{Activations, MatMul, Op, Pass, Results, Weights};
+use crate::backend::{Activations, MatMul, Op, Pass, Results, SwiGlu, Weights};
 use crate::{ErrorKind, Result};
 
 /// The candidates take turns, so that a GPU that is still speeding up favours none. Each one's best time counts.
@@ -18,8 +19,8 @@ const MOST_MATRICES: usize = 24;
 /// The fastest variant's constants for each product, as saved.
 type Choices = BTreeMap<String, String>;
 
-fn key(Product { shape, rows, .. }: Product) -> String {
-    format!("{:?} {}x{} at {rows} rows", shape.dtype, shape.rows, shape.cols)
+fn key(Product { shape, rows, gated, .. }: Product) -> String {
+    format!("{:?} {}x{} at {rows} rows{}", shape.dtype, shape.rows, shape.cols, if gated { ", gated" } else { "" })
 }
 
 fn name(variant: &Variant) -> String {
@@ -79,7 +80,7 @@ impl Runtime {
     }
 
     /// The model's own matrices of this shape, one after another as in a real pass.
-    fn timed_pass(&mut self, pass: &Pass, Product { shape, rows, .. }: Product) -> Result<Pass> {
+    fn timed_pass(&mut self, pass: &Pass, Product { shape, rows, gated, .. }: Product) -> Result<Pass> {
         let mut matrices: Vec<Weights> = Vec::new();
         for op in &pass.ops {
             if let Op::MatMul(op) = op
@@ -100,8 +101,23 @@ impl Runtime {
         let mut timed = Pass::default();
         timed.push(Op::Fill { buffer: values, word: 0.01f32.to_bits() });
         timed.push(Op::Mark);
-        for &weights in matrices.iter().cycle().take(count) {
-            timed.push(Op::MatMul(MatMul { weights, input, rows, accumulate: false, output }));
+        let product = |index: usize, output| MatMul {
+            weights: matrices[index % matrices.len()],
+            input,
+            rows,
+            accumulate: false,
+            output,
+        };
+        if gated {
+            let [up, values] = [(); 2].map(|()| self.alloc("timing", 1, rows * shape.rows));
+            let quantized = Some(self.alloc("timing", 1, Activations::quantized_bytes(rows, shape.rows) / 4)?);
+            let (gate, up, output) = (output, up?, Activations { values: values?, quantized });
+            let activation = SwiGlu { gate, up, rows, width: shape.rows, output };
+            for index in (0..count).step_by(2) {
+                timed.ops.extend(Gated { gate: product(index, gate), up: product(index + 1, up), activation }.ops());
+            }
+        } else {
+            timed.ops.extend((0..count).map(|index| Op::MatMul(product(index, output))));
         }
         timed.push(Op::Mark);
         Ok(timed)

@@ -111,23 +111,15 @@ arguments! {
         writes outputs, reads routing, reads routed, reads shared_expert, reads shared_gate;
         rows: usize, width: usize, chosen: usize
     }
-    DeltaConv for DeltaConv {
-        writes mixed, writes record, reads inputs, reads windows, reads conv,
-        reads alpha, reads beta, reads decay, reads dt_bias;
-        row_map: usize, head_dim: usize, key_heads: usize, value_heads: usize, mixed_words: usize, record_words: usize
-    }
     DeltaNorm for DeltaNorm {
-        writes values, writes quantized, reads gate, reads weight;
-        quantize: bool, rows: usize, width: usize, head_dim: usize, eps: f32
+        writes values, writes quantized, reads gate, reads weight, writes windows, reads inputs;
+        quantize: bool, rows: usize, width: usize, head_dim: usize, eps: f32, segments: usize, channels: usize
     }
     DeltaRecurrence for DeltaRecurrence {
-        writes matrices, reads mixed, writes outputs;
-        segments: usize, replay: bool, row_words: usize, offset: usize,
+        writes matrices, writes outputs, writes record, writes windows, reads inputs, reads conv,
+        reads alpha, reads beta, reads decay, reads dt_bias;
+        segments: usize, replay: bool, record_words: usize,
         key_heads: usize, value_heads: usize, tiled_heads: bool, first_head: usize, head_count: usize, part_words: usize
-    }
-    DeltaWindow for DeltaWindow {
-        writes windows, reads inputs;
-        segments: usize, replay: bool, row_words: usize, channels: usize
     }
     Embed for Embed {
         reads weights, reads ids, writes embedded;
@@ -138,10 +130,10 @@ arguments! {
         quantize: bool, width: usize, slices: usize, gather: usize, normalise: bool, eps: f32
     }
     Product for MatMul, MatMulCooperative, MatMulDot, MatMulTiled, MatMulTiledDot {
-        reads weights, reads inputs, writes products, reads routing;
+        reads weights, reads inputs, writes products, reads routing, reads up_weights, writes quantized;
         cols: usize, segment_steps: usize, segments: usize, outputs: usize, accumulate: bool, rows: usize,
         row_blocks: usize, tile_words: usize, first_tile: usize, end_tile: usize,
-        choices: usize, choices_per_input: usize
+        choices: usize, choices_per_input: usize, quantize: bool
     }
     RankMerge for RankMerge {
         reads logits, reads partials, writes ids, writes values, writes log_sums;

@@ -1,110 +1,99 @@
-//! The gated delta net: convolution, then the recurrence beside the window's move, then the gated norm.
+//! The gated delta net: the convolution and the recurrence, then the gated norm beside the windows' move.
 
 use ash::vk;
 
-use super::{Emitted, LANES, Lowering, arguments, extent, per_quad};
+use super::{Emitted, GROUP_ELEMENTS, Lowering, arguments, extent, per_quad};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
-use crate::backend::vulkan::workspace::Area;
 use crate::backend::{DeltaNet, DeltaState, Span};
 use crate::weights::{CONV_TAPS, DeltaShape};
 
-/// One row after the convolution: its channels and gates.
-pub fn mixed_words(shape: DeltaShape) -> usize {
-    DeltaState::record_words(shape) - shape.channels()
-}
-
-/// Rows that the state advances over.
-struct Source {
-    buffer: vk::Buffer,
-    row_words: usize,
-    offset: usize,
-}
-
 impl Lowering<'_> {
     pub(super) fn delta_net(&mut self, op: &DeltaNet) {
-        let (shape, rows, scratch) = (op.state.shape, self.pass.rows(op.batch), &self.workspace[Area::Scratch]);
-        let (DeltaShape { key_heads, value_heads, head_dim, .. }, channels) = (shape, shape.channels());
-        self.fits("scratch", rows * mixed_words(shape), scratch.words);
-        let convolution = arguments::DeltaConv {
-            mixed: scratch.raw,
-            record: self.record(&op.state, op.batch),
+        let (shape, rows, eps) = (op.state.shape, self.pass.rows(op.batch), op.eps);
+        let DeltaShape { value_heads, head_dim, .. } = shape;
+        let (channels, width) = (shape.channels(), shape.value_width());
+        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
+        let recurrence = arguments::DeltaRecurrence {
+            outputs: values,
             inputs: self.buffer(op.qkv, rows * channels),
-            windows: self.buffer(op.state.windows, self.entries(op.batch) * DeltaState::window_words(shape)),
             conv: self.buffer(op.conv, channels * CONV_TAPS),
             alpha: self.buffer(op.alpha, rows * value_heads),
             beta: self.buffer(op.beta, rows * value_heads),
             decay: self.buffer(op.decay, value_heads),
             dt_bias: self.buffer(op.dt_bias, value_heads),
-            row_map: self.batch(op.batch).row_map,
-            head_dim,
-            key_heads,
-            value_heads,
-            mixed_words: mixed_words(shape),
-            record_words: DeltaState::record_words(shape),
+            replay: false,
+            ..self.replay_arguments(&op.state, op.batch)
         };
-        self.dispatch(Kernel::DeltaConv, convolution, (rows * channels / head_dim, 8 * head_dim * WORD_WORK));
+        self.advance(&op.state, op.batch, recurrence);
 
-        let (width, eps) = (shape.value_width(), op.eps);
-        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
-        let raw = Source { buffer: convolution.inputs, row_words: channels, offset: 0 };
-        let mixed = Source { buffer: scratch.raw, row_words: mixed_words(shape), offset: 0 };
-        self.advance(&op.state, op.batch, raw, mixed, Some(values));
-
+        let arguments::DeltaRecurrence { windows, inputs, segments, .. } = recurrence;
         let (gate, weight) = (self.buffer(op.gate, rows * width), self.buffer(op.norm, head_dim));
-        let norm = arguments::DeltaNorm { values, quantized, gate, weight, quantize, rows, width, head_dim, eps };
-        self.dispatch(Kernel::DeltaNorm, norm, per_quad(rows * width, 2));
+        let norm = arguments::DeltaNorm {
+            values,
+            quantized,
+            gate,
+            weight,
+            windows,
+            inputs,
+            quantize,
+            rows,
+            width,
+            head_dim,
+            eps,
+            segments,
+            channels,
+        };
+        let (norm_groups, group_work) = per_quad(rows * width, CONV_TAPS);
+        let window_groups = op.batch.len as usize * channels.div_ceil(GROUP_ELEMENTS);
+        self.dispatch(Kernel::DeltaNorm, norm, (norm_groups + window_groups, group_work));
     }
 
     pub(super) fn delta_replay(&mut self, state: &DeltaState, batch: Span) {
         let recorded = self.pass.segments(batch).iter().filter(|segment| segment.record.is_some()).count();
         self.fits("recorded segments", batch.len as usize, recorded);
-        let (record, row_words) = (self.record(state, batch), DeltaState::record_words(state.shape));
-        let source = |offset| Source { buffer: record, row_words, offset };
-        self.advance(state, batch, source(0), source(state.shape.channels()), None);
+        let replay = self.replay_arguments(state, batch);
+        self.advance(state, batch, replay);
     }
 
-    /// Moves the windows and the matrices. Without an `output`, this is a replay.
-    fn advance(&mut self, state: &DeltaState, batch: Span, raw: Source, mixed: Source, output: Option<vk::Buffer>) {
-        let (shape, replay) = (state.shape, output.is_none());
-        let (DeltaShape { key_heads, value_heads, head_dim, tiled_heads }, channels) = (shape, shape.channels());
-        let (segments, sequences, entries) = (self.batch(batch).segments, batch.len as usize, self.entries(batch));
-        let windows = self.buffer(state.windows, entries * DeltaState::window_words(shape));
-        self.dispatch(
-            Kernel::DeltaWindow,
-            arguments::DeltaWindow {
-                windows,
-                inputs: raw.buffer,
-                segments,
-                replay,
-                row_words: raw.row_words,
-                channels,
-            },
-            (sequences * (channels / 4).div_ceil(LANES), 24 * LANES * WORD_WORK),
-        );
+    /// All but the matrices. The record also stands for the buffers that a replay does not use.
+    fn replay_arguments(&mut self, state: &DeltaState, batch: Span) -> arguments::DeltaRecurrence {
+        let (DeltaShape { key_heads, value_heads, tiled_heads, .. }, record) = (state.shape, self.record(state, batch));
+        arguments::DeltaRecurrence {
+            matrices: record,
+            outputs: record,
+            record,
+            windows: self.buffer(state.windows, self.entries(batch) * DeltaState::window_words(state.shape)),
+            inputs: record,
+            conv: record,
+            alpha: record,
+            beta: record,
+            decay: record,
+            dt_bias: record,
+            segments: self.batch(batch).segments,
+            replay: true,
+            record_words: DeltaState::record_words(state.shape),
+            key_heads,
+            value_heads,
+            tiled_heads,
+            first_head: 0,
+            head_count: 0,
+            part_words: 0,
+        }
+    }
 
-        let longest = self.longest_segment(batch);
-        self.loops("the delta net", longest);
-        let matrices = self.parts(state.matrices, value_heads, entries * DeltaState::matrix_words(shape));
+    fn advance(&mut self, state: &DeltaState, batch: Span, common: arguments::DeltaRecurrence) {
+        let (DeltaShape { value_heads, head_dim, .. }, sequences) = (state.shape, batch.len as usize);
+        self.loops("the delta net", 2 * self.longest_segment(batch));
+        let words = self.entries(batch) * DeltaState::matrix_words(state.shape);
+        let matrices = self.parts(state.matrices, value_heads, words);
         // One row's work is small, but it waits for the row before.
         let group_work = 32 * head_dim * (2 * WORD_WORK + 16 * self.pass.rows(batch).div_ceil(sequences.max(1)));
         for (slab, heads) in matrices.slabs() {
             let head_count = heads.end.min(value_heads).saturating_sub(heads.start);
-            let arguments = arguments::DeltaRecurrence {
-                matrices: slab.raw,
-                mixed: mixed.buffer,
-                outputs: output.unwrap_or(slab.raw),
-                segments,
-                replay,
-                row_words: mixed.row_words,
-                offset: mixed.offset,
-                key_heads,
-                value_heads,
-                tiled_heads,
-                first_head: heads.start,
-                head_count,
-                part_words: matrices.unit_words,
-            };
+            let (first_head, part_words) = (heads.start, matrices.unit_words);
+            let arguments =
+                arguments::DeltaRecurrence { matrices: slab.raw, first_head, head_count, part_words, ..common };
             let groups = sequences * head_count * head_dim / 32;
             self.dispatch(self.tuning.recurrence(head_dim), arguments, (groups, group_work));
         }

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use ash::vk;
 
-use super::{Lowering, arguments, per_item, quantized_words};
+use super::{Emitted, Lowering, arguments, per_item, quantized_words};
+use crate::backend::vulkan::fusion::Gated;
 use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::memory::Slab;
 use crate::backend::vulkan::repack::{Layout, TILE};
@@ -56,6 +57,26 @@ impl Lowering<'_> {
             };
             let slices = (slab.1.len() * TILE).div_ceil(variant.outputs());
             self.dispatch(variant, arguments, (slices * row_blocks, group_work(shape, variant)));
+        }
+    }
+
+    pub(super) fn gated(&mut self, Gated { gate, up, activation }: Gated) {
+        let (shape, rows) = (gate.weights.shape, gate.rows);
+        let variant = (rows <= BLOCK_ROWS).then(|| self.tuning.choose(Task::gated(shape, rows)));
+        let Some(variant) = variant.filter(Variant::is_gated) else {
+            self.matmul(&gate);
+            self.matmul(&up);
+            return self.swiglu(&activation);
+        };
+        let inputs = self.factor(shape, gate.input, rows);
+        let Emitted { values, quantized, quantize } = self.activations(activation.output, rows, shape.rows);
+        let row_blocks = rows.div_ceil(variant.width);
+        let [gate_slabs, up_slabs] = [gate, up].map(|op| self.store.weights(op.weights).slabs());
+        for (slab, (up_slab, _)) in gate_slabs.zip(up_slabs) {
+            let (common, up_weights) = (product(shape, &slab, inputs, values), up_slab.raw);
+            let arguments = arguments::Product { up_weights, quantized, quantize, rows, row_blocks, ..common };
+            let slices = slab.1.len() * TILE / variant.outputs();
+            self.dispatch(variant, arguments, (slices * row_blocks, 2 * group_work(shape, variant)));
         }
     }
 
@@ -133,6 +154,8 @@ fn product(
         products,
         // A binding that is not used still needs a buffer.
         routing: inputs,
+        up_weights: slab.raw,
+        quantized: products,
         cols: shape.cols,
         segment_steps: layout.segment_steps(),
         segments: layout.segments(),
@@ -145,5 +168,6 @@ fn product(
         end_tile: tiles.end,
         choices: 0,
         choices_per_input: 1,
+        quantize: false,
     }
 }

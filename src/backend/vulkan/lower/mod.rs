@@ -4,6 +4,7 @@ mod arguments;
 mod attention;
 mod delta;
 mod matrix;
+mod needs;
 mod rows;
 mod tokens;
 
@@ -15,9 +16,7 @@ use ash::vk;
 use self::arguments::Arguments;
 #[cfg(test)]
 pub use self::arguments::DECLARATIONS;
-pub use self::attention::attention_words;
-pub use self::delta::mixed_words;
-pub use self::tokens::rank_query_words;
+use super::fusion::Gated;
 use super::kernel::Variant;
 use super::schedule::{Access, Command, Schedule, Stamp, Transfer};
 use super::store::{Split, Store};
@@ -27,7 +26,7 @@ use crate::Error;
 use crate::backend::{Activations, Buffer, Op, Pass, Span};
 use crate::error::error;
 
-pub const SEGMENT_WORDS: usize = 6;
+const SEGMENT_WORDS: usize = 6;
 /// Lavapipe silently leaves all loops once an invocation has made 65535 iterations, and counts some of them twice.
 const MAX_ITERATIONS: usize = 24_000;
 /// The workgroup of the kernels that take one item per invocation.
@@ -97,8 +96,15 @@ impl<'a> Lowering<'a> {
         if timestamps && (self.out.schedule.profile || self.pass.ops.contains(&Op::Mark)) {
             self.out.schedule.stamp(Stamp::Other);
         }
-        for op in &self.pass.ops {
-            self.op(op, timestamps);
+        let mut ops = &self.pass.ops[..];
+        while let Some(op) = ops.first() {
+            if let Some(gated) = Gated::at_start_of(ops) {
+                self.gated(gated);
+                ops = &ops[Gated::OPS..];
+            } else {
+                self.op(op, timestamps);
+                ops = &ops[1..];
+            }
         }
         match self.out.table.len() {
             0 => drop(self.out.schedule.commands.remove(0)),

@@ -29,9 +29,11 @@ fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
         let shape = shape(dtype, (4096, 4096));
         let tasks = [(1, false), (16, false), (512, false), (1, true), (16, true), (512, true)];
         all.extend(tasks.map(|(rows, routed)| tuning.choose(Task::product(shape, rows, routed))));
+        all.extend([1, 16].map(|rows| tuning.choose(Task::gated(shape, rows))));
         all.insert(Variant::new(Kernel::Embed, &Layout::new(dtype, shape.cols).constants(), 1));
         if matches!(dtype, DType::Q4_K | DType::Q6_K) {
-            all.extend(Task::product(shape, 512, false).and_narrower().flat_map(|task| tuning.candidates(task)));
+            let widest = [Task::product(shape, 512, false), Task::gated(shape, 16)];
+            all.extend(widest.into_iter().flat_map(Task::and_narrower).flat_map(|task| tuning.candidates(task)));
         }
     }
     for format in [KvFormat::F16, KvFormat::Q8_0] {

@@ -11,15 +11,28 @@ fn cost(backend: &mut VulkanBackend, pass: &Pass, counter: fn(Counters) -> u64) 
     counter(backend.counters()) - before
 }
 
+/// With 24 delta-net layers, 8 of attention and what surrounds them, that is 4B's 365 dispatches and 271 barriers.
 #[test]
-fn a_dense_layer_has_ten_barriers_and_its_dispatches_do_not_grow_with_the_slots() {
+fn a_layer_has_few_dispatches_and_barriers_on_a_gpu() {
+    let mut backend = backend(Options { gpu_tiles: true, ..Options::default() });
+    let network = Network::load(&mut backend, 16).unwrap();
+    for (layer, expected) in [(Layer::Attention, [12, 9]), (Layer::Delta, [11, 8])] {
+        for rows in [1, 16] {
+            let [one, two] = [1, 2].map(|layers| {
+                let schedule =
+                    backend.runtime.lower(&network.pass(&vec![layer; layers], 1, rows, 900)).unwrap().schedule;
+                let barriers = schedule.commands.iter().filter(|command| matches!(command, Command::Barrier));
+                [schedule.dispatches().count(), barriers.count()]
+            });
+            assert_eq!([two[0] - one[0], two[1] - one[1]], expected, "{layer:?} at {rows} rows");
+        }
+    }
+}
+
+#[test]
+fn dispatches_do_not_grow_with_the_slots() {
     let mut backend = backend(Options::default());
     let network = Network::load(&mut backend, 32).unwrap();
-    for layer in [Layer::Attention, Layer::Delta] {
-        let [one, two] = [1, 2].map(|layers| network.pass(&vec![layer; layers], 2, 4, 900));
-        let barriers = |counters: Counters| counters.barriers;
-        assert_eq!(cost(&mut backend, &two, barriers) - cost(&mut backend, &one, barriers), 10, "{layer:?}");
-    }
     let dispatches = [1, 2, SEQUENCES].map(|sequences| {
         cost(&mut backend, &network.pass(ALL_LAYERS, sequences, 4, 900), |counters| counters.dispatches)
     });

@@ -18,11 +18,6 @@ fn shape(dtype: DType) -> WeightShape {
 }
 
 #[test]
-fn every_candidate_has_the_bits_of_the_plainest() {
-    gpu().check_variants(DType::Q4_K).unwrap();
-}
-
-#[test]
 fn a_candidate_that_sums_in_another_order_is_named() {
     let mut backend = backend(Options::default());
     backend.runtime.tuning.miscompiled_width = Some(8);

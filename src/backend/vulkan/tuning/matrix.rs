@@ -39,7 +39,7 @@ fn even_teams(segments: usize, most: usize) -> usize {
 impl Tuning {
     /// The likeliest to be fastest comes first.
     pub(super) fn product_candidates(&self, product: Product) -> Candidates {
-        let Product { shape, rows, routed } = product;
+        let Product { shape, rows, routed, .. } = product;
         if self.software {
             let width = if rows == 1 {
                 1
@@ -78,6 +78,25 @@ impl Tuning {
         candidates
     }
 
+    /// Fusing saves a barrier and a small kernel, but leaves fewer workgroups.
+    pub(super) fn gated_candidates(&self, product: Product) -> Candidates {
+        let apart = Kernel::SwiGlu.into();
+        if self.software {
+            return Candidates::from_elem(apart, 1);
+        }
+        let Product { shape, rows, .. } = product;
+        let lanes = Candidates::from_elem(self.lane_per_output(product, rows, if rows > 4 { 64 } else { 32 }), 1);
+        let fragments = self.features.fragments.filter(|_| shape.dtype.is_integer() && rows >= 4);
+        let blocks = fragments.map(|fragments| self.cooperative_blocks(product, fragments)).unwrap_or_default();
+        let order = if rows <= 4 { [lanes, blocks] } else { [blocks, lanes] };
+        order.into_iter().flatten().map(Variant::gated).chain([apart]).collect()
+    }
+
+    /// What is left of the shared memory beside a gated product's own arrays, as `gating.glsl` declares them.
+    fn room_for_teams(&self, product: Product, width: usize, outputs: usize) -> usize {
+        self.shared_memory - if product.gated { 5 * width * outputs.max(32) } else { 8 }
+    }
+
     /// One invocation takes a whole row of weights. At one row, this is what all other variants are compared with.
     pub fn plain_product(&self, product: Product, width: usize) -> Variant {
         Variant::matrix(self.lane_kernel(product), &product.layout(), &[width, TILE, product.routed.into(), 1, 1])
@@ -89,7 +108,8 @@ impl Tuning {
 
     fn lane_per_output(&self, product: Product, width: usize, outputs: usize) -> Variant {
         let layout = product.layout();
-        let most_teams = (self.invocations / outputs).min(self.shared_memory.min(32 << 10) / (4 * width * outputs));
+        let room = self.room_for_teams(product, width, outputs).min(32 << 10);
+        let most_teams = (self.invocations / outputs).min(room / (4 * width * outputs));
         let teams = even_teams(layout.segments(), most_teams);
         // The loads in flight share the registers with the rows' sums.
         let vectors = if width <= 2 { 8 } else { 4 };
@@ -114,12 +134,16 @@ impl Tuning {
     /// For a block of rows: each subgroup takes segments of its own.
     fn cooperative_blocks(&self, product: Product, fragments: Fragments) -> Candidates {
         let (layout, Fragments { subgroup, m, .. }) = (product.layout(), fragments);
-        let many_outputs = product.routed || product.shape.rows >= 32 * BUSY_WORKGROUPS;
+        let many_outputs = product.routed || product.gated || product.shape.rows >= 32 * BUSY_WORKGROUPS;
         // The outputs, and the blocks that a lane stages at a time and has in flight.
         let narrow = [(m.max(subgroup / 2), 2, 4), (m.max(subgroup / 2), 1, 2)];
         let wide = [(subgroup, 2, 4), (subgroup, 1, 2)];
         let shapes = if many_outputs { [wide, narrow] } else { [narrow, wide] };
-        let tried = if product.routed || product.rows > 2 * BLOCK_ROWS { 1 } else { 4 };
+        let tried = match product {
+            Product { gated: true, .. } => 2,
+            Product { routed, rows, .. } if routed || rows > 2 * BLOCK_ROWS => 1,
+            _ => 4,
+        };
         let cuts = shapes.as_flattened()[..tried].iter().map(|&(outputs, items, ahead)| {
             let staged = layout.even_steps(items * subgroup.div_ceil(outputs));
             let depth = (layout.even_steps(ahead * subgroup.div_ceil(outputs) / layout.step_vectors()) / staged).max(1);
@@ -127,8 +151,8 @@ impl Tuning {
             let one =
                 Cut { rows, outputs, teams: 1, team_subgroups: 1, row_subgroups: 1, staged, depth, stages_inputs };
             // More invocations than this would leave each too few registers.
-            let most =
-                (self.invocations.min(512) / subgroup).min(self.shared_memory / one.shared_bytes(&layout, fragments));
+            let most = self.invocations.min(if product.gated { 384 } else { 512 }) / subgroup;
+            let most = most.min(self.room_for_teams(product, rows, outputs) / one.shared_bytes(&layout, fragments));
             Cut { teams: even_teams(layout.segments(), most), ..one }
         });
         cuts.filter_map(|cut| self.cooperative(product, fragments, cut)).collect()
@@ -153,7 +177,8 @@ impl Tuning {
         let Cut { rows, outputs, teams, team_subgroups, row_subgroups, staged, depth, stages_inputs } = cut;
         let (team_lanes, span) = (team_subgroups * subgroup, staged * depth);
         let lanes_share_evenly = team_lanes.is_multiple_of(outputs) && (outputs * staged).is_multiple_of(team_lanes);
-        let fits = teams * team_lanes <= self.invocations && cut.shared_bytes(&layout, fragments) <= self.shared_memory;
+        let fits = teams * team_lanes <= self.invocations
+            && cut.shared_bytes(&layout, fragments) <= self.room_for_teams(product, rows, outputs);
         let own = [rows, outputs, product.routed.into(), teams * team_lanes, teams, row_subgroups, staged, depth];
         let constants = [&own[..], &[stages_inputs.into(), subgroup, m, n, k]].concat();
         (lanes_share_evenly && fits && layout.even_steps(span) == span)

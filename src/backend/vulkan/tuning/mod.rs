@@ -7,9 +7,10 @@ use std::collections::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use super::context::Context;
-use super::device::DeviceKind;
 use super::features::Features;
+use super::fusion::Gated;
 use super::kernel::{Kernel, Variant};
+use super::kind::DeviceKind;
 use super::repack::Layout;
 use crate::backend::{Attention, KvFormat, Op, Pass, WeightShape};
 
@@ -40,6 +41,8 @@ pub struct Product {
     pub shape: WeightShape,
     pub rows: usize,
     pub routed: bool,
+    /// Stands for a whole [`Gated`]. The variant of [`Kernel::SwiGlu`] runs its operations apart.
+    pub gated: bool,
 }
 
 impl Product {
@@ -50,7 +53,15 @@ impl Product {
 
 impl Task {
     pub fn product(shape: WeightShape, rows: usize, routed: bool) -> Self {
-        Self::Product(Product { shape, rows: rows.next_power_of_two().min(MOST_ROWS), routed })
+        Self::Product(Product { shape, rows: rows.next_power_of_two().min(MOST_ROWS), routed, gated: false })
+    }
+
+    pub fn gated(shape: WeightShape, rows: usize) -> Self {
+        Self::Product(Product { shape, rows: rows.next_power_of_two().min(BLOCK_ROWS), routed: false, gated: true })
+    }
+
+    fn is_gated(self) -> bool {
+        matches!(self, Self::Product(Product { gated: true, .. }))
     }
 
     fn attention(op: &Attention, block_rows: usize) -> Self {
@@ -58,7 +69,7 @@ impl Task {
         Self::Attention { format: op.cache.format, head_dim: op.cache.head_dim, queries }
     }
 
-    /// Those of `pass`, each followed by its narrower ones.
+    /// Those of `pass`, each followed by its narrower ones. Gated ones come last, since they can use the others.
     pub fn all_of(pass: &Pass) -> Vec<Vec<Self>> {
         let mut seen = HashSet::new();
         let widest = pass.ops.iter().filter_map(|op| match op {
@@ -67,7 +78,8 @@ impl Task {
             Op::Attention(op) => Some(Self::attention(op, pass.rows(op.batch).min(BLOCK_ROWS))),
             _ => None,
         });
-        widest.filter(|&task| seen.insert(task)).map(|task| task.and_narrower().collect()).collect()
+        let gated = Gated::all_of(&pass.ops).map(|Gated { gate, .. }| Self::gated(gate.weights.shape, gate.rows));
+        widest.chain(gated).filter(|&task| seen.insert(task)).map(|task| task.and_narrower().collect()).collect()
     }
 
     pub fn and_narrower(self) -> impl Iterator<Item = Self> {
@@ -93,7 +105,7 @@ pub struct Tuning {
     pub disabled: HashSet<Variant>,
     /// The candidates that were timed to be fastest on this device.
     pub fastest: HashMap<Task, Variant>,
-    /// Runs in place of any choice, in order to be checked or timed.
+    /// Runs in place of any choice that it can stand for, in order to be checked or timed.
     pub forced: Option<Variant>,
     /// Matrix kernels of this width sum a row in one segment, as if a compiler had reordered them.
     #[cfg(test)]
@@ -123,7 +135,8 @@ impl Tuning {
             let fastest = self.fastest.get(&task).copied().filter(usable);
             fastest.or_else(|| self.candidates(task).into_iter().find(usable))
         };
-        self.forced.or_else(|| task.and_narrower().find_map(own)).unwrap_or_else(|| self.reference(task))
+        let forced = self.forced.filter(|forced| task.is_gated() || forced.kernel != Kernel::SwiGlu);
+        forced.or_else(|| task.and_narrower().find_map(own)).unwrap_or_else(|| self.reference(task))
     }
 
     /// A wide tile of queries decodes each key for more of them, but a GPU gains more from having enough workgroups.
@@ -141,6 +154,7 @@ impl Tuning {
 
     pub fn candidates(&self, task: Task) -> Candidates {
         match task {
+            Task::Product(product) if product.gated => self.gated_candidates(product),
             Task::Product(product) => self.product_candidates(product),
             Task::Attention { format, head_dim, queries } => {
                 // Each query has its elements, a weight for each key of the chunk, and the maxima and sums of 16 runs.
@@ -153,6 +167,7 @@ impl Tuning {
     /// The plainest variant, whose bits all others must have.
     pub fn reference(&self, task: Task) -> Variant {
         match task {
+            Task::Product(product) if product.gated => Kernel::SwiGlu.into(),
             Task::Product(product) => self.plain_product(product, 1),
             Task::Attention { format, head_dim, .. } => self.attention(format, head_dim, 4),
         }
@@ -173,6 +188,7 @@ impl Tuning {
     }
 
     pub fn recurrence(&self, head_dim: usize) -> Variant {
-        Variant::new(Kernel::DeltaRecurrence, &[head_dim, if self.software { 1 } else { head_dim / 32 }], 1)
+        let (teams, staged_rows) = if self.software { (1, 1) } else { (head_dim / 32, 8) };
+        Variant::new(Kernel::DeltaRecurrence, &[head_dim, teams, staged_rows], 1)
     }
 }
