@@ -5,7 +5,7 @@ use half::f16;
 use super::DType;
 
 /// What the 4-bit codes of IQ4_NL and IQ4_XS stand for.
-const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+pub(crate) const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 /// Decodes whole blocks. FP8 values come out unscaled.
 pub(super) fn values(dtype: DType, bytes: &[u8], out: &mut [f32]) {

@@ -31,6 +31,7 @@ mod tensors;
 mod tests;
 
 pub(crate) use bytes::Bytes;
+pub(crate) use dequantize::IQ4_VALUES;
 pub(crate) use dtype::DType;
 pub(crate) use layout::*;
 pub(crate) use matrix::{FP8_BLOCK, Matrix};

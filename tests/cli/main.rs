@@ -1,6 +1,7 @@
 //! The `redraft` binary, run as a user runs it.
 
 mod commands;
+mod cpu_paths;
 mod devices;
 mod generate;
 mod public_api;

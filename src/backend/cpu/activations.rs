@@ -22,13 +22,13 @@ pub(super) const CENTRE: i32 = 32;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Block {
-    /// Signed bytes, in halves of 16.
-    pub codes: [[u32; 4]; 2],
+    /// Signed bytes.
+    pub codes: [u32; 8],
     pub scale: f32,
     /// Of all codes.
     pub sum: f32,
-    /// For each half, the product of its codes with `-CENTRE`.
-    pub centring: [i32; 2],
+    /// For each half, the product of its codes with `-CENTRE`, in the form of [`Path::sums_in_16_bits`].
+    pub centring: [u32; 2],
 }
 
 impl Block {
@@ -42,26 +42,36 @@ impl Block {
     }
 
     #[inline(always)]
-    pub fn quantize<S: Simd>(s: S, values: &[Lanes; 2]) -> Self {
+    pub fn quantize<S: Simd>(s: S, path: Path, values: &[Lanes; 2]) -> Self {
         // Compared as integers, NaN is above every other magnitude.
         let mut largest = 0;
         for value in values.as_flattened() {
             largest = largest.max(value.abs().to_bits());
         }
         let scale = f32::from_bits(largest) / 127.0;
-        let (mut codes, mut sums) = ([[0i8; LANES]; 2], [0i32; 2]);
+        let mut codes = [[0; LANES]; 2];
         if scale > 0.0 {
             for half in 0..2 {
                 let steps = s.load(&values[half]) / s.splat(scale);
-                let rounded = steps.max(s.splat(-127.0)).min(s.splat(127.0)).round().to_array();
-                for (code, rounded) in codes[half].iter_mut().zip(rounded) {
-                    *code = rounded as i8;
-                    sums[half] = sums[half].wrapping_add(rounded as i32);
-                }
+                codes[half] = steps.max(s.splat(-127.0)).min(s.splat(127.0)).round().to_array();
             }
         }
-        let centring = [-CENTRE * sums[0], -CENTRE * sums[1]];
-        Self { codes: bytemuck::cast(codes), scale, sum: (sums[0] + sums[1]) as f32, centring }
+        let (mut bytes, mut sum, mut centring) = ([[0; LANES]; 2], 0, [0; 2]);
+        for half in 0..2 {
+            let mut by_byte = [0u32; 4];
+            for (index, &code) in codes[half].iter().enumerate() {
+                bytes[half][index] = code as u8;
+                by_byte[index % 4] = by_byte[index % 4].wrapping_add(code);
+            }
+            let [first, last] =
+                [by_byte[0].wrapping_add(by_byte[1]) as i32, by_byte[2].wrapping_add(by_byte[3]) as i32];
+            sum += first + last;
+            centring[half] = match path.sums_in_16_bits() {
+                true => bytemuck::cast([(-CENTRE * first) as i16, (-CENTRE * last) as i16]),
+                false => (-CENTRE * (first + last)) as u32,
+            };
+        }
+        Self { codes: bytemuck::cast(bytes), scale, sum: sum as f32, centring }
     }
 }
 
@@ -120,7 +130,7 @@ impl Writer<'_> {
         vectorized!(self.path, |s| for (index, values) in blocks(values).iter().enumerate() {
             // SAFETY: the block belongs to the caller's columns alone.
             let block = unsafe { quantized.part(span(first + index * GROUP, 1)) };
-            block[0] = Block::quantize(s, values);
+            block[0] = Block::quantize(s, self.path, values);
         });
     }
 }

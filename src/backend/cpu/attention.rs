@@ -6,12 +6,11 @@
 
 use std::ops::Range;
 
-use super::Context;
 use super::activations::{BLOCK, Output, Writer, blocks, blocks_mut};
+use super::context::Context;
 use super::float::{self, F16, Rows, STEPS, ScaledColumns, ScaledRows};
-use super::integer::Sums;
 use super::kv::{Layout, MAX_HEAD_DIM, Transform, TransformBuffers};
-use super::packed::PANEL;
+use super::packed::{PANEL, Sums};
 use super::pool::{SCRATCH_WORDS, span};
 use super::simd::{Floats, LANES, Path, Simd, lanes, lanes_mut, vectorized};
 use crate::Result;

@@ -5,18 +5,18 @@ use std::cell::{Cell, RefCell, RefMut};
 use bytemuck::Pod;
 
 use super::memory::{Buffers, Memory};
-use super::packed::Packed;
+use super::packed::Store;
 use super::pool::Pool;
 use super::simd::Path;
 use crate::Result;
-use crate::backend::{Counters, Pass, Segment, Span, Weights};
+use crate::backend::{Counters, Pass, Segment, Span};
 use crate::error::{ensure, error};
 
 pub(super) struct Context<'a> {
     pub path: Path,
     pub pool: &'a Pool,
     pub buffers: &'a Buffers,
-    pub packed: &'a [Packed],
+    pub weights: &'a Store,
     /// Memory that one operation's tasks share.
     pub workspace: &'a RefCell<Option<Memory>>,
     pub counters: &'a Cell<Counters>,
@@ -24,11 +24,6 @@ pub(super) struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    pub fn weights(&self, weights: Weights) -> Result<&'a Packed> {
-        let packed = self.packed.get(weights.id as usize).filter(|packed| packed.shape == weights.shape);
-        packed.ok_or_else(|| error!(Internal, "{weights:?} were not loaded"))
-    }
-
     pub fn words(&self, span: Span) -> Result<&'a [u32]> {
         self.pass.words.get(span.range()).ok_or_else(|| error!(Internal, "{span:?} is outside the pass's words"))
     }

@@ -6,12 +6,12 @@
 
 use std::ops::Range;
 
-use super::Context;
 use super::activations::{BLOCK, Output, blocks, blocks_mut};
+use super::context::Context;
 use super::memory::Parts;
 use super::pool::{Disjoint, span};
 use super::rows::{rms_norm, sigmoid, sum_of_squares};
-use super::simd::{Floats, LANES, Lanes, Path, Simd, array, lanes, lanes_mut, vectorized};
+use super::simd::{Floats, LANES, Lanes, Path, Simd, lanes, lanes_mut, vectorized};
 use crate::Result;
 use crate::backend::{DeltaNet, DeltaState, Segment, Span};
 use crate::error::ensure;
@@ -246,7 +246,7 @@ fn convolve(
         for (index, output) in lanes_mut(output).iter_mut().enumerate() {
             let mut sum = s.splat(0.0);
             for (input, tap) in inputs.iter().zip(taps) {
-                sum = s.load(array(input, index * LANES)).mul_add(s.load(array(tap, index * LANES)), sum);
+                sum = s.load(&input[index * LANES..]).mul_add(s.load(&tap[index * LANES..]), sum);
             }
             *output = s.silu(sum).to_array();
         }

@@ -4,7 +4,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Context;
+use super::context::Context;
 use super::rank::Best;
 use super::rows::sigmoid;
 use crate::Result;

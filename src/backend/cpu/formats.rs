@@ -1,11 +1,11 @@
-//! The integer weight types: each decodes 32 elements of 16 rows into unsigned bytes and float factors.
+//! The integer weight types: each decodes 32 elements of a panel's rows into bytes and float factors.
 //!
-//! Offsets are those of the block in the file.
+//! Offsets are those of the block in the file, but `packed` regroups the bits of some fields.
 
 use super::activations::CENTRE;
 use super::packed::field;
 use super::simd::{Simd, Words};
-use crate::weights::DType;
+use crate::weights::{DType, IQ4_VALUES};
 
 const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
 const LOW_PAIRS: u32 = 0x0303_0303;
@@ -16,63 +16,78 @@ const FIFTH_BITS: u32 = 0x1010_1010;
 pub(super) enum Scaling {
     /// `scales[0] * code + biases[0]`.
     Whole,
+    /// `scales[0] * (code - Simd::BYTE_OFFSET)`, for codes of 8 bits.
+    Signed,
     /// `scales[half] * (code - CENTRE)`.
     CentredHalves,
     /// `scales[half] * code + biases[half]`.
     Halves,
 }
 
+impl Scaling {
+    pub const fn has_halves(self) -> bool {
+        matches!(self, Self::CentredHalves | Self::Halves)
+    }
+}
+
+/// For each half of 32 elements.
 #[derive(Clone, Copy)]
-pub(super) struct Decoded<S: Simd> {
-    /// Four codes to a word, in halves of 16.
-    pub codes: [[S::W; 4]; 2],
+pub(super) struct Factors<S: Simd> {
     pub scales: [S::F; 2],
     pub biases: [S::F; 2],
 }
 
 pub(super) trait Format {
     const DTYPE: DType;
-    /// Codes are below `1 << BITS`.
+    /// Codes are below `1 << BITS`, unless they are signed.
     const BITS: u32;
     const SCALING: Scaling = Scaling::Whole;
 
-    /// Decodes the elements from `32 * part` of a block.
-    fn decode<S: Simd>(tile: Tile<S>, part: usize) -> Decoded<S>;
+    /// The four codes from element `32 * part + 4 * word` of a block.
+    fn codes<S: Simd>(tile: Tile<S>, part: usize, word: usize) -> S::W;
+
+    /// The factors of the elements from `32 * part`.
+    fn factors<S: Simd>(tile: Tile<S>, part: usize) -> Factors<S>;
 }
 
-/// One block of 16 rows.
+/// One block of the rows of a panel that a vector holds, from row `first` on.
 #[derive(Clone, Copy)]
 pub(super) struct Tile<'a, S> {
     pub s: S,
     pub block: &'a [u8],
-    pub index: usize,
+    pub first: usize,
 }
 
-/// The codes of 32 elements, from an expression for those of word `$word`.
-macro_rules! codes {
-    (|$word:ident| $code:expr) => {
-        codes!($word, $code, [0, 1, 2, 3], [4, 5, 6, 7])
-    };
-    ($word:ident, $code:expr, $([$($index:literal),*]),*) => {
-        [$([$({ let $word: usize = $index; $code }),*]),*]
-    };
+const fn iq4_levels(offset: u8) -> [u8; 16] {
+    let (mut levels, mut code) = ([0; 16], 0);
+    while code < 16 {
+        levels[code] = offset.wrapping_add_signed(IQ4_VALUES[code]);
+        code += 1;
+    }
+    levels
 }
 
 impl<S: Simd> Tile<'_, S> {
     #[inline(always)]
     fn word(self, offset: usize) -> S::W {
-        self.s.load_words(field(self.block, offset, self.index))
+        self.s.load_words(field::<S>(self.block, offset, 4, self.first))
     }
 
     #[inline(always)]
     fn half(self, offset: usize) -> S::F {
-        self.s.load_f16(field(self.block, offset, self.index))
+        self.s.load_f16(field::<S>(self.block, offset, 2, self.first))
     }
 
     /// With its sign extended.
     #[inline(always)]
     fn byte(self, offset: usize) -> S::W {
-        self.s.load_i8(field(self.block, offset, self.index))
+        self.s.load_i8(field::<S>(self.block, offset, 1, self.first))
+    }
+
+    /// Four signed codes, in the form that this path multiplies.
+    #[inline(always)]
+    fn bytes(self, offset: usize) -> S::W {
+        self.word(offset) ^ u32::from_le_bytes([S::BYTE_OFFSET; 4])
     }
 
     /// Moves the bits at `from` of a word to `to`.
@@ -93,16 +108,20 @@ impl<S: Simd> Tile<'_, S> {
         self.nibbles(offset + 4, word) | self.moved(offset, word, 4) & FIFTH_BITS
     }
 
-    /// The nibbles' levels on IQ4's uneven scale, plus 128.
+    /// The nibbles' levels on IQ4's uneven scale.
     #[inline(always)]
     fn levels(self, offset: usize, word: usize) -> S::W {
-        self.nibbles(offset, word).look_up([1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241])
+        self.nibbles(offset, word).look_up(const { iq4_levels(S::BYTE_OFFSET) })
     }
 
-    /// The nibbles of Q4_K and Q5_K, where 32 bytes hold two parts.
+    /// A word of codes from six words that `regroup_six_bits` has filled.
     #[inline(always)]
-    fn paired_nibbles(self, offset: usize, part: usize, word: usize) -> S::W {
-        self.word(offset + 32 * (part / 2) + 4 * word) >> (4 * (part % 2) as u32) & LOW_NIBBLES
+    fn six_bits(self, offset: usize, word: usize) -> S::W {
+        let Some(extra) = word.checked_sub(6) else { return self.word(offset + 4 * word) & 0x3f3f_3f3f };
+        let offset = offset + 12 * extra;
+        self.word(offset) >> 6 & LOW_PAIRS
+            | self.word(offset + 4) >> 4 & LOW_PAIRS << 2
+            | self.word(offset + 8) >> 2 & LOW_PAIRS << 4
     }
 
     /// A signed scale from its low four and high two bits, each at a byte and a bit within it.
@@ -113,33 +132,39 @@ impl<S: Simd> Tile<'_, S> {
     }
 
     #[inline(always)]
-    fn affine(self, codes: [[S::W; 4]; 2], scale: S::F, bias: S::F) -> Decoded<S> {
-        Decoded { codes, scales: [scale; 2], biases: [bias; 2] }
+    fn affine(self, scale: S::F, bias: S::F) -> Factors<S> {
+        Factors { scales: [scale; 2], biases: [bias; 2] }
     }
 
     #[inline(always)]
-    fn centred(self, codes: [[S::W; 4]; 2], scale: S::F, centre: f32) -> Decoded<S> {
-        self.affine(codes, scale, scale * self.s.splat(-centre))
+    fn centred(self, scale: S::F, centre: f32) -> Factors<S> {
+        self.affine(scale, scale * self.s.splat(-centre))
+    }
+
+    #[inline(always)]
+    fn signed(self, scale: S::F) -> Factors<S> {
+        self.centred(scale, S::BYTE_OFFSET.into())
     }
 
     /// With the 6-bit scales and minimums of Q4_K and Q5_K.
     #[inline(always)]
-    fn with_minimums(self, codes: [[S::W; 4]; 2], part: usize) -> Decoded<S> {
+    fn with_minimums(self, part: usize) -> Factors<S> {
         let (own, shared) = (self.byte(4 + part), self.byte(12 + part % 4));
         let (scale, minimum) = (own & 63, own >> 2 & 48 | shared >> (part / 4 * 4) as u32 & 15);
-        self.affine(codes, self.half(0) * scale.convert(), (self.s.splat(0.0) - self.half(2)) * minimum.convert())
+        self.affine(self.half(0) * scale.convert(), (self.s.splat(0.0) - self.half(2)) * minimum.convert())
     }
 
     #[inline(always)]
-    fn centred_halves(self, codes: [[S::W; 4]; 2], scales: [S::F; 2]) -> Decoded<S> {
+    fn centred_halves(self, scales: [S::F; 2]) -> Factors<S> {
         let centre = self.s.splat(-CENTRE as f32);
-        Decoded { codes, scales, biases: [scales[0] * centre, scales[1] * centre] }
+        Factors { scales, biases: [scales[0] * centre, scales[1] * centre] }
     }
 }
 
 /// Defines each [`Format`], and `with_format!(dtype, function(arguments), otherwise)` to call a function for one.
 macro_rules! formats {
-    ($($name:ident, $bits:literal $(, $scaling:ident)?: |$tile:ident, $part:pat_param| $decode:expr;)*) => {
+    (|$tile:ident, $part:ident, $word:ident|
+        $($name:ident, $bits:literal $(, $scaling:ident)?: $codes:expr, $factors:expr;)*) => {
         $(
             #[allow(non_camel_case_types)]
             pub(super) struct $name;
@@ -150,8 +175,15 @@ macro_rules! formats {
                 $(const SCALING: Scaling = Scaling::$scaling;)?
 
                 #[inline(always)]
-                fn decode<S: Simd>($tile: Tile<S>, $part: usize) -> Decoded<S> {
-                    $decode
+                #[allow(unused_variables)]
+                fn codes<S: Simd>($tile: Tile<S>, $part: usize, $word: usize) -> S::W {
+                    $codes
+                }
+
+                #[inline(always)]
+                #[allow(unused_variables)]
+                fn factors<S: Simd>($tile: Tile<S>, $part: usize) -> Factors<S> {
+                    $factors
                 }
             }
         )*
@@ -168,48 +200,40 @@ macro_rules! formats {
     };
 }
 
+// Each type's bits, scaling, codes and factors.
 formats! {
-    Q4_0, 4: |t, _| t.centred(codes!(|word| t.nibbles(2, word)), t.half(0), 8.0);
-    Q4_1, 4: |t, _| t.affine(codes!(|word| t.nibbles(4, word)), t.half(0), t.half(2));
-    Q5_0, 5: |t, _| t.centred(codes!(|word| t.five_bits(2, word)), t.half(0), 16.0);
-    Q5_1, 5: |t, _| t.affine(codes!(|word| t.five_bits(4, word)), t.half(0), t.half(2));
-    Q8_0, 8: |t, _| t.centred(codes!(|word| t.word(2 + 4 * word) ^ 0x8080_8080), t.half(0), 128.0);
-    IQ4_NL, 8: |t, _| t.centred(codes!(|word| t.levels(2, word)), t.half(0), 128.0);
-    IQ4_XS, 8: |t, part| {
-        let scale = t.six_bit_scale((4 + part / 2, 4 * (part % 2)), (2 + part / 4, 2 * (part % 4)));
-        t.centred(codes!(|word| t.levels(8 + 16 * part, word)), t.half(0) * scale, 128.0)
+    |t, part, word|
+    Q4_0, 4: t.nibbles(2, word), t.centred(t.half(0), 8.0);
+    Q4_1, 4: t.nibbles(4, word), t.affine(t.half(0), t.half(2));
+    Q5_0, 5: t.five_bits(2, word), t.centred(t.half(0), 16.0);
+    Q5_1, 5: t.five_bits(4, word), t.affine(t.half(0), t.half(2));
+    Q8_0, 8, Signed: t.bytes(2 + 4 * word), t.signed(t.half(0));
+    IQ4_NL, 8, Signed: t.levels(2, word), t.signed(t.half(0));
+    IQ4_XS, 8, Signed: t.levels(8 + 16 * part, word), {
+        t.signed(t.half(0) * t.six_bit_scale((4 + part / 2, 4 * (part % 2)), (2 + part / 4, 2 * (part % 4))))
     };
-    Q2_K, 2, Halves: |t, part| {
+    Q2_K, 2, Halves: t.word(16 + 32 * (part / 4) + 4 * word) >> (2 * (part % 4) as u32) & LOW_PAIRS, {
         let (first, second) = (t.byte(2 * part), t.byte(2 * part + 1));
         let (scale, bias) = (t.half(80), t.s.splat(0.0) - t.half(82));
-        Decoded {
-            codes: codes!(|word| t.word(16 + 32 * (part / 4) + 4 * word) >> (2 * (part % 4) as u32) & LOW_PAIRS),
+        Factors {
             scales: [scale * (first & 15).convert(), scale * (second & 15).convert()],
             biases: [bias * (first >> 4 & 15).convert(), bias * (second >> 4 & 15).convert()],
         }
     };
     // The codes are multiplied by 8, which gives them the centre of Q6_K's.
-    Q3_K, 6, CentredHalves: |t, part| {
-        let codes = codes!(|word| {
-            t.moved(32 + 32 * (part / 4) + 4 * word, 2 * (part % 4), 3) & LOW_PAIRS << 3
-                | t.moved(4 * word, part, 5) & FIFTH_BITS << 1
-        });
+    Q3_K, 6, CentredHalves: {
+        t.moved(32 + 32 * (part / 4) + 4 * word, 2 * (part % 4), 3) & LOW_PAIRS << 3
+            | t.moved(4 * word, part, 5) & FIFTH_BITS << 1
+    }, {
         let (low, low_bit, high, high_bit) = (96 + 2 * part % 8, part / 4 * 4, 104 + 2 * part % 4, part / 2 * 2);
         let scale = t.half(108) * t.s.splat(0.125);
         let first = t.six_bit_scale((low, low_bit), (high, high_bit));
-        t.centred_halves(codes, [scale * first, scale * t.six_bit_scale((low + 1, low_bit), (high + 1, high_bit))])
+        t.centred_halves([scale * first, scale * t.six_bit_scale((low + 1, low_bit), (high + 1, high_bit))])
     };
-    Q4_K, 4: |t, part| t.with_minimums(codes!(|word| t.paired_nibbles(16, part, word)), part);
-    Q5_K, 5: |t, part| {
-        let codes = codes!(|word| t.paired_nibbles(48, part, word) | t.moved(16 + 4 * word, part, 4) & FIFTH_BITS);
-        t.with_minimums(codes, part)
-    };
-    Q6_K, 6, CentredHalves: |t, part| {
-        let codes = codes!(|word| {
-            t.word(64 * (part / 4) + 32 * (part % 2) + 4 * word) >> (4 * (part / 2 % 2) as u32) & LOW_NIBBLES
-                | t.moved(128 + 32 * (part / 4) + 4 * word, 2 * (part % 4), 4) & LOW_PAIRS << 4
-        });
+    Q4_K, 4: t.nibbles(16 + 16 * part, word), t.with_minimums(part);
+    Q5_K, 5: t.nibbles(48 + 16 * part, word) | t.moved(16 + 4 * word, part, 4) & FIFTH_BITS, t.with_minimums(part);
+    Q6_K, 6, CentredHalves: t.six_bits(24 * part, word), {
         let scale = t.half(208);
-        t.centred_halves(codes, [scale * t.byte(192 + 2 * part).convert(), scale * t.byte(193 + 2 * part).convert()])
+        t.centred_halves([scale * t.byte(192 + 2 * part).convert(), scale * t.byte(193 + 2 * part).convert()])
     };
 }

@@ -9,8 +9,8 @@ use std::ops::Range;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::Context;
 use super::activations::{BLOCK, Block, blocks};
+use super::context::Context;
 use super::float::{Element, F16, ScaledRows};
 use super::packed::PANEL;
 use super::pool::{Disjoint, span};
@@ -152,7 +152,7 @@ fn encode(
             halves.into_iter().enumerate().for_each(|(i, half)| square[first + i * stride] = half);
         }
         KvFormat::Q8_0 => {
-            let block = vectorized!(path, |s| Block::quantize(s, &blocks(values)[0]));
+            let block = vectorized!(path, |s| Block::quantize(s, path, &blocks(values)[0]));
             let (scales, square) = square.split_at_mut(2 * PANEL);
             bytemuck::cast_slice_mut(scales)[slot] = f16::from_f32(finite(block.scale));
             let codes: [u8; BLOCK] = bytemuck::cast(block.codes);

@@ -2,12 +2,12 @@
 
 use std::cell::Ref;
 
-use super::Context;
 use super::activations::{BLOCK, Block, blocks_mut};
+use super::context::Context;
 use super::experts::Groups;
 use super::float::{self, Bf16, F16, F32, Fp8, STEP, STEPS};
-use super::integer::{self, Sums};
-use super::packed::{PANEL, Packed};
+use super::integer;
+use super::packed::{PANEL, Packed, Sums};
 use super::pool::{Disjoint, span};
 use super::simd::Path;
 use crate::Result;
@@ -40,7 +40,7 @@ macro_rules! with_element {
 /// What the tasks of one product share.
 struct Product<'a> {
     path: Path,
-    weights: &'a Packed,
+    weights: Packed<'a>,
     /// Blocks for integer weights, and floats for the others.
     input: &'a [u32],
     output: Disjoint<'a, f32>,
@@ -98,7 +98,7 @@ impl Product<'_> {
 }
 
 /// The form of the rows that these weights take.
-fn input<'a>(cx: &'a Context, weights: &Packed, input: Activations, rows: usize) -> Result<Ref<'a, [u32]>> {
+fn input<'a>(cx: &'a Context, weights: Packed, input: Activations, rows: usize) -> Result<Ref<'a, [u32]>> {
     let (dtype, cols) = (weights.shape.dtype, weights.shape.cols);
     if !dtype.is_integer() {
         return cx.buffers.read(input.values, rows.saturating_mul(cols));
@@ -108,13 +108,13 @@ fn input<'a>(cx: &'a Context, weights: &Packed, input: Activations, rows: usize)
 }
 
 /// The rough cost of reading `matrices` of the weights, and of applying one to each of `rows`.
-fn cycles(weights: &Packed, matrices: usize, rows: usize) -> usize {
+fn cycles(weights: Packed, matrices: usize, rows: usize) -> usize {
     let per_row = weights.shape.cols / BLOCK * if weights.shape.dtype.is_integer() { 12 } else { 32 };
     weights.panels() * (matrices * weights.panel_bytes() / 16 + rows * per_row)
 }
 
 pub(super) fn matmul(cx: &Context, op: &MatMul) -> Result<()> {
-    let weights = cx.weights(op.weights)?;
+    let weights = cx.weights.get(op.weights)?;
     let input = &*input(cx, weights, op.input, op.rows)?;
     let output = &mut *cx.buffers.write(op.output, op.rows * weights.shape.rows)?;
     let product = Product { path: cx.path, weights, input, output: Disjoint::new(output), accumulate: op.accumulate };
@@ -125,7 +125,7 @@ pub(super) fn matmul(cx: &Context, op: &MatMul) -> Result<()> {
 }
 
 pub(super) fn expert_matmul(cx: &Context, op: &ExpertMatMul) -> Result<()> {
-    let (weights, routing) = (cx.weights(op.weights)?, op.routing);
+    let (weights, routing) = (cx.weights.get(op.weights)?, op.routing);
     ensure!(routing.experts == weights.shape.experts, Internal, "the router and the weights differ in their experts");
     let workspace = &mut *cx.workspace(Groups::words(routing))?;
     let groups = Groups::new(cx, routing, workspace)?;
@@ -143,7 +143,7 @@ pub(super) fn expert_matmul(cx: &Context, op: &ExpertMatMul) -> Result<()> {
 }
 
 pub(super) fn embed(cx: &Context, op: &Embed) -> Result<()> {
-    let table = cx.weights(op.table)?;
+    let table = cx.weights.get(op.table)?;
     let ids = &*cx.buffers.read::<u32>(op.ids, op.rows)?;
     let output = &mut *cx.buffers.write::<f32>(op.output, op.rows * table.shape.cols)?;
     cx.pool.run_chunks(output, table.shape.cols, 4 * output.len(), &|row, output, _| {

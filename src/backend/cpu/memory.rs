@@ -1,6 +1,7 @@
 //! Memory straight from the system, and the buffers made of it.
 
 use std::cell::{Ref, RefCell, RefMut};
+use std::ops::Range;
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
@@ -45,6 +46,51 @@ impl Memory {
 
     pub fn view_mut<T: Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.map[self.start..][..self.len - self.len % size_of::<T>()])
+    }
+}
+
+/// Room for weights, which stay to the end. Small matrices share slabs, so that they too lie in huge pages.
+#[derive(Default)]
+pub(super) struct Arena {
+    slabs: Vec<Memory>,
+    /// What is left of the shared slab.
+    free: Place,
+}
+
+/// Bytes in an [`Arena`].
+#[derive(Clone, Default)]
+pub(super) struct Place {
+    slab: usize,
+    bytes: Range<usize>,
+}
+
+impl Arena {
+    const SLAB: usize = 32 * HUGE_PAGE;
+
+    pub fn take(&mut self, label: &str, bytes: usize) -> Result<Place> {
+        if bytes > Self::SLAB / 8 {
+            return self.add_slab(label, bytes);
+        }
+        let padded = bytes.max(1).next_multiple_of(LINE);
+        if padded > self.free.bytes.len() {
+            self.free = self.add_slab(label, Self::SLAB)?;
+        }
+        let start = self.free.bytes.start;
+        self.free.bytes.start += padded;
+        Ok(Place { slab: self.free.slab, bytes: start..start + bytes })
+    }
+
+    fn add_slab(&mut self, label: &str, bytes: usize) -> Result<Place> {
+        self.slabs.push(Memory::dense(label, bytes)?);
+        Ok(Place { slab: self.slabs.len() - 1, bytes: 0..bytes })
+    }
+
+    pub fn view(&self, place: &Place) -> &[u8] {
+        &self.slabs[place.slab].view()[place.bytes.clone()]
+    }
+
+    pub fn view_mut(&mut self, place: &Place) -> &mut [u8] {
+        &mut self.slabs[place.slab].view_mut()[place.bytes.clone()]
     }
 }
 

@@ -28,7 +28,7 @@ use std::time::{Duration, Instant};
 
 use context::{Context, count_allocation};
 use memory::{Buffers, Memory};
-use packed::Packed;
+use packed::Store;
 use pool::Pool;
 pub(crate) use simd::Isa;
 use simd::{Floats, Path, Simd, lanes, vectorized};
@@ -44,7 +44,7 @@ const MAX_THREADS: usize = 1024;
 pub(crate) struct Options {
     /// `None`: one for each processor that this process may use.
     pub threads: Option<usize>,
-    /// `None`: the best that the processor has.
+    /// `None`: the one that `REDRAFT_CPU` names, or else the best that the processor has.
     pub isa: Option<Isa>,
 }
 
@@ -56,7 +56,7 @@ pub(crate) struct CpuBackend {
     path: Path,
     pool: Pool,
     buffers: Buffers,
-    packed: Vec<Packed>,
+    weights: Store,
     workspace: RefCell<Option<Memory>>,
     counters: Cell<Counters>,
     /// Calls and time, while profiling.
@@ -65,8 +65,9 @@ pub(crate) struct CpuBackend {
 
 impl CpuBackend {
     pub fn new(options: &Options) -> Result<Self> {
-        let isa = options.isa.unwrap_or_else(|| Isa::available()[0]);
-        let path = Path::new(isa).ok_or_else(|| error!(NoDevice, "this processor does not have {isa}"))?;
+        let isa = options.isa.map_or_else(Isa::from_environment, Ok)?;
+        let path =
+            Path::new(isa).ok_or_else(|| error!(NoDevice, "this processor does not have {isa}, which was forced"))?;
         let processors = || std::thread::available_parallelism().map_or(1, |count| count.get().min(MAX_THREADS));
         let threads = options.threads.unwrap_or_else(processors);
         ensure!(
@@ -83,7 +84,7 @@ impl CpuBackend {
             path,
             pool: Pool::new(threads)?,
             buffers: Buffers::default(),
-            packed: Vec::new(),
+            weights: Store::default(),
             workspace: RefCell::default(),
             counters: Cell::default(),
             profile: RefCell::default(),
@@ -91,8 +92,8 @@ impl CpuBackend {
     }
 
     fn context<'a>(&'a self, pass: &'a Pass) -> Context<'a> {
-        let Self { path, pool, buffers, packed, workspace, counters, .. } = self;
-        Context { path: *path, pool, buffers, packed, workspace, counters, pass }
+        let Self { path, pool, buffers, weights, workspace, counters, .. } = self;
+        Context { path: *path, pool, buffers, weights, workspace, counters, pass }
     }
 
     fn workspace_words(&self, pass: &Pass) -> usize {
@@ -111,7 +112,7 @@ impl Backend for CpuBackend {
     }
 
     fn weight_bytes(&self, shape: WeightShape) -> u64 {
-        Packed::bytes(shape)
+        Store::bytes(shape)
     }
 
     fn workspace_bytes(&self, pass: &Pass) -> u64 {
@@ -119,10 +120,8 @@ impl Backend for CpuBackend {
     }
 
     fn load(&mut self, stack: &[Matrix]) -> Result<Weights> {
-        let packed = Packed::new(&self.pool, stack)?;
-        let weights = Weights { id: self.packed.len() as u32, shape: packed.shape };
-        count_allocation(&self.counters, Packed::bytes(packed.shape));
-        self.packed.push(packed);
+        let weights = self.weights.add(&self.pool, stack)?;
+        count_allocation(&self.counters, Store::bytes(weights.shape));
         Ok(weights)
     }
 
@@ -184,7 +183,7 @@ impl Backend for CpuBackend {
                 std::hint::black_box(vectorized!(path, |s| {
                     let mut sum = s.splat(0.0);
                     for line in lanes(chunk) {
-                        s.prefetch_ahead(bytemuck::bytes_of(line), integer::PREFETCH, 1);
+                        s.prefetch_ahead(bytemuck::bytes_of(line), packed::PREFETCH, 1);
                         sum = sum + s.load(line);
                     }
                     sum.sum()

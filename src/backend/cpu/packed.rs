@@ -1,28 +1,40 @@
 //! Weights in the order that the kernels stream them.
 //!
 //! A matrix is cut into panels of 32 rows. A panel holds the file's blocks in order, with each field of a block
-//! followed by the same field of the other 31 rows. So one load gives a field of 16 rows, one in each lane; a lane
+//! followed by the same field of the other 31 rows. So one load gives a field of many rows, one in each lane; a lane
 //! never meets another in a sum; and the weights keep the size that they have in the file.
 
-use super::memory::Memory;
+use super::memory::{Arena, Place};
 use super::pool::Pool;
-use super::simd::{LANES, array};
+use super::simd::{LANES, Lanes, Simd};
 use crate::Result;
-use crate::backend::WeightShape;
-use crate::error::ensure;
+use crate::backend::{WeightShape, Weights};
+use crate::error::{ensure, error};
 use crate::weights::{DType, FP8_BLOCK, Matrix};
 
-/// The vectors across a panel.
-pub(super) const TILES: usize = 2;
-pub(super) const PANEL: usize = TILES * LANES;
+pub(super) const PANEL: usize = 2 * LANES;
+/// How far ahead of the kernels the weights are fetched, in bytes.
+pub(super) const PREFETCH: usize = 3584;
 /// How much of a file is resident at a time while it is repacked.
 const SLAB_BYTES: usize = 32 << 20;
 
-pub(super) struct Packed {
+/// One row's results for a panel.
+pub(super) type Sums = [Lanes; 2];
+
+/// All weights that have been loaded.
+#[derive(Default)]
+pub(super) struct Store {
+    arena: Arena,
+    entries: Vec<(WeightShape, Place, Vec<f32>)>,
+}
+
+/// A matrix, or one for each expert.
+#[derive(Clone, Copy)]
+pub(super) struct Packed<'a> {
     pub shape: WeightShape,
-    memory: Memory,
+    bytes: &'a [u8],
     /// FP8 only: the multipliers of each matrix in turn.
-    scales: Vec<f32>,
+    scales: &'a [f32],
 }
 
 /// The width and count of each run of fields in a block, or in 32 floats.
@@ -46,23 +58,23 @@ fn fields(dtype: DType) -> &'static [(usize, usize)] {
     }
 }
 
-/// One tile's lanes of the field at byte `offset` of a block. `N` is 16 times the field's width.
+/// From row `first` of a panel on, the field of `width` bytes at byte `offset` of a block.
 #[inline(always)]
-pub(super) fn field<const N: usize>(block: &[u8], offset: usize, tile: usize) -> &[u8; N] {
-    let start = PANEL * offset + N * tile;
-    debug_assert!(start + N <= block.len());
+pub(super) fn field<S: Simd>(block: &[u8], offset: usize, width: usize, first: usize) -> &[u8] {
+    let (start, len) = (PANEL * offset + width * first, width * S::LANES);
+    debug_assert!(start + len <= block.len());
     // The limit never binds. It takes the place of a bounds check, whose branch makes the compiler spill registers.
-    array(block, start.min(block.len() - N))
+    &block[start.min(block.len() - len)..][..len]
 }
 
-impl Packed {
+impl Store {
     pub fn bytes(shape: WeightShape) -> u64 {
         let WeightShape { dtype, rows, cols, experts } = shape;
         let matrix = rows.next_multiple_of(PANEL) as u64 * dtype.row_bytes(cols) as u64;
         experts as u64 * (matrix + 4 * scale_count(shape) as u64)
     }
 
-    pub fn new(pool: &Pool, stack: &[Matrix]) -> Result<Self> {
+    pub fn add(&mut self, pool: &Pool, stack: &[Matrix]) -> Result<Weights> {
         ensure!(!stack.is_empty(), Internal, "there are no matrices to load");
         let shape @ WeightShape { dtype, rows, cols, experts } = WeightShape::of(stack);
         let row_bytes = dtype.row_bytes(cols);
@@ -78,8 +90,8 @@ impl Packed {
         let panel_bytes = PANEL * row_bytes;
         let matrix_bytes = rows.div_ceil(PANEL) * panel_bytes;
         let slab_bytes = SLAB_BYTES.next_multiple_of(panel_bytes);
-        let mut memory = Memory::dense(&stack[0].name, experts * matrix_bytes)?;
-        for (matrix, packed) in stack.iter().zip(memory.view_mut::<u8>().chunks_exact_mut(matrix_bytes)) {
+        let place = self.arena.take(&stack[0].name, experts * matrix_bytes)?;
+        for (matrix, packed) in stack.iter().zip(self.arena.view_mut(&place).chunks_exact_mut(matrix_bytes)) {
             for (index, slab) in packed.chunks_mut(slab_bytes).enumerate() {
                 let source = matrix.data.slice(index * slab_bytes..matrix.data.len().min((index + 1) * slab_bytes));
                 pool.run_chunks(slab, panel_bytes, source.len(), &|panel, packed, _| {
@@ -89,9 +101,18 @@ impl Packed {
                 source.release();
             }
         }
-        Ok(Self { shape, memory, scales: stack.iter().flat_map(|matrix| &matrix.scales).copied().collect() })
+        self.entries.push((shape, place, stack.iter().flat_map(|matrix| &matrix.scales).copied().collect()));
+        Ok(Weights { id: self.entries.len() as u32 - 1, shape })
     }
 
+    pub fn get(&self, weights: Weights) -> Result<Packed<'_>> {
+        let entry = self.entries.get(weights.id as usize).filter(|entry| entry.0 == weights.shape);
+        let (shape, place, scales) = entry.ok_or_else(|| error!(Internal, "{weights:?} were not loaded"))?;
+        Ok(Packed { shape: *shape, bytes: self.arena.view(place), scales })
+    }
+}
+
+impl Packed<'_> {
     /// The panels of one matrix.
     pub fn panels(&self) -> usize {
         self.shape.rows.div_ceil(PANEL)
@@ -102,7 +123,7 @@ impl Packed {
     }
 
     pub fn panel(&self, expert: usize, panel: usize) -> &[u8] {
-        &self.memory.view()[(expert * self.panels() + panel) * self.panel_bytes()..][..self.panel_bytes()]
+        &self.bytes[(expert * self.panels() + panel) * self.panel_bytes()..][..self.panel_bytes()]
     }
 
     /// FP8's multipliers along a panel.
@@ -134,7 +155,11 @@ fn interleave(dtype: DType, rows: &[u8], panel: &mut [u8]) {
         }
         match dtype {
             DType::Q5_0 | DType::Q5_1 => spread_fifth_bits(&mut block[PANEL * (block_bytes - 20)..]),
-            DType::Q4_K | DType::Q5_K => regroup_scales(&mut block[PANEL * 4..]),
+            DType::Q4_K | DType::Q5_K => {
+                regroup_scales(&mut block[PANEL * 4..]);
+                regroup_nibbles(words(&mut block[PANEL * (block_bytes - 128)..]));
+            }
+            DType::Q6_K => regroup_six_bits(words(block)),
             _ => {}
         }
     }
@@ -165,5 +190,41 @@ fn regroup_scales(fields: &mut [u8]) {
     for ((first, second), third) in first.iter_mut().zip(second).zip(third) {
         let (a, b, c) = (*first, *second, *third);
         (*first, *second, *third) = (a & 63 | b << 2 & 0xc0, c & 15 | a >> 2 & 48 | b & 0xc0, b & 15 | c & 0xf0);
+    }
+}
+
+/// One word of each row of a panel.
+type Words = [u32; PANEL];
+
+fn words(fields: &mut [u8]) -> &mut [Words] {
+    bytemuck::cast_slice_mut(fields.as_chunks_mut::<{ 4 * PANEL }>().0)
+}
+
+/// Gives each part of Q4_K and Q5_K four words of its own, laid out as in Q4_0. The file has two parts in eight words.
+fn regroup_nibbles(words: &mut [Words]) {
+    for two_parts in words.chunks_exact_mut(8) {
+        let (first, second) = two_parts.split_at_mut(4);
+        for (first, second) in first.as_flattened_mut().iter_mut().zip(second.as_flattened_mut()) {
+            let exchanged = (*first >> 4 ^ *second) & 0x0f0f_0f0f;
+            (*first, *second) = (*first ^ exchanged << 4, *second ^ exchanged);
+        }
+    }
+}
+
+/// Gives each part of Q6_K six words of its own, which one mask turns into its first six words of codes. The top two
+/// bits of the first three, and of the last three, hold the other two words of codes, lowest bits first.
+fn regroup_six_bits(words: &mut [Words]) {
+    let file: [Words; 48] = *words.first_chunk().expect("a block has 48 words of codes");
+    for (part, packed) in words.chunks_exact_mut(6).take(8).enumerate() {
+        let (low, high) = (&file[16 * (part / 4) + 8 * (part % 2)..][..8], &file[32 + 8 * (part / 4)..][..8]);
+        let (low_bit, high_bit) = (4 * (part / 2 % 2), 2 * (part % 4));
+        let code = |word: usize, row: usize| {
+            low[word][row] >> low_bit & 0x0f0f_0f0f | (high[word][row] >> high_bit & 0x0303_0303) << 4
+        };
+        for (word, packed) in packed.iter_mut().enumerate() {
+            for (row, packed) in packed.iter_mut().enumerate() {
+                *packed = code(word, row) | (code(6 + word / 3, row) >> (2 * (word % 3)) & 0x0303_0303) << 6;
+            }
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! From logits to tokens.
 
-use super::Context;
+use super::context::Context;
 use super::pool::{Disjoint, span};
 use super::simd::{Floats, LANES, Lanes, Path, Simd, vectorized};
 use crate::Result;

@@ -1,7 +1,7 @@
 //! Operations in which a task is one row.
 
-use super::Context;
 use super::activations::{Output, blocks};
+use super::context::Context;
 use super::simd::{Floats, Path, Simd, lanes, lanes_mut, vectorized};
 use crate::Result;
 use crate::backend::{Activations, BlockConv, Norm, Scatter, SwiGlu};

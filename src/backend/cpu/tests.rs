@@ -1,87 +1,175 @@
-use std::hash::{DefaultHasher, Hasher};
+use std::io::Write;
 
 use super::*;
 use crate::ErrorKind;
-use crate::backend::check::{CHECKS, Depth, conformance_tests};
+use crate::backend::check::conformance_tests;
 use crate::backend::{
-    Activations, Attention, DeltaState, HeadTransform, KvCache, KvFormat, PAGE, Segment, StoreKv, SwiGlu,
+    Activations, Attention, DeltaState, HeadTransform, KvCache, KvFormat, MatMul, Norm, PAGE, Segment, StoreKv, SwiGlu,
 };
 use crate::weights::DeltaShape;
 
-/// With `isa` if the processor has it, and else with its best path.
 fn backend(isa: Isa, threads: usize) -> CpuBackend {
-    let isa = Isa::available().contains(&isa).then_some(isa);
-    CpuBackend::new(&Options { threads: Some(threads), isa }).unwrap()
+    CpuBackend::new(&Options { threads: Some(threads), isa: Some(isa) }).unwrap()
 }
 
-mod avx512_or_best {
-    super::conformance_tests!(super::backend(super::Isa::Avx512Vnni, 9));
+mod every_path {
+    super::conformance_tests!(super::EveryPath::new());
 }
 
-mod avx2_or_best {
-    super::conformance_tests!(super::backend(super::Isa::Avx2, 2));
+/// The portable path on one thread, and beside it each path of this processor, on other numbers of threads. All run
+/// every pass, and must read back the same bits.
+struct EveryPath {
+    portable: CpuBackend,
+    others: Vec<CpuBackend>,
 }
 
-mod portable {
-    super::conformance_tests!(super::backend(super::Isa::Portable, 1));
+impl EveryPath {
+    fn new() -> Self {
+        let available = Isa::available();
+        // Where there is no other path, the thread count is still put to the test.
+        let others = available[..(available.len() - 1).max(1)].iter().zip([9, 2, 5]);
+        Self {
+            portable: backend(Isa::Portable, 1),
+            others: others.map(|(&isa, threads)| backend(isa, threads)).collect(),
+        }
+    }
+
+    /// Each backend hands out the same handles, since it gets the same calls.
+    fn on_all<T>(&mut self, mut call: impl FnMut(&mut CpuBackend) -> Result<T>) -> Result<T> {
+        self.others.iter_mut().try_for_each(|other| call(other).map(drop))?;
+        call(&mut self.portable)
+    }
 }
 
-/// Hashes everything that is read back, with all NaNs alike.
-struct Hashing(CpuBackend, DefaultHasher);
-
-impl Backend for Hashing {
+impl Backend for EveryPath {
     fn execute(&mut self, pass: &Pass, results: &mut Results) -> Result<()> {
-        self.0.execute(pass, results)?;
-        results.words.iter().for_each(|&word| self.1.write_u32(if f32::from_bits(word).is_nan() { !0 } else { word }));
+        self.portable.execute(pass, results)?;
+        let is_nan = |word: u32| f32::from_bits(word).is_nan();
+        for other in &mut self.others {
+            let mut theirs = Results::default();
+            other.execute(pass, &mut theirs)?;
+            assert_eq!(theirs.words.len(), results.words.len());
+            for (index, (&got, &expected)) in theirs.words.iter().zip(&results.words).enumerate() {
+                let name = &other.capabilities.name;
+                // In 8-bit rows, such a path keeps a centring as two halves of the same total.
+                let total = bytemuck::cast::<_, [i16; 2]>(got).map(i32::from).iter().sum::<i32>();
+                let is_split = other.path.sums_in_16_bits() && total == expected as i32;
+                assert!(
+                    got == expected || is_split || is_nan(got) && is_nan(expected),
+                    "{name}: word {index} is {got:#x}, not {expected:#x}"
+                );
+            }
+        }
         Ok(())
     }
 
     fn capabilities(&self) -> &Capabilities {
-        self.0.capabilities()
+        self.portable.capabilities()
     }
 
     fn weight_bytes(&self, shape: WeightShape) -> u64 {
-        self.0.weight_bytes(shape)
+        self.portable.weight_bytes(shape)
     }
 
     fn workspace_bytes(&self, pass: &Pass) -> u64 {
-        self.0.workspace_bytes(pass)
+        self.portable.workspace_bytes(pass)
     }
 
     fn load(&mut self, stack: &[Matrix]) -> Result<Weights> {
-        self.0.load(stack)
+        self.on_all(|backend| backend.load(stack))
     }
 
     fn alloc(&mut self, label: &str, parts: usize, part_bytes: usize) -> Result<Buffer> {
-        self.0.alloc(label, parts, part_bytes)
+        self.on_all(|backend| backend.alloc(label, parts, part_bytes))
     }
 
     fn prepare(&mut self, pass: &Pass) -> Result<()> {
-        self.0.prepare(pass)
+        self.on_all(|backend| backend.prepare(pass))
     }
 
     fn counters(&self) -> Counters {
-        self.0.counters()
+        self.portable.counters()
     }
 
     fn profile(&mut self, on: bool) -> Vec<KernelTime> {
-        self.0.profile(on)
+        self.portable.profile(on)
     }
 
     fn measure_bandwidth(&mut self) -> Result<f64> {
-        self.0.measure_bandwidth()
+        self.portable.measure_bandwidth()
     }
 }
 
 #[test]
-fn neither_the_thread_count_nor_the_x86_path_changes_a_bit() {
-    for check in CHECKS {
-        let [first, second] = [backend(Isa::Avx512Vnni, 1), backend(Isa::Avx2, 7)].map(|backend| {
-            let mut hashing = Hashing(backend, DefaultHasher::new());
-            (check.run)(&mut hashing, Depth::Quick).unwrap();
-            hashing.1.finish()
-        });
-        assert_eq!(first, second, "{}", check.name);
+fn a_path_is_forced_by_its_word_or_refused() {
+    for (word, isa) in ["avx512", "avx-vnni", "AVX2", "neon", "portable"].into_iter().zip(Isa::ALL) {
+        assert_eq!(Isa::from_word(word).unwrap(), isa);
+        match CpuBackend::new(&Options { threads: Some(1), isa: Some(isa) }) {
+            Ok(backend) => assert_eq!(backend.capabilities.name, format!("CPU ({isa}, 1 thread)")),
+            Err(error) => {
+                assert_eq!(error.kind(), ErrorKind::NoDevice);
+                // Past the test harness, which would hide it.
+                writeln!(std::io::stderr(), "note: the path for {isa} is not tested: this processor lacks it").unwrap();
+            }
+        }
+    }
+    assert!(CpuBackend::new(&Options::default()).is_ok(), "REDRAFT_CPU names a path that this processor lacks");
+    assert_eq!(Isa::from_word("").unwrap(), Isa::available()[0]);
+    assert_eq!(
+        Isa::from_word("sse").unwrap_err().to_string(),
+        "REDRAFT_CPU holds \"sse\"; the known words are avx512, avx-vnni, avx2, neon, portable"
+    );
+}
+
+/// Random inputs never come near the limits of sums in 16 bits.
+#[test]
+fn the_largest_codes_overflow_no_sum() {
+    const ROWS: usize = 3;
+    let backend = &mut EveryPath::new();
+    let [source, values, quantized, output] = [(); 4].map(|()| backend.alloc("buffer", 1, 1 << 16).unwrap());
+    let input = Activations { values, quantized: Some(quantized) };
+    for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_integer()) {
+        // Every byte of a row is the same, except that its f16 factors are 1.
+        let factors: &[usize] = match dtype {
+            DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[0, 2],
+            DType::Q2_K => &[80, 82],
+            DType::Q3_K => &[108],
+            DType::Q6_K => &[208],
+            _ => &[0],
+        };
+        let (block_len, block_bytes) = dtype.block();
+        let row = |byte: u8| {
+            let mut block = vec![byte; block_bytes];
+            factors.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&half::f16::ONE.to_le_bytes()));
+            if dtype == DType::Q6_K {
+                block[192..208].fill(1);
+            }
+            block.repeat(256 / block_len)
+        };
+        let data = [0x00, 0xff, 0x7f, 0x80].map(row).concat().into();
+        let matrix = Matrix { name: "extremes".into(), dtype, rows: 4, cols: 256, data, scales: vec![] };
+        let weights = backend.load(std::slice::from_ref(&matrix)).unwrap();
+        for (rows, x) in [(1, 127f32), (1, -127.0), (ROWS, 127.0), (ROWS, -127.0)] {
+            let (mut pass, mut results) = (Pass::default(), Results::default());
+            pass.write(source, vec![x.to_bits(); rows * 256]);
+            pass.push(Op::Norm(Norm {
+                input: source,
+                gather: None,
+                weight: None,
+                eps: 0.0,
+                rows,
+                width: 256,
+                output: input,
+            }));
+            pass.push(Op::MatMul(MatMul { weights, input, rows, accumulate: false, output }));
+            pass.push(Op::Read { buffer: output, part: 0, offset: 0, len: rows * 4 });
+            backend.execute(&pass, &mut results).unwrap();
+            for (index, &word) in results.words.iter().enumerate() {
+                let mut row = [0.0; 256];
+                matrix.dequantize_row(index % 4, &mut row);
+                approx::assert_relative_eq!(f32::from_bits(word), x * row.iter().sum::<f32>(), max_relative = 1e-6);
+            }
+        }
     }
 }
 
@@ -124,7 +212,7 @@ fn segments_that_share_a_state_are_refused() {
 #[test]
 fn prepared_attention_allocates_nothing_and_stays_within_its_pages() {
     const PAGES: usize = 40;
-    let backend = &mut backend(Isa::Avx2, 4);
+    let backend = &mut backend(Isa::available()[0], 4);
     let [keys, values, input, output] = [(); 4].map(|()| backend.alloc("buffer", 1, PAGES * PAGE * 64).unwrap());
     let cache = KvCache { keys, values, format: KvFormat::F16, kv_heads: 1, head_dim: 32, max_positions: PAGES * PAGE };
     let transform = HeadTransform { norm: None, eps: 0.0, rotation: input, pairs: 0, adjacent_pairs: false };

@@ -1,8 +1,8 @@
-//! AVX-512 with VNNI: a vector is one register.
+//! AVX-512 with VNNI: registers of 16 lanes.
 
 use std::arch::x86_64::*;
 
-use super::{Floats, LANES, Lanes, Simd, Words, operator};
+use super::{Floats, LANES, Lanes, Simd, Words, array, operator};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -65,36 +65,36 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn load(self, values: &Lanes) -> F {
-        F(cast(*values))
+    fn load(self, values: &[f32]) -> F {
+        F(cast(*array::<_, LANES>(values, 0)))
     }
 
     #[inline(always)]
-    fn load_words(self, bytes: &[u8; 4 * LANES]) -> W {
-        W(cast(*bytes))
+    fn load_words(self, bytes: &[u8]) -> W {
+        W(cast(*array::<_, { 4 * LANES }>(bytes, 0)))
     }
 
     #[inline(always)]
-    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> F {
-        F(detected!(_mm512_cvtph_ps(cast(*bytes))))
+    fn load_f16(self, bytes: &[u8]) -> F {
+        F(detected!(_mm512_cvtph_ps(cast(*array::<_, { 2 * LANES }>(bytes, 0)))))
     }
 
     #[inline(always)]
-    fn load_fp8(self, bytes: &[u8; LANES]) -> F {
-        F(detected!(_mm512_cvtph_ps(super::avx2::fp8_as_f16(cast(*bytes)))))
+    fn load_fp8(self, bytes: &[u8]) -> F {
+        F(detected!(_mm512_cvtph_ps(super::avx2::fp8_as_f16(cast(*array::<_, LANES>(bytes, 0))))))
     }
 
     #[inline(always)]
-    fn load_i8(self, bytes: &[u8; LANES]) -> W {
-        W(detected!(_mm512_cvtepi8_epi32(cast(*bytes))))
+    fn load_i8(self, bytes: &[u8]) -> W {
+        W(detected!(_mm512_cvtepi8_epi32(cast(*array::<_, LANES>(bytes, 0)))))
     }
 
     #[inline(always)]
-    fn dot(self, mut sum: W, codes: &[W; 4], _bits: u32, x: &[u32; 4]) -> W {
-        for word in 0..4 {
-            sum = W(detected!(_mm512_dpbusd_epi32(sum.0, codes[word].0, self.splat_word(x[word]).0)));
+    fn dot<const N: usize>(self, mut sums: [W; N], codes: W, _bits: u32, x: [u32; N]) -> [W; N] {
+        for row in 0..N {
+            sums[row] = W(detected!(_mm512_dpbusd_epi32(sums[row].0, codes.0, self.splat_word(x[row]).0)));
         }
-        sum
+        sums
     }
 
     #[inline(always)]
@@ -110,6 +110,7 @@ operator!(F, Div<F>, div, |a, b| F(detected!(_mm512_div_ps(a.0, b.0))));
 
 impl Floats for F {
     type Words = W;
+    const LANES: usize = LANES;
 
     #[inline(always)]
     fn mul_add(self, factor: F, addend: F) -> F {
@@ -142,11 +143,12 @@ impl Floats for F {
     }
 
     #[inline(always)]
-    fn to_array(self) -> Lanes {
-        cast(self.0)
+    fn store(self, values: &mut [f32]) {
+        values[..LANES].copy_from_slice(&cast::<_, Lanes>(self.0));
     }
 }
 
+operator!(W, Add<W>, add, |a, b| W(detected!(_mm512_add_epi32(a.0, b.0))));
 operator!(W, BitAnd<u32>, bitand, |a, b| W(detected!(_mm512_and_si512(a.0, _mm512_set1_epi32(b as i32)))));
 operator!(W, BitXor<u32>, bitxor, |a, b| W(detected!(_mm512_xor_si512(a.0, _mm512_set1_epi32(b as i32)))));
 operator!(W, BitOr<W>, bitor, |a, b| W(detected!(_mm512_or_si512(a.0, b.0))));
@@ -174,10 +176,5 @@ impl Words for W {
     #[inline(always)]
     fn as_floats(self) -> F {
         F(cast(self.0))
-    }
-
-    #[inline(always)]
-    fn to_array(self) -> [u32; LANES] {
-        cast(self.0)
     }
 }

@@ -1,101 +1,45 @@
-//! Vectors of 16 lanes on every processor, so that each kernel is written once.
+//! Vectors, so that each kernel is written once for all processors.
+//!
+//! Each instruction set implements [`Simd`] for one register, and [`Pair`] joins registers into wider vectors.
 //!
 //! A [`Simd`] value proves that the processor has its instructions, and vectors can only be made from one: that is
 //! why the kernels are safe code. A function that touches vectors must be `#[inline(always)]` up to its
-//! [`vectorized!`], and must not pass them through closures, or it is compiled without those instructions.
+//! [`vectorized!`] or [`across_panel!`], and must not pass them through closures, or it is compiled without those
+//! instructions.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod pair;
+mod path;
 mod portable;
 
-pub(super) use portable::Portable;
-
-use std::fmt;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
+pub(super) use pair::Pair;
+pub(crate) use path::Isa;
+pub(super) use path::{Path, across_panel, enter, vectorized};
+pub(super) use portable::Portable;
+
+/// The lanes of a vector in [`vectorized!`], on every path. A sum across them therefore has one order.
 pub(super) const LANES: usize = 16;
 pub(super) type Lanes = [f32; LANES];
 /// The bytes of a cache line.
 pub(super) const LINE: usize = 64;
 
-/// A code path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Isa {
-    Avx512Vnni,
-    Avx2,
-    Portable,
-}
-
-impl Isa {
-    /// The paths that this processor can run, best first.
-    pub fn available() -> Vec<Isa> {
-        [Self::Avx512Vnni, Self::Avx2, Self::Portable].into_iter().filter(|&isa| Path::new(isa).is_some()).collect()
-    }
-}
-
-impl fmt::Display for Isa {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Avx512Vnni => "AVX-512 VNNI",
-            Self::Avx2 => "AVX2",
-            Self::Portable => "portable code",
-        })
-    }
-}
-
-/// An [`Isa`] that this processor has.
-#[derive(Clone, Copy)]
-pub(super) enum Path {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    Portable(Portable),
-}
-
-impl Path {
-    pub fn new(isa: Isa) -> Option<Self> {
-        match isa {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
-            Isa::Portable => Some(Self::Portable(Portable)),
-            #[cfg(not(target_arch = "x86_64"))]
-            _ => None,
-        }
-    }
-}
-
-/// `vectorized!(path, |s| body)` compiles `body` once for each path, with `s` as its [`Simd`], and runs one.
-macro_rules! vectorized {
-    ($path:expr, |$s:ident| $body:expr) => {
-        match $path {
-            #[cfg(target_arch = "x86_64")]
-            Path::Avx512($s) => $s.enter(
-                #[inline(always)]
-                move || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Path::Avx2($s) => $s.enter(
-                #[inline(always)]
-                move || $body,
-            ),
-            Path::Portable($s) => $s.enter(
-                #[inline(always)]
-                move || $body,
-            ),
-        }
-    };
-}
-pub(super) use vectorized;
-
+/// Loads take their lanes from the start of a slice.
 pub(super) trait Simd: Copy {
     type F: Floats<Words = Self::W>;
     type W: Words<Floats = Self::F>;
 
+    const LANES: usize = <Self::F as Floats>::LANES;
+    /// What [`Simd::dot`] wants added to signed codes of 8 bits: 128 where it multiplies unsigned bytes, or 0.
+    const BYTE_OFFSET: u8 = 128;
+    /// See [`Simd::dot`].
+    const SUMS_IN_16_BITS: bool = false;
     /// Whether the products take two rows at a time, which pays where decoded weights do not fit the registers.
     const PAIRS: bool = false;
 
@@ -104,17 +48,27 @@ pub(super) trait Simd: Copy {
 
     fn splat(self, value: f32) -> Self::F;
     fn splat_word(self, word: u32) -> Self::W;
-    fn load(self, values: &Lanes) -> Self::F;
-    fn load_words(self, bytes: &[u8; 4 * LANES]) -> Self::W;
-    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::F;
+    fn load(self, values: &[f32]) -> Self::F;
+    fn load_words(self, bytes: &[u8]) -> Self::W;
+    fn load_f16(self, bytes: &[u8]) -> Self::F;
     /// E4M3 values, divided by 256.
-    fn load_fp8(self, bytes: &[u8; LANES]) -> Self::F;
+    fn load_fp8(self, bytes: &[u8]) -> Self::F;
     /// One signed byte for each lane.
-    fn load_i8(self, bytes: &[u8; LANES]) -> Self::W;
+    fn load_i8(self, bytes: &[u8]) -> Self::W;
 
-    /// Adds to each lane of `sum` the exact product of its 16 unsigned bytes in `codes`, each below `1 << bits`,
-    /// with the 16 signed bytes of `x`, none of them -128.
-    fn dot(self, sum: Self::W, codes: &[Self::W; 4], bits: u32, x: &[u32; 4]) -> Self::W;
+    /// For each of `N` rows, adds to each lane of its sum the product of that lane's four bytes in `codes` with the
+    /// row's four signed bytes in `x`, none of them -128. Codes are unsigned and below `1 << bits`, except that codes
+    /// of 8 bits are signed if `BYTE_OFFSET` is 0.
+    ///
+    /// Under `SUMS_IN_16_BITS`, for codes of fewer bits, a lane is two sums that wrap: one of the first two bytes and
+    /// one of the last two.
+    fn dot<const N: usize>(self, sums: [Self::W; N], codes: Self::W, bits: u32, x: [u32; N]) -> [Self::W; N];
+
+    /// The totals of such sums, as 32-bit integers.
+    #[inline(always)]
+    fn total(self, sums: Self::W, _bits: u32) -> Self::W {
+        sums
+    }
 
     /// Asks for a cache line. The address need not be valid.
     #[inline(always)]
@@ -161,7 +115,8 @@ pub(super) trait Simd: Copy {
 pub(super) trait Floats:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
-    type Words;
+    type Words: Words<Floats = Self>;
+    const LANES: usize;
 
     /// `self * factor + addend`, rounded once wherever the processor can.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
@@ -173,7 +128,16 @@ pub(super) trait Floats:
     /// The nearest integers, ties to even, of magnitudes below 2^22.
     fn round(self) -> Self::Words;
     fn to_bits(self) -> Self::Words;
-    fn to_array(self) -> Lanes;
+    /// Writes the lanes to the start of `values`.
+    fn store(self, values: &mut [f32]);
+
+    #[inline(always)]
+    fn to_array(self) -> Lanes {
+        const { assert!(Self::LANES == LANES) };
+        let mut lanes = [0.0; LANES];
+        self.store(&mut lanes);
+        lanes
+    }
 
     /// The sum of the lanes, in the same order on every path.
     #[inline(always)]
@@ -198,20 +162,29 @@ pub(super) trait Words:
     Copy
     + BitAnd<u32, Output = Self>
     + BitXor<u32, Output = Self>
+    + Add<Output = Self>
     + BitOr<Output = Self>
     + Shl<u32, Output = Self>
     + Shr<u32, Output = Self>
 {
-    type Floats;
+    type Floats: Floats<Words = Self>;
 
     /// The count is taken modulo 32.
-    fn rotate_right(self, count: u32) -> Self;
+    #[inline(always)]
+    fn rotate_right(self, count: u32) -> Self {
+        self >> (count % 32) | self << (count.wrapping_neg() % 32)
+    }
+
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: [u8; 16]) -> Self;
     /// The values of the lanes as signed integers.
     fn convert(self) -> Self::Floats;
     fn as_floats(self) -> Self::Floats;
-    fn to_array(self) -> [u32; LANES];
+
+    #[inline(always)]
+    fn to_array(self) -> [u32; LANES] {
+        bytemuck::cast(self.as_floats().to_array())
+    }
 }
 
 /// Implements a binary operator on a vector type.
@@ -229,6 +202,17 @@ macro_rules! operator {
     };
 }
 use operator;
+
+/// A loop that is always written out, so that arrays of vectors which it indexes stay in registers.
+macro_rules! unrolled {
+    (for $index:ident in [$($value:literal),*] $body:block) => {
+        $({
+            let $index: usize = $value;
+            $body
+        })*
+    };
+}
+pub(super) use unrolled;
 
 /// Views a multiple of 16 floats as vectors.
 #[inline(always)]

@@ -4,7 +4,7 @@ use bytemuck::cast;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Floats, LANES, Lanes, Simd, Words, operator};
+use super::{Floats, LANES, Lanes, Simd, Words, array, operator};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -15,8 +15,9 @@ pub(crate) struct F(Lanes);
 #[derive(Clone, Copy)]
 pub(crate) struct W([u32; LANES]);
 
-/// Without the instruction, a fused multiply-add is a slow library call.
-const HAS_FMA: bool = cfg!(any(target_feature = "fma", target_arch = "aarch64"));
+/// Without the instruction, a fused multiply-add is a slow library call. Unit tests pay for it, so that they can
+/// hold every other path to this one's bits.
+const FUSED: bool = cfg!(any(test, target_feature = "fma", target_arch = "aarch64"));
 
 #[inline]
 fn each<T: Copy + Default>(lane: impl Fn(usize) -> T) -> [T; LANES] {
@@ -25,6 +26,24 @@ fn each<T: Copy + Default>(lane: impl Fn(usize) -> T) -> [T; LANES] {
         *value = lane(index);
     }
     lanes
+}
+
+/// [`Simd::dot`] for one row.
+#[inline(never)]
+fn dot(mut sum: W, codes: W, x: u32) -> W {
+    // Each product fits 16 bits, for which every processor has a quick multiplication.
+    let [a, b, c, d] = x.to_le_bytes().map(|byte| byte as i8 as u16);
+    let pairs: [u16; 2 * LANES] = cast(codes.0);
+    let factors: [[u16; 2 * LANES]; 2] = cast([[[a, c]; LANES], [[b, d]; LANES]]);
+    let mut products = [[0; 2 * LANES]; 2];
+    for i in 0..2 * LANES {
+        products[0][i] = (pairs[i] & 0xff).wrapping_mul(factors[0][i]);
+        products[1][i] = (pairs[i] >> 8).wrapping_mul(factors[1][i]);
+    }
+    for products in cast::<_, [[i32; LANES]; 2]>(products) {
+        sum = W(each(|i| sum.0[i].wrapping_add_signed((products[i] << 16 >> 16) + (products[i] >> 16))));
+    }
+    sum
 }
 
 impl Simd for Portable {
@@ -47,50 +66,36 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn load(self, values: &Lanes) -> F {
-        F(*values)
+    fn load(self, values: &[f32]) -> F {
+        F(*array(values, 0))
     }
 
     #[inline]
-    fn load_words(self, bytes: &[u8; 4 * LANES]) -> W {
-        W(cast(*bytes))
+    fn load_words(self, bytes: &[u8]) -> W {
+        W(cast(*array::<_, { 4 * LANES }>(bytes, 0)))
     }
 
     #[inline(never)]
-    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> F {
+    fn load_f16(self, bytes: &[u8]) -> F {
         let mut values = [0.0; LANES];
-        cast::<_, [f16; LANES]>(*bytes).convert_to_f32_slice(&mut values);
+        cast::<_, [f16; LANES]>(*array::<_, { 2 * LANES }>(bytes, 0)).convert_to_f32_slice(&mut values);
         F(values)
     }
 
     #[inline(never)]
-    fn load_fp8(self, bytes: &[u8; LANES]) -> F {
+    fn load_fp8(self, bytes: &[u8]) -> F {
         let as_f16 = |byte: u8| if byte & 0x7f == 0x7f { 0x7e00 } else { (byte as i8 as u16) << 7 & 0xbfff };
-        self.load_f16(&cast(each(|i| as_f16(bytes[i]))))
+        self.load_f16(bytemuck::cast_slice::<u16, u8>(&each(|i| as_f16(bytes[i]))))
     }
 
     #[inline(never)]
-    fn load_i8(self, bytes: &[u8; LANES]) -> W {
-        W(each(|i| bytes[i] as i8 as u32))
+    fn load_i8(self, bytes: &[u8]) -> W {
+        W(array(bytes, 0).map(|byte| byte as i8 as u32))
     }
 
-    #[inline(never)]
-    fn dot(self, mut sum: W, codes: &[W; 4], _bits: u32, x: &[u32; 4]) -> W {
-        for (codes, x) in codes.iter().zip(x) {
-            // Each product fits 16 bits, for which every processor has a quick multiplication.
-            let [a, b, c, d] = x.to_le_bytes().map(|byte| byte as i8 as u16);
-            let pairs: [u16; 2 * LANES] = cast(codes.0);
-            let factors: [[u16; 2 * LANES]; 2] = cast([[[a, c]; LANES], [[b, d]; LANES]]);
-            let mut products = [[0; 2 * LANES]; 2];
-            for i in 0..2 * LANES {
-                products[0][i] = (pairs[i] & 0xff).wrapping_mul(factors[0][i]);
-                products[1][i] = (pairs[i] >> 8).wrapping_mul(factors[1][i]);
-            }
-            for products in cast::<_, [[i32; LANES]; 2]>(products) {
-                sum = W(each(|i| sum.0[i].wrapping_add_signed((products[i] << 16 >> 16) + (products[i] >> 16))));
-            }
-        }
-        sum
+    #[inline]
+    fn dot<const N: usize>(self, sums: [W; N], codes: W, _bits: u32, x: [u32; N]) -> [W; N] {
+        std::array::from_fn(|row| dot(sums[row], codes, x[row]))
     }
 }
 
@@ -101,10 +106,11 @@ operator!(F, Div<F>, div, |a, b| F(each(|i| a.0[i] / b.0[i])));
 
 impl Floats for F {
     type Words = W;
+    const LANES: usize = LANES;
 
     #[inline]
     fn mul_add(self, factor: F, addend: F) -> F {
-        if HAS_FMA { F(each(|i| self.0[i].mul_add(factor.0[i], addend.0[i]))) } else { self * factor + addend }
+        if FUSED { F(each(|i| self.0[i].mul_add(factor.0[i], addend.0[i]))) } else { self * factor + addend }
     }
 
     #[inline]
@@ -134,11 +140,12 @@ impl Floats for F {
     }
 
     #[inline]
-    fn to_array(self) -> Lanes {
-        self.0
+    fn store(self, values: &mut [f32]) {
+        values[..LANES].copy_from_slice(&self.0);
     }
 }
 
+operator!(W, Add<W>, add, |a, b| W(each(|i| a.0[i].wrapping_add(b.0[i]))));
 operator!(W, BitAnd<u32>, bitand, |a, b| W(each(|i| a.0[i] & b)));
 operator!(W, BitXor<u32>, bitxor, |a, b| W(each(|i| a.0[i] ^ b)));
 operator!(W, BitOr<W>, bitor, |a, b| W(each(|i| a.0[i] | b.0[i])));
@@ -166,10 +173,5 @@ impl Words for W {
     #[inline]
     fn as_floats(self) -> F {
         F(cast(self.0))
-    }
-
-    #[inline]
-    fn to_array(self) -> [u32; LANES] {
-        self.0
     }
 }
