@@ -15,9 +15,11 @@
 #![warn(missing_docs)]
 
 mod backend;
+mod draft;
 mod engine;
 mod error;
 mod model;
+mod sampling;
 #[cfg(feature = "server")]
 pub mod server;
 mod speculate;
@@ -31,6 +33,7 @@ pub mod fuzz {
     pub use crate::weights::fuzz::{config, gguf, safetensors};
 }
 
+pub use draft::{Draft, Drafter};
 #[doc(hidden)]
 pub use engine::diagnostics;
 pub use engine::{
@@ -38,7 +41,7 @@ pub use engine::{
     MemoryPlan, Progress, Reply, Request, Status, Stream, devices, testing,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use speculate::{Draft, DraftLen, Drafter, Logprobs, Origin, Rollback, Round, SpeculativeConfig, Stats, Token};
+pub use speculate::{DraftLen, Logprobs, Origin, Rollback, Round, SpeculativeConfig, Stats, Token};
 pub use text::{Message, Role, ToolCall};
 
 #[cfg(doctest)]

@@ -5,19 +5,19 @@
 
 pub(crate) mod check;
 pub(crate) mod cpu;
-mod faulty;
+mod devices;
 pub(crate) mod host_memory;
 mod op;
 mod pass;
-mod split;
+mod program;
 pub(crate) mod vulkan;
 
 use std::time::Duration;
 
-pub(crate) use faulty::Faulty;
+pub(crate) use devices::Devices;
 pub(crate) use op::*;
 pub(crate) use pass::*;
-pub(crate) use split::{Carry, Program, Side, Split};
+pub(crate) use program::{Carry, Program, Side, Ticket};
 
 use crate::Result;
 use crate::weights::{DType, Matrix};

@@ -96,7 +96,7 @@ fn report(engine: Option<&Engine>, reply: &Reply, error: Option<&str>) -> Value 
     let (info, stats) = (engine.map(Engine::info), &reply.stats);
     let rounds = stats.rounds.iter();
     let rounds =
-        rounds.map(|round| json!({ "anchor": round.anchor, "draft": round.draft, "accepted": round.accepted }));
+        rounds.map(|round| json!({ "anchor": round.anchor, "draft": round.draft, "accepted": round.accepted, "drafter": round.drafter }));
     json!({
         "text": reply.text,
         "prompt_ids": reply.prompt_ids,

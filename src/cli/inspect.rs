@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::failure::Outcome;
 use super::meter::Meter;
-use super::options::{CapacityOptions, ModelOptions};
+use super::options::{CapacityOptions, MEMORY_REMEDIES, ModelOptions};
 use super::terminal::{self, inline, say};
 
 #[derive(clap::Args)]
@@ -96,9 +96,7 @@ fn print_plan(plan: &MemoryPlan) -> Outcome {
     if plan.fits() {
         return say!("{}", style("It fits.").green());
     }
-    let remedies =
-        "a shorter --context, fewer --slots, --kv q8_0 or --cache-mib 0; on a GPU, --gpu-layers or --cpu-experts";
-    say!("{} Try {remedies}.", style("It does not fit.").red().bold())
+    say!("{} Try {MEMORY_REMEDIES}.", style("It does not fit.").red().bold())
 }
 
 fn plan_json(plan: &MemoryPlan) -> Value {

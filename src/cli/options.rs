@@ -5,14 +5,18 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
 use redraft::{
-    Backend, DraftLen, DrafterType, Engine, EngineBuilder, KvType, Message, Request, Rollback, SpeculativeConfig,
-    diagnostics,
+    Backend, DraftLen, DrafterType, Engine, EngineBuilder, ErrorKind, KvType, Message, Request, Rollback,
+    SpeculativeConfig, diagnostics,
 };
 
 use super::failure::{Failure, Outcome};
 use super::meter::Meter;
 use super::prompts;
 use super::terminal::{inline, remark};
+
+/// The options that lower the memory that a model needs.
+pub const MEMORY_REMEDIES: &str =
+    "a shorter --context, fewer --slots, --kv q8_0 or --cache-mib 0; on a GPU, --gpu-layers or --cpu-experts";
 
 /// A parser for one of the named values.
 fn one_of<T: Copy + Send + Sync + 'static>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
@@ -82,6 +86,9 @@ pub struct ModelOptions {
     #[arg(long, value_name = "TYPE", default_value = "q8_0")]
     #[arg(value_parser = one_of(&[("q8_0", DrafterType::Q8_0), ("file", DrafterType::File)]))]
     drafter_type: DrafterType,
+    /// Let the drafter see only the last N tokens
+    #[arg(long, value_name = "N", value_parser = positive())]
+    draft_window: Option<usize>,
     /// The most tokens in one request [default: the model's limit, at most 32768]
     #[arg(long, value_name = "N", value_parser = positive())]
     context: Option<usize>,
@@ -114,6 +121,7 @@ impl ModelOptions {
     pub fn apply(&self, builder: EngineBuilder) -> Outcome<EngineBuilder> {
         let builder = builder.drafter_type(self.drafter_type).kv_type(self.kv).cpu_experts(self.cpu_experts);
         let builder = self.drafter.iter().fold(builder, EngineBuilder::drafter);
+        let builder = self.draft_window.into_iter().fold(builder, EngineBuilder::draft_window);
         let builder = self.context.into_iter().fold(builder, EngineBuilder::context);
         let builder = self.prefill_chunk.into_iter().fold(builder, EngineBuilder::prefill_chunk);
         let builder = self.gpu_layers.into_iter().fold(builder, EngineBuilder::gpu_layers);
@@ -126,7 +134,10 @@ impl ModelOptions {
         let loading = meter.clone();
         let engine = self.apply(builder)?.on_progress(move |progress| loading.loading(progress)).build();
         meter.clear();
-        let engine = engine?;
+        let engine = engine.map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory => Failure::Failed(format!("{error}\nas options: {MEMORY_REMEDIES}")),
+            _ => error.into(),
+        })?;
         let info = engine.info();
         info.notes.iter().for_each(|note| remark(note));
         let drafter = info.drafter.as_deref().map_or("no drafter".into(), |name| format!("the drafter {name}"));

@@ -1,9 +1,11 @@
 //! Writing to stdout and stderr without panics, and without passing on anyone's control sequences.
 
 use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
 
 use console::style;
 use redraft::diagnostics::printable;
+use serde_json::Value;
 
 use super::failure::{Failure, Outcome};
 
@@ -42,7 +44,7 @@ pub fn inline(text: &str) -> String {
 }
 
 /// Writes one line of JSON. The characters that JSON allows and a terminal obeys are escaped too.
-pub fn json(value: &serde_json::Value) -> Outcome {
+pub fn json(value: &Value) -> Outcome {
     let mut line = String::new();
     for character in value.to_string().chars() {
         if character > '~' && !printable(character.encode_utf8(&mut [0; 4])).starts_with(character) {
@@ -76,4 +78,23 @@ pub fn figure(value: f64) -> String {
 
 pub fn milliseconds(time: std::time::Duration) -> f64 {
     time.as_micros() as f64 / 1e3
+}
+
+impl Failure {
+    /// Under `--json`, a failure too prints one object: `report` as far as it has come, and the error.
+    pub fn with_json(self, json: bool, mut report: Value) -> Self {
+        if let Some(message) = self.message().filter(|_| json) {
+            report["error"] = message.into();
+            // The first failure is the one to tell of.
+            let _ = self::json(&report);
+        }
+        self
+    }
+
+    /// Tells the user, and gives the exit code.
+    pub fn report(&self) -> ExitCode {
+        let Some(message) = self.message() else { return ExitCode::SUCCESS };
+        note!("{} {}", style("error:").red().bold().for_stderr(), printable(message));
+        ExitCode::from(if matches!(self, Self::Usage(_)) { 2 } else { 1 })
+    }
 }

@@ -3,10 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Engine, MemoryPlan, load};
-use crate::Result;
 use crate::backend::vulkan;
-use crate::speculate::{CopyDrafter, Drafter};
+use crate::draft::Drafter;
 use crate::weights::Source;
 
 /// Where the model runs. See [`EngineBuilder`].
@@ -69,10 +67,11 @@ pub struct Progress<'a> {
 pub(super) enum DrafterChoice {
     None,
     Model(Source),
-    Tokens(&'static str, Box<dyn Drafter>),
+    Copy,
+    Custom(Box<dyn Drafter>),
 }
 
-/// Sets up an [`Engine`].
+/// Sets up an [`Engine`](crate::Engine).
 ///
 /// ```
 /// use redraft::{Backend, DrafterType, Engine, KvType};
@@ -93,6 +92,7 @@ pub struct EngineBuilder {
     pub(super) model: Source,
     pub(super) drafter: DrafterChoice,
     pub(super) drafter_type: DrafterType,
+    pub(super) draft_window: Option<usize>,
     pub(super) backend: Backend,
     pub(super) vulkan: vulkan::Options,
     pub(super) threads: Option<usize>,
@@ -114,6 +114,7 @@ impl EngineBuilder {
             model,
             drafter: drafter.map_or(DrafterChoice::None, DrafterChoice::Model),
             drafter_type: DrafterType::default(),
+            draft_window: None,
             backend: Backend::default(),
             vulkan: vulkan::Options::default(),
             threads: None,
@@ -133,7 +134,7 @@ impl EngineBuilder {
     /// A DFlash drafter, named as a model is; or `copy`, for drafts copied from earlier in the context.
     pub fn drafter(self, drafter: impl AsRef<Path>) -> Self {
         let drafter = match drafter.as_ref() {
-            name if name.as_os_str() == "copy" => DrafterChoice::Tokens("copy", Box::new(CopyDrafter)),
+            name if name.as_os_str() == "copy" => DrafterChoice::Copy,
             path => DrafterChoice::Model(Source::Path(path.into())),
         };
         Self { drafter, ..self }
@@ -141,12 +142,17 @@ impl EngineBuilder {
 
     /// A drafter of your own, in place of any other.
     pub fn custom_drafter(self, drafter: impl Drafter) -> Self {
-        Self { drafter: DrafterChoice::Tokens("custom", Box::new(drafter)), ..self }
+        Self { drafter: DrafterChoice::Custom(Box::new(drafter)), ..self }
     }
 
     /// How a drafter's unquantised matrices are held.
     pub fn drafter_type(self, drafter_type: DrafterType) -> Self {
         Self { drafter_type, ..self }
+    }
+
+    /// Lets the drafter see only the last `tokens` tokens. That helps one that was trained on short texts.
+    pub fn draft_window(self, tokens: usize) -> Self {
+        Self { draft_window: Some(tokens), ..self }
     }
 
     /// Where the model runs.
@@ -215,16 +221,6 @@ impl EngineBuilder {
     #[doc(hidden)]
     pub fn fail_at_pass(self, nth: u64) -> Self {
         Self { fail_at_pass: Some(nth), ..self }
-    }
-
-    /// What [`build`](Self::build) would allocate, without loading the weights. The plan need not fit.
-    pub fn plan(&self) -> Result<MemoryPlan> {
-        load::plan(self)
-    }
-
-    /// Loads the model. A plan that does not fit is refused first, with the numbers.
-    pub fn build(self) -> Result<Engine> {
-        load::build(self)
     }
 }
 

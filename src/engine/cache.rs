@@ -5,7 +5,8 @@
 use std::collections::BTreeMap;
 
 use crate::Result;
-use crate::model::{Checkpoint, Model, Sequence};
+use crate::model::{Checkpoint, Model, SequenceState};
+use crate::speculate::{Decoder, Sequence};
 
 /// A checkpoint cuts the prefill into one more pass, which is not worth it for fewer tokens than this.
 const LEAST_GAIN: usize = 8;
@@ -26,27 +27,27 @@ pub(super) enum Kind {
 
 /// The positions in a prompt that are still to be saved.
 #[derive(Debug, Default)]
-pub(super) struct Stops(BTreeMap<usize, Kind>);
+pub(super) struct CheckpointPlan(BTreeMap<usize, Kind>);
 
-impl Stops {
+impl CheckpointPlan {
     fn plan(prompt: &[u32], resumed: usize, shared: usize, turn_ids: &[u32]) -> Self {
         let turns: Vec<usize> = (0..prompt.len()).filter(|&at| turn_ids.contains(&prompt[at])).collect();
         // The end of the system prompt, and the starts of the last message and of the reply.
         let likely = turns.iter().skip(1).take(1).chain(turns.iter().rev().take(2));
-        let mut stops: BTreeMap<usize, Kind> = likely.map(|&at| (at, Kind::Turn)).collect();
-        stops.retain(|&at, _| at > resumed);
+        let mut places: BTreeMap<usize, Kind> = likely.map(|&at| (at, Kind::Turn)).collect();
+        places.retain(|&at, _| at > resumed);
 
         let powers = std::iter::successors(Some(INTERVALS.0), |at| Some(at + (*at).min(INTERVALS.1)));
         let regular = powers.take_while(|&at| at < prompt.len()).map(|at| (at, Kind::Interval));
         // The last token is always run again, for its logits.
         let last = prompt.len() - 1;
         for (at, kind) in [(shared.min(last), Kind::Turn), (last, Kind::Turn)].into_iter().chain(regular) {
-            let before = stops.range(..=at).next_back().map_or(resumed, |(&before, _)| before);
+            let before = places.range(..=at).next_back().map_or(resumed, |(&before, _)| before);
             if at >= before + LEAST_GAIN || (before == 0 && at == last && at > 0) {
-                stops.insert(at, kind);
+                places.insert(at, kind);
             }
         }
-        Self(stops)
+        Self(places)
     }
 
     pub fn next(&self) -> Option<usize> {
@@ -106,15 +107,15 @@ impl PrefixCache {
     pub fn resume(
         &mut self,
         model: &mut Model,
-        sequence: &mut Sequence,
+        state: &mut SequenceState,
         prompt: &[u32],
         turn_ids: &[u32],
-    ) -> Result<Stops> {
+    ) -> Result<CheckpointPlan> {
         let usable = &prompt[..prompt.len() - 1];
         let hit = self.touch(usable);
         while hit.is_some() && model.free_pages() == 0 && self.evict(model, hit) {}
         if let Some(checkpoint) = hit.and_then(|id| self.entries[&id].checkpoint.as_ref()) {
-            model.resume(sequence, checkpoint)?;
+            model.resume(state, checkpoint)?;
         }
         let mut shared = 0;
         for entry in self.entries.values_mut() {
@@ -129,19 +130,12 @@ impl PrefixCache {
                 }
             }
         }
-        Ok(Stops::plan(prompt, sequence.position(), shared, turn_ids))
+        Ok(CheckpointPlan::plan(prompt, state.position(), shared, turn_ids))
     }
 
     /// Keeps the sequence's present state, unless everything in a full cache is worth more.
-    pub fn save(
-        &mut self,
-        model: &mut Model,
-        sequence: &mut Sequence,
-        tokens: &[u32],
-        kind: Kind,
-        request: u64,
-    ) -> Result<()> {
-        let tokens = &tokens[..sequence.position()];
+    pub fn save(&mut self, decoder: &mut Decoder, sequence: &mut Sequence, kind: Kind, request: u64) -> Result<()> {
+        let tokens = &sequence.tokens[..sequence.state.position()];
         let parent = self.touch(tokens);
         if self.places == 0 || parent.is_some_and(|id| self.entries[&id].tokens.len() == tokens.len()) {
             return Ok(());
@@ -163,10 +157,10 @@ impl PrefixCache {
         };
         self.entries.insert(id, entry);
         if self.entries.len() > self.places {
-            self.evict(model, None);
+            self.evict(&mut decoder.model, None);
         }
         if let Some(entry) = self.entries.get_mut(&id) {
-            entry.checkpoint = model.save(sequence)?;
+            entry.checkpoint = decoder.save(sequence)?;
         }
         Ok(())
     }

@@ -221,15 +221,15 @@ impl Engine {
         self.0.stop();
     }
 
-    /// Runs `errand` on the engine's thread when no request is running, after emptying the prefix cache.
-    pub(super) fn errand<T: Send + 'static>(
+    /// Runs `task` on the engine's thread when no request is running, after emptying the prefix cache.
+    pub(super) fn with_decoder<T: Send + 'static>(
         &self,
-        errand: impl FnOnce(&mut Decoder) -> Result<T> + Send + 'static,
+        task: impl FnOnce(&mut Decoder) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (sender, receiver) = mpsc::channel();
         let mut state = self.0.queue.state.lock();
         state.health()?;
-        state.errands.push_back(Box::new(move |decoder| drop(sender.send(errand(decoder)))));
+        state.tasks.push_back(Box::new(move |decoder| drop(sender.send(task(decoder)))));
         drop(state);
         self.0.queue.changed.notify_all();
         receiver.recv().unwrap_or_else(|_| Err(error!(Internal, "the engine stopped")))

@@ -1,11 +1,13 @@
 //! One request inside the engine: its settings, its text so far, and where it ends.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::cache::CheckpointPlan;
 use super::stream::Sender;
 use super::{Event, FinishReason, Reply, Request};
 use crate::Error;
-use crate::speculate::{Sampling, SpeculativeConfig, Token};
+use crate::sampling::Sampling;
+use crate::speculate::{SpeculativeConfig, Token};
 use crate::text::{Output, Parsing, Piece, Text};
 
 pub(super) struct Job {
@@ -15,7 +17,11 @@ pub(super) struct Job {
     pub cache: bool,
     /// The most tokens, prompt included.
     pub limit: usize,
-    pub submitted: Instant,
+    /// When it began to wait, to prefill or to decode, whichever it is doing.
+    since: Instant,
+    /// Tells its checkpoints from those of other requests.
+    pub number: u64,
+    pub checkpoints: CheckpointPlan,
     pub reply: Reply,
     pub sender: Sender,
     ignore_eos: bool,
@@ -36,12 +42,19 @@ impl Job {
             wants_logits: request.logits,
             cache: request.cache,
             limit: prompt_ids.len().saturating_add(request.max_tokens).min(context),
-            submitted: Instant::now(),
+            since: Instant::now(),
+            number: 0,
+            checkpoints: CheckpointPlan::default(),
             reply: Reply { prompt_ids, ..Reply::default() },
             sender,
             ignore_eos: request.ignore_eos,
             output: Output::new(&request.stops, parsing),
         }
+    }
+
+    /// Ends one phase of the request and begins the next. Returns how long it took.
+    pub fn lap(&mut self) -> Duration {
+        std::mem::replace(&mut self.since, Instant::now()).elapsed()
     }
 
     /// Sends tokens one by one, as plain decoding would, until one ends the reply. Returns those sent, and the ending.

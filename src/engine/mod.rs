@@ -1,5 +1,6 @@
 //! Requests, slots, scheduling, the prefix cache and stopping.
 
+mod blueprint;
 mod builder;
 mod cache;
 mod devices;

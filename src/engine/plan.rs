@@ -1,10 +1,11 @@
 //! What a model will take of the device's and the host's memory.
 
+use super::blueprint::Blueprint;
 use super::{Backend, EngineBuilder, KvType};
 use crate::Result;
-use crate::backend::{KvFormat, PAGE, Side, Split};
+use crate::backend::{Devices, KvFormat, PAGE, Side};
 use crate::error::{ensure, error};
-use crate::model::{Blueprint, Capacity, Loader, MAX_SLOTS, Model, Tally, Wishes};
+use crate::model::{Capacity, Footprint, Loader, MAX_SLOTS, Owner, Requested, Tally, Use};
 use crate::weights::FfnWeights;
 
 const DEFAULT_CONTEXT: usize = 32768;
@@ -108,7 +109,7 @@ pub(super) struct Planned {
 pub(super) fn plan(
     options: &EngineBuilder,
     blueprint: &Blueprint,
-    split: &mut Split,
+    devices: &mut Devices,
     backend: Backend,
 ) -> Result<Planned> {
     let EngineBuilder { slots, prefill_chunk, .. } = *options;
@@ -121,38 +122,39 @@ pub(super) fn plan(
         KvType::F16 => KvFormat::F16,
         KvType::Q8_0 => KvFormat::Q8_0,
     };
-    let memory = split.on(Side::Device).capabilities().memory_bytes;
+    let memory = devices.on(Side::Device).capabilities().memory_bytes;
     let cache_bytes = options.cache_bytes.unwrap_or((memory / 8).min(DEFAULT_CACHE_BYTES));
-    let mut wishes = Wishes { slots, context, prefill_chunk, kv_format, cache_bytes };
+    let mut requested = Requested { slots, context, prefill_chunk, kv_format, cache_bytes };
+    let footprint = blueprint.footprint(devices, kv_format)?;
     loop {
-        let planned = dry_run(blueprint, wishes, split, backend);
+        let planned = dry_run(blueprint, &footprint, requested, devices, backend);
         // Defaults leave a tenth to the driver and the desktop.
         let is_roomy = |Planned { plan, .. }: &Planned| plan.fits() && plan.device_bytes() <= memory / 10 * 9;
         let short_of_memory = planned.as_ref().is_ok_and(|planned| !is_roomy(planned));
         let short_of_pages = !planned.as_ref().is_ok_and(|planned| planned.capacity.holds_full_slots());
-        if short_of_memory && options.cache_bytes.is_none() && wishes.cache_bytes > 0 {
-            let half = wishes.cache_bytes / 2;
-            wishes.cache_bytes = if half < LEAST_DEFAULT_CACHE_BYTES { 0 } else { half };
+        if short_of_memory && options.cache_bytes.is_none() && requested.cache_bytes > 0 {
+            let half = requested.cache_bytes / 2;
+            requested.cache_bytes = if half < LEAST_DEFAULT_CACHE_BYTES { 0 } else { half };
         } else if (short_of_memory || short_of_pages)
             && options.context.is_none()
-            && wishes.context > LEAST_DEFAULT_CONTEXT
+            && requested.context > LEAST_DEFAULT_CONTEXT
         {
-            wishes = Wishes { context: wishes.context / 2, cache_bytes, ..wishes };
+            requested = Requested { context: requested.context / 2, cache_bytes, ..requested };
         } else {
             let mut planned = planned?;
             let Capacity { pages, checkpoints, .. } = planned.capacity;
             let notes = [
                 (
-                    wishes.context < context,
-                    format!("the context is {} tokens, since {context} do not fit", wishes.context),
+                    requested.context < context,
+                    format!("the context is {} tokens, since {context} do not fit", requested.context),
                 ),
                 (
-                    wishes.cache_bytes < cache_bytes,
+                    requested.cache_bytes < cache_bytes,
                     format!("the prefix cache has room for only {checkpoints} prefixes"),
                 ),
                 (short_of_pages, format!("requests wait if together they could exceed {} tokens", (pages - 1) * PAGE)),
                 (
-                    wishes.context > trained,
+                    requested.context > trained,
                     format!("the context is longer than the {trained} tokens that the model was made for"),
                 ),
             ];
@@ -162,15 +164,21 @@ pub(super) fn plan(
     }
 }
 
-fn dry_run(blueprint: &Blueprint, wishes: Wishes, split: &mut Split, backend: Backend) -> Result<Planned> {
-    let device = split.on(Side::Device).capabilities().clone();
-    let host_memory = blueprint.placement.uses_host().then(|| split.on(Side::Host).capabilities().memory_bytes);
-    let capacity = Capacity::fit(blueprint, wishes, device.max_part_bytes)?;
-    let mut loader = Loader::dry(split);
-    Model::load(blueprint.clone(), capacity, &mut loader)?;
+fn dry_run(
+    blueprint: &Blueprint,
+    footprint: &Footprint,
+    requested: Requested,
+    devices: &mut Devices,
+    backend: Backend,
+) -> Result<Planned> {
+    let device = devices.on(Side::Device).capabilities().clone();
+    let host_memory = blueprint.placement.uses_host().then(|| devices.on(Side::Host).capabilities().memory_bytes);
+    let capacity = Capacity::fit(footprint, requested, device.max_part_bytes)?;
+    let mut loader = Loader::dry(devices, capacity);
+    blueprint.clone().load(&mut loader)?;
     let tally = loader.tally;
     let items = tally.iter().zip([false, true]).flat_map(|(side, on_host)| {
-        side.iter().map(move |(purpose, &bytes)| MemoryItem { label: purpose.label(), on_host, bytes })
+        side.iter().map(move |(&(purpose, owner), &bytes)| MemoryItem { label: label(purpose, owner), on_host, bytes })
     });
     let plan = MemoryPlan {
         backend,
@@ -185,18 +193,29 @@ fn dry_run(blueprint: &Blueprint, wishes: Wishes, split: &mut Split, backend: Ba
     Ok(Planned { plan, capacity, tally, notes: Vec::new() })
 }
 
+fn label(purpose: Use, owner: Owner) -> &'static str {
+    match (purpose, owner) {
+        (Use::Weights, Owner::Target) => "target weights",
+        (Use::Weights, Owner::Guest) => "drafter weights",
+        (Use::KvCache, Owner::Target) => "target KV cache",
+        (Use::KvCache, Owner::Guest) => "drafter KV cache",
+        (Use::State, Owner::Guest) => "drafter states",
+        _ => purpose.label(),
+    }
+}
+
 /// The error for a plan that does not fit, with the options that would help.
 pub(super) fn refusal(plan: &MemoryPlan, options: &EngineBuilder, blueprint: &Blueprint) -> crate::Error {
     let on_gpu = plan.backend == Backend::Vulkan;
     let has_experts = blueprint.target.layers.iter().any(|layer| matches!(layer.ffn, FfnWeights::Experts(_)));
     let remedies = [
-        (plan.context > LEAST_DEFAULT_CONTEXT, "a shorter --context"),
-        (plan.slots > 1, "fewer --slots"),
-        (options.kv_type == KvType::F16, "--kv q8_0"),
+        (plan.context > LEAST_DEFAULT_CONTEXT, "a shorter context"),
+        (plan.slots > 1, "fewer slots"),
+        (options.kv_type == KvType::F16, "the q8_0 KV type"),
         (plan.checkpoints > 0, "a smaller prefix cache"),
-        (on_gpu && has_experts && !options.cpu_experts, "--cpu-experts"),
-        (on_gpu, "--gpu-layers N"),
-        (blueprint.drafter.is_some(), "--drafter copy"),
+        (on_gpu && has_experts && !options.cpu_experts, "experts on the CPU"),
+        (on_gpu, "fewer layers on the GPU"),
+        (blueprint.drafter.is_some(), "the copy drafter"),
         (true, "a smaller quantisation of the model"),
     ];
     let remedies: Vec<&str> = remedies.into_iter().filter(|(helps, _)| *helps).map(|(_, remedy)| remedy).collect();

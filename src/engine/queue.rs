@@ -10,7 +10,7 @@ use crate::speculate::Decoder;
 use crate::{Error, Result};
 
 /// Work that needs the model to itself.
-pub(super) type Errand = Box<dyn FnOnce(&mut Decoder) + Send>;
+pub(super) type Task = Box<dyn FnOnce(&mut Decoder) + Send>;
 
 pub(super) struct Queue {
     pub state: Mutex<State>,
@@ -22,7 +22,7 @@ pub(super) struct Queue {
 #[derive(Default)]
 pub(super) struct State {
     pub waiting: VecDeque<Job>,
-    pub errands: VecDeque<Errand>,
+    pub tasks: VecDeque<Task>,
     pub active: usize,
     pub checkpoints: usize,
     /// No more requests are taken; those already taken are served.
@@ -74,7 +74,7 @@ impl Queue {
     pub fn fail(&self, error: &Error) {
         let mut state = self.state.lock();
         state.failure.get_or_insert_with(|| error.clone());
-        state.errands.clear();
+        state.tasks.clear();
         let waiting = std::mem::take(&mut state.waiting);
         drop(state);
         waiting.into_iter().for_each(|job| job.fail(error.clone()));

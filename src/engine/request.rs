@@ -4,7 +4,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde_json::Value;
 
-use crate::speculate::{Sampling, SpeculativeConfig};
+use crate::sampling::Sampling;
+use crate::speculate::SpeculativeConfig;
 use crate::text::{Chat, Message};
 use crate::weights::SamplingDefaults;
 

@@ -2,50 +2,38 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::cache::{Kind, PrefixCache, Stops};
+use super::cache::{Kind, PrefixCache};
 use super::job::Job;
 use super::queue::Queue;
 use super::{Event, FinishReason};
 use crate::error::error;
-use crate::speculate::{Decoder, DraftLen, Track, spread};
+use crate::speculate::{Decoder, Sequence, accept, spread};
 use crate::text::Text;
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 /// The most prompt rows in a pass that others are waiting on for their next token.
 const SHARED_PREFILL_ROWS: usize = 64;
-
-/// A request in a slot.
-struct Active {
-    job: Job,
-    track: Track,
-    /// Tells its checkpoints from those of other requests.
-    number: u64,
-    /// Where in the prompt to save checkpoints.
-    stops: Stops,
-    /// When it got its slot, and later when it got its first token.
-    since: Instant,
-}
 
 pub(super) struct Worker {
     decoder: Decoder,
     text: Arc<Text>,
     queue: Arc<Queue>,
-    slots: Vec<Option<Active>>,
+    /// The running requests, and at the same index the sequence of each.
+    jobs: Vec<Job>,
+    sequences: Vec<Sequence>,
     cache: PrefixCache,
 }
 
 impl Worker {
     pub fn new(decoder: Decoder, text: Arc<Text>, queue: Arc<Queue>) -> Self {
-        let capacity = decoder.model.capacity;
-        let slots = std::iter::repeat_with(|| None).take(capacity.slots).collect();
-        Self { decoder, text, queue, slots, cache: PrefixCache::new(capacity.checkpoints) }
+        let cache = PrefixCache::new(decoder.model.capacity.checkpoints);
+        Self { decoder, text, queue, jobs: Vec::new(), sequences: Vec::new(), cache }
     }
 
     pub fn run(mut self) {
         loop {
-            // A custom drafter may panic, and its users must not be left waiting.
+            // Whatever goes wrong, nobody must be left waiting.
             let stepped = catch_unwind(AssertUnwindSafe(|| self.step()));
             let error = match stepped.unwrap_or_else(|_| Err(error!(Internal, "the engine's thread panicked"))) {
                 Ok(true) => continue,
@@ -59,53 +47,56 @@ impl Worker {
             // What was recorded may not have run, so no state can be trusted.
             self.decoder.model.program.clear();
             self.cache.clear(&mut self.decoder.model);
-            (0..self.slots.len()).for_each(|slot| self.release(slot, Some(Err(error.clone()))));
+            (0..self.jobs.len()).rev().for_each(|index| self.release(index, Some(Err(error.clone()))));
             if is_final {
                 return;
             }
         }
     }
 
-    /// One pass for every slot. `false` when the engine has closed and has nothing left to do.
+    /// One round for every running request. `false` when the engine has closed and has nothing left to do.
     fn step(&mut self) -> Result<bool> {
-        for slot in 0..self.slots.len() {
-            if self.slots[slot].as_ref().is_some_and(|active| active.job.sender.is_cancelled()) {
-                self.release(slot, None);
-            }
+        while let Some(index) = self.jobs.iter().position(|job| job.sender.is_cancelled()) {
+            self.release(index, None);
         }
         if !self.admit()? {
             return Ok(false);
         }
         self.share_prefill();
-        let rows = |track: &Track| if track.is_decoding() { 1 } else { track.prefill_rows };
-        let wanted = self.slots.iter().flatten().map(|active| active.track.sequence.pages_wanted(rows(&active.track)));
+        let wanted = self.sequences.iter().map(|sequence| sequence.state.pages_wanted(sequence.certain_rows()));
         self.cache.free_pages(&mut self.decoder.model, wanted.sum());
 
-        let mut actives: Vec<(usize, &mut Active)> =
-            self.slots.iter_mut().enumerate().filter_map(|(slot, active)| Some((slot, active.as_mut()?))).collect();
-        let outcomes = self.decoder.verify(&mut tracks(&mut actives))?;
+        self.decoder.draft(&mut self.sequences)?;
+        let verdicts = self.decoder.verify(&mut self.sequences)?;
         let (mut taken, mut endings) = (Vec::new(), Vec::new());
-        for ((slot, active), outcome) in actives.iter_mut().zip(outcomes) {
-            active.note_progress(!outcome.tokens.is_empty());
-            let (tokens, ending) = active.job.take(outcome.tokens, &self.text);
+        for ((job, sequence), verdicts) in self.jobs.iter_mut().zip(&mut self.sequences).zip(verdicts) {
+            let outcome = accept(sequence, verdicts);
+            report_prefill(job, sequence, !outcome.tokens.is_empty());
+            let (tokens, ending) = job.take(outcome.tokens, &self.text);
             taken.push(tokens);
-            endings.push((*slot, ending.map(Ok).or(outcome.error.map(Err))));
+            endings.push(ending.map(Ok).or(outcome.error.map(Err)));
         }
-        self.decoder.commit(&mut tracks(&mut actives), &taken);
+        self.decoder.commit(&mut self.sequences, &taken);
 
-        for (slot, ending) in endings {
-            self.checkpoint(slot, &ending)?;
+        // From the back, so that a release moves no request that is still to come.
+        for (index, ending) in endings.into_iter().enumerate().rev() {
+            self.checkpoint(index, &ending)?;
             if ending.is_some() {
-                self.release(slot, ending);
+                self.release(index, ending);
             }
         }
         Ok(true)
     }
 
+    fn free_slot(&self) -> Option<usize> {
+        let is_free = |slot: &usize| self.sequences.iter().all(|sequence| sequence.state.slot() != *slot);
+        (0..self.decoder.model.capacity.slots).find(is_free)
+    }
+
     /// Fills free slots from the queue, and waits while there is no work.
     fn admit(&mut self) -> Result<bool> {
         let queue = self.queue.clone();
-        while let Some(slot) = self.slots.iter().position(Option::is_none) {
+        while let Some(slot) = self.free_slot() {
             let mut state = queue.state.lock();
             state.drop_cancelled();
             if let Some(job) = state.waiting.pop_front_if(|job| self.has_pages_for(job)) {
@@ -114,11 +105,11 @@ impl Worker {
                 self.seat(slot, job)?;
             } else if state.active > 0 {
                 break;
-            } else if let Some(errand) = state.errands.pop_front() {
+            } else if let Some(task) = state.tasks.pop_front() {
                 state.checkpoints = 0;
                 drop(state);
                 self.cache.clear(&mut self.decoder.model);
-                errand(&mut self.decoder);
+                task(&mut self.decoder);
             } else if state.closing {
                 return Ok(false);
             } else {
@@ -130,27 +121,23 @@ impl Worker {
 
     /// Always, unless the device's buffers cannot hold a full context for every slot.
     fn has_pages_for(&self, job: &Job) -> bool {
-        let limits = self.slots.iter().flatten().map(|active| active.job.limit);
-        self.decoder.model.capacity.holds(limits.chain([job.limit]))
+        self.decoder.model.capacity.holds(self.jobs.iter().chain([job]).map(|job| job.limit))
     }
 
-    fn seat(&mut self, slot: usize, job: Job) -> Result<()> {
-        let model = &mut self.decoder.model;
-        let caching = job.cache && model.capacity.checkpoints > 0;
-        // Another request may draft from this one's checkpoints, even if this one does not.
-        let sequence = model.open(slot, caching || job.speculation.draft_len != DraftLen::Fixed(0));
-        let mut track =
-            Track::new(sequence, job.reply.prompt_ids.clone(), job.limit, job.speculation, job.sampling.clone());
-        track.wants_logits = job.wants_logits;
-        track.stats.queue_time = job.submitted.elapsed();
-        let (number, stops) = (self.cache.next_request(), Stops::default());
-        let Active { job, track, stops, .. } =
-            self.slots[slot].insert(Active { job, track, number, stops, since: Instant::now() });
+    fn seat(&mut self, slot: usize, mut job: Job) -> Result<()> {
+        let caching = job.cache && self.decoder.model.capacity.checkpoints > 0;
+        let (prompt, settings) = (job.reply.prompt_ids.clone(), (job.speculation, job.sampling.clone()));
+        let mut sequence = self.decoder.open(slot, prompt, job.limit, settings, caching);
+        sequence.wants_logits = job.wants_logits;
+        sequence.stats.queue_time = job.lap();
+        job.number = self.cache.next_request();
+        let (job, sequence) = (self.jobs.push_mut(job), self.sequences.push_mut(sequence));
         if caching {
-            *stops = self.cache.resume(model, &mut track.sequence, &track.tokens, self.text.checkpoint_ids())?;
-            track.stats.cached_tokens = track.sequence.position();
+            let (model, turn_ids) = (&mut self.decoder.model, self.text.checkpoint_ids());
+            job.checkpoints = self.cache.resume(model, &mut sequence.state, &sequence.tokens, turn_ids)?;
+            sequence.stats.cached_tokens = sequence.state.position();
         }
-        job.sender.send([Event::Prefill { done: track.stats.cached_tokens, total: track.prompt_len }]);
+        job.sender.send([Event::Prefill { done: sequence.stats.cached_tokens, total: sequence.prompt_len }]);
         Ok(())
     }
 
@@ -158,39 +145,37 @@ impl Worker {
     fn share_prefill(&mut self) {
         let capacity = self.decoder.model.capacity;
         let (decoding, prefilling): (Vec<_>, Vec<_>) =
-            self.slots.iter_mut().flatten().partition(|active| active.track.is_decoding());
+            self.jobs.iter().zip(&mut self.sequences).partition(|(_, sequence)| sequence.is_decoding());
         let most =
             if decoding.is_empty() { capacity.rows } else { SHARED_PREFILL_ROWS.min(capacity.rows - decoding.len()) };
-        let wanted = prefilling.iter().map(|active| {
-            let end = active.stops.next().unwrap_or(active.track.prompt_len);
-            (end - active.track.sequence.position()).min(capacity.prefill_chunk)
+        let wanted = prefilling.iter().map(|(job, sequence)| {
+            let end = job.checkpoints.next().unwrap_or(sequence.prompt_len);
+            (end - sequence.state.position()).min(capacity.prefill_chunk)
         });
         let shares = spread(wanted, capacity.prefill_chunk.min(most).max(prefilling.len()));
-        prefilling.into_iter().zip(shares).for_each(|(active, rows)| active.track.prefill_rows = rows);
+        prefilling.into_iter().zip(shares).for_each(|((_, sequence), rows)| sequence.prefill_rows = rows);
     }
 
-    /// Saves the slot's state if it has reached a planned place or the end of its reply.
-    fn checkpoint(&mut self, slot: usize, ending: &Option<Result<FinishReason>>) -> Result<()> {
-        let model = &mut self.decoder.model;
-        let Some(Active { job, track, number, stops, .. }) = &mut self.slots[slot] else { return Ok(()) };
+    /// Saves a request's state if it has reached a planned place or the end of its reply.
+    fn checkpoint(&mut self, index: usize, ending: &Option<Result<FinishReason>>) -> Result<()> {
+        let (job, sequence) = (&mut self.jobs[index], &mut self.sequences[index]);
         let kind = match ending {
             Some(Err(_)) => {
-                self.cache.forget_request(model, *number);
+                self.cache.forget_request(&mut self.decoder.model, job.number);
                 None
             }
-            Some(Ok(_)) => job.cache.then_some(Kind::Reply(track.prompt_len)),
-            None => stops.reach(track.sequence.position()),
+            Some(Ok(_)) => job.cache.then_some(Kind::Reply(sequence.prompt_len)),
+            None => job.checkpoints.reach(sequence.state.position()),
         };
-        kind.map_or(Ok(()), |kind| self.cache.save(model, &mut track.sequence, &track.tokens, kind, *number))
+        kind.map_or(Ok(()), |kind| self.cache.save(&mut self.decoder, sequence, kind, job.number))
     }
 
-    /// Frees a slot, and only then tells its reader, who may at once ask for it again.
-    fn release(&mut self, slot: usize, ending: Option<Result<FinishReason, Error>>) {
-        let Some(Active { mut job, track, since, .. }) = self.slots[slot].take() else { return };
-        let decoding = track.is_decoding();
-        self.decoder.model.close(track.sequence);
-        job.reply.stats = track.stats;
-        *if decoding { &mut job.reply.stats.decode_time } else { &mut job.reply.stats.prefill_time } = since.elapsed();
+    /// Frees a request's slot, and only then tells its reader, who may at once ask for it again.
+    fn release(&mut self, index: usize, ending: Option<Result<FinishReason>>) {
+        let (mut job, sequence) = (self.jobs.remove(index), self.sequences.remove(index));
+        let (decoding, time) = (sequence.is_decoding(), job.lap());
+        job.reply.stats = self.decoder.close(sequence);
+        *if decoding { &mut job.reply.stats.decode_time } else { &mut job.reply.stats.prefill_time } = time;
         let mut state = self.queue.state.lock();
         (state.active, state.checkpoints) = (state.active - 1, self.cache.len());
         drop(state);
@@ -202,19 +187,13 @@ impl Worker {
     }
 }
 
-fn tracks<'a>(actives: &'a mut [(usize, &mut Active)]) -> Vec<&'a mut Track> {
-    actives.iter_mut().map(|(_, active)| &mut active.track).collect()
-}
-
-impl Active {
-    fn note_progress(&mut self, has_tokens: bool) {
-        let track = &mut self.track;
-        if !track.is_decoding() {
-            let done = track.sequence.position() + track.prefill_rows;
-            self.job.sender.send([Event::Prefill { done, total: track.prompt_len }]);
-            if has_tokens {
-                track.stats.prefill_time = std::mem::replace(&mut self.since, Instant::now()).elapsed();
-            }
+/// Tells the reader of a chunk of the prompt, if this round held one.
+fn report_prefill(job: &mut Job, sequence: &mut Sequence, gave_a_token: bool) {
+    if !sequence.is_decoding() {
+        let done = sequence.state.position() + sequence.prefill_rows;
+        job.sender.send([Event::Prefill { done, total: sequence.prompt_len }]);
+        if gave_a_token {
+            sequence.stats.prefill_time = job.lap();
         }
     }
 }

@@ -1,27 +1,26 @@
-//! An attention sublayer, of the target or of a drafter.
+//! An attention sublayer.
 
-use super::Capacity;
-use super::flow::{Flow, Update, input_for};
-use super::loader::{Loader, Use};
+use super::loader::Loader;
+use super::recorder::{Recorder, Update, input_for};
 use crate::Result;
-use crate::backend::{self, Activations, Buffer, HeadTransform, KvCache, Op, Pass, Side, Span, StoreKv, Weights};
+use crate::backend::{self, Activations, Buffer, HeadTransform, KvCache, Op, Side, Span, StoreKv, Weights};
 use crate::weights::{AttentionShape, AttentionWeights};
 
 /// Which keys a query sees.
 #[derive(Clone, Copy)]
-pub(super) struct Mask {
+pub(crate) struct Mask {
     pub causal: bool,
     pub window: Option<usize>,
 }
 
-pub(super) struct Attention {
+pub(crate) struct Attention {
     /// Query, key and value.
     pub inputs: [Weights; 3],
     output: Weights,
     head_norms: [Option<Buffer>; 2],
     shape: AttentionShape,
     pub mask: Mask,
-    pub cache: KvCache,
+    cache: KvCache,
 }
 
 impl Attention {
@@ -31,15 +30,13 @@ impl Attention {
         weights: AttentionWeights,
         shape: &AttentionShape,
         mask: Mask,
-        capacity: &Capacity,
     ) -> Result<Self> {
         let AttentionShape { kv_heads, head_dim, .. } = *shape;
-        let format = capacity.kv_format;
-        let pages = if mask.window.is_some() { capacity.window_pages } else { capacity.pages };
-        let purpose = if loader.owner == Use::TargetWeights { Use::TargetKv } else { Use::DrafterKv };
-        let [keys, values] =
-            [(); 2].map(|()| loader.buffer(side, purpose, kv_heads, pages * format.page_words(head_dim)));
-        let max_positions = capacity.max_positions();
+        let (format, max_positions) = (loader.capacity.kv_format, loader.capacity.max_positions());
+        let [keys, values] = [(); 2].map(|()| loader.pages(side, mask.window, kv_heads, format.page_words(head_dim)));
+        let widths = &mut loader.footprint.widths;
+        widths.fit([weights.query.rows, weights.key.rows, weights.value.rows, 0], weights.output.cols);
+        widths.rotation = widths.rotation.max(2 * shape.rope_frequencies.len());
         Ok(Self {
             inputs: [
                 loader.matrix(side, weights.query)?,
@@ -58,15 +55,15 @@ impl Attention {
     }
 
     /// The batch's own keys go to the cache first and are read back from it like any others.
-    pub fn forward(&self, flow: &mut Flow, input: Activations, batch: Span) -> Update {
-        let [queries, keys, values] = flow.project_all(self.inputs, input);
-        self.store(flow, keys, values, batch);
-        let output = input_for(flow.scratch().inner, &[self.output]);
-        flow.push(Op::Attention(backend::Attention {
+    pub fn forward(&self, recorder: &mut Recorder, input: Activations, batch: Span) -> Update {
+        let [queries, keys, values] = recorder.project_all(self.inputs, input);
+        self.store(recorder, keys, values, batch);
+        let output = input_for(recorder.scratch().inner, &[self.output]);
+        recorder.push(Op::Attention(backend::Attention {
             queries,
             heads: self.shape.heads,
             gated: self.shape.gated,
-            transform: self.transform(flow, self.head_norms[0]),
+            transform: self.transform(recorder, self.head_norms[0]),
             cache: self.cache,
             causal: self.mask.causal,
             window: self.mask.window,
@@ -77,32 +74,25 @@ impl Attention {
     }
 
     /// Caches the keys and values of rows that ask no queries.
-    pub fn remember(&self, flow: &mut Flow, input: Activations, batch: Span) {
-        let [_, keys, values, _] = flow.scratch().projected;
-        flow.project(self.inputs[1], input, keys);
-        flow.project(self.inputs[2], input, values);
-        self.store(flow, keys, values, batch);
+    pub fn remember(&self, recorder: &mut Recorder, input: Activations, batch: Span) {
+        let [_, keys, values, _] = recorder.scratch().projected;
+        recorder.project(self.inputs[1], input, keys);
+        recorder.project(self.inputs[2], input, values);
+        self.store(recorder, keys, values, batch);
     }
 
-    fn store(&self, flow: &mut Flow, keys: Buffer, values: Buffer, batch: Span) {
-        let transform = self.transform(flow, self.head_norms[1]);
-        flow.push(Op::StoreKv(StoreKv { keys, values, transform, cache: self.cache, batch }));
+    fn store(&self, recorder: &mut Recorder, keys: Buffer, values: Buffer, batch: Span) {
+        let transform = self.transform(recorder, self.head_norms[1]);
+        recorder.push(Op::StoreKv(StoreKv { keys, values, transform, cache: self.cache, batch }));
     }
 
-    fn transform(&self, flow: &Flow, norm: Option<Buffer>) -> HeadTransform {
+    fn transform(&self, recorder: &Recorder, norm: Option<Buffer>) -> HeadTransform {
         HeadTransform {
             norm,
-            eps: flow.eps,
-            rotation: flow.scratch().rotation,
+            eps: recorder.eps,
+            rotation: recorder.scratch().rotation,
             pairs: self.shape.rope_frequencies.len(),
             adjacent_pairs: self.shape.adjacent_pairs,
-        }
-    }
-
-    pub fn copy_page(&self, pass: &mut Pass, (from, to): (u32, u32)) {
-        let len = self.cache.format.page_words(self.cache.head_dim);
-        for buffer in [self.cache.keys, self.cache.values] {
-            pass.push(Op::Copy { buffer, from: from as usize * len, to: to as usize * len, len });
         }
     }
 }

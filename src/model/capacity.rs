@@ -1,30 +1,46 @@
 //! How many rows, pages and states the model's buffers hold.
 
-use super::Blueprint;
 use super::scratch::Widths;
+use super::store::{Entry, Store};
 use crate::Result;
-use crate::backend::{DeltaState, KvFormat, PAGE};
+use crate::backend::{KvFormat, PAGE};
 use crate::error::ensure;
-use crate::weights::{AttentionShape, MixerWeights};
 
-/// The most rows that one sequence verifies at once: the anchor and its drafts.
+/// The most rows that one sequence verifies at once.
 pub(crate) const MAX_BLOCK: usize = 16;
 const MAX_PASS_ROWS: usize = 512;
 pub(crate) const MAX_SLOTS: usize = 64;
-/// Logits take a megabyte a row, and no device gains from drafting beyond this many rows.
+/// Logits take a megabyte a row, and no device gains from verifying more rows than this.
 const MAX_LOGIT_ROWS: usize = 128;
 const MAX_CHECKPOINTS: usize = 64;
+/// The prefix cache gets pages of its own for at most this many full contexts.
+const MAX_CACHED_CONTEXTS: usize = 8;
 /// Resuming from a checkpoint holds its last page and a copy of it at once.
 const SPARE_PAGES: usize = 1;
 
 /// What the user asked for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Wishes {
+pub(crate) struct Requested {
     pub slots: usize,
     pub context: usize,
     pub prefill_chunk: usize,
     pub kv_format: KvFormat,
     pub cache_bytes: u64,
+}
+
+/// What the layers need for each row, page and state. They add to it as they load, so a dry run at
+/// [`Capacity::minimal`] finds it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Footprint {
+    pub widths: Widths,
+    pub(super) vocabulary: usize,
+    /// 0 without a ring.
+    pub(super) ring_width: usize,
+    /// The longest window of a sliding layer.
+    pub(super) window: Option<usize>,
+    /// Whether some layer keeps a second state for each slot.
+    pub(super) has_spare_states: bool,
+    pub(super) store: Store,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,74 +53,101 @@ pub(crate) struct Capacity {
     /// The most rows in a pass, and the most of them that get logits.
     pub rows: usize,
     pub logit_rows: usize,
-    /// The rows of each slot's ring of hidden states.
+    /// How far a guest may fall behind the target, and so the rows of each slot's ring.
     pub ring_rows: usize,
     pub pages: usize,
     pub window_pages: usize,
     pub checkpoints: usize,
+    pub(super) window: Option<usize>,
+    pub(super) widths: Widths,
 }
 
 impl Capacity {
+    pub fn minimal(kv_format: KvFormat) -> Self {
+        Self {
+            slots: 1,
+            context: 1,
+            kv_format,
+            prefill_chunk: 1,
+            rows: 1,
+            logit_rows: 1,
+            ring_rows: 1,
+            pages: 1,
+            window_pages: 1,
+            checkpoints: 0,
+            window: None,
+            widths: Widths::default(),
+        }
+    }
+
     /// Rows and the prefix cache shrink until every buffer part fits `max_part_bytes`, which changes no result.
-    pub fn fit(blueprint: &Blueprint, wishes: Wishes, max_part_bytes: usize) -> Result<Self> {
-        let Wishes { slots, context, kv_format, .. } = wishes;
-        let (target, drafter) = (&blueprint.target, blueprint.drafter.as_ref());
-        let max_words = max_part_bytes / 4;
+    pub fn fit(footprint: &Footprint, requested: Requested, max_part_bytes: usize) -> Result<Self> {
+        let Requested { slots, context, kv_format, .. } = requested;
+        let Footprint { window, widths, .. } = *footprint;
+        let mut capacity = Self { slots, context, window, widths, ..Self::minimal(kv_format) };
+        capacity.fit_rows(footprint, requested.prefill_chunk, max_part_bytes / 4)?;
+        capacity.fit_caches(footprint, requested.cache_bytes, max_part_bytes / 4)?;
+        Ok(capacity)
+    }
 
-        let most_rows = MAX_PASS_ROWS.min(max_words / Widths::of(target, drafter).widest() / MAX_BLOCK * MAX_BLOCK);
-        let logit_rows = (slots * MAX_BLOCK).min(MAX_LOGIT_ROWS).min(max_words / target.embedding.rows).min(most_rows);
-        let most_ring_rows = drafter.map_or(usize::MAX, |drafter| max_words / (slots * drafter.fusion.cols));
+    fn fit_rows(&mut self, footprint: &Footprint, prefill_chunk: usize, max_words: usize) -> Result<()> {
+        let slots = self.slots;
+        let scratch_rows = max_words / footprint.widths.widest();
+        let most_rows = MAX_PASS_ROWS.min(scratch_rows / MAX_BLOCK * MAX_BLOCK);
+        let most_logit_rows = MAX_LOGIT_ROWS.min(max_words / footprint.vocabulary).min(most_rows);
+        let most_ring_rows = max_words.checked_div(slots * footprint.ring_width).unwrap_or(usize::MAX);
         ensure!(
-            logit_rows >= slots.max(MAX_BLOCK) && most_ring_rows >= MAX_BLOCK,
+            most_logit_rows >= slots.max(MAX_BLOCK) && most_ring_rows >= MAX_BLOCK,
             OutOfMemory,
-            "the device's buffers, of at most {max_part_bytes} bytes, are too small for this model with {slots} slots"
+            "the device's buffers, of at most {} bytes, are too small for this model with {slots} slots",
+            4 * max_words
         );
-        let prefill_chunk = wishes.prefill_chunk.min(most_rows).min(most_ring_rows).min(context);
-        let ring_rows = prefill_chunk.max(MAX_BLOCK);
+        self.logit_rows = most_logit_rows.min(slots * MAX_BLOCK);
+        self.prefill_chunk = prefill_chunk.min(most_rows).min(most_ring_rows).min(self.context);
+        self.ring_rows = self.prefill_chunk.max(MAX_BLOCK);
+        // The fullest pass has one slot's prompt chunk, and a block from each of the others.
+        self.rows = (self.prefill_chunk + self.logit_rows - MAX_BLOCK).clamp(self.logit_rows, most_rows);
+        Ok(())
+    }
 
-        let sequence_pages = pages_for(context);
-        let window = drafter.and_then(|drafter| drafter.layers.iter().find_map(|layer| layer.window));
-        let pages_of = |positions: usize| (positions.div_ceil(PAGE) + 1).min(sequence_pages);
-        let (sequence_window, checkpoint_window) =
-            window.map_or((0, 0), |window| (pages_of(window + ring_rows + MAX_BLOCK), pages_of(window)));
-
-        let head_dim = drafter.map_or(0, |drafter| drafter.attention.head_dim).max(target.attention.head_dim);
-        let most_pages = max_words / kv_format.page_words(head_dim);
+    fn fit_caches(&mut self, footprint: &Footprint, cache_bytes: u64, max_words: usize) -> Result<()> {
+        let Self { slots, context, .. } = *self;
+        let store = &footprint.store;
+        let context_pages = pages_for(context);
+        // A window may begin anywhere in a page. A slot also holds the rows that its guest has yet to take in.
+        let window_pages = |extra_rows: usize| {
+            self.window.map_or(0, |window| ((window.min(context) + extra_rows).div_ceil(PAGE) + 1).min(context_pages))
+        };
+        let slots_window_pages = slots * window_pages(self.ring_rows + MAX_BLOCK);
+        let checkpoint_window_pages = window_pages(0);
+        let most_pages =
+            store.most_entries(Entry::Page, max_words).min(store.most_entries(Entry::WindowPage, max_words));
         ensure!(
-            sequence_pages < most_pages && slots * sequence_window <= most_pages,
+            context_pages < most_pages && slots_window_pages <= most_pages,
             OutOfMemory,
             "a context of {context} tokens is too long for {slots} slots on this device, whose largest buffer holds {} \
              tokens of one KV head; lower the context or the slots, or use the q8_0 KV type",
             most_pages * PAGE
         );
 
-        let costs = Costs::of(blueprint, kv_format);
-        let checkpoint_bytes = costs.state + checkpoint_window as u64 * costs.window_page + costs.page;
-        let most_states = target.delta.map_or(usize::MAX, |shape| {
-            max_words / DeltaState::matrix_words(shape).max(DeltaState::window_words(shape))
-        });
-        let most_windows = (most_pages - slots * sequence_window).checked_div(checkpoint_window);
-        // Up to a third of the cache goes to pages. Checkpoints also use the pages that idle slots leave free.
-        let affordable = (wishes.cache_bytes / 3 * 2).max(wishes.cache_bytes.min(checkpoint_bytes)) / checkpoint_bytes;
-        let checkpoints = (affordable.min(MAX_CHECKPOINTS as u64) as usize)
-            .min(most_states.saturating_sub(slots))
-            .min(most_windows.map_or(usize::MAX, |most| most.saturating_sub(1)));
-        let left = wishes.cache_bytes - checkpoints as u64 * (checkpoint_bytes - costs.page);
-        let cache_pages = (left / costs.page.max(1)).min((checkpoints.min(8) * sequence_pages) as u64) as usize;
+        // A checkpoint costs a state and a window, and needs at least one page to be of use.
+        let page_bytes = store.bytes(Entry::Page).max(1);
+        let own_bytes = store.bytes(Entry::State) + checkpoint_window_pages as u64 * store.bytes(Entry::WindowPage);
+        let affordable = affordable_checkpoints(cache_bytes, own_bytes + page_bytes);
+        let slots_states = if footprint.has_spare_states { 2 * slots } else { slots };
+        let room_for_states = store.most_entries(Entry::State, max_words).saturating_sub(slots_states);
+        let room_for_windows = match (most_pages - slots_window_pages).checked_div(checkpoint_window_pages) {
+            Some(windows) => windows.saturating_sub(1),
+            None => usize::MAX,
+        };
+        let checkpoints = affordable.min(room_for_states).min(room_for_windows);
 
-        Ok(Self {
-            slots,
-            context,
-            kv_format,
-            prefill_chunk,
-            // A slot that prefills does not verify.
-            rows: (prefill_chunk + logit_rows - MAX_BLOCK).clamp(logit_rows, most_rows),
-            logit_rows,
-            ring_rows,
-            pages: (slots * sequence_pages + SPARE_PAGES + cache_pages).min(most_pages),
-            window_pages: slots * sequence_window + checkpoints * checkpoint_window,
-            checkpoints,
-        })
+        let useful_pages = checkpoints.min(MAX_CACHED_CONTEXTS) * context_pages;
+        let cache_pages = ((cache_bytes - checkpoints as u64 * own_bytes) / page_bytes).min(useful_pages as u64);
+        self.checkpoints = checkpoints;
+        self.pages = (slots * context_pages + SPARE_PAGES + cache_pages as usize).min(most_pages);
+        self.window_pages = slots_window_pages + checkpoints * checkpoint_window_pages;
+        Ok(())
     }
 
     /// Whether sequences can grow to these lengths side by side.
@@ -116,7 +159,7 @@ impl Capacity {
         self.holds(std::iter::repeat_n(self.context, self.slots))
     }
 
-    /// The entries of each recurrent-state buffer.
+    /// The state entries of the slots and the checkpoints.
     pub fn states(&self) -> usize {
         self.slots + self.checkpoints
     }
@@ -126,37 +169,14 @@ impl Capacity {
     }
 }
 
-/// A block of drafts may reach past the last position.
+/// A block may reach past the last position.
 fn pages_for(tokens: usize) -> usize {
     (tokens + MAX_BLOCK).div_ceil(PAGE)
 }
 
-/// Bytes over all layers.
-struct Costs {
-    state: u64,
-    page: u64,
-    window_page: u64,
-}
-
-impl Costs {
-    fn of(blueprint: &Blueprint, format: KvFormat) -> Self {
-        let page = |shape: &AttentionShape| (2 * shape.kv_heads * format.page_words(shape.head_dim) * 4) as u64;
-        let target = &blueprint.target;
-        let recurrent = target.layers.iter().filter(|layer| matches!(layer.mixer, MixerWeights::Delta(_))).count();
-        let state_words = target
-            .delta
-            .map_or(0, |shape| shape.value_heads * DeltaState::matrix_words(shape) + DeltaState::window_words(shape));
-        let mut costs = Self {
-            state: (recurrent * state_words * 4) as u64,
-            page: ((target.layers.len() - recurrent) as u64 * page(&target.attention)).max(1),
-            window_page: 0,
-        };
-        if let Some(drafter) = &blueprint.drafter {
-            for layer in &drafter.layers {
-                *if layer.window.is_some() { &mut costs.window_page } else { &mut costs.page } +=
-                    page(&drafter.attention);
-            }
-        }
-        costs
-    }
+/// Checkpoints get two thirds of the cache, and the rest buys pages for them to hold. A cache that is too small to
+/// divide gets one checkpoint, if that fits.
+fn affordable_checkpoints(cache_bytes: u64, checkpoint_bytes: u64) -> usize {
+    let count = (cache_bytes / 3 * 2 / checkpoint_bytes).max(u64::from(cache_bytes >= checkpoint_bytes));
+    count.min(MAX_CHECKPOINTS as u64) as usize
 }

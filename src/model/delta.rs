@@ -1,10 +1,9 @@
 //! A gated-delta-net sublayer.
 
-use super::Capacity;
-use super::flow::{Flow, Update, input_for};
-use super::loader::{Loader, Use};
+use super::loader::{Loader, Owner, Use};
+use super::recorder::{Recorder, Update, input_for};
 use crate::Result;
-use crate::backend::{self, Activations, Buffer, DeltaState, Op, Pass, Side, Span, Weights};
+use crate::backend::{self, Activations, Buffer, DeltaState, Op, Side, Span, Weights};
 use crate::weights::{DeltaShape, DeltaWeights};
 
 pub(super) struct DeltaNet {
@@ -19,27 +18,17 @@ pub(super) struct DeltaNet {
 }
 
 impl DeltaNet {
-    pub fn load(
-        loader: &mut Loader,
-        side: Side,
-        weights: DeltaWeights,
-        shape: DeltaShape,
-        capacity: &Capacity,
-    ) -> Result<Self> {
-        let states = capacity.states();
-        // No pass verifies more rows than it has logits for.
-        let recorded = capacity.logit_rows;
+    pub fn load(loader: &mut Loader, side: Side, weights: DeltaWeights, shape: DeltaShape) -> Result<Self> {
+        // Only the target rolls back, and no pass verifies more rows than it has logits for.
+        let recorded_rows = if loader.owner == Owner::Target { loader.capacity.logit_rows } else { 0 };
         let state = DeltaState {
             shape,
-            matrices: loader.buffer(
-                side,
-                Use::RecurrentState,
-                shape.value_heads,
-                states * DeltaState::matrix_words(shape),
-            )?,
-            windows: loader.buffer(side, Use::RecurrentState, 1, states * DeltaState::window_words(shape))?,
-            record: loader.buffer(side, Use::RollbackRecord, 1, recorded * DeltaState::record_words(shape))?,
+            matrices: loader.states(side, shape.value_heads, DeltaState::matrix_words(shape))?,
+            windows: loader.states(side, 1, DeltaState::window_words(shape))?,
+            record: loader.buffer(side, Use::RollbackRecord, 1, recorded_rows * DeltaState::record_words(shape))?,
         };
+        let projected = [weights.qkv.rows, weights.gate.rows, weights.alpha.rows, weights.beta.rows];
+        loader.footprint.widths.fit(projected, weights.output.cols);
         Ok(Self {
             inputs: [
                 loader.matrix(side, weights.qkv)?,
@@ -56,20 +45,13 @@ impl DeltaNet {
         })
     }
 
-    pub fn forward(&self, flow: &mut Flow, input: Activations, batch: Span) -> Update {
-        let [qkv, gate, alpha, beta] = flow.project_all(self.inputs, input);
-        let output = input_for(flow.scratch().inner, &[self.output]);
+    pub fn forward(&self, recorder: &mut Recorder, input: Activations, batch: Span) -> Update {
+        let [qkv, gate, alpha, beta] = recorder.project_all(self.inputs, input);
+        let output = input_for(recorder.scratch().inner, &[self.output]);
         let Self { conv, decay, dt_bias, norm, state, .. } = *self;
-        let eps = flow.eps;
+        let eps = recorder.eps;
         let net = backend::DeltaNet { qkv, gate, alpha, beta, conv, decay, dt_bias, norm, eps, state, batch, output };
-        flow.push(Op::DeltaNet(net));
+        recorder.push(Op::DeltaNet(net));
         Update { weights: self.output, input: output }
-    }
-
-    pub fn copy_state(&self, pass: &mut Pass, from: u32, to: u32) {
-        let DeltaState { shape, matrices, windows, .. } = self.state;
-        for (buffer, len) in [(matrices, DeltaState::matrix_words(shape)), (windows, DeltaState::window_words(shape))] {
-            pass.push(Op::Copy { buffer, from: from as usize * len, to: to as usize * len, len });
-        }
     }
 }

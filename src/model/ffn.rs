@@ -1,13 +1,13 @@
 //! Feed-forward sublayers: dense, and mixture of experts.
 
-use super::flow::{Flow, Update, input_for};
 use super::loader::Loader;
+use super::recorder::{Recorder, Update, input_for};
 use super::scratch::Scratch;
 use crate::Result;
 use crate::backend::{Activations, Combine, ExpertMatMul, Op, Route, Routing, Side, SwiGlu, Weights};
 use crate::weights::{DenseWeights, ExpertWeights};
 
-pub(super) struct Dense {
+pub(crate) struct Dense {
     /// Gate and up.
     pub inputs: [Weights; 2],
     down: Weights,
@@ -15,14 +15,15 @@ pub(super) struct Dense {
 
 impl Dense {
     pub fn load(loader: &mut Loader, side: Side, weights: DenseWeights) -> Result<Self> {
+        loader.footprint.widths.fit([weights.gate.rows, weights.up.rows, 0, 0], weights.down.cols);
         let inputs = [loader.matrix(side, weights.gate)?, loader.matrix(side, weights.up)?];
         Ok(Self { inputs, down: loader.matrix(side, weights.down)? })
     }
 
-    pub fn forward(&self, flow: &mut Flow, input: Activations) -> Update {
-        let [gate, up] = flow.project_all(self.inputs, input);
-        let output = input_for(flow.scratch().inner, &[self.down]);
-        flow.push(Op::SwiGlu(SwiGlu { gate, up, rows: flow.rows, width: self.down.shape.cols, output }));
+    pub fn forward(&self, recorder: &mut Recorder, input: Activations) -> Update {
+        let [gate, up] = recorder.project_all(self.inputs, input);
+        let output = input_for(recorder.scratch().inner, &[self.down]);
+        recorder.push(Op::SwiGlu(SwiGlu { gate, up, rows: recorder.rows, width: self.down.shape.cols, output }));
         Update { weights: self.down, input: output }
     }
 }
@@ -37,6 +38,11 @@ pub(super) struct Experts {
 
 impl Experts {
     pub fn load(loader: &mut Loader, side: Side, weights: ExpertWeights) -> Result<Self> {
+        let (widths, experts) = (&mut loader.footprint.widths, weights.router.rows);
+        let inner = weights.chosen * weights.gate[0].rows;
+        widths.fit([inner, inner, weights.chosen * weights.down[0].rows, experts], inner);
+        widths.experts = widths.experts.max(experts);
+        widths.chosen_experts = widths.chosen_experts.max(weights.chosen);
         let inputs = [loader.stack(side, weights.gate)?, loader.stack(side, weights.up)?];
         Ok(Self {
             router: loader.matrix(side, weights.router)?,
@@ -53,31 +59,38 @@ impl Experts {
     }
 
     /// Adds the chosen experts and the shared one to the residual stream.
-    pub fn add(&self, flow: &mut Flow, input: Activations) {
-        let Scratch { projected: [gate, up, routed, scores], inner, update: shared, residual, .. } = *flow.scratch();
+    pub fn add(&self, recorder: &mut Recorder, input: Activations) {
+        let Scratch { projected: [gate, up, routed, scores], inner, update: shared, residual, .. } =
+            *recorder.scratch();
         let experts = self.router.shape.rows;
-        let routing = Routing { buffer: flow.scratch().routing, rows: flow.rows, experts, chosen: self.chosen };
+        let routing = Routing { buffer: recorder.scratch().routing, rows: recorder.rows, experts, chosen: self.chosen };
 
-        flow.project(self.router, input, scores);
-        let update = self.shared.forward(flow, input);
-        flow.push(Op::Route(Route { logits: scores, routing }));
-        flow.project(update.weights, update.input, shared);
-        flow.project(self.shared_gate, input, scores);
+        recorder.project(self.router, input, scores);
+        let update = self.shared.forward(recorder, input);
+        recorder.push(Op::Route(Route { logits: scores, routing }));
+        recorder.project(update.weights, update.input, shared);
+        recorder.project(self.shared_gate, input, scores);
 
         for (weights, output) in self.routed.inputs.into_iter().zip([gate, up]) {
-            flow.push(Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice: false, routing, output }));
+            recorder.push(Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice: false, routing, output }));
         }
         let weights = self.routed.down;
         let input = input_for(inner, &[weights]);
-        flow.push(Op::SwiGlu(SwiGlu {
+        recorder.push(Op::SwiGlu(SwiGlu {
             gate,
             up,
-            rows: flow.rows * self.chosen,
+            rows: recorder.rows * self.chosen,
             width: weights.shape.cols,
             output: input,
         }));
-        flow.push(Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice: true, routing, output: routed }));
-        let width = flow.hidden;
-        flow.push(Op::Combine(Combine { routed, routing, shared, shared_gate: scores, width, output: residual }));
+        recorder.push(Op::ExpertMatMul(ExpertMatMul {
+            weights,
+            input,
+            input_per_choice: true,
+            routing,
+            output: routed,
+        }));
+        let width = recorder.hidden;
+        recorder.push(Op::Combine(Combine { routed, routing, shared, shared_gate: scores, width, output: residual }));
     }
 }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use super::store::{Entry, Region};
+use super::{Capacity, Footprint};
 use crate::Result;
-use crate::backend::{Buffer, Pass, Program, Results, Side, Split, WeightShape, Weights};
+use crate::backend::{Buffer, Devices, Pass, Program, Results, Side, WeightShape, Weights};
 use crate::weights::{DType, Matrix};
 
 /// Small constants are uploaded together, about this many words at a time.
@@ -12,11 +14,9 @@ const UPLOAD_WORDS: usize = 1 << 16;
 /// What memory is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Use {
-    TargetWeights,
-    DrafterWeights,
-    TargetKv,
-    DrafterKv,
-    RecurrentState,
+    Weights,
+    KvCache,
+    State,
     RollbackRecord,
     Ring,
     Scratch,
@@ -25,11 +25,9 @@ pub(crate) enum Use {
 impl Use {
     pub fn label(self) -> &'static str {
         match self {
-            Self::TargetWeights => "target weights",
-            Self::DrafterWeights => "drafter weights",
-            Self::TargetKv => "target KV cache",
-            Self::DrafterKv => "drafter KV cache",
-            Self::RecurrentState => "recurrent states",
+            Self::Weights => "weights",
+            Self::KvCache => "KV cache",
+            Self::State => "recurrent states",
             Self::RollbackRecord => "rollback record",
             Self::Ring => "hidden-state ring",
             Self::Scratch => "scratch",
@@ -37,45 +35,60 @@ impl Use {
     }
 }
 
-/// Bytes by use, for each side.
-pub(crate) type Tally = [BTreeMap<Use, u64>; 2];
+/// Whose layers are being loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Owner {
+    Target,
+    Guest,
+}
+
+/// For each side, the bytes by use and owner. Working memory counts as the target's.
+pub(crate) type Tally = [BTreeMap<(Use, Owner), u64>; 2];
 
 pub(crate) struct Loader<'a> {
-    split: &'a mut Split,
+    devices: &'a mut Devices,
     /// Told the bytes of weights loaded so far. `None` in a dry run.
     progress: Option<&'a dyn Fn(u64)>,
+    pub capacity: Capacity,
+    pub footprint: Footprint,
     pub tally: Tally,
-    /// Whose weights are being loaded.
-    pub(super) owner: Use,
+    pub(super) owner: Owner,
     /// Whether float matrices become Q8_0.
-    pub(super) quantize: bool,
+    quantize: bool,
     uploads: [Pass; 2],
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(split: &'a mut Split, progress: &'a dyn Fn(u64)) -> Self {
-        Self { progress: Some(progress), ..Self::dry(split) }
+    pub fn new(devices: &'a mut Devices, capacity: Capacity, progress: &'a dyn Fn(u64)) -> Self {
+        Self { progress: Some(progress), ..Self::dry(devices, capacity) }
     }
 
-    pub fn dry(split: &'a mut Split) -> Self {
-        let (tally, uploads) = Default::default();
-        Self { split, progress: None, tally, owner: Use::TargetWeights, quantize: false, uploads }
+    pub fn dry(devices: &'a mut Devices, capacity: Capacity) -> Self {
+        let (footprint, tally, uploads) = Default::default();
+        Self { devices, progress: None, capacity, footprint, tally, owner: Owner::Target, quantize: false, uploads }
+    }
+
+    /// What follows belongs to the guest. With `quantize`, its float matrices become Q8_0.
+    pub fn begin_guest(&mut self, quantize: bool) {
+        (self.owner, self.quantize) = (Owner::Guest, quantize);
     }
 
     /// The bytes of weights in a tally.
     pub fn weight_bytes(tally: &Tally) -> u64 {
-        tally.iter().flatten().filter(|(purpose, _)| **purpose <= Use::DrafterWeights).map(|(_, bytes)| bytes).sum()
+        tally.iter().flatten().filter(|((purpose, _), _)| *purpose == Use::Weights).map(|(_, bytes)| bytes).sum()
     }
 
     pub(super) fn sides(&self) -> &'static [Side] {
-        self.split.sides()
+        self.devices.sides()
     }
 
     fn count(&mut self, side: Side, purpose: Use, bytes: u64) {
-        *self.tally[side as usize].entry(purpose).or_default() += bytes;
+        let is_shared = matches!(purpose, Use::RollbackRecord | Use::Ring | Use::Scratch);
+        let owner = if is_shared { Owner::Target } else { self.owner };
+        *self.tally[side as usize].entry((purpose, owner)).or_default() += bytes;
     }
 
-    pub(super) fn matrix(&mut self, side: Side, matrix: Matrix) -> Result<Weights> {
+    pub fn matrix(&mut self, side: Side, matrix: Matrix) -> Result<Weights> {
         self.stack(side, vec![matrix])
     }
 
@@ -85,32 +98,53 @@ impl<'a> Loader<'a> {
         if quantize {
             shape.dtype = DType::Q8_0;
         }
-        let bytes = self.split.on(side).weight_bytes(shape);
-        self.count(side, self.owner, bytes);
+        let bytes = self.devices.on(side).weight_bytes(shape);
+        self.count(side, Use::Weights, bytes);
         let Some(progress) = self.progress else { return Ok(Weights { id: 0, shape }) };
         for matrix in stack.iter_mut().filter(|_| quantize) {
             let quantized = matrix.quantize_q8_0();
             std::mem::replace(matrix, quantized).data.release();
         }
-        let weights = self.split.on(side).load(&stack).map_err(|error| error.context(&stack[0].name))?;
+        let weights = self.devices.on(side).load(&stack).map_err(|error| error.context(&stack[0].name))?;
         progress(Self::weight_bytes(&self.tally));
         Ok(weights)
     }
 
-    pub(super) fn buffer(&mut self, side: Side, purpose: Use, parts: usize, words: usize) -> Result<Buffer> {
+    pub fn buffer(&mut self, side: Side, purpose: Use, parts: usize, words: usize) -> Result<Buffer> {
         let part_bytes = words.max(1) * 4;
         self.count(side, purpose, parts as u64 * part_bytes as u64);
         match self.progress {
-            Some(_) => self.split.on(side).alloc(purpose.label(), parts, part_bytes),
+            Some(_) => self.devices.on(side).alloc(purpose.label(), parts, part_bytes),
             None => Ok(Buffer(0)),
         }
     }
 
-    pub(super) fn constant(&mut self, side: Side, values: &[f32]) -> Result<Buffer> {
-        let buffer = self.buffer(side, self.owner, 1, values.len())?;
+    /// A buffer of KV pages, each of `words` in every part, for a layer with this window.
+    pub(super) fn pages(&mut self, side: Side, window: Option<usize>, parts: usize, words: usize) -> Result<Buffer> {
+        let (entry, count) = match window {
+            Some(_) => (Entry::WindowPage, self.capacity.window_pages),
+            None => (Entry::Page, self.capacity.pages),
+        };
+        let buffer = self.buffer(side, Use::KvCache, parts, count * words)?;
+        self.footprint.window = self.footprint.window.max(window);
+        self.footprint.store.regions.push(Region { buffer, side, entry, parts, words });
+        Ok(buffer)
+    }
+
+    /// A buffer with a state of `words` in every part, for each slot and checkpoint.
+    pub fn states(&mut self, side: Side, parts: usize, words: usize) -> Result<Buffer> {
+        let spare = if self.owner == Owner::Guest { self.capacity.slots } else { 0 };
+        let buffer = self.buffer(side, Use::State, parts, (self.capacity.states() + spare) * words)?;
+        self.footprint.has_spare_states |= spare > 0;
+        self.footprint.store.regions.push(Region { buffer, side, entry: Entry::State, parts, words });
+        Ok(buffer)
+    }
+
+    pub fn constant(&mut self, side: Side, values: &[f32]) -> Result<Buffer> {
+        let buffer = self.buffer(side, Use::Weights, 1, values.len())?;
         if self.progress.is_some() {
             self.uploads[side as usize].write(buffer, values.iter().map(|value| value.to_bits()));
-            let most_words = UPLOAD_WORDS.min(self.split.on(side).capabilities().max_part_bytes / 16);
+            let most_words = UPLOAD_WORDS.min(self.devices.on(side).capabilities().max_part_bytes / 16);
             if self.uploads[side as usize].words.len() >= most_words {
                 self.upload(side)?;
             }
@@ -120,18 +154,18 @@ impl<'a> Loader<'a> {
 
     fn upload(&mut self, side: Side) -> Result<()> {
         let pass = std::mem::take(&mut self.uploads[side as usize]);
-        if pass.ops.is_empty() { Ok(()) } else { self.split.on(side).execute(&pass, &mut Results::default()) }
+        if pass.ops.is_empty() { Ok(()) } else { self.devices.on(side).execute(&pass, &mut Results::default()) }
     }
 
     /// Uploads what is left, and has each backend get ready for `largest`.
     pub(super) fn finish(&mut self, largest: &Program) -> Result<()> {
         for &side in self.sides() {
             let pass = largest.outline(side);
-            let bytes = self.split.on(side).workspace_bytes(&pass);
+            let bytes = self.devices.on(side).workspace_bytes(&pass);
             self.count(side, Use::Scratch, bytes);
             if self.progress.is_some() {
                 self.upload(side)?;
-                self.split.on(side).prepare(&pass)?;
+                self.devices.on(side).prepare(&pass)?;
             }
         }
         Ok(())

@@ -1,10 +1,10 @@
-//! The logits, and the questions that the device answers about them.
+//! The logits, and their ranking on the device.
 
 use super::loader::{Loader, Use};
 use crate::Result;
-use crate::backend::{Buffer, MAX_RANKED, Op, Pass, Rank, Side};
+use crate::backend::{Adjust, Buffer, MAX_RANKED, Op, Program, Rank, Results, Side, Ticket};
 
-/// One question to a row of logits. See [`Rank`].
+/// How to rank one row of logits. See [`Rank`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Query {
     pub row: usize,
@@ -12,71 +12,112 @@ pub(crate) struct Query {
     pub noise: Option<u32>,
 }
 
-/// The buffers that take the answers to a list of queries.
+impl Query {
+    /// By the logits as they are.
+    pub fn greedy(row: usize) -> Self {
+        Self { row, scale: 1.0, noise: None }
+    }
+}
+
+/// The answer to a [`Query`].
+#[derive(Clone, Debug)]
+pub(crate) struct Candidates {
+    /// Ids with their logits, best first.
+    pub tokens: Vec<(u32, f32)>,
+    /// Of the whole row, at the query's scale. It is not finite if any logit is not.
+    pub log_sum: f32,
+}
+
+/// The buffers that take the `keep` best tokens of each query.
 #[derive(Clone, Copy)]
-pub(crate) struct Ranking {
+pub(crate) struct TopK {
     pub keep: usize,
-    pub(super) ids: Buffer,
-    pub(super) values: Buffer,
+    pub ids: Buffer,
+    pub values: Buffer,
     log_sums: Buffer,
 }
 
-impl Ranking {
-    pub(super) fn new(loader: &mut Loader, queries: usize, keep: usize) -> Result<Self> {
+/// Finds the [`Candidates`] of a list of queries in the results.
+#[derive(Clone, Copy)]
+pub(crate) struct TopKTicket {
+    keep: usize,
+    /// Ids, values and log-sums. `None` if there was no query.
+    reads: Option<[Ticket; 3]>,
+}
+
+impl TopK {
+    pub fn new(loader: &mut Loader, queries: usize, keep: usize) -> Result<Self> {
         let mut words = |words: usize| loader.buffer(Side::Device, Use::Scratch, 1, words);
         Ok(Self { keep, ids: words(queries * keep)?, values: words(queries * keep)?, log_sums: words(queries)? })
     }
+}
 
-    /// Reads back all ids, then all logits, then all log-sums.
-    pub fn read(&self, pass: &mut Pass, queries: usize) {
-        for (buffer, len) in
-            [(self.ids, queries * self.keep), (self.values, queries * self.keep), (self.log_sums, queries)]
-        {
-            pass.push(Op::Read { buffer, part: 0, offset: 0, len });
-        }
+impl TopKTicket {
+    /// In the order of the queries.
+    pub fn candidates(self, results: &Results) -> impl Iterator<Item = Candidates> {
+        let [ids, values, log_sums] = self.reads.map_or([&[][..]; 3], |reads| reads.map(|read| &results[read]));
+        let lists = ids.chunks(self.keep).zip(values.chunks(self.keep));
+        lists.zip(log_sums).map(|((ids, values), &log_sum)| Candidates {
+            tokens: ids.iter().zip(values).map(|(&id, &value)| (id, f32::from_bits(value))).collect(),
+            log_sum: f32::from_bits(log_sum),
+        })
     }
 }
 
-/// The logits of the last pass, the target's or the drafter's.
+/// The logits of the last pass, the target's or a guest's.
+#[derive(Clone, Copy)]
 pub(crate) struct Logits {
     pub buffer: Buffer,
+    /// The length of a row.
     pub vocabulary: usize,
     /// For the best token of each row.
-    pub best: Ranking,
+    pub best: TopK,
     /// For the leading tokens, under up to two queries a row.
-    pub leading: Ranking,
+    pub leading: TopK,
 }
 
 impl Logits {
-    pub(super) fn new(loader: &mut Loader, vocabulary: usize, rows: usize) -> Result<Self> {
+    pub(super) fn new(loader: &mut Loader, vocabulary: usize) -> Result<Self> {
+        let rows = loader.capacity.logit_rows;
+        loader.footprint.vocabulary = vocabulary;
         Ok(Self {
             buffer: loader.buffer(Side::Device, Use::Scratch, 1, rows * vocabulary)?,
             vocabulary,
-            best: Ranking::new(loader, rows, 1)?,
-            leading: Ranking::new(loader, 2 * rows, MAX_RANKED.min(vocabulary))?,
+            best: TopK::new(loader, rows, 1)?,
+            leading: TopK::new(loader, 2 * rows, MAX_RANKED.min(vocabulary))?,
         })
     }
 
-    pub fn rank(&self, pass: &mut Pass, into: Ranking, queries: &[Query]) {
+    /// Applies the entries of an [`Adjust`], if there are any.
+    pub fn adjust(&self, program: &mut Program, entries: Vec<u32>) {
+        if !entries.is_empty() {
+            let entries = program.add_words(entries);
+            program.push(Op::Adjust(Adjust { logits: self.buffer, entries }));
+        }
+    }
+
+    /// Leaves the answers on the device.
+    pub fn rank(&self, program: &mut Program, into: TopK, queries: &[Query]) {
         let words = |query: &Query| {
             [query.row as u32, query.scale.to_bits(), query.noise.is_some().into(), query.noise.unwrap_or(0)]
         };
-        let queries = pass.add_words(queries.iter().flat_map(words));
-        let Ranking { keep, ids, values, log_sums } = into;
-        pass.push(Op::Rank(Rank {
-            logits: self.buffer,
-            vocabulary: self.vocabulary,
-            queries,
-            keep,
-            ids,
-            values,
-            log_sums,
-        }));
+        let queries = program.add_words(queries.iter().flat_map(words));
+        let (Self { buffer: logits, vocabulary, .. }, TopK { keep, ids, values, log_sums }) = (*self, into);
+        program.push(Op::Rank(Rank { logits, vocabulary, queries, keep, ids, values, log_sums }));
+    }
+
+    pub fn rank_and_read(&self, program: &mut Program, into: TopK, queries: &[Query]) -> TopKTicket {
+        let (TopK { keep, ids, values, log_sums }, count) = (into, queries.len());
+        let reads = (count > 0).then(|| {
+            self.rank(program, into, queries);
+            [(ids, count * keep), (values, count * keep), (log_sums, count)]
+                .map(|(buffer, len)| program.read(buffer, 0, 0, len))
+        });
+        TopKTicket { keep, reads }
     }
 
     /// Reads back whole rows.
-    pub fn read(&self, pass: &mut Pass, first_row: usize, rows: usize) {
-        let (offset, len) = (first_row * self.vocabulary, rows * self.vocabulary);
-        pass.push(Op::Read { buffer: self.buffer, part: 0, offset, len });
+    pub fn read(&self, program: &mut Program, first_row: usize, rows: usize) -> Ticket {
+        program.read(self.buffer, 0, first_row * self.vocabulary, rows * self.vocabulary)
     }
 }

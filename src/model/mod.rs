@@ -1,103 +1,115 @@
-//! The networks' maths and a sequence's state, written once against the backend interface.
+//! A network's maths and a sequence's memory, written once against the backend interface.
 //!
 //! Nothing here computes: each method records operations into the model's one [`Program`], and [`Model::run`] executes
 //! what has been recorded. So a rollback, recorded after one round, opens the next round's submission.
+//!
+//! A *guest* is a second network that follows the target through each sequence. It is built elsewhere from the layers
+//! here, and shares the target's scratch, page ids and checkpoints.
 
 mod attention;
+mod batch;
 mod capacity;
 mod delta;
-mod dflash;
 mod ffn;
-mod flow;
+#[cfg(test)]
+mod inspection;
 mod loader;
 mod logits;
+mod network;
 mod pages;
 mod placement;
-#[cfg(test)]
-mod probe;
+mod recorder;
 mod rehearsal;
+mod ring;
 mod scratch;
 mod sequence;
-mod target;
+mod store;
 
-pub(crate) use capacity::{Capacity, MAX_BLOCK, MAX_SLOTS, Wishes};
-pub(crate) use dflash::Block;
-pub(crate) use loader::{Loader, Tally};
-pub(crate) use logits::{Query, Ranking};
+pub(crate) use attention::{Attention, Mask};
+pub(crate) use batch::{Batch, GuestBatch};
+pub(crate) use capacity::{Capacity, Footprint, MAX_BLOCK, MAX_SLOTS, Requested};
+pub(crate) use ffn::Dense;
+pub(crate) use loader::{Loader, Owner, Tally, Use};
+pub(crate) use logits::{Candidates, Logits, Query, TopK, TopKTicket};
 pub(crate) use placement::Placement;
-pub(crate) use sequence::{Checkpoint, Feed, Kept, Sequence};
+pub(crate) use recorder::{Recorder, Update, input_for};
+pub(crate) use ring::Ring;
+pub(crate) use scratch::Scratch;
+pub(crate) use sequence::{Checkpoint, Input, Kept, SequenceState};
 
-use self::dflash::DFlash;
-use self::logits::Logits;
+use self::network::Network;
 use self::pages::PagePool;
-use self::scratch::{Scratch, Widths};
-use self::target::Target;
+use self::store::Store;
 use crate::Result;
-use crate::backend::{Program, Results, Side, Split};
-use crate::weights::{DrafterWeights, TargetWeights};
+use crate::backend::{Devices, Program, Results, Side};
+use crate::weights::TargetWeights;
 
-/// What to load, and how.
-#[derive(Clone)]
-pub(crate) struct Blueprint {
-    pub target: TargetWeights,
-    pub drafter: Option<DrafterWeights>,
-    pub quantize_drafter: bool,
-    pub placement: Placement,
-}
-
-/// A target, its DFlash drafter if it has one, and the memory of all sequences.
+/// A target, and the memory of all sequences.
 pub(crate) struct Model {
     pub capacity: Capacity,
     pub program: Program,
     pub logits: Logits,
-    target: Target,
-    drafter: Option<DFlash>,
+    pub target: Network,
     /// One per side.
-    scratch: Vec<Scratch>,
-    /// A page id names a page in every layer that keeps the whole context, the drafter's included.
+    pub scratch: Vec<Scratch>,
+    /// The target's hidden states, if a guest reads any.
+    ring: Option<Ring>,
+    has_guest: bool,
+    store: Store,
+    /// A page id names a page in every layer that keeps the whole context, a guest's included.
     pages: PagePool,
-    /// The pages of the drafter's sliding layers.
+    /// The pages of a guest's sliding layers.
     window_pages: PagePool,
-    /// The entries of the recurrent-state buffers that no checkpoint holds. Entry n belongs to slot n.
-    spare_states: Vec<u32>,
+    /// The state entries that no checkpoint holds. Entry n belongs to slot n.
+    free_states: Vec<u32>,
 }
 
 impl Model {
-    pub fn load(blueprint: Blueprint, capacity: Capacity, loader: &mut Loader) -> Result<Self> {
-        let Blueprint { target, drafter, quantize_drafter, placement } = blueprint;
-        let widths = Widths::of(&target, drafter.as_ref());
-        let scratch = loader.sides().iter().map(|&side| Scratch::new(loader, side, &widths, capacity.rows));
-        let scratch = scratch.collect::<Result<_>>()?;
-        let logits = Logits::new(loader, target.embedding.rows, capacity.logit_rows)?;
-        let target = Target::load(loader, target, &placement, &capacity)?;
-        let drafter = drafter.map(|weights| DFlash::load(loader, weights, &target, quantize_drafter, &capacity));
-        let mut model = Self {
-            drafter: drafter.transpose()?,
+    /// Loads the target. A guest may follow, and then [`Model::finish_loading`] must.
+    pub fn load(loader: &mut Loader, target: TargetWeights, placement: &Placement) -> Result<Self> {
+        let capacity = loader.capacity;
+        let scratch = loader.sides().iter().map(|&side| Scratch::new(loader, side)).collect::<Result<_>>()?;
+        Ok(Self {
+            capacity,
             program: Program::default(),
+            logits: Logits::new(loader, target.embedding.rows)?,
+            target: Network::load(loader, target, placement, None)?,
+            scratch,
+            ring: None,
+            has_guest: false,
+            store: Store::default(),
             pages: PagePool::new(capacity.pages),
             window_pages: PagePool::new(capacity.window_pages),
-            spare_states: (capacity.slots as u32..capacity.states() as u32).rev().collect(),
-            capacity,
-            logits,
-            target,
-            scratch,
-        };
-        model.rehearse()?;
-        loader.finish(&model.program)?;
-        model.program.clear();
-        Ok(model)
+            free_states: (capacity.slots as u32..capacity.states() as u32).rev().collect(),
+        })
     }
 
-    /// The most drafts that the DFlash drafter gives in a round.
-    pub fn max_drafts(&self) -> Option<usize> {
-        self.drafter.as_ref().map(|drafter| drafter.block_size - 1)
+    /// Has the outputs of these target layers kept for a guest to read.
+    pub fn tap(&mut self, loader: &mut Loader, layers: Vec<usize>) -> Result<Ring> {
+        let ring = Ring::new(loader, layers, self.target.hidden)?;
+        Ok(self.ring.insert(ring).clone())
+    }
+
+    /// Takes over the sequence memory that the layers have registered, and gets the backends ready for the largest
+    /// round. A guest's part of that round must have been recorded.
+    pub fn finish_loading(&mut self, loader: &mut Loader) -> Result<()> {
+        self.store = loader.footprint.store.clone();
+        self.has_guest = loader.owner == Owner::Guest;
+        self.rehearse()?;
+        loader.finish(&self.program)?;
+        self.program.clear();
+        Ok(())
+    }
+
+    pub fn has_guest(&self) -> bool {
+        self.has_guest
     }
 
     /// Executes what has been recorded. After an error, no open sequence and no checkpoint can be trusted.
-    pub fn run(&mut self, split: &mut Split, results: &mut Results) -> Result<()> {
+    pub fn run<'a>(&mut self, devices: &'a mut Devices) -> Result<&'a Results> {
         self.program.switch(Side::Device, None);
-        let outcome = split.execute(&self.program, results);
+        let results = devices.execute(&self.program);
         self.program.clear();
-        outcome
+        results
     }
 }

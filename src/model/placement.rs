@@ -1,7 +1,7 @@
 //! Which weights go to the device and which stay on the host.
 //!
 //! The two sides round differently, so placement is part of the result. It follows from the target, the device's total
-//! memory and the options, and never from the drafter, the slots or the memory that is free.
+//! memory and the options, and never from a guest, the slots or the memory that is free.
 
 use crate::backend::{Backend, Side, WeightShape};
 use crate::weights::{FfnWeights, LayerWeights, Matrix, MixerWeights, TargetWeights};
@@ -31,7 +31,7 @@ impl Placement {
         let mut total = others.map(|matrix| bytes(std::slice::from_ref(matrix))).sum::<u64>()
             + on_device.map(expert_bytes).sum::<u64>();
 
-        // A fixed share is left for caches and a drafter, whether or not there is one.
+        // A fixed share is left for caches and a guest, whether or not there is one.
         let room = if cpu_experts { 0 } else { gpu.capabilities().memory_bytes / 6 * 5 };
         let mut host_expert_layers = 0;
         for (index, layer) in layers.iter().enumerate().skip(host_layers) {

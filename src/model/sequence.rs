@@ -1,31 +1,44 @@
-//! A sequence's state, and the only steps that move it: feed, commit, save and resume.
-
-use smallvec::SmallVec;
+//! A sequence's memory, and the only steps that move it: forward, commit, save and resume.
 
 use super::pages::PageTable;
-use super::{MAX_BLOCK, Model};
+use super::store::Entry;
+use super::{Batch, MAX_BLOCK, Model};
 use crate::Result;
-use crate::backend::{PAGE, Pass, Segment, Side, Span};
+use crate::backend::{PAGE, Segment, Side};
 
-/// One slot's place in a text. Its KV cache, recurrent state and ring all stand at `position`.
-pub(crate) struct Sequence {
+/// One slot's place in a text. The target's KV cache and recurrent state, and the ring, all stand at `position`.
+pub(crate) struct SequenceState {
     pub(super) slot: u32,
     pub(super) position: usize,
     pub(super) pages: PageTable,
     pub(super) window_pages: PageTable,
-    /// The positions that the drafter's KV cache holds; those from here on wait in the ring.
-    /// `None` when hidden states are not captured.
-    pub(super) ingested: Option<usize>,
-    /// Rows that were fed and are not yet committed.
-    pub(super) fed: Option<Segment>,
+    /// The positions that the guest has taken in, at most `ring_rows` fewer than the target.
+    /// `None` if no guest follows this sequence.
+    pub(super) guest_position: Option<usize>,
+    /// The rows of the last forward pass, until they are committed.
+    pub(super) pending: Option<Segment>,
 }
 
-impl Sequence {
+impl SequenceState {
+    pub fn slot(&self) -> usize {
+        self.slot as usize
+    }
+
     pub fn position(&self) -> usize {
         self.position
     }
 
-    /// The pages that feeding `rows`, or drafting after them, may take from the pool.
+    /// The positions that the guest has yet to take in.
+    pub fn guest_backlog(&self) -> std::ops::Range<usize> {
+        self.guest_position.unwrap_or(self.position)..self.position
+    }
+
+    /// Whether the guest has to catch up before the target takes `rows` more.
+    pub fn would_outrun_guest(&self, rows: usize, ring_rows: usize) -> bool {
+        self.guest_position.is_some() && self.guest_backlog().len() + rows > ring_rows
+    }
+
+    /// The pages that `rows` more, and a block after them, may take from the pool.
     pub fn pages_wanted(&self, rows: usize) -> usize {
         (self.position + rows + MAX_BLOCK - 1).div_ceil(PAGE).saturating_sub(self.pages.pages.len())
     }
@@ -39,9 +52,9 @@ pub(crate) struct Checkpoint {
     window_pages: PageTable,
 }
 
-/// One sequence's rows in a pass.
-pub(crate) struct Feed<'a> {
-    pub sequence: &'a mut Sequence,
+/// One sequence's rows in a pass of the target.
+pub(crate) struct Input<'a> {
+    pub state: &'a mut SequenceState,
     pub tokens: &'a [u32],
     /// Some of the tokens may be rejected, so the recurrent state stays as it is: it is the snapshot.
     pub tentative: bool,
@@ -49,93 +62,66 @@ pub(crate) struct Feed<'a> {
     pub logits: usize,
 }
 
-/// The start of the last feed that a sequence keeps.
+/// The start of its last input that a sequence keeps.
 pub(crate) struct Kept<'a> {
-    pub sequence: &'a mut Sequence,
+    pub state: &'a mut SequenceState,
     pub tokens: &'a [u32],
     /// After a rejection, run the tokens through the whole target again and not only through the recurrence.
     pub redecode: bool,
 }
 
-/// Lays sequences' rows end to end.
-#[derive(Default)]
-pub(super) struct Batch {
-    segments: SmallVec<[Segment; 8]>,
-    pub rows: usize,
-}
-
-impl Batch {
-    pub fn add(&mut self, pass: &mut Pass, table: &PageTable, segment: Segment) -> Segment {
-        let used = ((segment.position + segment.rows) as usize).div_ceil(PAGE).min(table.pages.len());
-        let pages = pass.add_words(table.pages[..used].iter().copied());
-        let segment = Segment { first_row: self.rows as u32, pages, ..segment };
-        self.rows += segment.rows as usize;
-        self.segments.push(segment);
-        segment
-    }
-
-    pub fn finish(self, pass: &mut Pass) -> Span {
-        pass.add_segments(self.segments)
-    }
-}
-
 impl Model {
     /// An empty sequence. Nothing needs clearing: position 0 ignores what the slot held.
-    pub fn open(&self, slot: usize, capture: bool) -> Sequence {
-        let ingested = (capture && self.drafter.is_some()).then_some(0);
+    pub fn open(&self, slot: usize, with_guest: bool) -> SequenceState {
+        let guest_position = (with_guest && self.has_guest).then_some(0);
         let (pages, window_pages) = Default::default();
-        Sequence { slot: slot as u32, position: 0, pages, window_pages, ingested, fed: None }
+        SequenceState { slot: slot as u32, position: 0, pages, window_pages, guest_position, pending: None }
     }
 
-    pub fn close(&mut self, sequence: Sequence) {
-        self.pages.release_all(sequence.pages);
-        self.window_pages.release_all(sequence.window_pages);
+    pub fn close(&mut self, state: SequenceState) {
+        self.pages.release_all(state.pages);
+        self.window_pages.release_all(state.window_pages);
     }
 
     pub fn free_pages(&self) -> usize {
         self.pages.free()
     }
 
-    /// Records one target pass. The logits land in the order of the feeds.
-    pub fn feed(&mut self, feeds: &mut [Feed]) -> Result<()> {
-        let ring_rows = self.capacity.ring_rows;
-        let overflows = |feed: &Feed| {
-            feed.sequence.ingested.is_some_and(|done| feed.sequence.position + feed.tokens.len() - done > ring_rows)
-        };
-        self.ingest(feeds.iter_mut().filter(|feed| overflows(feed)).map(|feed| &mut *feed.sequence))?;
-
+    /// Records one pass of the target. The logits land in the order of the inputs.
+    pub fn record_forward(&mut self, inputs: &mut [Input]) -> Result<()> {
         let (mut batch, mut recorded) = (Batch::default(), 0);
-        let (mut ring_targets, mut logit_rows) = (Vec::new(), Vec::new());
-        for Feed { sequence, tokens, tentative, logits } in feeds.iter_mut() {
-            let (position, rows) = (sequence.position, tokens.len());
-            self.pages.reserve(&mut sequence.pages, position + rows)?;
+        let (mut ring_rows, mut logit_rows) = (Vec::new(), Vec::new());
+        for Input { state, tokens, tentative, logits } in inputs.iter_mut() {
+            let (position, rows) = (state.position, tokens.len());
+            self.pages.reserve(&mut state.pages, position + rows)?;
             let record = tentative.then_some(recorded);
             recorded += if *tentative { rows as u32 } else { 0 };
             let segment = Segment {
                 rows: rows as u32,
                 position: position as u32,
-                state: sequence.slot,
+                state: state.slot,
                 record,
                 ..Segment::default()
             };
-            sequence.fed = Some(batch.add(&mut self.program, &sequence.pages, segment));
+            state.pending = Some(batch.add(&mut self.program, &state.pages.pages, segment));
             logit_rows.extend((batch.rows - *logits) as u32..batch.rows as u32);
-            let ring_row = |at| sequence.ingested.map_or(u32::MAX, |_| self.capacity.ring_row(sequence.slot, at));
-            ring_targets.extend((position..position + rows).map(ring_row));
+            let ring = self.ring.as_ref().filter(|_| state.guest_position.is_some());
+            ring_rows.extend((position..position + rows).map(|at| ring.map_or(u32::MAX, |ring| ring.row(state, at))));
         }
         let batch = batch.finish(&mut self.program);
-        let capturing = self.drafter.as_ref().filter(|_| ring_targets.iter().any(|&row| row != u32::MAX));
-        let ring_targets = self.program.add_words(ring_targets);
+        let ring = self.ring.as_ref().filter(|_| ring_rows.iter().any(|&row| row != u32::MAX));
+        let ring_rows = self.program.add_words(ring_rows);
         let logit_rows = self.program.add_words(logit_rows);
 
-        let tokens = feeds.iter().flat_map(|feed| feed.tokens).copied();
-        let flow = self.target.forward(&mut self.program, &self.scratch, batch, tokens, |flow, layer| {
-            if let Some(drafter) = capturing {
-                drafter.capture(flow, layer, ring_targets);
+        let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch);
+        recorder.embed(self.target.embedding, inputs.iter().flat_map(|input| input.tokens).copied());
+        self.target.forward(&mut recorder, batch, |recorder, layer| {
+            if let Some(ring) = ring {
+                ring.capture(recorder, layer, ring_rows);
             }
         });
         if logit_rows.len > 0 {
-            self.target.logits(flow, logit_rows, self.logits.buffer);
+            self.target.logits(&mut recorder, logit_rows, self.target.head, self.logits.buffer);
         }
         self.program.switch(Side::Device, None);
         Ok(())
@@ -144,20 +130,20 @@ impl Model {
     /// Moves each sequence past the rows that it keeps, and records what brings its recurrent state there.
     /// Rejected rows need no undoing in the KV cache or the ring: nothing reads past the position.
     pub fn commit(&mut self, kept: &mut [Kept]) {
-        let recurrent = self.target.delta_layers().next().is_some();
+        let recurrent = self.target.is_recurrent();
         let (mut replayed, mut redecoded, mut redecoded_tokens) = (Batch::default(), Batch::default(), Vec::new());
-        for Kept { sequence, tokens, redecode } in kept {
-            let Some(fed) = sequence.fed.take() else { continue };
-            let segment = Segment { rows: tokens.len() as u32, ..fed };
-            sequence.position += tokens.len();
-            if fed.record.is_none() || !recurrent {
+        for Kept { state, tokens, redecode } in kept {
+            let Some(pending) = state.pending.take() else { continue };
+            let segment = Segment { rows: tokens.len() as u32, ..pending };
+            state.position += tokens.len();
+            if pending.record.is_none() || !recurrent {
                 continue;
             }
-            if *redecode && segment.rows < fed.rows {
-                redecoded.add(&mut self.program, &sequence.pages, Segment { record: None, ..segment });
+            if *redecode && segment.rows < pending.rows {
+                redecoded.add(&mut self.program, &state.pages.pages, Segment { record: None, ..segment });
                 redecoded_tokens.extend_from_slice(tokens);
             } else {
-                replayed.add(&mut self.program, &PageTable::default(), segment);
+                replayed.add(&mut self.program, &[], segment);
             }
         }
         if replayed.rows > 0 {
@@ -166,28 +152,29 @@ impl Model {
         }
         if redecoded.rows > 0 {
             let batch = redecoded.finish(&mut self.program);
-            self.target.forward(&mut self.program, &self.scratch, batch, redecoded_tokens, |_, _| {});
+            let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch);
+            recorder.embed(self.target.embedding, redecoded_tokens);
+            self.target.forward(&mut recorder, batch, |_, _| {});
         }
         self.program.switch(Side::Device, None);
     }
 
-    /// Copies the recurrent state and shares the pages. `None` if every checkpoint is taken.
-    pub fn save(&mut self, sequence: &mut Sequence) -> Result<Option<Checkpoint>> {
-        if self.spare_states.is_empty() {
-            return Ok(None);
+    /// Notes that the guest has taken in every position, and frees the pages that have left its window.
+    /// Call it once the guest's batch is recorded, so that no page is written by two sequences of that batch.
+    pub fn guest_caught_up(&mut self, state: &mut SequenceState) {
+        state.guest_position = state.guest_position.map(|_| state.position);
+        if let Some(window) = self.capacity.window {
+            self.window_pages.release_before(&mut state.window_pages, state.position.saturating_sub(window));
         }
-        self.ingest([&mut *sequence].into_iter())?;
-        let position = sequence.position;
-        Ok(self.spare_states.pop().map(|state| {
-            self.copy_state(sequence.slot, state);
-            let pages = self.pages.share(&sequence.pages, position);
-            Checkpoint {
-                position,
-                state,
-                pages,
-                window_pages: self.window_pages.share(&sequence.window_pages, position),
-            }
-        }))
+    }
+
+    /// Copies the states and shares the pages. The guest must have caught up. `None` if every checkpoint is taken.
+    pub fn save(&mut self, state: &SequenceState) -> Option<Checkpoint> {
+        let (entry, position) = (self.free_states.pop()?, state.position);
+        self.store.copy(&mut self.program, Entry::State, state.slot, entry);
+        let pages = self.pages.share(&state.pages, position);
+        let window_pages = self.window_pages.share(&state.window_pages, position);
+        Some(Checkpoint { position, state: entry, pages, window_pages })
     }
 
     /// Whether discarding `checkpoint` would free a page.
@@ -196,40 +183,25 @@ impl Model {
     }
 
     pub fn discard(&mut self, checkpoint: Checkpoint) {
-        self.spare_states.push(checkpoint.state);
+        self.free_states.push(checkpoint.state);
         self.pages.release_all(checkpoint.pages);
         self.window_pages.release_all(checkpoint.window_pages);
     }
 
     /// Moves an empty sequence to a checkpoint. It takes one free page.
-    pub fn resume(&mut self, sequence: &mut Sequence, checkpoint: &Checkpoint) -> Result<()> {
+    pub fn resume(&mut self, state: &mut SequenceState, checkpoint: &Checkpoint) -> Result<()> {
         let position = checkpoint.position;
-        sequence.position = position;
-        sequence.ingested = sequence.ingested.map(|_| position);
-        sequence.pages = self.pages.share(&checkpoint.pages, position);
-        sequence.window_pages = self.window_pages.share(&checkpoint.window_pages, position);
-        let page = self.pages.own_tail(&mut sequence.pages, position)?;
-        let window_page = self.window_pages.own_tail(&mut sequence.window_pages, position)?;
-        self.copy_pages(page, window_page);
-        self.copy_state(checkpoint.state, sequence.slot);
+        state.position = position;
+        state.guest_position = state.guest_position.map(|_| position);
+        state.pages = self.pages.share(&checkpoint.pages, position);
+        state.window_pages = self.window_pages.share(&checkpoint.window_pages, position);
+        if let Some((from, to)) = self.pages.own_tail(&mut state.pages, position)? {
+            self.store.copy(&mut self.program, Entry::Page, from, to);
+        }
+        if let Some((from, to)) = self.window_pages.own_tail(&mut state.window_pages, position)? {
+            self.store.copy(&mut self.program, Entry::WindowPage, from, to);
+        }
+        self.store.copy(&mut self.program, Entry::State, checkpoint.state, state.slot);
         Ok(())
-    }
-
-    pub(super) fn copy_pages(&mut self, page: Option<(u32, u32)>, window_page: Option<(u32, u32)>) {
-        let drafter_layers = self.drafter.iter().flat_map(|drafter| drafter.attention_layers());
-        for (layer, side) in self.target.attention_layers().chain(drafter_layers.map(|layer| (layer, Side::Device))) {
-            if let Some(copy) = if layer.mask.window.is_some() { window_page } else { page } {
-                self.program.switch(side, None);
-                layer.copy_page(&mut self.program, copy);
-            }
-        }
-    }
-
-    pub(super) fn copy_state(&mut self, from: u32, to: u32) {
-        for (layer, side) in self.target.delta_layers() {
-            self.program.switch(side, None);
-            layer.copy_state(&mut self.program, from, to);
-        }
-        self.program.switch(Side::Device, None);
     }
 }

@@ -18,12 +18,12 @@ struct Timing {
 
 /// Seconds by rows. Drivers have cliffs, so each width keeps its own figure and only the gaps are interpolated.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Costs {
+pub(super) struct Timings {
     timings: BTreeMap<usize, Timing>,
     passes: u64,
 }
 
-impl Costs {
+impl Timings {
     pub fn is_empty(&self) -> bool {
         self.timings.is_empty()
     }

@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use super::policy::{Load, spread};
-use super::{Decoder, Draft, DraftLen, Track};
+use super::{Decoder, DraftLen, Sequence};
 use crate::Result;
-use crate::model::{Block, MAX_BLOCK};
+use crate::draft::Chain;
 
 /// A pair whose first drafts are right less often than one in this many is reported, once that many have been judged.
 const HOPELESS: u32 = 12;
@@ -13,24 +13,25 @@ const HOPELESS: u32 = 12;
 impl Decoder {
     /// The most drafts in a round; 0 without a drafter.
     pub fn max_drafts(&self) -> usize {
-        self.model.max_drafts().unwrap_or(if self.drafter.is_some() { MAX_BLOCK - 1 } else { 0 })
+        self.drafter.as_ref().map_or(0, |drafter| drafter.max_drafts())
     }
 
-    /// Appends drafts to the rows of these decoding tracks, at most `room` in all.
-    pub(super) fn draft(&mut self, tracks: &mut [&mut Track], room: usize, timed: bool) -> Result<()> {
+    /// Appends drafts to the rows of these decoding sequences, at most `room` in all.
+    pub(super) fn add_drafts(&mut self, sequences: &mut [&mut Sequence], room: usize, timed: bool) -> Result<()> {
         let most = self.max_drafts();
-        let is_auto = |track: &Track| track.config.draft_len == DraftLen::Auto && most.min(track.room()) > 0;
+        let is_auto =
+            |sequence: &Sequence| sequence.config.draft_len == DraftLen::Auto && most.min(sequence.room()) > 0;
         // A fixed length is drafted in full to the end, since a shorter block would give other drafts.
-        let fixed = |track: &&mut Track| match track.config.draft_len {
-            DraftLen::Fixed(length) if track.room() > 0 => length.min(most),
+        let fixed = |sequence: &&mut Sequence| match sequence.config.draft_len {
+            DraftLen::Fixed(length) if sequence.room() > 0 => length.min(most),
             _ => 0,
         };
-        let mut depths = spread(tracks.iter().map(fixed), room);
+        let mut depths = spread(sequences.iter().map(fixed), room);
         let fixed_drafts = depths.iter().sum();
-        let load = Load { anchors: tracks.len(), fixed_drafts, room: room - fixed_drafts, timed };
-        let auto: Vec<usize> = (0..tracks.len()).filter(|&index| is_auto(tracks[index])).collect();
+        let load = Load { anchors: sequences.len(), fixed_drafts, room: room - fixed_drafts, timed };
+        let auto: Vec<usize> = (0..sequences.len()).filter(|&index| is_auto(sequences[index])).collect();
         if !auto.is_empty() {
-            let expected = |&index: &usize| tracks[index].acceptance.expected(most.min(tracks[index].room()));
+            let expected = |&index: &usize| sequences[index].acceptance.expected(most.min(sequences[index].room()));
             let chosen = self.policy.depths(load, &auto.iter().map(expected).collect::<Vec<_>>());
             auto.iter().zip(chosen).for_each(|(&index, depth)| depths[index] = depth);
         }
@@ -39,58 +40,45 @@ impl Decoder {
         }
 
         let began = Instant::now();
-        let mut drafts = self.propose(tracks, &depths)?;
-        let time = began.elapsed().saturating_sub(self.take_rollback_time(tracks));
+        let mut drafts = self.propose(sequences, &depths)?;
+        let time = began.elapsed().saturating_sub(self.take_rollback_time(sequences.iter_mut().map(|it| &mut **it)));
         self.policy.drafted(depths.iter().map(|&depth| depth + depth.min(1)).sum(), time.as_secs_f32());
 
-        for (track, drafts) in tracks.iter_mut().zip(&drafts) {
-            track.stats.draft_time += time;
-            track.acceptance.proposed(drafts);
+        for (sequence, drafts) in sequences.iter_mut().zip(&drafts) {
+            sequence.acceptance.proposed(drafts);
         }
-        let chances: Vec<_> = auto.iter().map(|&index| tracks[index].acceptance.chances(&drafts[index])).collect();
+        for (sequence, _) in sequences.iter_mut().zip(&depths).filter(|(_, depth)| **depth > 0) {
+            sequence.stats.draft_time += time;
+            sequence.drafted_by = self.drafter.as_ref().map(|drafter| drafter.kind());
+        }
+        let chances: Vec<_> = auto.iter().map(|&index| sequences[index].acceptance.chances(&drafts[index])).collect();
         auto.iter()
             .zip(self.policy.lengths(load, &chances))
             .for_each(|(&index, length)| drafts[index].truncate(length));
-        for (track, drafts) in tracks.iter_mut().zip(drafts) {
-            let room = track.room();
-            track.rows.extend(drafts.into_iter().take(room).map(|(token, _)| token));
+        for (sequence, drafts) in sequences.iter_mut().zip(drafts) {
+            let room = sequence.room();
+            sequence.rows.extend(drafts.into_iter().take(room).map(|(token, _)| token));
         }
         Ok(())
     }
 
-    /// Each track's drafts, with the drafter's confidence in them.
-    fn propose(&mut self, tracks: &mut [&mut Track], depths: &[usize]) -> Result<Vec<Vec<(u32, f32)>>> {
-        if let Some(drafter) = &mut self.drafter {
-            let propose = |(track, &depth): (&&mut Track, &usize)| {
-                let mut draft = Draft::new(depth, self.model.logits.vocabulary);
-                if depth > 0 {
-                    drafter.propose(&track.tokens, &mut draft);
-                }
-                draft.tokens
-            };
-            return Ok(tracks.iter().zip(depths).map(propose).collect());
-        }
-        let mut blocks = Vec::new();
-        for (track, &depth) in tracks.iter_mut().zip(depths).filter(|(_, depth)| **depth > 0) {
-            let next = track.tokens.len();
-            let queries = (next..next + depth).map(|position| track.sampling.draw(0, position)).collect();
-            blocks.push(Block { sequence: &mut track.sequence, anchor: track.rows[0], queries });
-        }
-        self.model.draft(&mut blocks)?;
-        self.run()?;
-        let mut all = self.model.drafts(&blocks, &self.results.words).into_iter();
-        let propose = |&depth: &usize| {
-            let mut draft = Draft::new(depth, self.model.logits.vocabulary);
-            all.by_ref().take(depth).for_each(|(token, confidence)| draft.push(token, confidence));
-            draft.tokens
-        };
-        Ok(depths.iter().map(propose).collect())
+    /// Each sequence's drafts, with the drafter's confidence in them.
+    fn propose(&mut self, sequences: &mut [&mut Sequence], depths: &[usize]) -> Result<Vec<Vec<(u32, f32)>>> {
+        let Some(drafter) = &mut self.drafter else { return Ok(vec![Vec::new(); depths.len()]) };
+        let asked = sequences.iter_mut().zip(depths).filter(|(_, depth)| **depth > 0);
+        let mut asks: Vec<_> = asked.map(|(sequence, &depth)| sequence.ask(depth)).collect();
+        let mut chains = drafter.propose(&mut self.model, &mut self.devices, &mut asks)?.into_iter();
+        let pairs = |chain: Chain| chain.tokens.into_iter().zip(chain.confidences).collect();
+        Ok(depths
+            .iter()
+            .map(|&depth| if depth > 0 { chains.next().map_or(Vec::new(), pairs) } else { Vec::new() })
+            .collect())
     }
 
-    /// Warns, once, of a DFlash drafter that loads but is almost never right.
-    pub(super) fn watch_acceptance(&mut self, track: &mut Track) {
-        let (judged, right) = std::mem::take(&mut track.acceptance.first_drafts);
-        let Some(total) = self.first_drafts.as_mut().filter(|_| track.sampling.is_greedy()) else { return };
+    /// Warns, once, of a network that loads but is almost never right.
+    pub(super) fn watch_acceptance(&mut self, sequence: &mut Sequence) {
+        let (judged, right) = std::mem::take(&mut sequence.acceptance.first_drafts);
+        let Some(total) = self.first_drafts.as_mut().filter(|_| sequence.sampling.is_greedy()) else { return };
         *total = (total.0 + judged, total.1 + right);
         if total.1 >= HOPELESS && total.1 * HOPELESS >= total.0 {
             self.first_drafts = None;

@@ -1,21 +1,17 @@
-//! One round of speculative decoding: draft, verify, accept, roll back.
+//! One round of speculative decoding: draft, verify, accept, commit. Start at `round.rs`.
 
 mod acceptance;
 mod config;
 mod costs;
-mod drafter;
 mod drafting;
 mod policy;
 mod round;
-mod sampling;
+mod sequence;
 mod stats;
-mod track;
+mod verification;
 
 pub use config::{DraftLen, Rollback, SpeculativeConfig};
-pub(crate) use drafter::CopyDrafter;
-pub use drafter::{Draft, Drafter};
 pub(crate) use policy::spread;
-pub(crate) use round::Decoder;
-pub(crate) use sampling::Sampling;
+pub(crate) use round::{Decoder, accept};
+pub(crate) use sequence::Sequence;
 pub use stats::{Logprobs, Origin, Round, Stats, Token};
-pub(crate) use track::Track;

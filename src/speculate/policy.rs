@@ -1,6 +1,6 @@
 //! Chooses each round's draft lengths for the most expected tokens per measured second.
 
-use super::costs::Costs;
+use super::costs::Timings;
 
 /// The share of the time that may go to trying a drafter that has not been paying.
 const PROBE_SHARE: f32 = 0.01;
@@ -26,8 +26,8 @@ pub(super) struct Load {
 
 #[derive(Debug, Default)]
 pub(super) struct Policy {
-    verify: Costs,
-    draft: Costs,
+    verify: Timings,
+    draft: Timings,
     rollback: f32,
     /// Seconds saved up for the next probe.
     probe_credit: f32,

@@ -56,6 +56,8 @@ pub struct Round {
     pub draft: Vec<u32>,
     /// How many of them were kept.
     pub accepted: usize,
+    /// Whose they were: `dflash`, `mtp`, `model`, `copy` or `custom`. `None` without drafts.
+    pub drafter: Option<&'static str>,
 }
 
 /// How one reply was produced. A pass that serves several requests counts in full for each.

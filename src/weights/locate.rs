@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::files::{self, Folder};
 use super::gguf::{self, PartName};
 use super::huggingface::{self, CONFIG, INDEX, WEIGHTS};
-use super::source::{Opened, one_line};
+use super::opened::{Opened, one_line};
 use crate::error::{Result, ensure, error};
 
 /// What a folder or a repository holds.

@@ -20,6 +20,7 @@ mod layout;
 mod limits;
 mod locate;
 mod matrix;
+mod opened;
 mod quantize;
 mod scope;
 mod settings;
@@ -35,6 +36,7 @@ pub(crate) use dequantize::IQ4_VALUES;
 pub(crate) use dtype::DType;
 pub(crate) use layout::*;
 pub(crate) use matrix::{FP8_BLOCK, Matrix};
+pub(crate) use opened::Opened;
 #[allow(unused_imports)]
 pub(crate) use quantize::{Recipe, quantize_target};
-pub(crate) use source::{Opened, Source, open_any, open_drafter, open_target};
+pub(crate) use source::{Source, open_any, open_drafter, open_target};

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 #[cfg(any(test, feature = "demo"))]
 use super::demo;
+use super::opened::{Opened, Progress, one_line};
 use super::settings::shorten;
 use super::{DrafterWeights, TargetWeights, drafter, locate};
 use crate::error::{Error, Result, error};
@@ -33,15 +34,6 @@ impl fmt::Display for Source {
         }
     }
 }
-
-#[allow(clippy::large_enum_variant)]
-pub(crate) enum Opened {
-    Target(TargetWeights),
-    Drafter(DrafterWeights),
-}
-
-/// Told of a download's file, bytes done and bytes in all.
-pub(super) type Progress<'a> = &'a dyn Fn(&str, u64, u64);
 
 /// Opens whichever of the two a source holds. A built-in pair gives its target.
 pub(crate) fn open_any(source: &Source, progress: Progress) -> Result<Opened> {
@@ -72,22 +64,6 @@ pub(crate) fn open_drafter(source: &Source, target: &TargetWeights, progress: Pr
         .map_err(|error| about(source, error))
 }
 
-impl Opened {
-    pub(super) fn target(self) -> Result<TargetWeights> {
-        match self {
-            Self::Target(weights) => Ok(weights),
-            Self::Drafter(_) => Err(error!(Load, "it is a drafter, not a model: give it as the drafter of its target")),
-        }
-    }
-
-    pub(super) fn drafter(self) -> Result<DrafterWeights> {
-        match self {
-            Self::Drafter(weights) => Ok(weights),
-            Self::Target(model) => Err(error!(Load, "it is a {} model, not a DFlash drafter", model.architecture)),
-        }
-    }
-}
-
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
 fn open_path(path: &Path, progress: Progress) -> Result<Opened> {
     match path.to_str().and_then(|path| path.strip_prefix("hf:")) {
@@ -102,9 +78,4 @@ fn open_path(path: &Path, progress: Progress) -> Result<Opened> {
 /// Every error leaves through here, so no message can carry a file's control characters, or pages of its text.
 fn about(source: &Source, error: Error) -> Error {
     error!(Load, "{}", one_line(&shorten(format!("{source}: {error}"), 2000)))
-}
-
-/// Text from a file as one line that cannot act on a terminal.
-pub(super) fn one_line(text: &str) -> String {
-    crate::text::printable(&text.replace('\n', "\\n")).into_owned()
 }

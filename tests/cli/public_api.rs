@@ -23,6 +23,14 @@ impl Module {
         Some(Self::read(&file, folder))
     }
 
+    /// Its own items and those of its siblings, where its types may have more methods.
+    fn items_in_the_same_folder(&self) -> Vec<Item> {
+        let files = std::fs::read_dir(self.folder.parent().unwrap()).unwrap().map(|entry| entry.unwrap().path());
+        let siblings = files.filter(|file| file.extension().is_some_and(|extension| extension == "rs"));
+        let own = Some(self.folder.join("mod.rs")).filter(|file| file.exists());
+        siblings.chain(own).flat_map(|file| Self::read(&file, PathBuf::new()).items).collect()
+    }
+
     /// Each path in a `pub use`.
     fn exports(&self) -> Vec<Vec<String>> {
         fn paths(tree: &UseTree) -> Vec<Vec<String>> {
@@ -56,8 +64,8 @@ impl Module {
         match self.items.iter().find(|item| public_name(item).as_ref() == Some(name)) {
             Some(Item::Mod(_)) => self.child(name).unwrap().list(&format!("{path}::{name}"), lines),
             Some(item) => {
-                let entries =
-                    describe(item).into_iter().chain(self.items.iter().flat_map(|item| implemented(item, name)));
+                let nearby = self.items_in_the_same_folder();
+                let entries = describe(item).into_iter().chain(nearby.iter().flat_map(|item| implemented(item, name)));
                 lines.extend(entries.map(|entry| format!("{path}::{name}: {entry}")));
             }
             None => {

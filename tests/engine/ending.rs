@@ -1,6 +1,6 @@
 //! Replies end where plain decoding ends them, and failures are never taken for endings.
 
-use redraft::{Backend, Draft, Drafter, Engine, ErrorKind, Event, FinishReason, Message, Request};
+use redraft::{Backend, Engine, ErrorKind, Event, FinishReason, Message, Request};
 
 use crate::support::*;
 
@@ -111,20 +111,6 @@ fn non_finite_logits_are_an_error(backend: Backend) {
     let script = Script(whole(&expected.reply), move |position| (position % 3 == 0).then_some(poisoned as u32));
     let drafted = run(&builder().custom_drafter(script).build().unwrap(), healthy.speculation(drafts(15)));
     assert_same(&drafted, &expected, "rejected rows full of NaN");
-}
-
-#[test]
-fn a_panicking_drafter_fails_its_requests() {
-    struct Broken;
-    impl Drafter for Broken {
-        fn propose(&mut self, _: &[u32], _: &mut Draft) {
-            panic!("a broken drafter");
-        }
-    }
-    let engine = pair(Backend::Cpu).custom_drafter(Broken).build().unwrap();
-    let error = engine.generate(ask(STORY)).unwrap_err();
-    assert_eq!((error.kind(), error.tokens().len()), (ErrorKind::Internal, 1));
-    assert!(engine.health().is_err());
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The library as its users see it, on both backends. Vulkan runs under the validation layer.
 
 mod cache;
+mod custom;
 mod ending;
 mod exactness;
 mod layers;

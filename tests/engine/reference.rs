@@ -14,6 +14,7 @@ on_both_backends!(
     the_random_hybrid,
     qwen3_and_llama,
     fp8_experts,
+    rows_deep_in_a_long_prompt,
     an_8_bit_kv_cache_stays_close,
     dflash_drafts,
     dflash2_drafts,
@@ -22,6 +23,8 @@ on_both_backends!(
 );
 
 const UNQUANTISED: f32 = 0.005;
+/// Rounding activations to 8 bits hits some rows much harder than others.
+const WORST_OVER_MEDIAN: f32 = 4.0;
 
 pub fn ids(value: &Value) -> Vec<u32> {
     serde_json::from_value(value.clone()).unwrap()
@@ -44,8 +47,8 @@ pub fn median(mut values: Vec<f32>) -> f32 {
     values[values.len() / 2]
 }
 
-/// The median error of the expected rows, each computed after the expected tokens.
-fn median_error(engine: &Engine, folder: &Path, expected: &str) -> f32 {
+/// The error of each expected row, computed after the expected tokens.
+fn errors(engine: &Engine, folder: &Path, expected: &str) -> Vec<f32> {
     let bytes = std::fs::read(folder.join(format!("expected/{expected}.safetensors"))).unwrap();
     let tensors = SafeTensors::deserialize(&bytes).unwrap();
     let mut errors = Vec::new();
@@ -59,15 +62,18 @@ fn median_error(engine: &Engine, folder: &Path, expected: &str) -> f32 {
             errors.push(row_error(&actual.logits[0], row));
         }
     }
-    median(errors)
+    errors
 }
 
 fn assert_within(backend: Backend, folder: &Path, model: &str, expected: &str, limit: f32) {
     // With the prefix cache, each row costs 16 more tokens and not the whole text again.
     let engine = on(backend, Engine::builder(folder.join(model))).prefix_cache_bytes(1 << 26).build().unwrap();
-    let error = median_error(&engine, folder, expected);
-    println!("{model} on {backend}: {error:.5} (limit {limit})");
+    let errors = errors(&engine, folder, expected);
+    let (worst, error) = (errors.iter().copied().max_by(f32::total_cmp).unwrap(), median(errors));
+    println!("{model} on {backend}: median {error:.5}, worst {worst:.5} (limit {limit})");
     assert!(error <= limit, "{model}: the error is {error}, and the limit {limit}");
+    let worst_limit = if limit == UNQUANTISED { limit } else { WORST_OVER_MEDIAN * limit };
+    assert!(worst <= worst_limit, "{model}: the worst row's error is {worst}, and the limit {worst_limit}");
 }
 
 fn the_trained_target(backend: Backend) {
@@ -95,9 +101,26 @@ fn fp8_experts(backend: Backend) {
     assert_within(backend, &fixture(""), "models/moe-fp8", "moe-fp8", UNQUANTISED);
 }
 
+fn rows_deep_in_a_long_prompt(backend: Backend) {
+    for name in ["hybrid", "qwen3", "llama"] {
+        let read = |extension| std::fs::read(fixture(&format!("expected/{name}-long.{extension}"))).unwrap();
+        let (case, bytes): (Value, _) = (serde_json::from_slice(&read("json")).unwrap(), read("safetensors"));
+        let tensors = SafeTensors::deserialize(&bytes).unwrap();
+        let rows: Vec<f32> = bytemuck::pod_collect_to_vec(tensors.tensor("logits").unwrap().data());
+        let engine = target(backend, &format!("models/{name}")).context(4096).prefix_cache_bytes(1 << 26);
+        let (engine, prompt, lengths) = (engine.build().unwrap(), ids(&case["ids"]), ids(&case["lengths"]));
+        assert_eq!(rows.len(), lengths.len() * engine.info().vocabulary);
+        for (length, row) in lengths.into_iter().zip(rows.chunks(engine.info().vocabulary)) {
+            let actual = run(&engine, Request::tokens(&prompt[..length as usize]).max_tokens(1));
+            let error = row_error(&actual.logits[0], row);
+            assert!(error <= UNQUANTISED, "{name} after {length} tokens: {error}");
+        }
+    }
+}
+
 fn an_8_bit_kv_cache_stays_close(backend: Backend) {
     let engine = target(backend, "models/hybrid").kv_type(KvType::Q8_0).build().unwrap();
-    let error = median_error(&engine, &fixture(""), "hybrid");
+    let error = median(errors(&engine, &fixture(""), "hybrid"));
     assert!(error <= 0.012, "{error}");
 }
 

@@ -80,3 +80,31 @@ fn penalties_and_logprobs_match_the_logits(backend: Backend) {
         }
     }
 }
+
+/// The share of a sampled reply's first drafts that are accepted.
+fn first_drafts_accepted(engine: &redraft::Engine, request: Request) -> f64 {
+    engine.generate(request.speculation(drafts(7))).unwrap().stats.acceptance_by_position()[0]
+}
+
+#[test]
+fn dflash_drafts_follow_the_cuts_and_the_bias() {
+    for drafter in ["pair/dflash", "pair/dflash2"] {
+        let engine = pair(Backend::Cpu).drafter(fixture(drafter)).build().unwrap();
+        // So hot that a draw from the whole row would hardly ever be the one token that the cut leaves.
+        let hot = || exactly(ask(STORY), 150).seed(3).temperature(8.0);
+        assert!(first_drafts_accepted(&engine, hot().top_p(0.0)) > 0.7, "{drafter}");
+        assert!(first_drafts_accepted(&engine, hot().min_p(1.0)) > 0.7, "{drafter}");
+        assert_eq!(first_drafts_accepted(&engine, exactly(ask(STORY), 40).logit_bias(7, 100.0)), 1.0, "{drafter}");
+    }
+}
+
+#[test]
+fn dflash_drafts_count_the_drafts_before_them() {
+    let engine = pair(Backend::Cpu).build().unwrap();
+    let reply = engine.generate(exactly(ask(STORY), 60).presence_penalty(100.0).speculation(drafts(15))).unwrap();
+    for round in &reply.stats.rounds {
+        let before = &reply.tokens[..=round.anchor - reply.prompt_ids.len()];
+        let tokens: std::collections::BTreeSet<_> = before.iter().chain(&round.draft).collect();
+        assert_eq!(tokens.len(), before.len() + round.draft.len(), "a token was drafted again: {round:?}");
+    }
+}

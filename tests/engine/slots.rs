@@ -139,3 +139,13 @@ fn shutdown_serves_what_was_taken_and_refuses_the_rest() {
     assert!(streams.into_iter().all(|stream| stream.wait().unwrap().tokens.len() == 40));
     assert_eq!(engine.generate(ask(STORY)).unwrap_err().kind(), ErrorKind::ShutDown);
 }
+
+#[test]
+fn a_plain_request_is_not_charged_for_its_neighbours_drafts() {
+    let (engine, rounds) = gated(2);
+    let drafted = engine.stream(exactly(ask(STORY), 100).speculation(drafts(1))).unwrap();
+    rounds.recv().unwrap();
+    let plain = engine.stream(exactly(ask(STORY), 20).speculation(drafts(0))).unwrap();
+    drop(rounds);
+    assert!(plain.wait().unwrap().stats.draft_time.is_zero() && !drafted.wait().unwrap().stats.draft_time.is_zero());
+}

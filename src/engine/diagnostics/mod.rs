@@ -1,10 +1,12 @@
 //! Measurements and checks for this crate's own command line, benchmarks and tests. Not part of the stable API.
 
 mod describe;
+mod faulty;
 mod kernels;
 mod passes;
 
 pub use self::describe::describe;
+pub(super) use self::faulty::Faulty;
 pub use self::kernels::{MatMulBench, check_kernels};
 pub use self::passes::{PassTimes, step_bytes, time_passes};
 use super::{Engine, EngineBuilder};
@@ -28,15 +30,15 @@ pub fn validated(mut builder: EngineBuilder) -> EngineBuilder {
 
 /// The device's running totals.
 pub fn counters(engine: &Engine) -> Result<Counters> {
-    engine.errand(|decoder| Ok(decoder.split.on(Side::Device).counters()))
+    engine.with_decoder(|decoder| Ok(decoder.devices.on(Side::Device).counters()))
 }
 
 /// Turns per-kernel timing on or off, and returns what was gathered since the last call.
 pub fn profile(engine: &Engine, on: bool) -> Result<Vec<KernelTime>> {
-    engine.errand(move |decoder| Ok(decoder.split.on(Side::Device).profile(on)))
+    engine.with_decoder(move |decoder| Ok(decoder.devices.on(Side::Device).profile(on)))
 }
 
 /// How fast the device streams memory, in bytes per second.
 pub fn bandwidth(engine: &Engine) -> Result<f64> {
-    engine.errand(|decoder| decoder.split.on(Side::Device).measure_bandwidth())
+    engine.with_decoder(|decoder| decoder.devices.on(Side::Device).measure_bandwidth())
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::backend::{KernelTime, Op, Side, Weights};
 use crate::error::ensure;
-use crate::model::{Feed, Kept, Query, Sequence};
+use crate::model::{Input, Kept, Query, SequenceState};
 use crate::speculate::Decoder;
 use crate::{Engine, Result};
 
@@ -28,7 +28,7 @@ pub fn time_passes(
     profile: bool,
 ) -> Result<PassTimes> {
     let widths = widths.to_vec();
-    engine.errand(move |decoder| {
+    engine.with_decoder(move |decoder| {
         let capacity = decoder.model.capacity;
         let (most, context) = (capacity.logit_rows, capacity.context);
         ensure!(
@@ -38,40 +38,40 @@ pub fn time_passes(
         );
         let tokens = depth.saturating_add(repeats.saturating_add(profile.into()).saturating_mul(widths.iter().sum()));
         ensure!(tokens <= context, TooLong, "the benchmark needs a context of {tokens} tokens, and has {context}");
-        let mut sequence = decoder.model.open(0, false);
+        let mut state = decoder.model.open(0, false);
         let mut measure = || {
             let mut prefill = Duration::ZERO;
-            while sequence.position() < depth {
-                let left = depth - sequence.position();
+            while state.position() < depth {
+                let left = depth - state.position();
                 let rows = left.min(capacity.prefill_chunk);
-                prefill += time_pass(decoder, &mut sequence, rows, usize::from(rows == left))?;
+                prefill += time_pass(decoder, &mut state, rows, usize::from(rows == left))?;
             }
             let mut steps = vec![Duration::MAX; widths.len()];
             for _ in 0..repeats {
                 for (best, &rows) in steps.iter_mut().zip(&widths) {
-                    *best = time_pass(decoder, &mut sequence, rows, rows)?.min(*best);
+                    *best = time_pass(decoder, &mut state, rows, rows)?.min(*best);
                 }
             }
             let mut kernels = Vec::new();
             for &rows in widths.iter().filter(|_| profile) {
-                decoder.split.on(Side::Device).profile(true);
-                time_pass(decoder, &mut sequence, rows, rows)?;
-                kernels.push(decoder.split.on(Side::Device).profile(false));
+                decoder.devices.on(Side::Device).profile(true);
+                time_pass(decoder, &mut state, rows, rows)?;
+                kernels.push(decoder.devices.on(Side::Device).profile(false));
             }
             Ok(PassTimes { prefill, steps, kernels })
         };
         let times = measure();
-        decoder.model.close(sequence);
+        decoder.model.close(state);
         times
     })
 }
 
 /// The bytes of weights, as a file holds them, that a step of one row reads: of experts, only those chosen.
 pub fn step_bytes(engine: &Engine) -> Result<usize> {
-    engine.errand(|decoder| {
+    engine.with_decoder(|decoder| {
         let (model, tokens) = (&mut decoder.model, &[0]);
-        let mut sequence = model.open(0, false);
-        let fed = model.feed(&mut [Feed { sequence: &mut sequence, tokens, tentative: false, logits: 1 }]);
+        let mut state = model.open(0, false);
+        let recorded = model.record_forward(&mut [Input { state: &mut state, tokens, tentative: false, logits: 1 }]);
         let size = |weights: Weights| weights.shape.rows * weights.shape.dtype.row_bytes(weights.shape.cols);
         let bytes = model.program.ops.iter().map(|op| match op {
             Op::MatMul(product) => size(product.weights),
@@ -80,22 +80,19 @@ pub fn step_bytes(engine: &Engine) -> Result<usize> {
         });
         let bytes = bytes.sum();
         model.program.clear();
-        model.close(sequence);
-        fed.map(|()| bytes)
+        model.close(state);
+        recorded.map(|()| bytes)
     })
 }
 
-fn time_pass(decoder: &mut Decoder, sequence: &mut Sequence, rows: usize, logits: usize) -> Result<Duration> {
-    let (model, start) = (&mut decoder.model, sequence.position());
+fn time_pass(decoder: &mut Decoder, state: &mut SequenceState, rows: usize, logits: usize) -> Result<Duration> {
+    let (model, start) = (&mut decoder.model, state.position());
     let tokens: Vec<u32> = (start..start + rows).map(|at| (at * 7 % model.logits.vocabulary.min(700)) as u32).collect();
     let began = Instant::now();
-    model.feed(&mut [Feed { sequence, tokens: &tokens, tentative: false, logits }])?;
-    if logits > 0 {
-        let queries: Vec<_> = (0..logits).map(|row| Query { row, scale: 1.0, noise: None }).collect();
-        model.logits.rank(&mut model.program, model.logits.best, &queries);
-        model.logits.best.read(&mut model.program, logits);
-    }
-    model.commit(&mut [Kept { sequence, tokens: &tokens, redecode: false }]);
-    decoder.run()?;
+    model.record_forward(&mut [Input { state, tokens: &tokens, tentative: false, logits }])?;
+    let queries: Vec<_> = (0..logits).map(Query::greedy).collect();
+    model.logits.rank_and_read(&mut model.program, model.logits.best, &queries);
+    model.commit(&mut [Kept { state, tokens: &tokens, redecode: false }]);
+    model.run(&mut decoder.devices)?;
     Ok(began.elapsed())
 }

@@ -54,7 +54,7 @@ fn the_27b_pair_with_100k_tokens_plans_into_24_gb() {
     let error = limited(builder, Limits { heap_size: 8 << 30, ..card }).build().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert!(
-        ["of 8.00 GiB", "--kv q8_0", "--gpu-layers"].iter().all(|part| error.to_string().contains(part)),
+        ["of 8.00 GiB", "q8_0 KV type", "fewer layers on the GPU"].iter().all(|part| error.to_string().contains(part)),
         "{error}"
     );
 }
@@ -73,19 +73,18 @@ fn experts_without_room_go_to_the_host_whatever_the_slots_and_the_drafter() {
 
 /// What one round of so many sequences costs, once they are all decoding.
 fn round_costs(builder: EngineBuilder, slots: usize, config: SpeculativeConfig) -> Counters {
-    let errand = move |decoder: &mut Decoder| {
-        let mut tracks: Vec<_> =
-            (0..slots).map(|slot| track(decoder, slot, &[5, 6, slot as u32], 100, config)).collect();
-        let mut tracks: Vec<_> = tracks.iter_mut().collect();
-        round(decoder, &mut tracks);
-        round(decoder, &mut tracks);
-        let before = decoder.split.on(Side::Device).counters();
-        round(decoder, &mut tracks);
-        let after = decoder.split.on(Side::Device).counters();
+    let task = move |decoder: &mut Decoder| {
+        let mut sequences: Vec<_> =
+            (0..slots).map(|slot| sequence(decoder, slot, &[5, 6, slot as u32], 100, config)).collect();
+        round(decoder, &mut sequences);
+        round(decoder, &mut sequences);
+        let before = decoder.devices.on(Side::Device).counters();
+        round(decoder, &mut sequences);
+        let after = decoder.devices.on(Side::Device).counters();
         let (dispatches, barriers) = (after.dispatches - before.dispatches, after.barriers - before.barriers);
         Ok(Counters { dispatches, barriers, host_waits: after.host_waits - before.host_waits, ..Counters::default() })
     };
-    builder.slots(4).build().unwrap().errand(errand).unwrap()
+    builder.slots(4).build().unwrap().with_decoder(task).unwrap()
 }
 
 #[test]
@@ -96,4 +95,32 @@ fn a_layer_takes_at_most_ten_barriers_and_more_slots_take_no_more_dispatches() {
     let (one, four) = (round_costs(pair(), 1, drafts(15)), round_costs(pair(), 4, drafts(15)));
     assert!(four.dispatches <= one.dispatches && four.barriers <= one.barriers, "{one:?} {four:?}");
     assert_eq!([one.host_waits, four.host_waits], [2, 2]);
+}
+
+#[test]
+fn layers_on_the_host_add_no_wait_and_their_rollback_is_timed() {
+    // The drafter reads layers 1, 3 and 6.
+    assert_eq!(round_costs(pair().gpu_layers(1), 1, drafts(15)).host_waits, 2 + 1, "the embedding is on the device");
+    let engine = pair().gpu_layers(0).build().unwrap();
+    let request = Request::tokens([5, 6, 7]).max_tokens(60).ignore_eos(true).speculation(drafts(15));
+    let replay = engine.generate(request.clone()).unwrap().stats;
+    let redecode = SpeculativeConfig { rollback: Rollback::Redecode, ..drafts(15) };
+    let redecode = engine.generate(request.speculation(redecode)).unwrap().stats;
+    assert!(!replay.rollback_time.is_zero() && !redecode.rollback_time.is_zero());
+}
+
+#[test]
+fn a_cut_beyond_the_leading_tokens_adds_one_wait_at_most() {
+    let engine = pair().build().unwrap();
+    let waits = |request: Request| {
+        let before = diagnostics::counters(&engine).unwrap().host_waits;
+        let stats = engine.generate(request.max_tokens(60).seed(1).speculation(drafts(15))).unwrap().stats;
+        let rounds = 1 + stats.rounds.len() as u64;
+        (diagnostics::counters(&engine).unwrap().host_waits - before, rounds)
+    };
+    let story = || Request::chat([Message::user("Tell a story about Ada the fox in the forest.")]);
+    let (peaked, rounds) = waits(story().temperature(0.7).top_k(100));
+    assert!(peaked < 2 * rounds && rounds < 20, "{peaked} waits in {rounds} rounds");
+    let (flat, rounds) = waits(story().temperature(2.5).top_p(0.99));
+    assert!((2 * rounds..3 * rounds).contains(&flat), "{flat} waits in {rounds} rounds");
 }

@@ -4,7 +4,6 @@ use safetensors::SafeTensors;
 
 use super::*;
 use crate::DrafterType;
-use crate::model::{Block, Query};
 
 fn median_error(backend: Backend, model: &str, expected: &str, drafter: &str) -> f32 {
     let engine = builder(backend, model).drafter(fixture(drafter)).drafter_type(DrafterType::File).build().unwrap();
@@ -16,17 +15,17 @@ fn median_error(backend: Backend, model: &str, expected: &str, drafter: &str) ->
     for (number, case) in cases.iter().enumerate() {
         let prompt: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();
         let anchor = case["tokens"][0].as_u64().unwrap() as u32;
-        let logits = engine.errand(move |decoder| {
+        let logits = engine.with_decoder(move |decoder| {
             decoder.model.poison_memory();
-            let mut track = track(decoder, 0, &prompt, usize::MAX, drafts(15));
-            round(decoder, &mut [&mut track]);
-            let (model, mut results) = (&mut decoder.model, Default::default());
-            let queries = vec![Query { row: 0, scale: 1.0, noise: None }; 15];
-            model.draft(&mut [Block { sequence: &mut track.sequence, anchor, queries }])?;
-            model.logits.read(&mut model.program, 0, 15);
-            model.run(&mut decoder.split, &mut results)?;
-            model.close(track.sequence);
-            Ok(bytemuck::cast_slice::<u32, f32>(&results.words[results.words.len() - 15 * 768..]).to_vec())
+            let mut sequence = sequence(decoder, 0, &prompt, usize::MAX, drafts(15));
+            round(decoder, std::slice::from_mut(&mut sequence));
+            assert_eq!(sequence.tokens.last(), Some(&anchor));
+            let Decoder { model, devices, drafter, .. } = decoder;
+            drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(15)])?;
+            let rows = model.logits.read(&mut model.program, 0, 15);
+            let logits = bytemuck::cast_slice::<u32, f32>(&model.run(devices)?[rows]).to_vec();
+            decoder.close(sequence);
+            Ok(logits)
         });
         let name = format!("{number}.{}.first_logits", drafter.rsplit('/').next().unwrap());
         let expected: Vec<f32> = bytemuck::pod_collect_to_vec(tensors.tensor(&name).unwrap().data());

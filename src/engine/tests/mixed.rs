@@ -4,28 +4,28 @@ use super::*;
 
 /// The logits and rounds of the listed slots' requests, run together.
 fn run(engine: &Engine, slots: &'static [usize]) -> Vec<(Vec<Vec<u32>>, Vec<crate::Round>)> {
-    let errand = move |decoder: &mut Decoder| {
+    let task = move |decoder: &mut Decoder| {
         let start = |&slot: &usize| {
             let config =
                 [drafts(15), drafts(0), SpeculativeConfig { rollback: Rollback::Redecode, ..drafts(5) }, drafts(3)];
             // The last prompt takes six passes, and the others one.
             let prompt: Vec<u32> = (0..if slot == 3 { 30 } else { 5 }).map(|at| 260 + 7 * at + slot as u32).collect();
-            let mut track = track(decoder, slot, &prompt, 400, config[slot]);
-            (track.prefill_rows, track.wants_logits) = (5, true);
-            track
+            let mut sequence = sequence(decoder, slot, &prompt, 400, config[slot]);
+            (sequence.prefill_rows, sequence.wants_logits) = (5, true);
+            sequence
         };
-        let mut tracks: Vec<Track> = slots.iter().map(start).collect();
+        let mut sequences: Vec<Sequence> = slots.iter().map(start).collect();
         let mut logits = vec![Vec::new(); slots.len()];
         for _ in 0..9 {
-            let before: Vec<usize> = tracks.iter().map(|track| track.tokens.len()).collect();
-            let mut rows = round(decoder, &mut tracks.iter_mut().collect::<Vec<_>>()).into_iter();
-            for ((own, track), before) in logits.iter_mut().zip(&tracks).zip(before) {
-                own.extend(rows.by_ref().take(track.tokens.len() - before));
+            let before: Vec<usize> = sequences.iter().map(|sequence| sequence.tokens.len()).collect();
+            let mut rows = round(decoder, &mut sequences).into_iter();
+            for ((own, sequence), before) in logits.iter_mut().zip(&sequences).zip(before) {
+                own.extend(rows.by_ref().take(sequence.tokens.len() - before));
             }
         }
-        Ok(logits.into_iter().zip(tracks.into_iter().map(|track| track.stats.rounds)).collect())
+        Ok(logits.into_iter().zip(sequences.into_iter().map(|sequence| sequence.stats.rounds)).collect())
     };
-    engine.errand(errand).unwrap()
+    engine.with_decoder(task).unwrap()
 }
 
 fn each_gets_its_solo_logits_and_drafts(backend: Backend) {

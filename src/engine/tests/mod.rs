@@ -9,7 +9,8 @@ mod state;
 use std::path::PathBuf;
 
 use crate::backend::Side;
-use crate::speculate::{Decoder, Sampling, Track};
+use crate::sampling::Sampling;
+use crate::speculate::{Decoder, Sequence, accept};
 use crate::{Backend, DraftLen, Engine, EngineBuilder, Rollback, SpeculativeConfig, diagnostics};
 
 fn fixture(name: &str) -> PathBuf {
@@ -24,20 +25,22 @@ fn drafts(length: usize) -> SpeculativeConfig {
     SpeculativeConfig { draft_len: DraftLen::Fixed(length), rollback: Rollback::Replay }
 }
 
-/// A track in `slot` whose whole prompt goes in with the next round.
-fn track(decoder: &Decoder, slot: usize, prompt: &[u32], limit: usize, config: SpeculativeConfig) -> Track {
-    let mut track = Track::new(decoder.model.open(slot, true), prompt.to_vec(), limit, config, Sampling::default());
-    track.prefill_rows = prompt.len();
-    track
+/// A sequence in `slot` whose whole prompt goes in with the next round.
+fn sequence(decoder: &mut Decoder, slot: usize, prompt: &[u32], limit: usize, config: SpeculativeConfig) -> Sequence {
+    let mut sequence = decoder.open(slot, prompt.to_vec(), limit, (config, Sampling::default()), true);
+    sequence.prefill_rows = prompt.len();
+    sequence
 }
 
 /// Runs one round, and returns the bits of the logits of the tokens taken.
-fn round(decoder: &mut Decoder, tracks: &mut [&mut Track]) -> Vec<Vec<u32>> {
-    let outcomes = decoder.verify(tracks).unwrap();
+fn round(decoder: &mut Decoder, sequences: &mut [Sequence]) -> Vec<Vec<u32>> {
+    decoder.draft(sequences).unwrap();
+    let verdicts = decoder.verify(sequences).unwrap();
+    let outcomes: Vec<_> = sequences.iter().zip(verdicts).map(|(sequence, own)| accept(sequence, own)).collect();
     assert!(outcomes.iter().all(|outcome| outcome.error.is_none()), "{outcomes:?}");
     let taken: Vec<Vec<u32>> =
         outcomes.iter().map(|outcome| outcome.tokens.iter().map(|token| token.id).collect()).collect();
-    decoder.commit(tracks, &taken);
+    decoder.commit(sequences, &taken);
     let tokens = outcomes.into_iter().flat_map(|outcome| outcome.tokens);
     tokens.filter_map(|token| token.logits).map(bytemuck::cast_vec).collect()
 }

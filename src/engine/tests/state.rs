@@ -32,29 +32,32 @@ impl Drafter for Scripted {
 }
 
 /// Runs the text to its end. Returns its tokens and logits, and a digest of the state after each round by position.
-fn trace(builder: EngineBuilder, config: SpeculativeConfig, poison: bool) -> (Track, Vec<Vec<u32>>, Vec<(usize, u64)>) {
-    let errand = move |decoder: &mut Decoder| {
-        let mut track = track(decoder, 0, &PROMPT, LIMIT, config);
-        track.wants_logits = true;
+fn trace(
+    builder: EngineBuilder,
+    config: SpeculativeConfig,
+    poison: bool,
+) -> (Sequence, Vec<Vec<u32>>, Vec<(usize, u64)>) {
+    let task = move |decoder: &mut Decoder| {
+        let mut sequence = sequence(decoder, 0, &PROMPT, LIMIT, config);
+        sequence.wants_logits = true;
         let (mut logits, mut states) = (Vec::new(), Vec::new());
         if poison {
             decoder.model.poison_memory();
         }
-        while track.tokens.len() < LIMIT {
-            logits.extend(round(decoder, &mut [&mut track]));
+        while sequence.tokens.len() < LIMIT {
+            logits.extend(round(decoder, std::slice::from_mut(&mut sequence)));
             if poison {
                 decoder.model.poison_scratch();
             }
-            decoder.model.read_state(&track.sequence);
-            let mut results = Default::default();
-            decoder.model.run(&mut decoder.split, &mut results)?;
+            decoder.model.read_state(&sequence.state);
+            let results = decoder.model.run(&mut decoder.devices)?;
             let mut digest = std::hash::DefaultHasher::new();
             std::hash::Hash::hash(&results.words, &mut digest);
-            states.push((track.sequence.position(), std::hash::Hasher::finish(&digest)));
+            states.push((sequence.state.position(), std::hash::Hasher::finish(&digest)));
         }
-        Ok((track, logits, states))
+        Ok((sequence, logits, states))
     };
-    builder.build().unwrap().errand(errand).unwrap()
+    builder.build().unwrap().with_decoder(task).unwrap()
 }
 
 fn every_acceptance_count_leaves_plains_state(backend: Backend, model: &str) {
@@ -62,9 +65,9 @@ fn every_acceptance_count_leaves_plains_state(backend: Backend, model: &str) {
     assert!(plain_states.windows(2).all(|pair| pair[0].1 != pair[1].1));
     for rollback in [Rollback::Replay, Rollback::Redecode] {
         let scripted = builder(backend, model).custom_drafter(Scripted { text: plain.tokens.clone(), rounds: 0 });
-        let (track, logits, states) = trace(scripted, SpeculativeConfig { rollback, ..drafts(15) }, true);
+        let (sequence, logits, states) = trace(scripted, SpeculativeConfig { rollback, ..drafts(15) }, true);
         assert!(logits == plain_logits, "{rollback:?}: the logits differ");
-        assert!((0..34).all(|round| track.stats.rounds[round].accepted == accepted_in(round)));
+        assert!((0..34).all(|round| sequence.stats.rounds[round].accepted == accepted_in(round)));
         assert_eq!(states.last(), plain_states.last());
         for state in states {
             assert!(plain_states.contains(&state), "{rollback:?}: the state differs at position {}", state.0);

@@ -15,7 +15,7 @@ use super::gguf::PartName;
 use super::huggingface::shards::Shards;
 use super::huggingface::{CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER, TOKENIZER_CONFIG};
 use super::locate::{self, Content};
-use super::source::{Opened, Progress, one_line};
+use super::opened::{Opened, Progress, one_line};
 use crate::error::{Result, ensure, error};
 
 pub(super) struct Hub {

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::edit::Scratch;
 use super::*;
 use crate::weights::hub::Hub;
-use crate::weights::source::Progress;
+use crate::weights::opened::Progress;
 
 /// The one repository, `me/tiny`.
 #[derive(Default)]

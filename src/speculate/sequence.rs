@@ -1,13 +1,14 @@
-//! One request's state from round to round.
+//! One request's tokens and memory, from round to round.
 
 use super::acceptance::Acceptance;
-use super::sampling::Penalties;
-use super::{Sampling, SpeculativeConfig, Stats};
-use crate::model::Sequence;
+use super::{SpeculativeConfig, Stats};
+use crate::draft::Ask;
+use crate::model::SequenceState;
+use crate::sampling::{Penalties, Sampling};
 
-pub(crate) struct Track {
-    pub sequence: Sequence,
-    /// The prompt and the reply so far. Once the prompt is in, only the last token, the anchor, is yet to be fed.
+pub(crate) struct Sequence {
+    pub state: SequenceState,
+    /// The prompt and the reply so far. Once the prompt is in, the target has taken in all but the last: the anchor.
     pub tokens: Vec<u32>,
     pub prompt_len: usize,
     /// The most tokens, prompt included.
@@ -20,22 +21,24 @@ pub(crate) struct Track {
     pub(super) sampling: Sampling,
     pub(super) penalties: Penalties,
     pub(super) acceptance: Acceptance,
-    /// The rows of the pass under way: part of the prompt, or the anchor and its drafts.
+    /// The rows of the round under way: part of the prompt, or the anchor and its drafts.
     pub(super) rows: Vec<u32>,
+    /// Whose drafts those are.
+    pub(super) drafted_by: Option<&'static str>,
     /// Whether its recurrent state is moved at the start of the next submission.
     pub(super) rolling_back: bool,
 }
 
-impl Track {
-    pub fn new(
-        sequence: Sequence,
+impl Sequence {
+    pub(super) fn new(
+        state: SequenceState,
         prompt: Vec<u32>,
         limit: usize,
         config: SpeculativeConfig,
         sampling: Sampling,
     ) -> Self {
         Self {
-            sequence,
+            state,
             prompt_len: prompt.len(),
             limit,
             prefill_rows: 0,
@@ -47,12 +50,24 @@ impl Track {
             acceptance: Acceptance::default(),
             tokens: prompt,
             rows: Vec::new(),
+            drafted_by: None,
             rolling_back: false,
         }
     }
 
     pub fn is_decoding(&self) -> bool {
         self.tokens.len() > self.prompt_len
+    }
+
+    /// The rows of the next round before any drafts: the anchor, or a chunk of the prompt.
+    pub fn certain_rows(&self) -> usize {
+        if self.is_decoding() { 1 } else { self.prefill_rows }
+    }
+
+    /// The sequence as a drafter sees it.
+    pub fn ask(&mut self, depth: usize) -> Ask<'_> {
+        let Self { state, tokens, sampling, penalties, .. } = self;
+        Ask { state, tokens, sampling, penalties, depth }
     }
 
     /// The most drafts worth verifying: the target adds a token of its own to them.
@@ -64,11 +79,11 @@ impl Track {
         if self.is_decoding() { &self.rows[1..] } else { &[] }
     }
 
-    /// The rows of the pass under way that choose a token.
+    /// The rows of the round under way that choose a token.
     pub(super) fn logit_rows(&self) -> usize {
         match self.is_decoding() {
             true => self.rows.len(),
-            false => usize::from(self.sequence.position() + self.rows.len() == self.prompt_len),
+            false => usize::from(self.state.position() + self.rows.len() == self.prompt_len),
         }
     }
 }

@@ -1,21 +1,21 @@
-//! The target network. Plain decoding, verification and prefill are all its one `forward`.
+//! A decoder-only network. Plain decoding, verification and prefill are all its one `forward`.
 
+use super::Placement;
 use super::attention::{Attention, Mask};
 use super::delta::DeltaNet;
 use super::ffn::{Dense, Experts};
-use super::flow::Flow;
 use super::loader::Loader;
+use super::recorder::Recorder;
 use super::scratch::Scratch;
-use super::{Capacity, Placement};
 use crate::Result;
 use crate::backend::{Buffer, Op, Program, Side, Span, Weights};
 use crate::error::error;
 use crate::weights::{FfnWeights, MixerWeights, TargetWeights};
 
-pub(super) struct Target {
+pub(crate) struct Network {
     pub embedding: (Weights, Side),
     pub head: Weights,
-    hidden: usize,
+    pub hidden: usize,
     eps: f32,
     rope_frequencies: Vec<f32>,
     final_norm: Buffer,
@@ -42,42 +42,44 @@ enum Ffn {
 }
 
 impl Layer {
-    fn forward(&self, flow: &mut Flow, batch: Span) {
-        flow.move_to(self.mixer_side);
+    fn forward(&self, recorder: &mut Recorder, batch: Span) {
+        recorder.move_to(self.mixer_side);
         let update = match &self.mixer {
             Mixer::Attention(attention) => {
-                let normed = flow.norm(self.mixer_norm, &attention.inputs);
-                attention.forward(flow, normed, batch)
+                let normed = recorder.norm(self.mixer_norm, &attention.inputs);
+                attention.forward(recorder, normed, batch)
             }
             Mixer::Delta(delta) => {
-                let normed = flow.norm(self.mixer_norm, &delta.inputs);
-                delta.forward(flow, normed, batch)
+                let normed = recorder.norm(self.mixer_norm, &delta.inputs);
+                delta.forward(recorder, normed, batch)
             }
         };
-        flow.add(update);
+        recorder.add(update);
 
-        flow.move_to(self.ffn_side);
+        recorder.move_to(self.ffn_side);
         match &self.ffn {
             Ffn::Dense(dense) => {
-                let normed = flow.norm(self.ffn_norm, &dense.inputs);
-                let update = dense.forward(flow, normed);
-                flow.add(update);
+                let normed = recorder.norm(self.ffn_norm, &dense.inputs);
+                let update = dense.forward(recorder, normed);
+                recorder.add(update);
             }
             Ffn::Experts(experts) => {
-                let normed = flow.norm(self.ffn_norm, &experts.inputs());
-                experts.add(flow, normed);
+                let normed = recorder.norm(self.ffn_norm, &experts.inputs());
+                experts.add(recorder, normed);
             }
         }
     }
 }
 
-impl Target {
+impl Network {
+    /// With a `window`, every attention layer slides.
     pub fn load(
         loader: &mut Loader,
         weights: TargetWeights,
         placement: &Placement,
-        capacity: &Capacity,
+        window: Option<usize>,
     ) -> Result<Self> {
+        loader.footprint.widths.hidden = loader.footprint.widths.hidden.max(weights.hidden);
         let embedding = loader.matrix(placement.embedding, weights.embedding)?;
         let head = weights.head.map_or(Ok(embedding), |head| loader.matrix(Side::Device, head))?;
         let mut layers = Vec::new();
@@ -85,12 +87,12 @@ impl Target {
             let (mixer_side, ffn_side) = (placement.mixer(index), placement.ffn(index));
             let mixer = match layer.mixer {
                 MixerWeights::Attention(mixer) => {
-                    let mask = Mask { causal: true, window: None };
-                    Mixer::Attention(Attention::load(loader, mixer_side, mixer, &weights.attention, mask, capacity)?)
+                    let mask = Mask { causal: true, window };
+                    Mixer::Attention(Attention::load(loader, mixer_side, mixer, &weights.attention, mask)?)
                 }
                 MixerWeights::Delta(mixer) => {
                     let shape = weights.delta.ok_or_else(|| error!(Internal, "a delta-net layer has no shape"))?;
-                    Mixer::Delta(DeltaNet::load(loader, mixer_side, mixer, shape, capacity)?)
+                    Mixer::Delta(DeltaNet::load(loader, mixer_side, mixer, shape)?)
                 }
             };
             let ffn = match layer.ffn {
@@ -112,54 +114,47 @@ impl Target {
         })
     }
 
-    /// Records every layer for the rows of `batch`, and shows `tap` each layer's output.
-    pub fn forward<'a>(
-        &self,
-        program: &'a mut Program,
-        sides: &'a [Scratch],
-        batch: Span,
-        tokens: impl IntoIterator<Item = u32>,
-        mut tap: impl FnMut(&mut Flow, usize),
-    ) -> Flow<'a> {
-        let positions = program.positions(batch);
-        let mut flow = Flow { program, sides, rows: positions.len(), hidden: self.hidden, eps: self.eps };
+    /// Starts a pass over `batch`. The caller embeds its tokens next.
+    pub fn begin<'a>(&self, program: &'a mut Program, sides: &'a [Scratch], batch: Span) -> Recorder<'a> {
+        let mut recorder = Recorder::new(program, sides, batch, self.hidden, self.eps);
         for side in [Side::Host, Side::Device] {
-            if self.attention_layers().any(|(_, at)| at == side) {
-                flow.program.switch(side, None);
-                flow.rotate(positions.iter().copied(), &self.rope_frequencies);
+            let attends_there = |layer: &Layer| layer.mixer_side == side && matches!(layer.mixer, Mixer::Attention(_));
+            if self.layers.iter().any(attends_there) {
+                recorder.program.switch(side, None);
+                recorder.rotate(batch, &self.rope_frequencies);
             }
         }
-        flow.embed(self.embedding, tokens);
-        for (index, layer) in self.layers.iter().enumerate() {
-            layer.forward(&mut flow, batch);
-            tap(&mut flow, index);
-        }
-        flow
+        recorder
     }
 
-    /// Turns the listed rows of a finished flow into logits.
-    pub fn logits(&self, mut flow: Flow, rows: Span, output: Buffer) {
-        flow.move_to(Side::Device);
-        let normed = flow.norm_rows(self.final_norm, Some(rows), &[self.head]);
-        flow.project(self.head, normed, output);
+    /// Records every layer, and shows `tap` each layer's output.
+    pub fn forward(&self, recorder: &mut Recorder, batch: Span, mut tap: impl FnMut(&mut Recorder, usize)) {
+        for (index, layer) in self.layers.iter().enumerate() {
+            layer.forward(recorder, batch);
+            tap(recorder, index);
+        }
+    }
+
+    /// Turns the listed rows of the last layer's output into logits.
+    pub fn logits(&self, recorder: &mut Recorder, rows: Span, head: Weights, output: Buffer) {
+        recorder.move_to(Side::Device);
+        let normed = recorder.norm_rows(self.final_norm, Some(rows), &[head]);
+        recorder.project(head, normed, output);
     }
 
     /// Advances the recurrent states over rows recorded by `forward`. It reads no weight matrix.
-    pub fn replay(&self, program: &mut Program, batch: Span) {
+    pub(super) fn replay(&self, program: &mut Program, batch: Span) {
         for (layer, side) in self.delta_layers() {
             program.switch(side, None);
             program.push(Op::DeltaReplay { state: layer.state, batch });
         }
     }
 
-    pub fn attention_layers(&self) -> impl Iterator<Item = (&Attention, Side)> {
-        self.layers.iter().filter_map(|layer| match &layer.mixer {
-            Mixer::Attention(attention) => Some((attention, layer.mixer_side)),
-            Mixer::Delta(_) => None,
-        })
+    pub fn is_recurrent(&self) -> bool {
+        self.delta_layers().next().is_some()
     }
 
-    pub fn delta_layers(&self) -> impl Iterator<Item = (&DeltaNet, Side)> {
+    pub(super) fn delta_layers(&self) -> impl Iterator<Item = (&DeltaNet, Side)> {
         self.layers.iter().filter_map(|layer| match &layer.mixer {
             Mixer::Delta(delta) => Some((delta, layer.mixer_side)),
             Mixer::Attention(_) => None,

@@ -4,13 +4,13 @@ use super::scratch::Scratch;
 use crate::backend::{Activations, Buffer, Carry, Embed, MatMul, Norm, Op, Program, Side, Span, Weights};
 
 /// Leaves out the 8-bit copy unless one of `readers` needs it.
-pub(super) fn input_for(activations: Activations, readers: &[Weights]) -> Activations {
+pub(crate) fn input_for(activations: Activations, readers: &[Weights]) -> Activations {
     let needed = readers.iter().any(|weights| weights.shape.dtype.is_integer());
     Activations { quantized: activations.quantized.filter(|_| needed), ..activations }
 }
 
-/// A batch of rows on its way through a network.
-pub(super) struct Flow<'a> {
+/// Records the way of a batch of rows through a network.
+pub(crate) struct Recorder<'a> {
     pub program: &'a mut Program,
     pub sides: &'a [Scratch],
     pub rows: usize,
@@ -18,7 +18,11 @@ pub(super) struct Flow<'a> {
     pub eps: f32,
 }
 
-impl<'a> Flow<'a> {
+impl<'a> Recorder<'a> {
+    pub fn new(program: &'a mut Program, sides: &'a [Scratch], batch: Span, hidden: usize, eps: f32) -> Self {
+        Self { rows: program.rows(batch), program, sides, hidden, eps }
+    }
+
     /// The scratch of the side that holds the residual stream.
     pub fn scratch(&self) -> &'a Scratch {
         &self.sides[self.program.side() as usize]
@@ -42,8 +46,9 @@ impl<'a> Flow<'a> {
         self.push(Op::Embed(Embed { table, ids, rows: self.rows, output: residual }));
     }
 
-    /// Writes the rotary angles of the rows' positions to the current side.
-    pub fn rotate(&mut self, positions: impl Iterator<Item = usize>, frequencies: &[f32]) {
+    /// Writes the rotary angles of the batch's positions to the current side.
+    pub fn rotate(&mut self, batch: Span, frequencies: &[f32]) {
+        let positions = self.program.positions(batch).into_iter();
         let angles =
             positions.flat_map(|position| frequencies.iter().map(move |frequency| position as f32 * frequency));
         let pairs = angles.map(|angle| f64::from(angle).sin_cos());
@@ -88,7 +93,7 @@ impl<'a> Flow<'a> {
 
 /// A sublayer's result, short of its output projection.
 #[must_use]
-pub(super) struct Update {
+pub(crate) struct Update {
     pub weights: Weights,
     pub input: Activations,
 }

@@ -1,11 +1,11 @@
 //! A backend that is lost on cue, to try the paths that real hardware takes rarely.
 
-use super::{Backend, Buffer, Capabilities, Counters, KernelTime, Op, Pass, Results, WeightShape, Weights};
 use crate::Result;
+use crate::backend::{Backend, Buffer, Capabilities, Counters, KernelTime, Op, Pass, Results, WeightShape, Weights};
 use crate::error::ensure;
 use crate::weights::Matrix;
 
-pub(crate) struct Faulty {
+pub(in crate::engine) struct Faulty {
     inner: Box<dyn Backend>,
     /// Passes that compute something and will still succeed.
     passes_left: u64,

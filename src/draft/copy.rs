@@ -1,0 +1,61 @@
+//! Drafts that are copied from earlier in the context.
+
+use super::{Ask, Chain, MAX_DRAFTS, Proposer, last};
+use crate::Result;
+use crate::backend::Devices;
+use crate::model::Model;
+
+/// A longer match says no more, and the bound keeps the search linear.
+const LONGEST_MATCH: usize = 24;
+
+/// Copies what followed the longest earlier occurrence of the context's end.
+pub(crate) struct Copier {
+    pub window: Option<usize>,
+}
+
+impl Proposer for Copier {
+    fn kind(&self) -> &'static str {
+        "copy"
+    }
+
+    fn max_drafts(&self) -> usize {
+        MAX_DRAFTS
+    }
+
+    fn propose(&mut self, _: &mut Model, _: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
+        Ok(asks.iter().map(|ask| copy(last(ask.tokens, self.window), ask.depth)).collect())
+    }
+}
+
+fn copy(context: &[u32], depth: usize) -> Chain {
+    let (mut matched, mut source) = (0, context.len());
+    for end in (1..context.len()).rev() {
+        let pairs = context[..end].iter().rev().zip(context.iter().rev());
+        let length = pairs.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count();
+        if length > matched {
+            (matched, source) = (length, end);
+        }
+        if matched == LONGEST_MATCH {
+            break;
+        }
+    }
+    // The longer a copy has run, the likelier it is to go on.
+    let mut chain = Chain::default();
+    for (&token, run) in context[source..].iter().cycle().take(depth).zip(matched..) {
+        chain.push(token, run as f32 / (run as f32 + 1.5));
+    }
+    chain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_after_the_longest_match_and_then_the_latest() {
+        assert_eq!(copy(&[1, 2, 3, 4, 9, 2, 5, 1, 2], 2).tokens, [3, 4]);
+        assert_eq!(copy(&[2, 3, 2, 5, 8, 2], 2).tokens, [5, 8]);
+        assert_eq!(copy(&[7, 1, 2, 1, 2], 5).tokens, [1, 2, 1, 2, 1]);
+        assert!(copy(&[1, 2, 3], 4).tokens.is_empty());
+    }
+}

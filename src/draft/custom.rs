@@ -1,0 +1,177 @@
+//! The public interface for drafters that see tokens only, and its adapter.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::{Ask, Chain, MAX_DRAFTS, Proposer, last};
+use crate::Result;
+use crate::backend::Devices;
+use crate::model::{MAX_SLOTS, Model};
+
+/// A source of guesses at the next tokens. A wrong guess costs time and never changes the output.
+///
+/// One drafter serves all slots, and is called on the engine's own thread. If it panics, it is dropped with a warning,
+/// and requests go on without it.
+///
+/// ```
+/// use redraft::{Draft, Drafter, Engine, Request};
+///
+/// /// Guesses that the last token repeats.
+/// struct Stutter;
+///
+/// impl Drafter for Stutter {
+///     fn propose(&mut self, context: &[u32], draft: &mut Draft) {
+///         while draft.room() > 0 {
+///             draft.push(context[context.len() - 1], 0.5);
+///         }
+///     }
+/// }
+///
+/// let mut draft = Draft::new(2, 768);
+/// Stutter.propose(&[4, 5], &mut draft);
+/// assert!(draft.tokens().eq([5, 5]));
+///
+/// let engine = Engine::demo().custom_drafter(Stutter).build()?;
+/// let reply = engine.generate(Request::text("Ada the fox").max_tokens(8).ignore_eos(true))?;
+/// assert!(reply.stats.drafted() > 0);
+/// # Ok::<(), redraft::Error>(())
+/// ```
+pub trait Drafter: Send + 'static {
+    /// Guesses what follows `context`, which is the prompt and the reply so far, and is never empty.
+    /// A [`draft_window`](crate::EngineBuilder::draft_window) cuts it to its end.
+    fn propose(&mut self, context: &[u32], draft: &mut Draft);
+
+    /// A request has got a slot. No other request of this engine has its number, which [`Draft::request`] gives too.
+    fn begin(&mut self, request: u64, prompt: &[u32]) {
+        let _ = (request, prompt);
+    }
+
+    /// A request's reply has grown by `tokens`, of which the first `accepted` were this drafter's guesses.
+    /// Every token of the reply comes through here, whether or not the drafter was asked in that round.
+    fn accept(&mut self, request: u64, tokens: &[u32], accepted: usize) {
+        let _ = (request, tokens, accepted);
+    }
+
+    /// A request has finished, failed or been cancelled.
+    fn end(&mut self, request: u64) {
+        let _ = request;
+    }
+}
+
+/// The guesses of one round. See [`Drafter`].
+#[derive(Clone, Debug)]
+pub struct Draft {
+    chain: Chain,
+    request: u64,
+    room: usize,
+    vocabulary: usize,
+}
+
+impl Draft {
+    /// An empty draft for `room` tokens of a vocabulary of this size, to test a drafter with.
+    pub fn new(room: usize, vocabulary: usize) -> Self {
+        Self { chain: Chain::default(), request: 0, room, vocabulary }
+    }
+
+    /// The request that these guesses are for. See [`Drafter::begin`].
+    pub fn request(&self) -> u64 {
+        self.request
+    }
+
+    /// The guesses so far.
+    pub fn tokens(&self) -> impl Iterator<Item = u32> {
+        self.chain.tokens.iter().copied()
+    }
+
+    /// How many more tokens are wanted.
+    pub fn room(&self) -> usize {
+        self.room
+    }
+
+    /// Adds a guess. `confidence`, from 0 to 1, is its chance of being right if those before it are; the engine
+    /// corrects it from experience. A token outside the vocabulary ends the draft, and tokens past the end are ignored.
+    pub fn push(&mut self, token: u32, confidence: f32) {
+        if self.room == 0 || token as usize >= self.vocabulary {
+            self.room = 0;
+            return;
+        }
+        self.room -= 1;
+        self.chain.push(token, confidence);
+    }
+}
+
+/// Runs a user's [`Drafter`], until it panics.
+pub(crate) struct Custom {
+    drafter: Option<Box<dyn Drafter>>,
+    window: Option<usize>,
+    /// The number of each slot's request.
+    requests: [u64; MAX_SLOTS],
+    requests_begun: u64,
+}
+
+impl Custom {
+    pub fn new(drafter: Box<dyn Drafter>, window: Option<usize>) -> Self {
+        Self { drafter: Some(drafter), window, requests: [0; MAX_SLOTS], requests_begun: 0 }
+    }
+
+    /// Returns whether the drafter is still sound.
+    fn call(&mut self, hook: impl FnOnce(&mut dyn Drafter)) -> bool {
+        let Some(drafter) = &mut self.drafter else { return false };
+        let Err(panic) = catch_unwind(AssertUnwindSafe(|| hook(drafter.as_mut()))) else { return true };
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let message = message.unwrap_or("no message");
+        tracing::warn!("the custom drafter panicked ({message}); requests go on without it, with the same output");
+        // Half-changed, it may panic again as it is dropped.
+        let _ = catch_unwind(AssertUnwindSafe(|| self.drafter = None));
+        false
+    }
+}
+
+impl Proposer for Custom {
+    fn kind(&self) -> &'static str {
+        "custom"
+    }
+
+    fn max_drafts(&self) -> usize {
+        if self.drafter.is_some() { MAX_DRAFTS } else { 0 }
+    }
+
+    fn propose(&mut self, model: &mut Model, _: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
+        let propose = |ask: &Ask| {
+            let (request, context) = (self.requests[ask.state.slot()], last(ask.tokens, self.window));
+            let mut draft = Draft { request, ..Draft::new(ask.depth, model.logits.vocabulary) };
+            if self.call(|drafter| drafter.propose(context, &mut draft)) { draft.chain } else { Chain::default() }
+        };
+        Ok(asks.iter().map(propose).collect())
+    }
+
+    fn begin(&mut self, slot: usize, prompt: &[u32]) {
+        self.requests_begun += 1;
+        let request = self.requests_begun;
+        self.requests[slot] = request;
+        self.call(|drafter| drafter.begin(request, prompt));
+    }
+
+    fn commit(&mut self, slot: usize, tokens: &[u32], accepted: usize) {
+        let request = self.requests[slot];
+        self.call(|drafter| drafter.accept(request, tokens, accepted));
+    }
+
+    fn end(&mut self, slot: usize) {
+        let request = self.requests[slot];
+        self.call(|drafter| drafter.end(request));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_outside_the_vocabulary_ends_the_draft() {
+        let mut draft = Draft::new(3, 10);
+        for token in [1, 10, 2] {
+            draft.push(token, f32::NAN);
+        }
+        assert_eq!((draft.chain.tokens, draft.chain.confidences), (vec![1], vec![0.0]));
+    }
+}

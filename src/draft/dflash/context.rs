@@ -1,0 +1,38 @@
+//! The drafter's context: the target's hidden states go from the ring into the drafter's KV cache.
+
+use super::DFlash;
+use crate::Result;
+use crate::backend::{Norm, Op};
+use crate::draft::Ask;
+use crate::model::{GuestBatch, Model, Recorder, input_for};
+
+impl DFlash {
+    /// Records one batch with the backlogs of these sequences.
+    pub(super) fn record_context(&self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
+        let (mut batch, mut ring_rows) = (GuestBatch::default(), Vec::new());
+        for Ask { state, .. } in asks.iter_mut().filter(|ask| !ask.state.guest_backlog().is_empty()) {
+            let backlog = state.guest_backlog();
+            ring_rows.extend(backlog.clone().map(|position| self.ring.row(state, position)));
+            batch.add(model, state, backlog, 0)?;
+        }
+        if ring_rows.is_empty() {
+            return Ok(());
+        }
+        let (batch, gather) = (batch.finish(&mut model.program), Some(model.program.add_words(ring_rows)));
+        let all_rows = batch.with_window(None);
+        let mut recorder = Recorder::new(&mut model.program, &model.scratch, all_rows, self.hidden, self.eps);
+
+        let (rows, width) = (recorder.rows, self.fusion.shape.cols);
+        let (input, output) = (self.ring.buffer, input_for(recorder.scratch().inner, &[self.fusion]));
+        recorder.push(Op::Norm(Norm { input, gather, weight: None, eps: self.eps, rows, width, output }));
+        recorder.rotate(all_rows, &self.rope_frequencies);
+        recorder.project(self.fusion, output, recorder.scratch().residual);
+        let readers: Vec<_> = self.layers.iter().flat_map(|layer| layer.attention.inputs).collect();
+        let context = recorder.norm(self.fusion_norm, &readers);
+        for layer in &self.layers {
+            layer.attention.remember(&mut recorder, context, batch.of(&layer.attention));
+        }
+        asks.iter_mut().for_each(|ask| model.guest_caught_up(ask.state));
+        Ok(())
+    }
+}

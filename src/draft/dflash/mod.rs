@@ -1,0 +1,207 @@
+//! The DFlash drafter: a small stack that reads the target's hidden states and proposes a block in one pass.
+
+mod context;
+mod conv;
+mod selector;
+
+use self::conv::BlockConv;
+use self::selector::Selector;
+use super::{Ask, Chain, Proposer, choice, rehearsal};
+use crate::Result;
+use crate::backend::{Activations, Buffer, Devices, Side, Span, Ticket, Weights};
+use crate::model::{Attention, Dense, GuestBatch, Loader, MAX_BLOCK, Mask, Model, Recorder, Ring, TopKTicket, Update};
+use crate::weights::{AttentionShape, DrafterLayerWeights, DrafterWeights};
+
+const SIDE: Side = Side::Device;
+
+pub(super) struct DFlash {
+    block_size: usize,
+    mask_token: u32,
+    /// The tapped hidden states, until they are in the drafter's KV cache.
+    ring: Ring,
+    fusion: Weights,
+    fusion_norm: Buffer,
+    layers: Vec<Layer>,
+    final_norm: Buffer,
+    embedding: (Weights, Side),
+    head: Weights,
+    selector: Option<Selector>,
+    rope_frequencies: Vec<f32>,
+    hidden: usize,
+    eps: f32,
+}
+
+struct Layer {
+    attention: Attention,
+    attention_norm: Buffer,
+    attention_conv: Option<BlockConv>,
+    ffn: Dense,
+    ffn_norm: Buffer,
+    ffn_conv: Option<BlockConv>,
+}
+
+/// Where a pass leaves its drafts.
+enum Drafts {
+    Ranked(TopKTicket),
+    Selected(Ticket),
+}
+
+impl Layer {
+    fn load(
+        loader: &mut Loader,
+        weights: DrafterLayerWeights,
+        shape: &AttentionShape,
+        window: Option<usize>,
+    ) -> Result<Self> {
+        let mask = Mask { causal: weights.causal, window: weights.window.into_iter().chain(window).min() };
+        let [attention_conv, ffn_conv] = match weights.convs {
+            Some([first, second]) => [Some(BlockConv::load(loader, first)?), Some(BlockConv::load(loader, second)?)],
+            None => [None, None],
+        };
+        Ok(Self {
+            attention: Attention::load(loader, SIDE, weights.attention, shape, mask)?,
+            attention_norm: loader.constant(SIDE, &weights.attention_norm)?,
+            attention_conv,
+            ffn: Dense::load(loader, SIDE, weights.ffn)?,
+            ffn_norm: loader.constant(SIDE, &weights.ffn_norm)?,
+            ffn_conv,
+        })
+    }
+
+    fn forward(&self, recorder: &mut Recorder, batch: Span) {
+        let attention = |recorder: &mut Recorder, input| self.attention.forward(recorder, input, batch);
+        sublayer(recorder, self.attention_norm, &self.attention.inputs, self.attention_conv.as_ref(), batch, attention);
+        let ffn = |recorder: &mut Recorder, input| self.ffn.forward(recorder, input);
+        sublayer(recorder, self.ffn_norm, &self.ffn.inputs, self.ffn_conv.as_ref(), batch, ffn);
+    }
+}
+
+fn sublayer(
+    recorder: &mut Recorder,
+    norm: Buffer,
+    inputs: &[Weights],
+    conv: Option<&BlockConv>,
+    batch: Span,
+    inner: impl FnOnce(&mut Recorder, Activations) -> Update,
+) {
+    match conv {
+        Some(conv) => conv.around(recorder, norm, inputs, batch, inner),
+        None => {
+            let normed = recorder.norm(norm, inputs);
+            let update = inner(recorder, normed);
+            recorder.add(update);
+        }
+    }
+}
+
+impl DFlash {
+    /// With a `window`, every layer slides.
+    pub fn load(
+        loader: &mut Loader,
+        model: &mut Model,
+        weights: DrafterWeights,
+        window: Option<usize>,
+    ) -> Result<Self> {
+        let layers = weights.layers.into_iter().map(|layer| Layer::load(loader, layer, &weights.attention, window));
+        let layers = layers.collect::<Result<_>>()?;
+        loader.footprint.widths.fit([0; 4], weights.fusion.cols);
+        Ok(Self {
+            block_size: weights.block_size.min(MAX_BLOCK),
+            mask_token: weights.mask_token,
+            ring: model.tap(loader, weights.taps)?,
+            fusion: loader.matrix(SIDE, weights.fusion)?,
+            fusion_norm: loader.constant(SIDE, &weights.fusion_norm)?,
+            layers,
+            final_norm: loader.constant(SIDE, &weights.final_norm)?,
+            embedding: match weights.embedding {
+                Some(table) => (loader.matrix(SIDE, table)?, SIDE),
+                None => model.target.embedding,
+            },
+            head: weights.head.map_or(Ok(model.target.head), |head| loader.matrix(SIDE, head))?,
+            selector: weights.selector.map(|selector| Selector::load(loader, selector)).transpose()?,
+            rope_frequencies: weights.attention.rope_frequencies,
+            hidden: weights.hidden,
+            eps: weights.norm_eps,
+        })
+    }
+
+    /// Records one pass over a block for each sequence: its anchor, and a mask token for each draft.
+    fn record_blocks(&self, model: &mut Model, asks: &mut [Ask]) -> Result<Drafts> {
+        let (mut batch, mut tokens, mut draft_rows) = (GuestBatch::default(), Vec::new(), Vec::new());
+        for ask in asks.iter_mut() {
+            // The block's own keys go into the cache past the context, where later rows overwrite them.
+            let position = ask.state.position();
+            batch.add(model, ask.state, position..position + 1 + ask.depth, 0)?;
+            tokens.push(ask.anchor());
+            // Row i predicts its own position, so the anchor's row gives no draft.
+            draft_rows.extend(tokens.len() as u32..batch.rows() as u32);
+            tokens.resize(batch.rows(), self.mask_token);
+        }
+        let (batch, draft_rows) = (batch.finish(&mut model.program), model.program.add_words(draft_rows));
+        let (all_rows, logits) = (batch.with_window(None), model.logits);
+        let mut recorder = Recorder::new(&mut model.program, &model.scratch, all_rows, self.hidden, self.eps);
+
+        recorder.embed(self.embedding, tokens);
+        recorder.move_to(SIDE);
+        recorder.rotate(all_rows, &self.rope_frequencies);
+        for layer in &self.layers {
+            layer.forward(&mut recorder, batch.of(&layer.attention));
+        }
+        let gate = self.selector.as_ref().map_or(self.head, |selector| selector.gate);
+        let normed = recorder.norm_rows(self.final_norm, Some(draft_rows), &[self.head, gate]);
+        recorder.project(self.head, normed, logits.buffer);
+
+        let rows: Vec<_> = asks.iter().flat_map(|ask| (0..ask.depth).map(move |index| (ask, index))).collect();
+        choice::penalize(recorder.program, logits, &rows);
+        Ok(match &self.selector {
+            Some(selector) => Drafts::Selected(selector.walk(&mut recorder, normed, logits, asks)),
+            None => Drafts::Ranked(choice::rank(recorder.program, logits, &rows)),
+        })
+    }
+}
+
+impl Proposer for DFlash {
+    fn kind(&self) -> &'static str {
+        "dflash"
+    }
+
+    fn max_drafts(&self) -> usize {
+        self.block_size - 1
+    }
+
+    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
+        self.catch_up(model, asks)?;
+        let drafts = self.record_blocks(model, asks)?;
+        let results = model.run(devices)?;
+        let mut chains = vec![Chain::default(); asks.len()];
+        let owners = asks.iter().enumerate().flat_map(|(index, ask)| std::iter::repeat_n(index, ask.depth));
+        match drafts {
+            Drafts::Ranked(ticket) => {
+                for (owner, candidates) in owners.zip(ticket.candidates(results)) {
+                    choice::extend(&mut chains[owner], &asks[owner], candidates, model.logits.vocabulary);
+                }
+            }
+            Drafts::Selected(ticket) => {
+                for (owner, &[token, probability]) in owners.zip(results[ticket].as_chunks().0) {
+                    chains[owner].push(token, f32::from_bits(probability));
+                }
+            }
+        }
+        Ok(chains)
+    }
+
+    fn catch_up(&mut self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
+        for asks in super::backlog_batches(asks, model.capacity.rows) {
+            self.record_context(model, asks)?;
+        }
+        Ok(())
+    }
+
+    fn rehearse(&mut self, model: &mut Model) -> Result<()> {
+        rehearsal::with_asks(model, self.max_drafts(), |model, asks| {
+            self.catch_up(model, asks)?;
+            let blocks = asks.len().min(model.capacity.logit_rows / self.block_size);
+            self.record_blocks(model, &mut asks[..blocks]).map(drop)
+        })
+    }
+}

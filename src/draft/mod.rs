@@ -1,0 +1,104 @@
+//! Who guesses the next tokens. A guess can change the speed of a reply, and nothing else.
+
+mod choice;
+mod copy;
+mod custom;
+mod dflash;
+mod load;
+mod rehearsal;
+
+pub(crate) use copy::Copier;
+pub(crate) use custom::Custom;
+pub use custom::{Draft, Drafter};
+pub(crate) use load::DraftNetwork;
+
+use crate::Result;
+use crate::backend::Devices;
+use crate::model::{MAX_BLOCK, Model, SequenceState};
+use crate::sampling::{Penalties, Sampling};
+
+/// A verified block also holds the anchor.
+const MAX_DRAFTS: usize = MAX_BLOCK - 1;
+
+/// A drafter, as the round sees it. One that has a network is the model's guest.
+pub(crate) trait Proposer: Send {
+    /// Its name in a [`Round`](crate::Round).
+    fn kind(&self) -> &'static str;
+
+    fn max_drafts(&self) -> usize;
+
+    /// A chain for each sequence, of at most its `depth`, which is at least 1.
+    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>>;
+
+    /// Records what brings its memory to each sequence's position: before a checkpoint, or before the target would
+    /// outrun it.
+    fn catch_up(&mut self, _model: &mut Model, _asks: &mut [Ask]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Records its largest work, so that the backends can get ready for it.
+    fn rehearse(&mut self, _model: &mut Model) -> Result<()> {
+        Ok(())
+    }
+
+    /// A request has taken `slot`.
+    fn begin(&mut self, _slot: usize, _prompt: &[u32]) {}
+
+    /// Its reply has grown by `tokens`, of which the first `accepted` were this drafter's.
+    fn commit(&mut self, _slot: usize, _tokens: &[u32], _accepted: usize) {}
+
+    fn end(&mut self, _slot: usize) {}
+}
+
+/// One sequence, as a drafter sees it.
+pub(crate) struct Ask<'a> {
+    pub state: &'a mut SequenceState,
+    /// The prompt and the reply so far.
+    pub tokens: &'a [u32],
+    pub sampling: &'a Sampling,
+    pub penalties: &'a Penalties,
+    /// The most drafts wanted.
+    pub depth: usize,
+}
+
+impl Ask<'_> {
+    /// The last token of the reply, which the target has not taken in yet.
+    fn anchor(&self) -> u32 {
+        self.tokens[self.state.position()]
+    }
+}
+
+/// Drafts, each of which follows the one before.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Chain {
+    pub tokens: Vec<u32>,
+    /// The drafter's own estimate, from 0 to 1, that each is right if those before it are.
+    pub confidences: Vec<f32>,
+}
+
+impl Chain {
+    pub fn push(&mut self, token: u32, confidence: f32) {
+        self.tokens.push(token);
+        self.confidences.push(if confidence > 0.0 { confidence.min(1.0) } else { 0.0 });
+    }
+}
+
+/// The end of `tokens` that lies within a window.
+fn last(tokens: &[u32], window: Option<usize>) -> &[u32] {
+    &tokens[window.map_or(0, |window| tokens.len().saturating_sub(window))..]
+}
+
+/// Cuts `asks` into the fewest runs whose backlogs fit a pass of `most_rows`.
+fn backlog_batches<'a, 'b>(mut asks: &'a mut [Ask<'b>], most_rows: usize) -> Vec<&'a mut [Ask<'b>]> {
+    let mut batches = Vec::new();
+    while !asks.is_empty() {
+        let mut rows = 0;
+        let fits = |ask: &&Ask| {
+            rows += ask.state.guest_backlog().len();
+            rows <= most_rows
+        };
+        let count = asks.iter().take_while(fits).count().max(1);
+        batches.extend(asks.split_off_mut(..count));
+    }
+    batches
+}

@@ -1,0 +1,44 @@
+//! Lets tests read a sequence's memory, and fill with NaN what no result may depend on.
+
+use super::store::{Entry, Region};
+use super::{Model, SequenceState};
+use crate::backend::{Buffer, Op, PAGE};
+
+/// NaN as an f32, and twice as an f16.
+const NAN: u32 = 0x7fff_7fff;
+
+impl Model {
+    /// Reads back the sequence's recurrent states, conv windows and whole KV pages.
+    pub fn read_state(&mut self, state: &SequenceState) {
+        let whole_pages = &state.pages.pages[..state.position / PAGE];
+        for (kind, entries) in [(Entry::State, &[state.slot][..]), (Entry::Page, whole_pages)] {
+            for &Region { buffer, parts, words, .. } in self.store.regions_of(kind) {
+                for (&entry, part) in entries.iter().flat_map(|entry| (0..parts).map(move |part| (entry, part))) {
+                    self.program.read(buffer, part, entry as usize * words, words);
+                }
+            }
+        }
+    }
+
+    /// Scratch and rollback records. What has been recorded so far still runs first.
+    pub fn poison_scratch(&mut self) {
+        let scratch = &self.scratch[0];
+        let activations = [scratch.normed, scratch.inner]
+            .into_iter()
+            .flat_map(|rows| rows.quantized.into_iter().chain([rows.values]));
+        let others = [scratch.residual, scratch.update, scratch.rotation, scratch.routing, self.logits.buffer];
+        let records = self.target.delta_layers().map(|(layer, _)| layer.state.record);
+        self.poison(activations.chain(others).chain(scratch.projected).chain(records).collect());
+    }
+
+    /// Scratch, states and caches, while no sequence is open.
+    pub fn poison_memory(&mut self) {
+        self.poison_scratch();
+        let ring = self.ring.iter().map(|ring| ring.buffer);
+        self.poison(self.store.regions.iter().map(|region| region.buffer).chain(ring).collect());
+    }
+
+    fn poison(&mut self, buffers: Vec<Buffer>) {
+        buffers.into_iter().for_each(|buffer| self.program.push(Op::Fill { buffer, word: NAN }));
+    }
+}

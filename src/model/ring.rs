@@ -1,0 +1,38 @@
+//! The outputs of chosen target layers, kept by slot and position until a guest has taken them in.
+
+use super::loader::{Loader, Use};
+use super::{Recorder, SequenceState};
+use crate::Result;
+use crate::backend::{Buffer, Op, Scatter, Side, Span};
+
+#[derive(Clone)]
+pub(crate) struct Ring {
+    /// On the device. A row holds the tapped layers' outputs side by side.
+    pub buffer: Buffer,
+    layers: Vec<usize>,
+    rows_per_slot: usize,
+}
+
+impl Ring {
+    pub(super) fn new(loader: &mut Loader, layers: Vec<usize>, hidden: usize) -> Result<Self> {
+        let (slots, rows_per_slot, width) = (loader.capacity.slots, loader.capacity.ring_rows, layers.len() * hidden);
+        loader.footprint.ring_width = width;
+        let buffer = loader.buffer(Side::Device, Use::Ring, 1, slots * rows_per_slot * width)?;
+        Ok(Self { buffer, layers, rows_per_slot })
+    }
+
+    pub fn row(&self, state: &SequenceState, position: usize) -> u32 {
+        (state.slot() * self.rows_per_slot + position % self.rows_per_slot) as u32
+    }
+
+    /// Copies the output of `layer` to the rows in `targets`, if that layer is tapped.
+    pub(super) fn capture(&self, recorder: &mut Recorder, layer: usize, targets: Span) {
+        let Some(index) = self.layers.iter().position(|&tapped| tapped == layer) else { return };
+        let (side, width) = (recorder.program.side(), recorder.hidden);
+        recorder.move_to(Side::Device);
+        let (input, stride, offset) = (recorder.scratch().residual, self.layers.len() * width, index * width);
+        recorder.push(Op::Scatter(Scatter { input, width, targets, stride, offset, output: self.buffer }));
+        // A layer on the host still has its output there, so nothing comes back and nobody waits for the device.
+        recorder.program.switch(side, None);
+    }
+}

@@ -1,0 +1,54 @@
+//! Every buffer in which some layer keeps a part of each sequence. Layers register theirs at load.
+
+use crate::backend::{Buffer, Op, Program, Side};
+
+/// What the entries of a buffer are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Entry {
+    /// A page of a layer that keeps the whole context.
+    Page,
+    /// A page of a sliding layer.
+    WindowPage,
+    /// All that a layer knows of one sequence, at one position.
+    State,
+}
+
+/// In each part of the buffer, entry n takes the words from `n * words`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Region {
+    pub buffer: Buffer,
+    pub side: Side,
+    pub entry: Entry,
+    pub parts: usize,
+    pub words: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Store {
+    pub regions: Vec<Region>,
+}
+
+impl Store {
+    pub fn regions_of(&self, entry: Entry) -> impl Iterator<Item = &Region> {
+        self.regions.iter().filter(move |region| region.entry == entry)
+    }
+
+    /// The size of one entry over all layers.
+    pub fn bytes(&self, entry: Entry) -> u64 {
+        self.regions_of(entry).map(|region| 4 * (region.parts * region.words) as u64).sum()
+    }
+
+    /// How many entries every buffer can hold, if a part has at most `max_words`.
+    pub fn most_entries(&self, entry: Entry, max_words: usize) -> usize {
+        self.regions_of(entry).map(|region| max_words / region.words).min().unwrap_or(usize::MAX)
+    }
+
+    /// Records the copy of one entry to another, in all layers.
+    pub fn copy(&self, program: &mut Program, entry: Entry, from: u32, to: u32) {
+        for &Region { buffer, side, words: len, .. } in self.regions_of(entry) {
+            program.switch(side, None);
+            program.push(Op::Copy { buffer, from: from as usize * len, to: to as usize * len, len });
+        }
+        program.switch(Side::Device, None);
+    }
+}

@@ -1,0 +1,84 @@
+//! Penalties and bias. The repetition penalty counts the prompt too; the others count the reply only.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Sampling;
+
+/// The device gets a table with an entry per row and penalised token. This bounds that table for one block.
+const MAX_BLOCK_ENTRIES: usize = 1 << 17;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Record {
+    bias: f32,
+    /// In the prompt or the reply.
+    seen: bool,
+    times_in_reply: u32,
+}
+
+/// What one request has written so far, as far as its penalties care.
+#[derive(Debug)]
+pub(crate) struct Penalties {
+    repetition: f32,
+    presence: f32,
+    frequency: f32,
+    /// Each token that is seen or biased.
+    records: BTreeMap<u32, Record>,
+}
+
+impl Penalties {
+    pub fn new(sampling: &Sampling, prompt: &[u32]) -> Self {
+        let biased = sampling.logit_bias.iter().map(|(&id, &bias)| (id, Record { bias, ..Record::default() }));
+        let mut records: BTreeMap<u32, Record> = biased.collect();
+        let Sampling { repetition_penalty: repetition, presence_penalty: presence, .. } = *sampling;
+        if repetition != 1.0 {
+            prompt.iter().for_each(|&id| records.entry(id).or_default().seen = true);
+        }
+        Self { repetition, presence, frequency: sampling.frequency_penalty, records }
+    }
+
+    /// Whether a token changes the logits after it. A bias alone does not.
+    pub fn depend_on_tokens(&self) -> bool {
+        self.repetition != 1.0 || self.presence != 0.0 || self.frequency != 0.0
+    }
+
+    /// A request with very many penalised tokens gets fewer drafts, so that its table stays small.
+    pub fn most_drafts(&self) -> usize {
+        MAX_BLOCK_ENTRIES / self.records.len().max(1)
+    }
+
+    pub fn count(&mut self, token: u32) {
+        if self.depend_on_tokens() {
+            let record = self.records.entry(token).or_default();
+            (record.seen, record.times_in_reply) = (true, record.times_in_reply + 1);
+        }
+    }
+
+    /// The repetition penalty and the bias of a token, if `drafts` follow the reply so far.
+    fn terms(&self, id: u32, drafts: &[u32]) -> (f32, f32) {
+        let record = self.records.get(&id).copied().unwrap_or_default();
+        let times = record.times_in_reply + drafts.iter().filter(|&&draft| draft == id).count() as u32;
+        let repetition = if record.seen || times > 0 { self.repetition } else { 1.0 };
+        (repetition, record.bias - (self.frequency * times as f32 + self.presence * times.min(1) as f32))
+    }
+
+    /// Appends the [`Adjust`](crate::backend::Adjust) entries of the row of logits that comes after `drafts`.
+    pub fn add_entries(&self, drafts: &[u32], row: usize, vocabulary: usize, entries: &mut Vec<u32>) {
+        let drafts = if self.depend_on_tokens() { drafts } else { &[] };
+        let new: BTreeSet<&u32> = drafts.iter().filter(|id| !self.records.contains_key(id)).collect();
+        for &id in self.records.keys().chain(new).filter(|&&id| (id as usize) < vocabulary) {
+            let (repetition, bias) = self.terms(id, drafts);
+            let word = (row * vocabulary) as u32 + id;
+            entries.extend([word, repetition.recip().to_bits(), repetition.to_bits(), bias.to_bits()]);
+        }
+    }
+
+    /// Turns a logit that was adjusted for the reply so far into one that counts `drafts` too, up to rounding.
+    pub fn recount(&self, id: u32, logit: f32, drafts: &[u32]) -> f32 {
+        if !self.depend_on_tokens() || !drafts.contains(&id) {
+            return logit;
+        }
+        let ((old_repetition, old_bias), (repetition, bias)) = (self.terms(id, &[]), self.terms(id, drafts));
+        let (unbiased, change) = (logit - old_bias, repetition / old_repetition);
+        bias + if unbiased > 0.0 { unbiased / change } else { unbiased * change }
+    }
+}

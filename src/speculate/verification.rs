@@ -1,0 +1,161 @@
+//! From the target's logits to its choice of a token at each row.
+//!
+//! The device applies penalties and ranks each row. Without truncation its best token is the choice. With it, the host
+//! cuts and draws among the leading tokens, and reads whole rows only if the cut might lie beyond those.
+
+use super::{Logprobs, Sequence};
+use crate::Result;
+use crate::backend::{Devices, Results, Ticket};
+use crate::model::{Candidates, Logits, Model, Query, TopKTicket};
+use crate::sampling::{Sampling, rank_on_host};
+
+/// What the target makes of one row.
+pub(crate) struct Verdict {
+    pub(super) choice: Choice,
+    /// The row before any penalty, if the request wants it.
+    pub(super) logits: Option<Vec<f32>>,
+    /// The leading tokens at temperature 1, if the request wants log-probabilities.
+    likeliest: Option<Candidates>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Choice {
+    /// An id and its logit.
+    Token(u32, f32),
+    /// Not known until [`settle_from_whole_rows`] has read this row of the logits.
+    Open {
+        row: usize,
+        log_sum: f32,
+    },
+    NotFinite,
+}
+
+impl Verdict {
+    pub(super) fn logprobs(&self, chosen_logit: f32, count: usize) -> Option<Logprobs> {
+        let Candidates { tokens, log_sum } = self.likeliest.as_ref()?;
+        let logprob = |logit: f32| (logit - log_sum).min(0.0);
+        let top = tokens.iter().take(count).map(|&(id, logit)| (id, logprob(logit))).collect();
+        Some(Logprobs { logprob: logprob(chosen_logit), top })
+    }
+}
+
+/// What [`record_ranking`] reads back.
+pub(super) struct Tickets {
+    logits: Logits,
+    best: TopKTicket,
+    leading: TopKTicket,
+    /// For each sequence, its rows before any penalty.
+    raw_rows: Vec<Option<Ticket>>,
+}
+
+/// Whether a row is also drawn from whole. With a top-k beyond the leading tokens, that draw mostly spares a read.
+fn draws_on_device(sampling: &Sampling, logits: &Logits) -> bool {
+    !sampling.truncates() || sampling.top_k > logits.leading.keep
+}
+
+/// Records the penalties and the ranking of every row that has logits.
+pub(super) fn record_ranking(model: &mut Model, sequences: &[Sequence]) -> Tickets {
+    let (program, logits) = (&mut model.program, model.logits);
+    let (mut best, mut leading, mut penalties, mut raw_rows) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut row = 0;
+    for sequence in sequences {
+        let (sampling, rows) = (&sequence.sampling, sequence.logit_rows());
+        raw_rows.push((sequence.wants_logits && rows > 0).then(|| logits.read(program, row, rows)));
+        for index in 0..rows {
+            let position = sequence.tokens.len() + index;
+            sequence.penalties.add_entries(&sequence.drafts()[..index], row, logits.vocabulary, &mut penalties);
+            best.extend(draws_on_device(sampling, &logits).then(|| sampling.draw_query(row, position)));
+            leading.extend(sampling.truncates().then(|| sampling.leading_query(row)));
+            leading.extend(sampling.logprobs.map(|_| Query::greedy(row)));
+            row += 1;
+        }
+    }
+    logits.adjust(program, penalties);
+    let best = logits.rank_and_read(program, logits.best, &best);
+    let leading = logits.rank_and_read(program, logits.leading, &leading);
+    Tickets { logits, best, leading, raw_rows }
+}
+
+impl Tickets {
+    /// Takes the candidates in the order in which [`record_ranking`] asked for them.
+    pub fn verdicts(self, results: &Results, sequences: &[Sequence]) -> Vec<Vec<Verdict>> {
+        let (mut best, mut leading) = (self.best.candidates(results), self.leading.candidates(results));
+        let (vocabulary, mut row, mut all) = (self.logits.vocabulary, 0, Vec::new());
+        for (sequence, raw_rows) in sequences.iter().zip(self.raw_rows) {
+            let (sampling, mut verdicts) = (&sequence.sampling, Vec::new());
+            for index in 0..sequence.logit_rows() {
+                let drawn = draws_on_device(sampling, &self.logits).then(|| best.next()).flatten();
+                let to_cut = sampling.truncates().then(|| leading.next()).flatten();
+                let likeliest = sampling.logprobs.and_then(|_| leading.next());
+                let choice = choose(sampling, drawn, to_cut, (row, sequence.tokens.len() + index), vocabulary);
+                let logits = raw_rows.map(|rows| floats(&results[rows][index * vocabulary..][..vocabulary]).to_vec());
+                verdicts.push(Verdict { choice, logits, likeliest });
+                row += 1;
+            }
+            all.push(verdicts);
+        }
+        all
+    }
+}
+
+fn choose(
+    sampling: &Sampling,
+    drawn: Option<Candidates>,
+    leading: Option<Candidates>,
+    (row, position): (usize, usize),
+    vocabulary: usize,
+) -> Choice {
+    let Some(log_sum) = leading.as_ref().or(drawn.as_ref()).map(|ranked| ranked.log_sum).filter(|sum| sum.is_finite())
+    else {
+        return Choice::NotFinite;
+    };
+    let drawn = drawn.map(|best| best.tokens[0]);
+    let token = match &leading {
+        Some(leading) => (sampling.draw_truncated(leading, vocabulary, position))
+            .or_else(|| drawn.filter(|&(id, _)| sampling.surely_keeps(leading, id))),
+        None => drawn,
+    };
+    token.map_or(Choice::Open { row, log_sum }, |(id, logit)| Choice::Token(id, logit))
+}
+
+/// Settles the open choices that acceptance might reach, with one more wait for all of them.
+pub(super) fn settle_from_whole_rows(
+    model: &mut Model,
+    devices: &mut Devices,
+    sequences: &[Sequence],
+    verdicts: &mut [Vec<Verdict>],
+) -> Result<()> {
+    let mut open = Vec::new();
+    for (sequence, verdicts) in sequences.iter().zip(verdicts) {
+        for (index, Verdict { choice, .. }) in verdicts.iter_mut().enumerate() {
+            match *choice {
+                Choice::Open { row, log_sum } => {
+                    open.push((sequence, index, choice, log_sum, model.logits.read(&mut model.program, row, 1)));
+                }
+                Choice::Token(id, _) if sequence.drafts().get(index) == Some(&id) => {}
+                _ => break,
+            }
+        }
+    }
+    if open.is_empty() {
+        return Ok(());
+    }
+    let (results, mut rejected_in) = (model.run(devices)?, None);
+    for (sequence, index, choice, log_sum, ticket) in open {
+        // Sorting a row is slow, and those after a rejected draft are not needed.
+        if rejected_in == Some(sequence.state.slot()) {
+            continue;
+        }
+        let whole = rank_on_host(floats(&results[ticket]), sequence.sampling.top_k, log_sum);
+        let token = sequence.sampling.draw_truncated(&whole, model.logits.vocabulary, sequence.tokens.len() + index);
+        *choice = token.map_or(Choice::NotFinite, |(id, logit)| Choice::Token(id, logit));
+        if token.map(|(id, _)| id) != sequence.drafts().get(index).copied() {
+            rejected_in = Some(sequence.state.slot());
+        }
+    }
+    Ok(())
+}
+
+fn floats(words: &[u32]) -> &[f32] {
+    bytemuck::cast_slice(words)
+}
