@@ -38,7 +38,7 @@ pub use draft::{Draft, Drafter};
 pub use engine::diagnostics;
 pub use engine::{
     AsyncStream, Backend, Device, DrafterType, Engine, EngineBuilder, Event, FinishReason, Info, KvType, MemoryItem,
-    MemoryPlan, Progress, Reply, Request, Status, Stream, devices, testing,
+    MemoryPlan, Progress, Quantization, Reply, Request, Status, Stream, devices, testing,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use speculate::{DraftLen, Logprobs, Origin, Rollback, Round, SpeculativeConfig, Stats, Token};

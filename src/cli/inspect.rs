@@ -31,7 +31,8 @@ pub fn run(Args { path, json, mut model, capacity }: Args) -> Outcome {
     model.model = path.or(model.model);
     let meter = Meter::new();
     let describe = |path: Option<&Path>| diagnostics::describe(path, |progress| meter.loading(progress));
-    let drafter = model.drafter.as_deref().filter(|name| name.as_os_str() != "copy");
+    let is_word = |name: &Path| name == "copy" || (!name.exists() && (name == "mtp" || name == "auto"));
+    let drafter = model.drafter.as_deref().filter(|name| !is_word(name));
     let mut files = Vec::new();
     // A drafter by itself is not meant for the built-in target.
     if model.model.is_some() || drafter.is_none() {
@@ -39,6 +40,8 @@ pub fn run(Args { path, json, mut model, capacity }: Args) -> Outcome {
     }
     files.extend(drafter.map(|path| describe(Some(path))).transpose()?);
     meter.clear();
+    // A whole model may be the drafter.
+    files.iter_mut().skip(1).for_each(|file| file["kind"] = "drafter".into());
     if !json {
         files.iter().try_for_each(print_file)?;
     }

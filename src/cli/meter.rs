@@ -46,8 +46,9 @@ impl Meter {
         self.show(&format!("reading {total} tokens of prompt"), Some((done as u64, total as u64)), delay);
     }
 
-    pub fn loading(&self, Progress { download, done, total, .. }: Progress) {
-        let task = download.map_or("loading".into(), |file| format!("downloading {},", inline(file)));
+    pub fn loading(&self, Progress { download, quantizing, done, total, .. }: Progress) {
+        let work = if quantizing { "quantising to" } else { "loading" };
+        let task = download.map_or(work.into(), |file| format!("downloading {},", inline(file)));
         self.show(&format!("{task} {}", HumanBytes(total)), Some((done, total)), BAR_DELAY);
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
 use redraft::{
-    Backend, DraftLen, DrafterType, Engine, EngineBuilder, ErrorKind, KvType, Message, Request, Rollback,
+    Backend, DraftLen, DrafterType, Engine, EngineBuilder, ErrorKind, KvType, Message, Quantization, Request, Rollback,
     SpeculativeConfig, diagnostics,
 };
 
@@ -79,7 +79,12 @@ pub struct ModelOptions {
     /// A GGUF file, a Hugging Face folder or hf:OWNER/REPO[/FILE] [default: the built-in toy and its drafter]
     #[arg(short, long, value_hint = ValueHint::AnyPath)]
     pub model: Option<PathBuf>,
-    /// A DFlash drafter, named in the same ways, or `copy` for drafts copied from the context
+    /// Quantise an unquantised model as it loads; this does change the output
+    #[arg(long, value_name = "TYPE")]
+    #[arg(value_parser = one_of(&[("q8_0", Quantization::Q8_0), ("q4_k_m", Quantization::Q4_K_M)]))]
+    quantize: Option<Quantization>,
+    /// A DFlash drafter, a smaller model or an MTP file, named in the same ways; `mtp` for the model's own head;
+    /// `copy` for drafts copied from the context; or `auto` for the best at hand
     #[arg(short, long, value_hint = ValueHint::AnyPath)]
     pub drafter: Option<PathBuf>,
     /// How an unquantised drafter is held; it cannot change the output
@@ -89,6 +94,9 @@ pub struct ModelOptions {
     /// Let the drafter see only the last N tokens
     #[arg(long, value_name = "N", value_parser = positive())]
     draft_window: Option<usize>,
+    /// Under `--draft auto`, do not let drafts copied from the context compete with the drafter's
+    #[arg(long)]
+    no_copy: bool,
     /// The most tokens in one request [default: the model's limit, at most 32768]
     #[arg(long, value_name = "N", value_parser = positive())]
     context: Option<usize>,
@@ -120,6 +128,8 @@ impl ModelOptions {
     /// Applies the options over a command's own defaults in `builder`.
     pub fn apply(&self, builder: EngineBuilder) -> Outcome<EngineBuilder> {
         let builder = builder.drafter_type(self.drafter_type).kv_type(self.kv).cpu_experts(self.cpu_experts);
+        let builder = builder.copy_drafts(!self.no_copy);
+        let builder = self.quantize.into_iter().fold(builder, EngineBuilder::quantize);
         let builder = self.drafter.iter().fold(builder, EngineBuilder::drafter);
         let builder = self.draft_window.into_iter().fold(builder, EngineBuilder::draft_window);
         let builder = self.context.into_iter().fold(builder, EngineBuilder::context);
@@ -142,6 +152,9 @@ impl ModelOptions {
         info.notes.iter().for_each(|note| remark(note));
         let drafter = info.drafter.as_deref().map_or("no drafter".into(), |name| format!("the drafter {name}"));
         remark(&inline(&format!("{} with {drafter}, on {}", info.model, place(info.backend, &info.device))));
+        if info.drafter.is_none() {
+            remark("add -d auto for the same output, sooner");
+        }
         Ok(engine)
     }
 

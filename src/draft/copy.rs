@@ -13,6 +13,11 @@ pub(crate) struct Copier {
     pub window: Option<usize>,
 }
 
+impl Copier {
+    /// One that sees the whole context. Beside another drafter, the window is not meant for it.
+    pub const WHOLE: Self = Self { window: None };
+}
+
 impl Proposer for Copier {
     fn kind(&self) -> &'static str {
         "copy"
@@ -39,10 +44,11 @@ fn copy(context: &[u32], depth: usize) -> Chain {
             break;
         }
     }
-    // The longer a copy has run, the likelier it is to go on.
+    // The longer a copy has run, the likelier it is to go on: about even after three tokens.
     let mut chain = Chain::default();
     for (&token, run) in context[source..].iter().cycle().take(depth).zip(matched..) {
-        chain.push(token, run as f32 / (run as f32 + 1.5));
+        let odds = (run as f32).powf(1.5) / 5.0;
+        chain.push(token, odds / (1.0 + odds));
     }
     chain
 }

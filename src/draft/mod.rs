@@ -4,8 +4,12 @@ mod choice;
 mod copy;
 mod custom;
 mod dflash;
+mod head;
 mod load;
+mod mtp;
 mod rehearsal;
+mod small_model;
+mod steps;
 
 pub(crate) use copy::Copier;
 pub(crate) use custom::Custom;
@@ -26,6 +30,11 @@ pub(crate) trait Proposer: Send {
     fn kind(&self) -> &'static str;
 
     fn max_drafts(&self) -> usize;
+
+    /// Whether it takes a pass for each draft, and not one for them all.
+    fn is_stepwise(&self) -> bool {
+        false
+    }
 
     /// A chain for each sequence, of at most its `depth`, which is at least 1.
     fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>>;
@@ -59,7 +68,12 @@ pub(crate) struct Ask<'a> {
     pub penalties: &'a Penalties,
     /// The most drafts wanted.
     pub depth: usize,
+    /// Lets a stepwise drafter stop short of `depth`. The host then waits for each draft, to ask this.
+    pub wants_more: Option<WantsMore<'a>>,
 }
+
+/// Whether a chain is worth another draft.
+pub(crate) type WantsMore<'a> = Box<dyn Fn(&Chain) -> bool + 'a>;
 
 impl Ask<'_> {
     /// The last token of the reply, which the target has not taken in yet.

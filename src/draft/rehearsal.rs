@@ -1,22 +1,29 @@
 //! The sequences that a drafter rehearses its largest work on.
 
-use super::Ask;
+use super::{Ask, MAX_DRAFTS};
 use crate::Result;
 use crate::model::Model;
 use crate::sampling::{Penalties, Sampling};
 
-/// Calls `record` with a full sequence in every slot, each with the longest backlog: once for drafts that the device
+/// Calls `record` with a full sequence in every slot, each with this `backlog`: once for drafts that the device
 /// chooses, and once for those that the host does.
-pub(super) fn with_asks(
+pub(super) fn with_backlog(
     model: &mut Model,
-    depth: usize,
+    backlog: usize,
     mut record: impl FnMut(&mut Model, &mut [Ask]) -> Result<()>,
 ) -> Result<()> {
     let tokens = &vec![0; model.capacity.context];
     for sampling in &[Sampling::default(), Sampling { temperature: 1.0, top_k: 2, ..Sampling::default() }] {
         let penalties = &Penalties::new(sampling, &[]);
-        let mut states = model.full_sequences(|_| 1, model.capacity.ring_rows);
-        let asks = states.iter_mut().map(|state| Ask { state, tokens, sampling, penalties, depth });
+        let mut states = model.full_sequences(|_| 1, backlog);
+        let asks = states.iter_mut().map(|state| Ask {
+            state,
+            tokens,
+            sampling,
+            penalties,
+            depth: MAX_DRAFTS,
+            wants_more: None,
+        });
         record(model, &mut asks.collect::<Vec<_>>())?;
     }
     Ok(())

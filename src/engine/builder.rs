@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::drafter::DrafterChoice;
 use crate::backend::vulkan;
 use crate::draft::Drafter;
 use crate::weights::Source;
@@ -34,11 +35,23 @@ impl std::fmt::Display for Backend {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DrafterType {
-    /// Quantised to 8 bits at load, which halves the drafter's cost.
+    /// Quantised to 8 bits at load, which halves the drafter's cost. A DFlash drafter or an MTP head also leaves out
+    /// the rarer tokens of a large vocabulary, while the text does without them.
     #[default]
     Q8_0,
     /// As in the file.
     File,
+}
+
+/// What a target in floats or FP8 is quantised to at load. It does change the output. See [`EngineBuilder`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(non_camel_case_types)]
+pub enum Quantization {
+    /// 8 bits with a scale per 32.
+    Q8_0,
+    /// llama.cpp's mix of this name: 4 bits, and 6 for the matrices that matter most.
+    Q4_K_M,
 }
 
 /// How keys and values are cached. The two types give slightly different logits. See [`EngineBuilder`].
@@ -58,17 +71,12 @@ pub enum KvType {
 pub struct Progress<'a> {
     /// The file being downloaded, or `None` while the weights are being loaded.
     pub download: Option<&'a str>,
+    /// Whether the weights are being quantised as they load.
+    pub quantizing: bool,
     /// Bytes so far.
     pub done: u64,
     /// Bytes in all.
     pub total: u64,
-}
-
-pub(super) enum DrafterChoice {
-    None,
-    Model(Source),
-    Copy,
-    Custom(Box<dyn Drafter>),
 }
 
 /// Sets up an [`Engine`](crate::Engine).
@@ -90,9 +98,11 @@ pub(super) enum DrafterChoice {
 #[must_use]
 pub struct EngineBuilder {
     pub(super) model: Source,
+    pub(super) quantization: Option<Quantization>,
     pub(super) drafter: DrafterChoice,
     pub(super) drafter_type: DrafterType,
     pub(super) draft_window: Option<usize>,
+    pub(super) copy_drafts: bool,
     pub(super) backend: Backend,
     pub(super) vulkan: vulkan::Options,
     pub(super) threads: Option<usize>,
@@ -112,9 +122,11 @@ impl EngineBuilder {
     pub(super) fn new(model: Source, drafter: Option<Source>) -> Self {
         Self {
             model,
-            drafter: drafter.map_or(DrafterChoice::None, DrafterChoice::Model),
+            quantization: None,
+            drafter: drafter.map_or(DrafterChoice::None, DrafterChoice::Files),
             drafter_type: DrafterType::default(),
             draft_window: None,
+            copy_drafts: true,
             backend: Backend::default(),
             vulkan: vulkan::Options::default(),
             threads: None,
@@ -131,13 +143,23 @@ impl EngineBuilder {
         }
     }
 
-    /// A DFlash drafter, named as a model is; or `copy`, for drafts copied from earlier in the context.
+    /// Quantises the target as it loads. One that is quantised already is refused.
+    pub fn quantize(self, quantization: Quantization) -> Self {
+        Self { quantization: Some(quantization), ..self }
+    }
+
+    /// The drafter, in place of any other. It cannot change the output.
+    ///
+    /// | Name | Drafts come from |
+    /// |---|---|
+    /// | As a model is named | A DFlash drafter, a smaller model of the same vocabulary, or a separate MTP head |
+    /// | `mtp` | The target's own multi-token prediction head |
+    /// | `copy` | Earlier in the context |
+    /// | `auto` | A drafter beside the target's file, else its MTP head, else `copy`. A [note](crate::Info::notes) says which |
+    ///
+    /// An existing path named `mtp` or `auto` means that path.
     pub fn drafter(self, drafter: impl AsRef<Path>) -> Self {
-        let drafter = match drafter.as_ref() {
-            name if name.as_os_str() == "copy" => DrafterChoice::Copy,
-            path => DrafterChoice::Model(Source::Path(path.into())),
-        };
-        Self { drafter, ..self }
+        Self { drafter: DrafterChoice::named(drafter.as_ref()), ..self }
     }
 
     /// A drafter of your own, in place of any other.
@@ -153,6 +175,12 @@ impl EngineBuilder {
     /// Lets the drafter see only the last `tokens` tokens. That helps one that was trained on short texts.
     pub fn draft_window(self, tokens: usize) -> Self {
         Self { draft_window: Some(tokens), ..self }
+    }
+
+    /// Under [`DraftLen::Auto`](crate::DraftLen::Auto), drafts copied from the context compete with the drafter's.
+    /// `false` stops that.
+    pub fn copy_drafts(self, copy_drafts: bool) -> Self {
+        Self { copy_drafts, ..self }
     }
 
     /// Where the model runs.

@@ -58,7 +58,7 @@ struct Inner {
 pub struct Info {
     /// The target's name.
     pub model: String,
-    /// The drafter's name, `copy` or `custom`.
+    /// The drafter's name, `mtp`, `copy` or `custom`.
     pub drafter: Option<String>,
     /// The most drafts in a round; 0 without a drafter.
     pub max_drafts: usize,
@@ -74,7 +74,7 @@ pub struct Info {
     pub slots: usize,
     /// What was allocated.
     pub memory: MemoryPlan,
-    /// What a user should be told: why this device was chosen, and what runs on the host.
+    /// What a user should be told: why this device and this drafter were chosen, and what runs on the host.
     pub notes: Vec<String>,
 }
 

@@ -1,18 +1,18 @@
 //! From a builder's options to a running engine.
 
 use super::blueprint::Blueprint;
-use super::builder::DrafterChoice;
 use super::diagnostics::Faulty;
+use super::drafter::DrafterChoice;
 use super::plan::{self, Planned};
-use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress, devices};
+use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress, Quantization, devices};
 use crate::Result;
 use crate::backend::Devices;
 use crate::draft::{Copier, Custom, DraftNetwork, Proposer};
 use crate::error::{ensure, error};
 use crate::model::{Loader, Placement};
-use crate::speculate::Decoder;
+use crate::speculate::{BySource, Decoder};
 use crate::text::Text;
-use crate::weights;
+use crate::weights::{self, Recipe, TargetWeights};
 
 /// Everything short of touching the weights.
 struct Prepared {
@@ -23,19 +23,18 @@ struct Prepared {
 
 fn prepare(options: &EngineBuilder) -> Result<Prepared> {
     ensure!(options.draft_window != Some(0), InvalidInput, "the draft window must be at least 1 token");
-    let report = |file: &str, done, total| (options.progress)(Progress { download: Some(file), done, total });
-    let target = weights::open_target(&options.model, &report)?;
-    let drafter = match &options.drafter {
-        DrafterChoice::Model(source) => Some(weights::open_drafter(source, &target, &report)?),
-        DrafterChoice::None | DrafterChoice::Copy | DrafterChoice::Custom(_) => None,
-    };
+    let report =
+        |file: &str, done, total| (options.progress)(Progress { download: Some(file), quantizing: false, done, total });
+    let target = quantized(weights::open_target(&options.model, &report)?, options)?;
+    let mut notes = Vec::new();
+    let drafter = options.drafter.open((&options.model, &target), &report, &mut notes)?;
 
     let devices::Opened { mut backend, kind, note } = devices::open(options)?;
     let placement = match kind {
         Backend::Vulkan => Placement::on_gpu(&target, backend.as_ref(), options.gpu_layers, options.cpu_experts),
         _ => Placement::ALL_ON_DEVICE,
     };
-    let mut notes = Vec::from_iter(note);
+    notes.splice(..0, note);
     let (layers, Placement { host_layers, host_expert_layers, .. }) = (target.layers.len(), placement);
     if kind == Backend::Cpu && (options.gpu_layers.is_some() || options.cpu_experts) {
         notes.push("everything runs on the CPU, so the options that divide the model have no effect".into());
@@ -53,12 +52,22 @@ fn prepare(options: &EngineBuilder) -> Result<Prepared> {
     let host = placement.uses_host().then(|| devices::open_cpu(options)).transpose()?;
     let mut devices = Devices::new(backend, host);
 
-    let (quantize, window) = (options.drafter_type == DrafterType::Q8_0, options.draft_window);
-    let drafter = drafter.map(|weights| DraftNetwork { weights, quantize, window });
+    let lighten = options.drafter_type == DrafterType::Q8_0;
+    let drafter = drafter.map(|weights| DraftNetwork::new(weights, &target, lighten, options.draft_window));
     let blueprint = Blueprint { target, placement, drafter };
     let mut planned = plan::plan(options, &blueprint, &mut devices, kind)?;
     planned.notes.splice(..0, notes);
     Ok(Prepared { blueprint, devices, planned })
+}
+
+/// The work is done as each matrix is loaded, and so shows in the progress of the load.
+fn quantized(target: TargetWeights, options: &EngineBuilder) -> Result<TargetWeights> {
+    let recipe = match options.quantization {
+        Some(Quantization::Q8_0) => Recipe::Q8_0,
+        Some(Quantization::Q4_K_M) => Recipe::Q4_K_M,
+        None => return Ok(target),
+    };
+    weights::quantize_target(target, recipe, options.threads)
 }
 
 impl EngineBuilder {
@@ -81,16 +90,19 @@ fn build(options: EngineBuilder) -> Result<Engine> {
     let target = &blueprint.target;
     let (name, spec, sampling, vocabulary) =
         (target.name.clone(), target.text.clone(), target.sampling, target.embedding.rows);
-    let token_drafter: Option<Box<dyn Proposer>> = match options.drafter {
-        DrafterChoice::Copy => Some(Box::new(Copier { window: options.draft_window })),
-        DrafterChoice::Custom(drafter) => Some(Box::new(Custom::new(drafter, options.draft_window))),
-        _ => None,
+    let window = options.draft_window;
+    let (custom, copier, drafter_name) = match (options.drafter, &blueprint.drafter) {
+        (DrafterChoice::None, _) => (None, None, None),
+        (DrafterChoice::Custom(drafter), _) => {
+            (Some(Custom::new(drafter, window)), options.copy_drafts.then_some(Copier::WHOLE), Some("custom".into()))
+        }
+        (_, Some(network)) => (None, options.copy_drafts.then_some(Copier::WHOLE), Some(network.name().into())),
+        (_, None) => (None, Some(Copier { window }), Some("copy".into())),
     };
-    let network_name = blueprint.drafter.as_ref().map(|drafter| drafter.weights.name.clone());
-    let drafter_name = network_name.or(token_drafter.as_ref().map(|drafter| drafter.kind().into()));
 
     let total = Loader::weight_bytes(&tally);
-    let report = |done| (options.progress)(Progress { download: None, done, total });
+    let quantizing = options.quantization.is_some();
+    let report = |done| (options.progress)(Progress { download: None, quantizing, done, total });
     // A large vocabulary takes a good part of a second to build, and the weights do not need it.
     let (text, networks) = std::thread::scope(|scope| {
         let text = scope.spawn(|| Text::new(spec));
@@ -105,7 +117,8 @@ fn build(options: EngineBuilder) -> Result<Engine> {
         text.size()
     );
     let (model, network) = networks?;
-    let decoder = Decoder::new(model, devices, network.or(token_drafter));
+    let drafters = BySource { drafter: network.or(custom.map(boxed)), copy: copier.map(boxed) };
+    let decoder = Decoder::new(model, devices, drafters, plan.backend == Backend::Cpu);
     let info = Info {
         model: name,
         drafter: drafter_name,
@@ -119,4 +132,8 @@ fn build(options: EngineBuilder) -> Result<Engine> {
         notes,
     };
     Engine::start(info, text, sampling, decoder, options.queue)
+}
+
+fn boxed(drafter: impl Proposer + 'static) -> Box<dyn Proposer> {
+    Box::new(drafter)
 }

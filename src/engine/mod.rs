@@ -6,6 +6,7 @@ mod cache;
 mod devices;
 #[doc(hidden)]
 pub mod diagnostics;
+mod drafter;
 mod handle;
 mod job;
 mod load;
@@ -19,7 +20,7 @@ pub mod testing;
 mod tests;
 mod worker;
 
-pub use builder::{Backend, DrafterType, EngineBuilder, KvType, Progress};
+pub use builder::{Backend, DrafterType, EngineBuilder, KvType, Progress, Quantization};
 pub use devices::{Device, devices};
 pub use handle::{Engine, Info, Status};
 pub use plan::{MemoryItem, MemoryPlan};

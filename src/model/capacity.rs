@@ -164,6 +164,11 @@ impl Capacity {
         self.slots + self.checkpoints
     }
 
+    /// The entry in which a guest keeps a second state for `slot`, to run ahead in.
+    pub fn spare_state(&self, slot: usize) -> u32 {
+        (self.states() + slot) as u32
+    }
+
     pub fn max_positions(&self) -> usize {
         self.context + MAX_BLOCK
     }

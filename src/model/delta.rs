@@ -1,7 +1,8 @@
 //! A gated-delta-net sublayer.
 
-use super::loader::{Loader, Owner, Use};
+use super::loader::{Loader, Use};
 use super::recorder::{Recorder, Update, input_for};
+use super::store::Owner;
 use crate::Result;
 use crate::backend::{self, Activations, Buffer, DeltaState, Op, Side, Span, Weights};
 use crate::weights::{DeltaShape, DeltaWeights};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::store::{Entry, Region};
+use super::store::{Entry, Owner, Region};
 use super::{Capacity, Footprint};
 use crate::Result;
 use crate::backend::{Buffer, Devices, Pass, Program, Results, Side, WeightShape, Weights};
@@ -35,13 +35,6 @@ impl Use {
     }
 }
 
-/// Whose layers are being loaded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Owner {
-    Target,
-    Guest,
-}
-
 /// For each side, the bytes by use and owner. Working memory counts as the target's.
 pub(crate) type Tally = [BTreeMap<(Use, Owner), u64>; 2];
 
@@ -52,6 +45,7 @@ pub(crate) struct Loader<'a> {
     pub capacity: Capacity,
     pub footprint: Footprint,
     pub tally: Tally,
+    /// Whose layers are being loaded.
     pub(super) owner: Owner,
     /// Whether float matrices become Q8_0.
     quantize: bool,
@@ -127,16 +121,23 @@ impl<'a> Loader<'a> {
         };
         let buffer = self.buffer(side, Use::KvCache, parts, count * words)?;
         self.footprint.window = self.footprint.window.max(window);
-        self.footprint.store.regions.push(Region { buffer, side, entry, parts, words });
+        self.footprint.store.regions.push(Region { buffer, side, owner: self.owner, entry, parts, words });
         Ok(buffer)
     }
 
-    /// A buffer with a state of `words` in every part, for each slot and checkpoint.
+    /// A buffer with a state of `words` in every part, for each slot and checkpoint. A guest also gets a spare per slot.
     pub fn states(&mut self, side: Side, parts: usize, words: usize) -> Result<Buffer> {
         let spare = if self.owner == Owner::Guest { self.capacity.slots } else { 0 };
         let buffer = self.buffer(side, Use::State, parts, (self.capacity.states() + spare) * words)?;
         self.footprint.has_spare_states |= spare > 0;
-        self.footprint.store.regions.push(Region { buffer, side, entry: Entry::State, parts, words });
+        self.footprint.store.regions.push(Region {
+            buffer,
+            side,
+            owner: self.owner,
+            entry: Entry::State,
+            parts,
+            words,
+        });
         Ok(buffer)
     }
 

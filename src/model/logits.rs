@@ -88,6 +88,11 @@ impl Logits {
         })
     }
 
+    /// The same buffers, for the shorter rows of a head with fewer tokens.
+    pub fn narrowed(self, vocabulary: usize) -> Self {
+        Self { vocabulary, leading: TopK { keep: self.leading.keep.min(vocabulary), ..self.leading }, ..self }
+    }
+
     /// Applies the entries of an [`Adjust`], if there are any.
     pub fn adjust(&self, program: &mut Program, entries: Vec<u32>) {
         if !entries.is_empty() {

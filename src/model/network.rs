@@ -10,7 +10,7 @@ use super::scratch::Scratch;
 use crate::Result;
 use crate::backend::{Buffer, Op, Program, Side, Span, Weights};
 use crate::error::error;
-use crate::weights::{FfnWeights, MixerWeights, TargetWeights};
+use crate::weights::{AttentionShape, DeltaShape, FfnWeights, LayerWeights, MixerWeights, TargetWeights};
 
 pub(crate) struct Network {
     pub embedding: (Weights, Side),
@@ -18,11 +18,11 @@ pub(crate) struct Network {
     pub hidden: usize,
     eps: f32,
     rope_frequencies: Vec<f32>,
-    final_norm: Buffer,
+    pub final_norm: Buffer,
     layers: Vec<Layer>,
 }
 
-struct Layer {
+pub(crate) struct Layer {
     mixer: Mixer,
     mixer_norm: Buffer,
     mixer_side: Side,
@@ -42,7 +42,41 @@ enum Ffn {
 }
 
 impl Layer {
-    fn forward(&self, recorder: &mut Recorder, batch: Span) {
+    /// With a `window`, an attention layer slides.
+    pub fn load(
+        loader: &mut Loader,
+        weights: LayerWeights,
+        (mixer_side, ffn_side): (Side, Side),
+        (attention, delta): (&AttentionShape, Option<DeltaShape>),
+        window: Option<usize>,
+    ) -> Result<Self> {
+        let mixer = match weights.mixer {
+            MixerWeights::Attention(mixer) => {
+                Mixer::Attention(Attention::load(loader, mixer_side, mixer, attention, Mask { causal: true, window })?)
+            }
+            MixerWeights::Delta(mixer) => {
+                let shape = delta.ok_or_else(|| error!(Internal, "a delta-net layer has no shape"))?;
+                Mixer::Delta(DeltaNet::load(loader, mixer_side, mixer, shape)?)
+            }
+        };
+        let ffn = match weights.ffn {
+            FfnWeights::Dense(ffn) => Ffn::Dense(Dense::load(loader, ffn_side, ffn)?),
+            FfnWeights::Experts(ffn) => Ffn::Experts(Box::new(Experts::load(loader, ffn_side, ffn)?)),
+        };
+        let mixer_norm = loader.constant(mixer_side, &weights.mixer_norm)?;
+        let ffn_norm = loader.constant(ffn_side, &weights.ffn_norm)?;
+        Ok(Self { mixer, mixer_norm, mixer_side, ffn, ffn_norm, ffn_side })
+    }
+
+    /// For an attention layer whose output nobody reads: caches the rows' keys and values, and does nothing else.
+    pub fn remember(&self, recorder: &mut Recorder, batch: Span) {
+        if let Mixer::Attention(attention) = &self.mixer {
+            let normed = recorder.norm(self.mixer_norm, &attention.inputs);
+            attention.remember(recorder, normed, batch);
+        }
+    }
+
+    pub fn forward(&self, recorder: &mut Recorder, batch: Span) {
         recorder.move_to(self.mixer_side);
         let update = match &self.mixer {
             Mixer::Attention(attention) => {
@@ -84,24 +118,8 @@ impl Network {
         let head = weights.head.map_or(Ok(embedding), |head| loader.matrix(Side::Device, head))?;
         let mut layers = Vec::new();
         for (index, layer) in weights.layers.into_iter().enumerate() {
-            let (mixer_side, ffn_side) = (placement.mixer(index), placement.ffn(index));
-            let mixer = match layer.mixer {
-                MixerWeights::Attention(mixer) => {
-                    let mask = Mask { causal: true, window };
-                    Mixer::Attention(Attention::load(loader, mixer_side, mixer, &weights.attention, mask)?)
-                }
-                MixerWeights::Delta(mixer) => {
-                    let shape = weights.delta.ok_or_else(|| error!(Internal, "a delta-net layer has no shape"))?;
-                    Mixer::Delta(DeltaNet::load(loader, mixer_side, mixer, shape)?)
-                }
-            };
-            let ffn = match layer.ffn {
-                FfnWeights::Dense(ffn) => Ffn::Dense(Dense::load(loader, ffn_side, ffn)?),
-                FfnWeights::Experts(ffn) => Ffn::Experts(Box::new(Experts::load(loader, ffn_side, ffn)?)),
-            };
-            let mixer_norm = loader.constant(mixer_side, &layer.mixer_norm)?;
-            let ffn_norm = loader.constant(ffn_side, &layer.ffn_norm)?;
-            layers.push(Layer { mixer, mixer_norm, mixer_side, ffn, ffn_norm, ffn_side });
+            let sides = (placement.mixer(index), placement.ffn(index));
+            layers.push(Layer::load(loader, layer, sides, (&weights.attention, weights.delta), window)?);
         }
         Ok(Self {
             embedding: (embedding, placement.embedding),

@@ -1,12 +1,19 @@
 //! The small steps that all layers are made of.
 
 use super::scratch::Scratch;
-use crate::backend::{Activations, Buffer, Carry, Embed, MatMul, Norm, Op, Program, Side, Span, Weights};
+use crate::backend::{Activations, Buffer, Carry, Embed, MatMul, Norm, Op, Program, Scatter, Side, Span, Weights};
 
 /// Leaves out the 8-bit copy unless one of `readers` needs it.
 pub(crate) fn input_for(activations: Activations, readers: &[Weights]) -> Activations {
     let needed = readers.iter().any(|weights| weights.shape.dtype.is_integer());
     Activations { quantized: activations.quantized.filter(|_| needed), ..activations }
+}
+
+/// The token of each row of a batch.
+pub(crate) enum Tokens {
+    Listed(Vec<u32>),
+    /// Ids that an earlier operation has left on the device.
+    Chosen(Buffer),
 }
 
 /// Records the way of a batch of rows through a network.
@@ -39,10 +46,16 @@ impl<'a> Recorder<'a> {
     }
 
     /// Starts the residual stream from the rows of `table`.
-    pub fn embed(&mut self, (table, side): (Weights, Side), tokens: impl IntoIterator<Item = u32>) {
+    pub fn embed(&mut self, (table, side): (Weights, Side), tokens: Tokens) {
         self.program.switch(side, None);
         let Scratch { ids, residual, .. } = *self.scratch();
-        self.program.write(ids, tokens);
+        let ids = match tokens {
+            Tokens::Listed(tokens) => {
+                self.program.write(ids, tokens);
+                ids
+            }
+            Tokens::Chosen(ids) => ids,
+        };
         self.push(Op::Embed(Embed { table, ids, rows: self.rows, output: residual }));
     }
 
@@ -69,6 +82,18 @@ impl<'a> Recorder<'a> {
         let Self { eps, rows, hidden: width, .. } = *self;
         self.push(Op::Norm(Norm { input, gather, weight: Some(weight), eps, rows, width, output }));
         output
+    }
+
+    /// Copies the listed rows of `input` to `output`, and norms them if there is a `weight`.
+    pub fn gather(&mut self, input: Buffer, rows: Vec<u32>, weight: Option<Buffer>, width: usize, output: Activations) {
+        let (rows, gather) = (rows.len(), Some(self.program.add_words(rows)));
+        self.push(Op::Norm(Norm { input, gather, weight, eps: self.eps, rows, width, output }));
+    }
+
+    /// Copies the rows of `input` to the listed rows of `output`. `u32::MAX` skips a row.
+    pub fn scatter(&mut self, input: Buffer, targets: Vec<u32>, output: Buffer) {
+        let (width, targets) = (self.hidden, self.program.add_words(targets));
+        self.push(Op::Scatter(Scatter { input, width, targets, stride: width, offset: 0, output }));
     }
 
     pub fn project(&mut self, weights: Weights, input: Activations, output: Buffer) {

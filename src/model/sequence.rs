@@ -2,7 +2,7 @@
 
 use super::pages::PageTable;
 use super::store::Entry;
-use super::{Batch, MAX_BLOCK, Model};
+use super::{Batch, MAX_BLOCK, Model, Tokens};
 use crate::Result;
 use crate::backend::{PAGE, Segment, Side};
 
@@ -114,7 +114,10 @@ impl Model {
         let logit_rows = self.program.add_words(logit_rows);
 
         let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch);
-        recorder.embed(self.target.embedding, inputs.iter().flat_map(|input| input.tokens).copied());
+        recorder.embed(
+            self.target.embedding,
+            Tokens::Listed(inputs.iter().flat_map(|input| input.tokens).copied().collect()),
+        );
         self.target.forward(&mut recorder, batch, |recorder, layer| {
             if let Some(ring) = ring {
                 ring.capture(recorder, layer, ring_rows);
@@ -153,7 +156,7 @@ impl Model {
         if redecoded.rows > 0 {
             let batch = redecoded.finish(&mut self.program);
             let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch);
-            recorder.embed(self.target.embedding, redecoded_tokens);
+            recorder.embed(self.target.embedding, Tokens::Listed(redecoded_tokens));
             self.target.forward(&mut recorder, batch, |_, _| {});
         }
         self.program.switch(Side::Device, None);
@@ -166,6 +169,11 @@ impl Model {
         if let Some(window) = self.capacity.window {
             self.window_pages.release_before(&mut state.window_pages, state.position.saturating_sub(window));
         }
+    }
+
+    /// Records the copy of the guest's state of a sequence to its spare entry.
+    pub fn fork_guest_state(&mut self, state: &SequenceState) {
+        self.store.copy_guest_state(&mut self.program, state.slot, self.capacity.spare_state(state.slot()));
     }
 
     /// Copies the states and shares the pages. The guest must have caught up. `None` if every checkpoint is taken.

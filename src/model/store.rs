@@ -2,6 +2,13 @@
 
 use crate::backend::{Buffer, Op, Program, Side};
 
+/// Whose layer something belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Owner {
+    Target,
+    Guest,
+}
+
 /// What the entries of a buffer are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Entry {
@@ -18,6 +25,7 @@ pub(crate) enum Entry {
 pub(super) struct Region {
     pub buffer: Buffer,
     pub side: Side,
+    pub owner: Owner,
     pub entry: Entry,
     pub parts: usize,
     pub words: usize,
@@ -45,10 +53,19 @@ impl Store {
 
     /// Records the copy of one entry to another, in all layers.
     pub fn copy(&self, program: &mut Program, entry: Entry, from: u32, to: u32) {
-        for &Region { buffer, side, words: len, .. } in self.regions_of(entry) {
-            program.switch(side, None);
-            program.push(Op::Copy { buffer, from: from as usize * len, to: to as usize * len, len });
-        }
-        program.switch(Side::Device, None);
+        copy(self.regions_of(entry), program, from, to);
     }
+
+    /// The same for the states of the guest's layers alone.
+    pub fn copy_guest_state(&self, program: &mut Program, from: u32, to: u32) {
+        copy(self.regions_of(Entry::State).filter(|region| region.owner == Owner::Guest), program, from, to);
+    }
+}
+
+fn copy<'a>(regions: impl Iterator<Item = &'a Region>, program: &mut Program, from: u32, to: u32) {
+    for &Region { buffer, side, words: len, .. } in regions {
+        program.switch(side, None);
+        program.push(Op::Copy { buffer, from: from as usize * len, to: to as usize * len, len });
+    }
+    program.switch(Side::Device, None);
 }

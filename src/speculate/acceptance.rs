@@ -1,104 +1,160 @@
-//! How often one request's drafts have been right.
+//! How often one drafter has been right in one request.
 //!
 //! Drafts are judged against the tokens that really follow, whether or not they were verified. So a drafter can be
 //! tried at the cost of drafting alone.
 
 use std::collections::VecDeque;
 
-/// The upper ends of the classes of confidence.
-const CLASSES: [f32; 5] = [0.35, 0.6, 0.8, 0.95, f32::INFINITY];
+use crate::draft::Chain;
 
-/// A moving average of hits, which forgets its start quickly and its history slowly.
-#[derive(Clone, Copy, Debug)]
-struct Rate {
-    value: f32,
+/// The classes of confidence: where each ends, and the rate that it is first assumed to have.
+const CLASSES: [(f32, f32); 7] =
+    [(0.25, 0.2), (0.45, 0.37), (0.6, 0.52), (0.75, 0.67), (0.87, 0.8), (0.96, 0.88), (f32::INFINITY, 0.93)];
+/// The rate that a drafter is first assumed to have, and the trials that this counts for.
+const FIRST_RATE: f32 = 0.88;
+const FIRST_RATE_WEIGHT: f32 = 0.62;
+/// The trials that the assumed rate of a place, and of a class of confidence, counts for.
+const PLACE_WEIGHT: f32 = 11.0;
+const CLASS_WEIGHT: f32 = 3.8;
+/// The share of its misses that a drafter is assumed to avoid after a hit, and later in a chain.
+const GAIN_AFTER_HIT: f32 = 0.43;
+const GAIN_LATER: f32 = 0.096;
+/// The trials after which one counts about a third, overall and in the finer tallies.
+const OVERALL_MEMORY: f32 = 32.0;
+const MEMORY: f32 = 83.0;
+/// A confidence without a record is trusted up to this multiple of the drafter's usual rate.
+const TRUST: f32 = 1.3;
+/// The most trials that a request hands on to the next.
+const INHERITED: f32 = 16.0;
+
+/// Recent drafts, with the older ones counting less.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tally {
+    hits: f32,
     trials: f32,
 }
 
-impl Rate {
-    fn new(value: f32) -> Self {
-        Self { value, trials: 0.0 }
+impl Tally {
+    fn add(&mut self, hit: bool, memory: f32) {
+        let kept = 1.0 - 1.0 / memory;
+        *self = Self { hits: self.hits * kept + f32::from(u8::from(hit)), trials: self.trials * kept + 1.0 };
     }
 
-    fn add(&mut self, hit: bool, memory: f32) {
-        self.trials += 1.0;
-        self.value += (f32::from(u8::from(hit)) - self.value) / (self.trials + 1.5).min(memory);
+    /// The rate of hits, with an assumed rate that counts for `weight` trials.
+    fn rate(self, assumed: f32, weight: f32) -> f32 {
+        (self.hits + weight * assumed) / (self.trials + weight)
+    }
+
+    fn shrink(&mut self, most_trials: f32) {
+        let share = most_trials / self.trials.max(most_trials);
+        *self = Self { hits: self.hits * share, trials: self.trials * share };
     }
 }
 
+/// Drafts that are right so far, and not all judged yet.
 #[derive(Clone, Debug)]
+struct Open {
+    drafts: VecDeque<(u32, f32)>,
+    /// That of the first.
+    place: Place,
+}
+
+/// What came before a draft. Hits and misses come in runs, as easy and hard passages do.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Place {
+    /// It is a chain's first, and the last draft judged was wrong.
+    #[default]
+    AfterMiss,
+    /// It is a chain's first, and the last draft judged was right.
+    AfterHit,
+    /// It follows others in its chain.
+    Later,
+}
+
+#[derive(Clone, Debug, Default)]
 pub(super) struct Acceptance {
-    /// Of a block's first draft, and of each later one given those before it.
-    first: Rate,
-    later: Rate,
-    by_confidence: [Rate; CLASSES.len()],
-    /// The drafts that are right so far, and whether any of each has been judged.
-    open: Vec<(VecDeque<(u32, f32)>, bool)>,
+    overall: Tally,
+    by_place: [Tally; 3],
+    /// For drafts after a miss, and for all others.
+    by_confidence: [[Tally; CLASSES.len()]; 2],
+    /// That of the next chain's first draft.
+    next: Place,
+    open: Vec<Open>,
     /// First drafts judged and right, since they were last collected.
     pub first_drafts: (u32, u32),
 }
 
 fn class(confidence: f32) -> usize {
-    CLASSES.iter().position(|&end| confidence < end).unwrap_or(0)
-}
-
-impl Default for Acceptance {
-    fn default() -> Self {
-        Self {
-            first: Rate::new(0.8),
-            later: Rate::new(0.85),
-            by_confidence: [0.25, 0.45, 0.7, 0.87, 0.97].map(Rate::new),
-            open: Vec::new(),
-            first_drafts: (0, 0),
-        }
-    }
+    CLASSES.iter().position(|&(end, _)| confidence < end).unwrap_or(0)
 }
 
 impl Acceptance {
-    pub fn proposed(&mut self, drafts: &[(u32, f32)]) {
+    /// What the next request starts from. Its text may be easier or harder, but a confidence will mean the same.
+    pub fn successor(&self) -> Self {
+        let mut next = Self { open: Vec::new(), next: Place::AfterMiss, ..self.clone() };
+        next.by_place.iter_mut().chain([&mut next.overall]).for_each(|tally| tally.shrink(INHERITED));
+        next
+    }
+
+    pub fn proposed(&mut self, chain: &Chain) {
+        let drafts: VecDeque<_> = chain.tokens.iter().copied().zip(chain.confidences.iter().copied()).collect();
         if !drafts.is_empty() {
-            self.open.push((drafts.iter().copied().collect(), false));
+            self.open.push(Open { drafts, place: self.next });
         }
     }
 
     /// Judges the open drafts by the next real token.
     pub fn observe(&mut self, token: u32) {
-        self.open.retain_mut(|(drafts, begun)| {
+        self.open.retain_mut(|Open { drafts, place }| {
             let Some((draft, confidence)) = drafts.pop_front() else { return false };
-            let hit = draft == token;
-            self.by_confidence[class(confidence)].add(hit, 24.0);
-            if std::mem::replace(begun, true) {
-                self.later.add(hit, 32.0);
-                // A run of hits is the earliest sign that the text has turned predictable.
-                if hit && self.first.value < self.later.value {
-                    self.first.add(true, 8.0);
-                }
-            } else {
-                self.first.add(hit, 8.0);
-                // Until later drafts have a record of their own, a miss here speaks against them too.
-                if !hit && self.later.trials < 4.0 {
-                    self.later.value *= 0.8;
-                }
+            let (hit, place) = (draft == token, std::mem::replace(place, Place::Later));
+            self.overall.add(hit, OVERALL_MEMORY);
+            self.by_place[place as usize].add(hit, MEMORY);
+            self.by_confidence[usize::from(place != Place::AfterMiss)][class(confidence)].add(hit, MEMORY);
+            if place != Place::Later {
                 self.first_drafts = (self.first_drafts.0 + 1, self.first_drafts.1 + u32::from(hit));
             }
+            self.next = if hit { Place::AfterHit } else { Place::AfterMiss };
             hit && !drafts.is_empty()
         });
     }
 
-    /// For each of `count` drafts not yet made, the chance that it is accepted.
-    pub fn expected(&self, count: usize) -> Vec<f32> {
-        std::iter::successors(Some(self.first.value), |chance| Some(chance * self.later.value)).take(count).collect()
+    fn rate(&self, place: Place) -> f32 {
+        let overall = self.overall.rate(FIRST_RATE, FIRST_RATE_WEIGHT);
+        let gain = match place {
+            Place::AfterMiss => 0.0,
+            Place::AfterHit => GAIN_AFTER_HIT,
+            Place::Later => GAIN_LATER,
+        };
+        self.by_place[place as usize].rate(overall + gain * (1.0 - overall), PLACE_WEIGHT)
     }
 
-    /// For each of these drafts, the chance that it is accepted.
-    pub fn chances(&self, drafts: &[(u32, f32)]) -> Vec<f32> {
-        // Confidence that has not been tested yet is trusted no further than first drafts have earned.
-        let trust = (4.0 * self.first.value).min(1.0);
-        let step = |chance: &mut f32, &(_, confidence): &(u32, f32)| {
-            let rate = self.by_confidence[class(confidence)];
-            *chance *= if rate.trials < 4.0 { rate.value * trust } else { rate.value };
-            Some(*chance)
+    /// For each of `count` drafts not yet made, the chance that it is accepted.
+    pub fn expected(&self, count: usize) -> Vec<f32> {
+        let next = |chance: &f32| Some(chance * self.rate(Place::Later));
+        std::iter::successors(Some(self.rate(self.next)), next).take(count).collect()
+    }
+
+    /// The same, should the drafter turn out to be sure of them all.
+    pub fn at_best(&self, count: usize) -> Vec<f32> {
+        self.chances(&Chain { tokens: Vec::new(), confidences: vec![1.0; count] })
+    }
+
+    /// For each draft of a chain, the chance that it is accepted.
+    pub fn chances(&self, chain: &Chain) -> Vec<f32> {
+        let (mut place, mut chance) = (self.next, 1.0);
+        let each = |&confidence: &f32| {
+            let (class, usual) = (class(confidence), self.rate(place));
+            let assumed = CLASSES[class].1.min(usual * TRUST);
+            chance *= self.by_confidence[usize::from(place != Place::AfterMiss)][class].rate(assumed, CLASS_WEIGHT);
+            place = Place::Later;
+            chance
         };
-        drafts.iter().scan(1.0, step).collect()
+        chain.confidences.iter().map(each).collect()
+    }
+
+    /// The chance that one more draft after these would be accepted.
+    pub fn chance_after(&self, chain: &Chain) -> f32 {
+        self.chances(chain).last().map_or(self.rate(self.next), |chance| chance * self.rate(Place::Later))
     }
 }

@@ -2,15 +2,17 @@
 
 mod acceptance;
 mod config;
-mod costs;
+mod credit;
 mod drafting;
 mod policy;
 mod round;
 mod sequence;
 mod stats;
+mod timings;
 mod verification;
 
 pub use config::{DraftLen, Rollback, SpeculativeConfig};
+pub(crate) use drafting::BySource;
 pub(crate) use policy::spread;
 pub(crate) use round::{Decoder, accept};
 pub(crate) use sequence::Sequence;

@@ -1,15 +1,32 @@
-//! Chooses each round's draft lengths for the most expected tokens per measured second.
+//! Chooses each round's drafts for the most expected tokens per measured second.
+//!
+//! [`Policy::plan`] decides how far the drafter runs, and [`Policy::lengths`] how many of the drafts are verified.
+//! A drafter that is not expected to pay still runs while it has [`Credit`].
+//!
+//! The constants here, and those of the timings, the acceptance and the credit, are fitted to the
+//! simulations in `policy/tests.rs`.
 
-use super::costs::Timings;
+use super::credit::Credit;
+use super::timings::Timings;
 
-/// The share of the time that may go to trying a drafter that has not been paying.
-const PROBE_SHARE: f32 = 0.01;
-/// After this many rounds with drafts and no figure for a pass without, one such pass is timed.
-const ROUNDS_BEFORE_PLAIN: u32 = 48;
-/// Drafting must promise this much over plain decoding, so that it does not flap at break-even.
-const MARGIN: f32 = 1.04;
-/// A draft with this chance of acceptance is verified in a probe, whatever its row is thought to cost.
-const LIKELY: f32 = 0.6;
+/// Drafting must promise this much over the alternative, so that it does not flap at break-even.
+const MARGIN: f32 = 0.0075;
+/// And this much more for each plain step that the drafter has lost.
+const MARGIN_PER_DEBT: f32 = 0.041;
+/// The drafts that a drafter is tried with, if it makes them in one pass, and if it takes a pass for each.
+const TRIAL_DEPTH: usize = 3;
+const STEPWISE_TRIAL_DEPTH: usize = 2;
+/// The most drafts for each sequence in a process's first passes. Nothing is timed yet, and a wide pass may be dear.
+const OPENING_DEPTHS: [usize; 2] = [5, 7];
+/// A draft with this chance is verified in a trial, whatever its row is thought to cost, in case that figure is wrong.
+const LIKELY: f32 = 0.84;
+/// Timing noise alone must not bring in a draft with less of a chance than this.
+const HOPELESS: f32 = 0.03;
+/// A draft beyond the length that pays on average is verified only if it turns out confident. It is worth about this
+/// share of its chance.
+const OPTION_VALUE: f32 = 0.061;
+/// The cost of drafting, in plain steps, until it has been timed.
+const ASSUMED_DRAFT_COST: f32 = 0.053;
 
 /// The rows of a round that are not the policy's to choose.
 #[derive(Clone, Copy, Debug)]
@@ -20,104 +37,208 @@ pub(super) struct Load {
     pub fixed_drafts: usize,
     /// The most drafts that may be added.
     pub room: usize,
-    /// The pass holds no prompt rows, so its time will tell what its width costs.
-    pub timed: bool,
 }
 
-#[derive(Debug, Default)]
+impl Load {
+    fn rows(self) -> usize {
+        self.anchors + self.fixed_drafts
+    }
+}
+
+/// What one sequence may get: for each draft, the chance that it is accepted.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Prospects {
+    /// Of the drafts that the drafter has yet to make.
+    pub expected: Vec<f32>,
+    /// Of those drafts, should it turn out to be sure of them all.
+    pub at_best: Vec<f32>,
+    /// Of the copied drafts, which cost nothing and are at hand.
+    pub copied: Vec<f32>,
+}
+
+impl Prospects {
+    /// A strong match skips the drafter.
+    fn wants_drafter(&self) -> bool {
+        sum(&self.expected) > sum(&self.copied)
+    }
+
+    fn better(&self) -> &[f32] {
+        if self.wants_drafter() { &self.expected } else { &self.copied }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Plan {
+    /// For each sequence, the drafts to ask the drafter for.
+    pub depths: Vec<usize>,
+    /// For a drafter that can stop at any step: the chance below which another draft does not pay.
+    pub least_chance: f32,
+    /// The tokens per second that this round expects: what a second spent on more rows must earn.
+    rate: f32,
+    /// The drafter runs on credit.
+    is_trial: bool,
+}
+
+#[derive(Debug)]
 pub(super) struct Policy {
     verify: Timings,
+    /// Of one pass of the drafter.
     draft: Timings,
-    rollback: f32,
-    /// Seconds saved up for the next probe.
-    probe_credit: f32,
-    rounds_without_plain: u32,
-    /// The tokens per second that this round's plan expects: what a second spent on more rows must earn.
-    rate: f32,
-    /// This round drafts although it is not expected to pay.
-    probing: bool,
+    is_stepwise: bool,
+    rollback_seconds: f32,
+    credit: Credit,
 }
 
 impl Policy {
-    /// How many drafts to ask for, given each sequence's chances of acceptance by position. All 0 runs no drafter.
-    pub fn depths(&mut self, load: Load, expected: &[Vec<f32>]) -> Vec<usize> {
-        let base = load.anchors + load.fixed_drafts;
-        self.probing = false;
-        let everything = || spread(expected.iter().map(Vec::len), load.room);
-        if self.verify.is_empty() || self.draft.is_empty() {
-            self.rate = 0.0;
-            return everything();
-        }
-        let plain_rate = load.anchors as f32 / self.verify.estimate(base);
-        let rate = |tokens: f32, drafts: usize| {
-            let drafting = self.draft.estimate(expected.len() + deeper(drafts, expected.len()).min(total(expected)));
-            (load.anchors as f32 + tokens) / (drafting + self.pass_seconds(base, drafts))
-        };
-        let (lengths, drafted_rate) = best(expected, load.room, rate);
-        self.rate = plain_rate.max(drafted_rate);
+    /// `is_stepwise` says that the drafter takes a pass for each draft.
+    pub fn new(most_rows: usize, is_stepwise: bool) -> Self {
+        let (verify, draft) = (Timings::new(most_rows), Timings::new(most_rows));
+        Self { verify, draft, is_stepwise, rollback_seconds: 0.0, credit: Credit::default() }
+    }
 
-        if load.timed && self.rounds_without_plain >= ROUNDS_BEFORE_PLAIN && !self.verify.knows(base) {
-            return vec![0; expected.len()];
+    pub fn plan(&self, load: Load, prospects: &[Prospects]) -> Plan {
+        let load = self.limited(load);
+        let rate = |tokens: f32, lengths: &[usize], draft_seconds: f32| {
+            (load.anchors as f32 + tokens) / (draft_seconds + self.pass_seconds(load, lengths))
+        };
+        let copied: Vec<&[f32]> = prospects.iter().map(|it| &it.copied[..]).collect();
+        let (_, rate_without) = best(&copied, load.room, |tokens, lengths| rate(tokens, lengths, 0.0));
+
+        let better: Vec<&[f32]> = prospects.iter().map(Prospects::better).collect();
+        let own_depths = |lengths: &[usize]| -> Vec<usize> {
+            lengths.iter().zip(prospects).map(|(&length, it)| if it.wants_drafter() { length } else { 0 }).collect()
+        };
+        let with_drafter = |tokens, lengths: &[usize]| rate(tokens, lengths, self.draft_seconds(&own_depths(lengths)));
+        let (lengths, rate_with) = best(&better, load.room, with_drafter);
+
+        let rate = rate_with.max(rate_without);
+        let is_trial = rate_with <= (1.0 + MARGIN + MARGIN_PER_DEBT * self.credit.debt()) * rate_without;
+        let depths = match is_trial {
+            true => self.trial_depths(load, own_depths(&better.iter().map(|it| it.len()).collect::<Vec<_>>())),
+            false => self.deepen(load, own_depths(&lengths), prospects, rate),
+        };
+        let least_chance = rate * self.seconds_per_draft(load, &depths);
+        Plan { depths: spread(depths.into_iter(), load.room), least_chance, rate, is_trial }
+    }
+
+    fn limited(&self, load: Load) -> Load {
+        let most = OPENING_DEPTHS.get(self.verify.passes()).map_or(load.room, |depth| depth * load.anchors);
+        Load { room: load.room.min(most), ..load }
+    }
+
+    /// A few of the `possible` drafts if the credit covers them, and otherwise none.
+    fn trial_depths(&self, load: Load, possible: Vec<usize>) -> Vec<usize> {
+        let most = if self.is_stepwise { STEPWISE_TRIAL_DEPTH } else { TRIAL_DEPTH };
+        let depths: Vec<usize> = possible.iter().map(|&depth| depth.min(most)).collect();
+        let is_covered = self.credit.covers(self.draft_seconds(&depths) / self.plain_seconds(load));
+        if is_covered { depths } else { vec![0; depths.len()] }
+    }
+
+    /// What one more step of the drafter and one more row cost each sequence that drafts.
+    fn seconds_per_draft(&self, load: Load, depths: &[usize]) -> f32 {
+        // The cost of a row is averaged over several, since kernels work in tiles.
+        const ROWS: usize = 4;
+        let drafting = depths.iter().filter(|&&depth| depth > 0).count().max(1);
+        let rows_seconds = (self.verify.estimate(load.rows() + ROWS * drafting) - self.plain_seconds(load)).max(0.0);
+        (self.draft_seconds(&vec![1; drafting]) + rows_seconds / ROWS as f32) / drafting as f32
+    }
+
+    /// Asks for more drafts than pay on average, as far as drafting them is cheap.
+    fn deepen(&self, load: Load, mut depths: Vec<usize>, prospects: &[Prospects], rate: f32) -> Vec<usize> {
+        let at_best: Vec<&[f32]> = prospects.iter().map(|it| &it.at_best[..]).collect();
+        let most = self.paying_lengths(load, rate, &at_best);
+        let chances: Vec<&[f32]> =
+            prospects.iter().zip(most).map(|(it, most)| &it.expected[..most.min(it.expected.len())]).collect();
+        loop {
+            let next = |(&depth, chances): (&usize, &&[f32])| chances.get(depth).copied().filter(|_| depth > 0);
+            let next: Vec<Option<f32>> = depths.iter().zip(&chances).map(next).collect();
+            let deeper: Vec<usize> = depths.iter().zip(&next).map(|(depth, next)| depth + next.iter().len()).collect();
+            let seconds = self.draft_seconds(&deeper) - self.draft_seconds(&depths);
+            if deeper == depths || OPTION_VALUE * next.iter().flatten().sum::<f32>() < rate * seconds {
+                return depths;
+            }
+            depths = deeper;
         }
-        if drafted_rate > plain_rate * MARGIN {
-            let wanted = lengths.iter().zip(expected).map(|(&length, chances)| deeper(length, 1).min(chances.len()));
-            return spread(wanted, load.room);
-        }
-        let probe = spread(expected.iter().map(|chances| chances.len().min(7)), load.room);
-        let drafting = self.draft.estimate(expected.len() + probe.iter().sum::<usize>());
-        // Likely drafts earn some of their time back, so they are tried more often.
-        let likely = expected.iter().zip(&probe).flat_map(|(chances, &depth)| &chances[..depth]);
-        let (count, tokens) = likely.filter(|&&chance| chance > LIKELY).fold((0, 0.0), |sum, c| (sum.0 + 1, sum.1 + c));
-        let loss = drafting + self.pass_seconds(base, count) - (load.anchors as f32 + tokens) / plain_rate;
-        if self.probe_credit < loss.max(drafting / 8.0) {
-            return vec![0; expected.len()];
-        }
-        (self.probe_credit, self.probing) = (0.0, true);
-        probe
     }
 
     /// How many of each sequence's drafts to verify, given their chances of acceptance.
-    pub fn lengths(&self, load: Load, chances: &[Vec<f32>]) -> Vec<usize> {
-        let base = load.anchors + load.fixed_drafts;
-        let gain = |tokens: f32, drafts: usize| match self.rate > 0.0 {
-            true => tokens - self.rate * self.pass_seconds(base, drafts),
-            // Nothing has been timed: only hopeless drafts are left out.
-            false => tokens - 0.1 * drafts as f32,
-        };
-        let (lengths, _) = best(chances, load.room, gain);
-        // A probe tests the cost of a wide pass too, in case that figure is what keeps drafting off.
-        let likely = |chances: &Vec<f32>| chances.iter().filter(|&&chance| self.probing && chance > LIKELY).count();
-        lengths.into_iter().zip(chances).map(|(length, chances)| length.max(likely(chances))).collect()
+    pub fn lengths(&self, load: Load, plan: &Plan, chances: &[&[f32]]) -> Vec<usize> {
+        let load = self.limited(load);
+        let lengths = self.paying_lengths(load, plan.rate, chances);
+        let likely = |chances: &[f32]| chances.iter().filter(|&&chance| chance > LIKELY).count();
+        let each = lengths.into_iter().zip(chances).zip(&plan.depths);
+        let wanted = each.map(|((length, chances), &depth)| match plan.is_trial && depth > 0 {
+            true => length.max(likely(chances)),
+            false => length,
+        });
+        spread(wanted, load.room)
     }
 
-    fn pass_seconds(&self, base: usize, drafts: usize) -> f32 {
-        self.verify.estimate(base + drafts) + if drafts > 0 { self.rollback } else { 0.0 }
+    fn paying_lengths(&self, load: Load, rate: f32, chances: &[&[f32]]) -> Vec<usize> {
+        best(chances, load.room, |tokens, lengths| tokens - rate * self.pass_seconds(load, lengths)).0
     }
 
-    pub fn drafted(&mut self, rows: usize, seconds: f32) {
-        self.draft.record(rows, seconds);
+    fn plain_seconds(&self, load: Load) -> f32 {
+        self.verify.hope(load.rows())
     }
 
-    pub fn verified(&mut self, anchors: usize, drafts: usize, seconds: f32) {
-        self.verify.record(anchors + drafts, seconds);
-        self.probe_credit += PROBE_SHARE * seconds;
-        self.rounds_without_plain = if drafts > 0 { self.rounds_without_plain + 1 } else { 0 };
+    fn pass_seconds(&self, load: Load, lengths: &[usize]) -> f32 {
+        match lengths.iter().sum() {
+            0 => self.plain_seconds(load),
+            // No estimate may make more rows seem quicker than none.
+            drafts => self.verify.hope(load.rows() + drafts).max(self.plain_seconds(load)) + self.rollback_seconds,
+        }
+    }
+
+    /// The passes that the drafter takes for these depths, and the rows of the first.
+    fn draft_passes(&self, depths: &[usize]) -> (usize, usize) {
+        let sequences = depths.iter().filter(|&&depth| depth > 0).count();
+        match self.is_stepwise {
+            true => (depths.iter().copied().max().unwrap_or(0), sequences),
+            false => (sequences.min(1), sequences + depths.iter().sum::<usize>()),
+        }
+    }
+
+    fn draft_seconds(&self, depths: &[usize]) -> f32 {
+        let (passes, rows) = self.draft_passes(depths);
+        let is_known = self.draft.passes() > 0 && self.verify.passes() > 0;
+        passes as f32 * if is_known { self.draft.hope(rows) } else { ASSUMED_DRAFT_COST * self.verify.estimate(rows) }
+    }
+
+    pub fn drafted(&mut self, depths: &[usize], seconds: f32) {
+        if let (passes @ 1.., rows) = self.draft_passes(depths) {
+            self.draft.record(rows, seconds / passes as f32);
+        }
+    }
+
+    pub fn verified(&mut self, rows: usize, seconds: f32) {
+        self.verify.record(rows, seconds);
     }
 
     pub fn rolled_back(&mut self, seconds: f32) {
         // A slow first run must not count against drafting for long.
         let seconds = seconds.min(self.verify.estimate(1));
-        self.rollback += (seconds - self.rollback) * if seconds < self.rollback { 0.5 } else { 0.2 };
+        let speed = if seconds < self.rollback_seconds { 0.5 } else { 0.2 };
+        self.rollback_seconds += speed * (seconds - self.rollback_seconds);
+    }
+
+    /// Books a round in which the drafter ran for `draft_seconds`, and `accepted` of its `verified` drafts were kept.
+    pub fn settle(&mut self, load: Load, draft_seconds: f32, verified: usize, accepted: usize) {
+        if self.verify.passes() > 1 {
+            let rollback_seconds = if verified > 0 { self.rollback_seconds } else { 0.0 };
+            let seconds = draft_seconds + self.verify.estimate(load.rows() + verified) + rollback_seconds;
+            let tokens = 1.0 + accepted as f32 / load.anchors as f32;
+            self.credit.book(tokens, seconds / self.verify.estimate(load.rows()));
+        }
+    }
+
+    pub fn welcome_request(&mut self) {
+        self.credit.welcome_request();
     }
 }
 
-/// Drafts are asked for beyond the length that pays on average, since confident ones pay further.
-fn deeper(drafts: usize, sequences: usize) -> usize {
-    2 * drafts + 2 * sequences
-}
-
-fn total(chances: &[Vec<f32>]) -> usize {
-    chances.iter().map(Vec::len).sum()
+pub(super) fn sum(chances: &[f32]) -> f32 {
+    chances.iter().sum()
 }
 
 /// Cuts the longest wishes until they add up to at most `room`.
@@ -133,22 +254,22 @@ pub(crate) fn spread(wishes: impl Iterator<Item = usize>, room: usize) -> Vec<us
     shares
 }
 
-/// Takes drafts in order of their chance, and stops where `score(expected tokens, drafts)` is highest.
-fn best(chances: &[Vec<f32>], room: usize, score: impl Fn(f32, usize) -> f32) -> (Vec<usize>, f32) {
+/// Takes drafts in order of their chance, and stops where `score(expected tokens, lengths)` is highest.
+fn best(chances: &[&[f32]], room: usize, score: impl Fn(f32, &[usize]) -> f32) -> (Vec<usize>, f32) {
     let each = chances.iter().enumerate().flat_map(|(index, chain)| chain.iter().map(move |&chance| (chance, index)));
-    let mut drafts: Vec<(f32, usize)> = each.collect();
+    let mut drafts: Vec<(f32, usize)> = each.filter(|&(chance, _)| chance > HOPELESS).collect();
     drafts.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let (mut tokens, mut count, mut highest) = (0.0, 0, score(0.0, 0));
-    for (taken, (chance, _)) in drafts.iter().take(room).enumerate() {
+    let (mut lengths, mut tokens) = (vec![0; chances.len()], 0.0);
+    let mut best = (lengths.clone(), score(tokens, &lengths));
+    for (chance, index) in drafts.into_iter().take(room) {
         tokens += chance;
-        // Timing noise alone must not bring in a draft that has no chance.
-        if *chance > 0.03 && score(tokens, taken + 1) > highest {
-            (count, highest) = (taken + 1, score(tokens, taken + 1));
+        lengths[index] += 1;
+        let score = score(tokens, &lengths);
+        if score > best.1 {
+            best = (lengths.clone(), score);
         }
     }
-    let mut lengths = vec![0; chances.len()];
-    drafts[..count].iter().for_each(|&(_, index)| lengths[index] += 1);
-    (lengths, highest)
+    best
 }
 
 #[cfg(test)]

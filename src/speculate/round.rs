@@ -4,7 +4,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::policy::Policy;
+use super::acceptance::Acceptance;
+use super::drafting::{BySource, Source};
+use super::policy::{Load, Policy};
 use super::verification::{self, Choice, Verdict};
 use super::{DraftLen, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token};
 use crate::backend::{Devices, Op};
@@ -18,8 +20,14 @@ use crate::{Error, Result};
 pub(crate) struct Decoder {
     pub model: Model,
     pub devices: Devices,
-    pub drafter: Option<Box<dyn Proposer>>,
+    pub drafters: BySource<Option<Box<dyn Proposer>>>,
+    /// Whether the host can look at each draft as it is made, for nothing.
+    pub(super) waits_are_free: bool,
     pub(super) policy: Policy,
+    /// What the policy books when the round under way is committed: its load, and the seconds that the drafter took.
+    pub(super) unsettled: Option<(Load, f32)>,
+    /// Where the next request's acceptance starts.
+    acceptance: BySource<Acceptance>,
     /// A network's first drafts, judged and right, until it has proved good or been warned of.
     pub(super) first_drafts: Option<(u32, u32)>,
 }
@@ -34,22 +42,28 @@ pub(crate) struct Outcome {
 }
 
 impl Decoder {
-    pub fn new(model: Model, devices: Devices, drafter: Option<Box<dyn Proposer>>) -> Self {
-        let first_drafts = model.has_guest().then_some((0, 0));
-        Self { model, devices, drafter, policy: Policy::default(), first_drafts }
+    pub fn new(
+        model: Model,
+        devices: Devices,
+        drafters: BySource<Option<Box<dyn Proposer>>>,
+        waits_are_free: bool,
+    ) -> Self {
+        let is_stepwise = drafters.drafter.as_ref().is_some_and(|drafter| drafter.is_stepwise());
+        let policy = Policy::new(model.capacity.logit_rows, is_stepwise);
+        let (first_drafts, acceptance) = (model.has_guest().then_some((0, 0)), BySource::default());
+        Self { model, devices, drafters, waits_are_free, policy, unsettled: None, acceptance, first_drafts }
     }
 
     /// Step 1. Gives each sequence its rows: a chunk of the prompt, or the anchor and the drafts worth verifying.
     pub fn draft(&mut self, sequences: &mut [Sequence]) -> Result<()> {
         for sequence in sequences.iter_mut() {
             let certain = &sequence.tokens[sequence.state.position()..][..sequence.certain_rows()];
-            (sequence.rows, sequence.drafted_by) = (certain.to_vec(), None);
+            (sequence.rows, sequence.source) = (certain.to_vec(), None);
         }
         let (capacity, count) = (self.model.capacity, sequences.len());
         let room = (capacity.logit_rows - count).min(capacity.rows - count_rows(sequences));
         let mut decoding: Vec<_> = sequences.iter_mut().filter(|sequence| sequence.is_decoding()).collect();
-        let timed = decoding.len() == count;
-        self.add_drafts(&mut decoding, room, timed)
+        self.add_drafts(&mut decoding, room)
     }
 
     /// Step 2. Runs the target over all rows in one pass, and returns its verdict on each row that has logits.
@@ -69,7 +83,7 @@ impl Decoder {
 
         let time = began.elapsed().saturating_sub(self.take_rollback_time(sequences.iter_mut()));
         if sequences.iter().all(Sequence::is_decoding) && !drafter_ran {
-            self.policy.verified(sequences.len(), count_rows(sequences) - sequences.len(), time.as_secs_f32());
+            self.policy.verified(count_rows(sequences), time.as_secs_f32());
         }
         for sequence in sequences.iter_mut().filter(|sequence| sequence.is_decoding()) {
             sequence.stats.verify_time += time;
@@ -80,6 +94,7 @@ impl Decoder {
     /// Step 4. Each sequence takes these tokens, a prefix of its outcome. The rollback of its recurrent state is
     /// recorded, and opens the next submission.
     pub fn commit(&mut self, sequences: &mut [Sequence], taken: &[Vec<u32>]) {
+        self.settle(sequences, taken);
         let mut kept = Vec::new();
         for (sequence, taken) in sequences.iter_mut().zip(taken) {
             // The last token taken is the next anchor, and enters the state in the next round.
@@ -97,22 +112,22 @@ impl Decoder {
 
     /// Adds tokens to a reply, and tells all who keep count of them.
     fn append(&mut self, sequence: &mut Sequence, taken: &[u32]) {
-        let drafts = sequence.drafts();
-        let accepted = drafts.iter().zip(taken).take_while(|(draft, token)| draft == token).count();
+        let (drafts, accepted) = (sequence.drafts(), sequence.accepted_among(taken));
         if sequence.is_decoding() {
             // Drafts past the end of the reply were neither kept nor rejected.
             let draft = drafts[..if accepted == taken.len() { accepted } else { drafts.len() }].to_vec();
-            let drafter = sequence.drafted_by.filter(|_| !draft.is_empty());
+            let drafter = sequence.source.filter(|_| !draft.is_empty()).and_then(|source| self.kind_of(source));
             sequence.rolling_back = !drafts.is_empty();
             sequence.stats.rounds.push(Round { anchor: sequence.state.position(), draft, accepted, drafter });
         }
         for &token in taken {
             sequence.tokens.push(token);
             sequence.penalties.count(token);
-            sequence.acceptance.observe(token);
+            sequence.acceptance.drafter.observe(token);
+            sequence.acceptance.copy.observe(token);
         }
-        if let Some(drafter) = self.drafter.as_mut().filter(|_| !taken.is_empty()) {
-            let own = if sequence.drafted_by == Some(drafter.kind()) { accepted } else { 0 };
+        if let Some(drafter) = self.drafters.drafter.as_mut().filter(|_| !taken.is_empty()) {
+            let own = if sequence.source == Some(Source::Drafter) { accepted } else { 0 };
             drafter.commit(sequence.state.slot(), taken, own);
         }
         self.watch_acceptance(sequence);
@@ -129,8 +144,9 @@ impl Decoder {
         checkpoints: bool,
     ) -> Sequence {
         let state = self.model.open(slot, checkpoints || config.draft_len != DraftLen::Fixed(0));
-        self.drafter.iter_mut().for_each(|drafter| drafter.begin(slot, &prompt));
-        Sequence::new(state, prompt, limit, config, sampling)
+        self.drafters.drafter.iter_mut().for_each(|drafter| drafter.begin(slot, &prompt));
+        self.policy.welcome_request();
+        Sequence::new(state, prompt, limit, config, sampling, self.acceptance.clone())
     }
 
     /// `None` if every checkpoint is taken.
@@ -140,7 +156,11 @@ impl Decoder {
     }
 
     pub fn close(&mut self, sequence: Sequence) -> Stats {
-        self.drafter.iter_mut().for_each(|drafter| drafter.end(sequence.state.slot()));
+        self.drafters.drafter.iter_mut().for_each(|drafter| drafter.end(sequence.state.slot()));
+        if sequence.config.draft_len == DraftLen::Auto && !sequence.stats.rounds.is_empty() {
+            let BySource { drafter, copy } = &sequence.acceptance;
+            self.acceptance = BySource { drafter: drafter.successor(), copy: copy.successor() };
+        }
         self.model.close(sequence.state);
         sequence.stats
     }
@@ -148,7 +168,7 @@ impl Decoder {
     /// Records the drafter's way to these sequences' positions. Returns whether there were any.
     fn catch_up<'a>(&mut self, sequences: impl Iterator<Item = &'a mut Sequence>) -> Result<bool> {
         let mut asks: Vec<_> = sequences.map(|sequence| sequence.ask(0)).collect();
-        if let Some(drafter) = &mut self.drafter {
+        if let Some(drafter) = &mut self.drafters.drafter {
             drafter.catch_up(&mut self.model, &mut asks)?;
         }
         Ok(!asks.is_empty())

@@ -1,6 +1,7 @@
 //! One request's tokens and memory, from round to round.
 
 use super::acceptance::Acceptance;
+use super::drafting::{BySource, Source};
 use super::{SpeculativeConfig, Stats};
 use crate::draft::Ask;
 use crate::model::SequenceState;
@@ -20,11 +21,11 @@ pub(crate) struct Sequence {
     pub(super) config: SpeculativeConfig,
     pub(super) sampling: Sampling,
     pub(super) penalties: Penalties,
-    pub(super) acceptance: Acceptance,
+    pub(super) acceptance: BySource<Acceptance>,
     /// The rows of the round under way: part of the prompt, or the anchor and its drafts.
     pub(super) rows: Vec<u32>,
     /// Whose drafts those are.
-    pub(super) drafted_by: Option<&'static str>,
+    pub(super) source: Option<Source>,
     /// Whether its recurrent state is moved at the start of the next submission.
     pub(super) rolling_back: bool,
 }
@@ -36,6 +37,7 @@ impl Sequence {
         limit: usize,
         config: SpeculativeConfig,
         sampling: Sampling,
+        acceptance: BySource<Acceptance>,
     ) -> Self {
         Self {
             state,
@@ -47,10 +49,10 @@ impl Sequence {
             config,
             penalties: Penalties::new(&sampling, &prompt),
             sampling,
-            acceptance: Acceptance::default(),
+            acceptance,
             tokens: prompt,
             rows: Vec::new(),
-            drafted_by: None,
+            source: None,
             rolling_back: false,
         }
     }
@@ -67,7 +69,7 @@ impl Sequence {
     /// The sequence as a drafter sees it.
     pub fn ask(&mut self, depth: usize) -> Ask<'_> {
         let Self { state, tokens, sampling, penalties, .. } = self;
-        Ask { state, tokens, sampling, penalties, depth }
+        Ask { state, tokens, sampling, penalties, depth, wants_more: None }
     }
 
     /// The most drafts worth verifying: the target adds a token of its own to them.
@@ -77,6 +79,11 @@ impl Sequence {
 
     pub(super) fn drafts(&self) -> &[u32] {
         if self.is_decoding() { &self.rows[1..] } else { &[] }
+    }
+
+    /// How many of its drafts are at the start of `tokens`.
+    pub(super) fn accepted_among(&self, tokens: &[u32]) -> usize {
+        self.drafts().iter().zip(tokens).take_while(|(draft, token)| draft == token).count()
     }
 
     /// The rows of the round under way that choose a token.

@@ -39,6 +39,7 @@ fn check(opened: Result<Opened>) {
     let (matrices, attention) = match &opened {
         Ok(Opened::Target(target)) => (target.matrices(), &target.attention),
         Ok(Opened::Drafter(drafter)) => (drafter.matrices(), &drafter.attention),
+        Ok(Opened::Mtp(head)) => (head.matrices(), &head.attention),
         Err(error) => return assert_eq!(error.kind(), ErrorKind::Load),
     };
     assert!(attention.heads.is_multiple_of(attention.kv_heads));

@@ -2,7 +2,8 @@
 //!
 //! Norm weights multiply directly (any "+1" is already added). Matrices stay as the file has them.
 
-use super::Matrix;
+use super::{Matrix, MtpWeights};
+use crate::error::Result;
 use crate::text::TextSpec;
 
 /// A target model.
@@ -22,6 +23,8 @@ pub(crate) struct TargetWeights {
     pub head: Option<Matrix>,
     pub final_norm: Vec<f32>,
     pub layers: Vec<LayerWeights>,
+    /// Its multi-token prediction head. A fault in that matters only to those who draft with it.
+    pub mtp: Option<Result<MtpWeights>>,
     pub text: TextSpec,
     pub sampling: SamplingDefaults,
 }
@@ -211,18 +214,23 @@ impl TargetWeights {
     pub fn matrices(&self) -> Vec<&Matrix> {
         let mut all = vec![&self.embedding];
         all.extend(&self.head);
-        for layer in &self.layers {
-            match &layer.mixer {
-                MixerWeights::Attention(attention) => all.extend(attention.matrices()),
-                MixerWeights::Delta(net) => all.extend([&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output]),
-            }
-            match &layer.ffn {
-                FfnWeights::Dense(dense) => all.extend(dense.matrices()),
-                FfnWeights::Experts(experts) => {
-                    all.extend([&experts.router, &experts.shared_gate]);
-                    all.extend(experts.gate.iter().chain(&experts.up).chain(&experts.down));
-                    all.extend(experts.shared.matrices());
-                }
+        all.extend(self.layers.iter().flat_map(LayerWeights::matrices));
+        all
+    }
+}
+
+impl LayerWeights {
+    pub(super) fn matrices(&self) -> Vec<&Matrix> {
+        let mut all = match &self.mixer {
+            MixerWeights::Attention(attention) => attention.matrices().to_vec(),
+            MixerWeights::Delta(net) => vec![&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output],
+        };
+        match &self.ffn {
+            FfnWeights::Dense(dense) => all.extend(dense.matrices()),
+            FfnWeights::Experts(experts) => {
+                all.extend([&experts.router, &experts.shared_gate]);
+                all.extend(experts.gate.iter().chain(&experts.up).chain(&experts.down));
+                all.extend(experts.shared.matrices());
             }
         }
         all

@@ -23,6 +23,13 @@ impl Matrix {
         &self.data[row * bytes..][..bytes]
     }
 
+    /// A view of the first `rows` rows.
+    pub fn first_rows(&self, rows: usize) -> Self {
+        let scales = self.scales.iter().copied().take(rows.div_ceil(FP8_BLOCK) * self.cols.div_ceil(FP8_BLOCK));
+        let data = self.data.slice(0..rows * self.dtype.row_bytes(self.cols));
+        Self { name: self.name.clone(), dtype: self.dtype, rows, cols: self.cols, data, scales: scales.collect() }
+    }
+
     pub fn fp8_scale(&self, row: usize, col: usize) -> f32 {
         self.scales[row / FP8_BLOCK * self.cols.div_ceil(FP8_BLOCK) + col / FP8_BLOCK]
     }

@@ -1,29 +1,46 @@
 //! What opening a source gives, and what it tells on the way.
 
-use super::{DrafterWeights, TargetWeights};
+use super::{DrafterWeights, MtpWeights, TargetWeights};
 use crate::error::{Result, error};
 
+#[derive(Clone)]
 #[allow(clippy::large_enum_variant)]
 pub(crate) enum Opened {
+    /// A whole model, which may also draft for a larger one.
     Target(TargetWeights),
+    /// A DFlash drafter.
     Drafter(DrafterWeights),
+    Mtp(MtpWeights),
 }
 
 /// Told of a download's file, bytes done and bytes in all.
 pub(super) type Progress<'a> = &'a dyn Fn(&str, u64, u64);
 
 impl Opened {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Target(weights) => &weights.name,
+            Self::Drafter(weights) => &weights.name,
+            Self::Mtp(weights) => &weights.name,
+        }
+    }
+
     pub(super) fn target(self) -> Result<TargetWeights> {
         match self {
             Self::Target(weights) => Ok(weights),
             Self::Drafter(_) => Err(error!(Load, "it is a drafter, not a model: give it as the drafter of its target")),
+            Self::Mtp(_) => Err(error!(
+                Load,
+                "it holds only a multi-token prediction block, not a whole model: give it as the drafter of its target"
+            )),
         }
     }
 
+    #[cfg(any(test, feature = "demo"))]
     pub(super) fn drafter(self) -> Result<DrafterWeights> {
         match self {
             Self::Drafter(weights) => Ok(weights),
-            Self::Target(model) => Err(error!(Load, "it is a {} model, not a DFlash drafter", model.architecture)),
+            _ => Err(error!(Load, "it is not a DFlash drafter")),
         }
     }
 }

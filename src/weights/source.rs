@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::demo;
 use super::opened::{Opened, Progress, one_line};
 use super::settings::shorten;
-use super::{DrafterWeights, TargetWeights, drafter, locate};
+use super::{TargetWeights, locate, pairing};
 use crate::error::{Error, Result, error};
 
 #[derive(Clone, Debug)]
@@ -35,7 +35,7 @@ impl fmt::Display for Source {
     }
 }
 
-/// Opens whichever of the two a source holds. A built-in pair gives its target.
+/// Opens whatever a source holds. A built-in pair gives its target.
 pub(crate) fn open_any(source: &Source, progress: Progress) -> Result<Opened> {
     let opened = match source {
         Source::Path(path) => open_path(path, progress),
@@ -52,16 +52,25 @@ pub(crate) fn open_target(source: &Source, progress: Progress) -> Result<TargetW
 }
 
 /// Opens a drafter, and checks that it fits `target`.
-pub(crate) fn open_drafter(source: &Source, target: &TargetWeights, progress: Progress) -> Result<DrafterWeights> {
+pub(crate) fn open_drafter(source: &Source, target: &TargetWeights, progress: Progress) -> Result<Opened> {
     let opened = match source {
-        Source::Path(path) => open_path(path, progress).and_then(Opened::drafter),
+        Source::Path(path) => open_path(path, progress),
         #[cfg(any(test, feature = "demo"))]
-        Source::Demo => demo::drafter(),
+        Source::Demo => demo::drafter().map(Opened::Drafter),
         #[cfg(any(test, feature = "demo"))]
-        Source::Grown { shape, vocabulary } => demo::grown_drafter(shape, *vocabulary),
+        Source::Grown { shape, vocabulary } => demo::grown_drafter(shape, *vocabulary).map(Opened::Drafter),
     };
-    (opened.and_then(|weights| drafter::check_pair(&weights, target).map(|()| weights)))
+    (opened.and_then(|weights| pairing::check(&weights, target).map(|()| weights)))
         .map_err(|error| about(source, error))
+}
+
+/// A drafter that comes with the model at `source`, in files of its own.
+pub(crate) fn find_drafter(source: &Source, target: &TargetWeights) -> Option<Opened> {
+    match source {
+        Source::Path(path) => path.exists().then(|| pairing::find_beside(path, target))?,
+        #[cfg(any(test, feature = "demo"))]
+        Source::Demo | Source::Grown { .. } => open_drafter(source, target, &|_, _, _| {}).ok(),
+    }
 }
 
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]

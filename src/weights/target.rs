@@ -5,20 +5,21 @@ use super::shape::{Architecture, FfnShape, TargetShape};
 use super::tensors::Tensors;
 use super::{
     CONV_TAPS, DeltaShape, DeltaWeights, ExpertWeights, FfnWeights, LayerWeights, Matrix, MixerWeights,
-    SamplingDefaults, TargetWeights,
+    SamplingDefaults, TargetWeights, mtp,
 };
 use crate::error::{Result, ensure};
 use crate::text::TextSpec;
 
-/// The vision tower and the multi-token head, which text decoding does not use.
+/// The vision tower, and a multi-token head in a GGUF file that has no block for it.
 const UNUSED: [&str; 6] = ["model.visual.", "visual.", "v.", "mm.", "mtp.", "model.mtp."];
 const MULTIMODAL_PREFIX: &str = "model.language_model.";
 
+/// The second set of tensors is the multi-token head's.
 pub(super) fn assemble(
     name: String,
     shape: TargetShape,
     format: Format,
-    mut tensors: Tensors,
+    (mut tensors, mtp_tensors): (Tensors, Tensors),
     text: TextSpec,
     sampling: SamplingDefaults,
 ) -> Result<TargetWeights> {
@@ -50,6 +51,7 @@ pub(super) fn assemble(
     );
     let head = (!shape.tied_head).then(|| tensors.matrix(head_name, vocabulary, hidden)).transpose()?;
     tensors.finish()?;
+    let mtp = (mtp_tensors.len() > 0).then(|| mtp::assemble("mtp".into(), &shape, format, mtp_tensors));
     Ok(TargetWeights {
         name,
         architecture: architecture.name(),
@@ -62,12 +64,13 @@ pub(super) fn assemble(
         head,
         final_norm,
         layers,
+        mtp,
         text,
         sampling,
     })
 }
 
-fn layer(scope: &mut Scope, shape: &TargetShape, delta: Option<DeltaShape>) -> Result<LayerWeights> {
+pub(super) fn layer(scope: &mut Scope, shape: &TargetShape, delta: Option<DeltaShape>) -> Result<LayerWeights> {
     let head_norms = shape.architecture != Architecture::Llama;
     Ok(LayerWeights {
         mixer_norm: scope.norm(MIXER_NORM, shape.hidden)?,

@@ -47,6 +47,11 @@ impl Tensors {
         self.0.retain(|name, _| !unused(name));
     }
 
+    /// Takes out the tensors of a part that is assembled by itself.
+    pub fn split_off(&mut self, belongs: impl Fn(&str) -> bool) -> Self {
+        Self(self.0.extract_if(.., |name, _| belongs(name)).collect())
+    }
+
     /// Refuses any tensor that was not taken: it belongs to a network other than the one that would run.
     pub fn finish(self) -> Result<()> {
         let names: Vec<&str> = self.0.keys().take(3).map(String::as_str).collect();

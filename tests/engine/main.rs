@@ -2,6 +2,7 @@
 
 mod cache;
 mod custom;
+mod drafters;
 mod ending;
 mod exactness;
 mod layers;

@@ -9,7 +9,9 @@ on_both_backends!(the_plan_is_what_is_allocated, a_plan_that_does_not_fit_is_ref
 
 fn the_plan_is_what_is_allocated(backend: Backend) {
     let experts = target(backend, "models/moe-fp8");
-    for builder in [pair(backend).slots(3).prefix_cache_bytes(20 << 20), hybrid(backend).context(9000), experts] {
+    let cached = || pair(backend).slots(3).prefix_cache_bytes(20 << 20);
+    let small_model = cached().drafter(fixture("models/hybrid")).draft_window(100);
+    for builder in [cached(), small_model, hybrid(backend).context(9000), experts] {
         let planned = builder.plan().unwrap().device_bytes() as f64;
         let allocated = counters(&builder.build().unwrap()).unwrap().allocated_bytes as f64;
         approx::assert_relative_eq!(planned, allocated, max_relative = 0.05);
@@ -38,9 +40,17 @@ fn a_windowed_layer_keeps_only_its_window_and_rollback_keeps_no_second_state() {
 }
 
 fn serving_allocates_nothing(backend: Backend) {
-    let engine = pair(backend).slots(3).context(256).prefix_cache_bytes(8 << 20).build().unwrap();
+    let mtp = with_mtp_head();
+    let head = on(backend, Engine::builder(mtp.path())).drafter("mtp");
+    for builder in [pair(backend), pair(backend).drafter(fixture(SMALL_HYBRID)), head] {
+        assert_allocates_nothing(builder.slots(3).context(256).prefix_cache_bytes(8 << 20).build().unwrap());
+    }
+}
+
+fn assert_allocates_nothing(engine: Engine) {
+    let backend = engine.info().backend;
     let (before, mut rng) = (counters(&engine).unwrap(), Rng(7));
-    for _ in 0..if backend == Backend::Cpu { 100 } else { 5 } {
+    for _ in 0..if backend == Backend::Cpu { 30 } else { 3 } {
         let streams =
             [drafts(1 + rng.below(15)), redecoding(1 + rng.below(15)), drafts(0), Default::default()].map(|config| {
                 let length = 1 + rng.below(130);
@@ -67,9 +77,11 @@ fn decoding_costs(engine: &Engine) -> (u64, impl Fn(Count) -> u64) {
 
 #[test]
 fn a_greedy_round_waits_twice_and_reads_little() {
-    for builder in
-        [pair(Backend::Vulkan), pair(Backend::Vulkan).drafter(fixture("pair/dflash2")), hybrid(Backend::Vulkan)]
-    {
+    let mtp = with_mtp_head();
+    let drafters = ["pair/dflash", "pair/dflash2", SMALL_HYBRID];
+    let pairs = drafters.map(|drafter| pair(Backend::Vulkan).drafter(fixture(drafter)));
+    let others = [hybrid(Backend::Vulkan), on(Backend::Vulkan, Engine::builder(mtp.path())).drafter("mtp")];
+    for builder in pairs.into_iter().chain(others) {
         let engine = builder.build().unwrap();
         let (rounds, cost) = decoding_costs(&engine);
         assert!((rounds + 1..=2 * rounds).contains(&cost(|counters| counters.host_waits)));

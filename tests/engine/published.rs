@@ -1,9 +1,9 @@
-//! A published model, SmolLM2-135M-Instruct, against transformers and llama.cpp.
+//! Published models, SmolLM2-Instruct, against transformers and llama.cpp.
 
 use std::path::PathBuf;
 
 use redraft::testing::assert_drafted_equals_plain;
-use redraft::{Backend, Engine, Request};
+use redraft::{Backend, Engine, EngineBuilder, Quantization, Request};
 use serde_json::Value;
 
 use crate::reference::{ids, median, row_error};
@@ -50,5 +50,32 @@ fn eight_bit_activations_meet_real_outliers() {
         println!("{backend}: {error:.5}, llama.cpp: {peer_error:.5}");
         assert!(error <= 1.25 * peer_error);
         assert_drafted_equals_plain(&engine, exactly(ask("Count from 1 to 30."), 32));
+    }
+}
+
+/// Both are compared with the unquantised model, on its own replies.
+#[test]
+#[ignore = "downloads the models, and needs the output of benches/real_models.py in REDRAFT_SMOLLM2_GGUF"]
+fn quantising_at_load_is_as_good_as_llama_quantize() {
+    let folder = PathBuf::from(std::env::var_os("REDRAFT_SMOLLM2_GGUF").expect("REDRAFT_SMOLLM2_GGUF is not set"));
+    for (size, quantization) in [("135M", Quantization::Q8_0), ("1.7B", Quantization::Q4_K_M)] {
+        let published = || Engine::builder(format!("hf:HuggingFaceTB/SmolLM2-{size}-Instruct"));
+        let build = |builder| on(Backend::Cpu, builder).prefix_cache_bytes(1 << 29).build().unwrap();
+        let exact = build(published());
+        let replies = QUESTIONS.map(|question| run(&exact, exactly(ask(question), 32)));
+        let error = |builder: EngineBuilder| {
+            let (engine, mut errors) = (build(builder), Vec::new());
+            for Run { reply, logits } in &replies {
+                for (at, row) in logits.iter().enumerate() {
+                    let request = Request::tokens([&reply.prompt_ids[..], &reply.tokens[..at]].concat());
+                    errors.push(row_error(&run(&engine, request.max_tokens(1)).logits[0], row));
+                }
+            }
+            median(errors)
+        };
+        let ours = error(published().quantize(quantization));
+        let theirs = error(Engine::builder(folder.join(format!("SmolLM2-{size}-{quantization:?}.gguf"))));
+        println!("{size} in {quantization:?}: {ours:.4}, llama.cpp's file: {theirs:.4}");
+        assert!(ours <= 1.1 * theirs);
     }
 }

@@ -20,6 +20,7 @@ on_both_backends!(
     dflash2_drafts,
     drafts_with_a_causal_sliding_layer,
     every_dialect_drafts_alike,
+    mtp_drafts,
 );
 
 const UNQUANTISED: f32 = 0.005;
@@ -126,11 +127,13 @@ fn an_8_bit_kv_cache_stays_close(backend: Backend) {
 
 /// Whole replies: the tokens where the margin is clear, and the drafts at the expected anchors.
 fn assert_drafts(backend: Backend, [model, expected]: [&str; 2], drafter: &Path, name: &str) {
-    let engine = target(backend, model).drafter(drafter).drafter_type(DrafterType::File).build().unwrap();
+    let engine = on(backend, Engine::builder(fixture(model))).drafter(drafter);
+    let engine = engine.drafter_type(DrafterType::File).build().unwrap();
     let (mut equal, mut compared, mut wanted) = (0, 0, 0);
     for case in cases(&fixture(""), expected).iter().take(if backend == Backend::Cpu { usize::MAX } else { 2 }) {
         let tokens = ids(&case["tokens"]);
-        let request = exactly(Request::tokens(ids(&case["prompt_ids"])), tokens.len()).speculation(drafts(15));
+        let length = ids(&case["rounds"][name][0]["draft"]).len();
+        let request = exactly(Request::tokens(ids(&case["prompt_ids"])), tokens.len()).speculation(drafts(length));
         let reply = engine.generate(request).unwrap();
         let agreed = reply.tokens.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
         assert!(agreed == tokens.len() || case["margins"][agreed].as_f64().unwrap() < 0.02, "token {agreed} differs");
@@ -160,6 +163,10 @@ fn drafts_with_a_causal_sliding_layer(backend: Backend) {
     assert_drafts(backend, ["models/hybrid", "hybrid"], &fixture("models/hybrid-dflash"), "hybrid-dflash");
 }
 
+fn mtp_drafts(backend: Backend) {
+    assert_drafts(backend, [with_mtp_head().path().to_str().unwrap(), "target-mtp"], Path::new("mtp"), "mtp");
+}
+
 fn every_dialect_drafts_alike(backend: Backend) {
     let rounds = |drafter: &str| {
         let engine = pair(backend).drafter(fixture(drafter)).build().unwrap();
@@ -181,6 +188,9 @@ fn the_files_that_are_not_fixtures() {
         assert_within(backend, &folder, "models/moe", "moe", UNQUANTISED);
         assert_within(backend, &folder, "gguf/moe-q4_k_m.gguf", "moe-q4_k_m", 0.15);
         assert_drafts(backend, ["pair/target", "target"], &folder.join("gguf/dflash2.llamacpp.gguf"), "dflash2");
+        let whole = folder.join("gguf/target-mtp-bf16.gguf");
+        assert_drafts(backend, [whole.to_str().unwrap(), "target-mtp"], Path::new("mtp"), "mtp");
+        assert_drafts(backend, ["pair/target", "target-mtp"], &folder.join("gguf/mtp-target-bf16.gguf"), "mtp");
         for model in ["models/moe", "gguf/moe-q4_k_m.gguf"] {
             crate::exactness::assert_exact_with_a_script(|| on(backend, Engine::builder(folder.join(model))), 60);
         }

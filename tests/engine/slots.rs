@@ -2,7 +2,10 @@
 
 use std::sync::mpsc;
 
-use redraft::{Backend, Draft, DraftLen, Drafter, Engine, ErrorKind, Event, Request, SpeculativeConfig, Stream};
+use redraft::{
+    Backend, Draft, DraftLen, Drafter, Engine, EngineBuilder, ErrorKind, Event, Quantization, Request,
+    SpeculativeConfig, Stream,
+};
 
 use crate::support::*;
 
@@ -46,13 +49,22 @@ fn staggered_requests_equal_their_solo_runs(backend: Backend) {
 }
 
 fn random_traffic_equals_cold_plain_runs(backend: Backend) {
-    let (seeds, requests) = if backend == Backend::Cpu { (12, 30) } else { (2, 14) };
+    let (seeds, requests) = if backend == Backend::Cpu { (20, 30) } else { (5, 10) };
+    let mtp = with_mtp_head();
     let mut hits = 0;
     for seed in 0..seeds {
         let mut rng = Rng(seed);
-        // DFlash2 has a sliding layer, so both kinds of page are shared.
-        let drafter = fixture(["pair/dflash2", "pair/dflash"][seed as usize % 2]);
-        let engine = pair(backend).drafter(drafter).context(256).slots(1 + rng.below(4));
+        let builder = || match seed % 5 {
+            // DFlash2 has a sliding layer, so both kinds of page are shared.
+            0 => pair(backend).drafter(fixture("pair/dflash2")),
+            1 => pair(backend),
+            2 => pair(backend).drafter(fixture(SMALL_HYBRID)),
+            3 => target(backend, "gguf/llama-bf16.gguf").drafter(fixture("models/llama")),
+            _ => on(backend, Engine::builder(mtp.path())).quantize(Quantization::Q8_0).drafter("mtp"),
+        };
+        let window = [None, Some(5), Some(70)][rng.below(3)];
+        let builder = || window.into_iter().fold(builder().context(256), EngineBuilder::draft_window);
+        let engine = builder().slots(1 + rng.below(4));
         let engine =
             engine.prefill_chunk([3, 17, 64, 256][rng.below(4)]).prefix_cache_bytes([3 << 20, 64 << 20][rng.below(2)]);
         let engine = engine.build().unwrap();
@@ -63,9 +75,15 @@ fn random_traffic_equals_cold_plain_runs(backend: Backend) {
             let (kept, added) = (base.len().min(200).min(1 + rng.below(2 * base.len())), rng.below(3) * 9);
             let request = exactly(Request::tokens([&base[..kept], &rng.tokens(added)].concat()), 1 + rng.below(24));
             let request = request.temperature(rng.below(2) as f32).seed(seed);
+            let request = match rng.below(6) {
+                0 => request.top_k(20).top_p(0.9),
+                1 => request.presence_penalty(1.5).logit_bias(13, 2.0),
+                _ => request,
+            };
             let auto = SpeculativeConfig { draft_len: DraftLen::Auto, ..Default::default() };
             let config = [auto, drafts(0), drafts(1 + rng.below(15)), redecoding(1 + rng.below(15))][rng.below(4)];
-            open.push((request.clone(), engine.stream(request.speculation(config).logits(true)).unwrap()));
+            let request = request.speculation(config);
+            open.push(((request.clone(), config), engine.stream(request.logits(true)).unwrap()));
             while !open.is_empty() && rng.below(2) == 0 {
                 let (request, mut stream) = open.swap_remove(rng.below(open.len()));
                 if rng.below(4) == 0 {
@@ -78,9 +96,13 @@ fn random_traffic_equals_cold_plain_runs(backend: Backend) {
             }
         }
         done.extend(open.into_iter().map(|(request, stream)| (request, collect(stream))));
-        let cold = target(backend, "gguf/target-q4_k_m.gguf").context(256).build().unwrap();
-        for (request, actual) in done {
-            assert_same(&actual, &plain(&cold, request), &format!("seed {seed}"));
+        let cold = builder().build().unwrap();
+        for ((request, config), actual) in done {
+            assert_same(&actual, &plain(&cold, request.clone()), &format!("seed {seed}"));
+            // Equal output would hide a drafter whose own memory has gone wrong.
+            if backend == Backend::Cpu && matches!(config.draft_len, DraftLen::Fixed(1..=7)) {
+                assert_eq!(actual.reply.stats.rounds, cold.generate(request).unwrap().stats.rounds, "seed {seed}");
+            }
             hits += u64::from(actual.reply.stats.cached_tokens > 0);
         }
     }

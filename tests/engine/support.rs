@@ -49,6 +49,23 @@ pub fn hybrid(backend: Backend) -> EngineBuilder {
     target(backend, "models/hybrid").drafter(fixture("models/hybrid-dflash"))
 }
 
+/// A folder with the files of these fixture folders, later ones over earlier ones.
+pub fn folder_of(names: &[&str]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in names.iter().flat_map(|name| std::fs::read_dir(fixture(name)).unwrap()).map(Result::unwrap) {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    folder
+}
+
+/// The trained target with its MTP head.
+pub fn with_mtp_head() -> tempfile::TempDir {
+    folder_of(&["pair/target", "pair/mtp"])
+}
+
+/// The trained target in 2 and 3 bits: a small hybrid that drafts well for it.
+pub const SMALL_HYBRID: &str = "gguf/target-q2_k-00001-of-00002.gguf";
+
 pub fn ask(question: &str) -> Request {
     Request::chat([Message::user(question)])
 }

@@ -2,7 +2,6 @@
 
 use super::DFlash;
 use crate::Result;
-use crate::backend::{Norm, Op};
 use crate::draft::Ask;
 use crate::model::{GuestBatch, Model, Recorder, input_for};
 
@@ -18,13 +17,12 @@ impl DFlash {
         if ring_rows.is_empty() {
             return Ok(());
         }
-        let (batch, gather) = (batch.finish(&mut model.program), Some(model.program.add_words(ring_rows)));
+        let batch = batch.finish(&mut model.program);
         let all_rows = batch.with_window(None);
         let mut recorder = Recorder::new(&mut model.program, &model.scratch, all_rows, self.hidden, self.eps);
 
-        let (rows, width) = (recorder.rows, self.fusion.shape.cols);
-        let (input, output) = (self.ring.buffer, input_for(recorder.scratch().inner, &[self.fusion]));
-        recorder.push(Op::Norm(Norm { input, gather, weight: None, eps: self.eps, rows, width, output }));
+        let output = input_for(recorder.scratch().inner, &[self.fusion]);
+        recorder.gather(self.ring.buffer, ring_rows, None, self.fusion.shape.cols, output);
         recorder.rotate(all_rows, &self.rope_frequencies);
         recorder.project(self.fusion, output, recorder.scratch().residual);
         let readers: Vec<_> = self.layers.iter().flat_map(|layer| layer.attention.inputs).collect();

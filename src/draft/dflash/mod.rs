@@ -6,10 +6,13 @@ mod selector;
 
 use self::conv::BlockConv;
 use self::selector::Selector;
+use super::head::Head;
 use super::{Ask, Chain, Proposer, choice, rehearsal};
 use crate::Result;
 use crate::backend::{Activations, Buffer, Devices, Side, Span, Ticket, Weights};
-use crate::model::{Attention, Dense, GuestBatch, Loader, MAX_BLOCK, Mask, Model, Recorder, Ring, TopKTicket, Update};
+use crate::model::{
+    Attention, Dense, GuestBatch, Loader, MAX_BLOCK, Mask, Model, Recorder, Ring, Tokens, TopKTicket, Update,
+};
 use crate::weights::{AttentionShape, DrafterLayerWeights, DrafterWeights};
 
 const SIDE: Side = Side::Device;
@@ -24,7 +27,7 @@ pub(super) struct DFlash {
     layers: Vec<Layer>,
     final_norm: Buffer,
     embedding: (Weights, Side),
-    head: Weights,
+    head: Head,
     selector: Option<Selector>,
     rope_frequencies: Vec<f32>,
     hidden: usize,
@@ -100,6 +103,7 @@ impl DFlash {
         loader: &mut Loader,
         model: &mut Model,
         weights: DrafterWeights,
+        head: Head,
         window: Option<usize>,
     ) -> Result<Self> {
         let layers = weights.layers.into_iter().map(|layer| Layer::load(loader, layer, &weights.attention, window));
@@ -117,7 +121,7 @@ impl DFlash {
                 Some(table) => (loader.matrix(SIDE, table)?, SIDE),
                 None => model.target.embedding,
             },
-            head: weights.head.map_or(Ok(model.target.head), |head| loader.matrix(SIDE, head))?,
+            head,
             selector: weights.selector.map(|selector| Selector::load(loader, selector)).transpose()?,
             rope_frequencies: weights.attention.rope_frequencies,
             hidden: weights.hidden,
@@ -126,7 +130,7 @@ impl DFlash {
     }
 
     /// Records one pass over a block for each sequence: its anchor, and a mask token for each draft.
-    fn record_blocks(&self, model: &mut Model, asks: &mut [Ask]) -> Result<Drafts> {
+    fn record_blocks(&self, model: &mut Model, asks: &mut [Ask], head: Weights) -> Result<Drafts> {
         let (mut batch, mut tokens, mut draft_rows) = (GuestBatch::default(), Vec::new(), Vec::new());
         for ask in asks.iter_mut() {
             // The block's own keys go into the cache past the context, where later rows overwrite them.
@@ -138,18 +142,18 @@ impl DFlash {
             tokens.resize(batch.rows(), self.mask_token);
         }
         let (batch, draft_rows) = (batch.finish(&mut model.program), model.program.add_words(draft_rows));
-        let (all_rows, logits) = (batch.with_window(None), model.logits);
+        let (all_rows, logits) = (batch.with_window(None), model.logits.narrowed(head.shape.rows));
         let mut recorder = Recorder::new(&mut model.program, &model.scratch, all_rows, self.hidden, self.eps);
 
-        recorder.embed(self.embedding, tokens);
+        recorder.embed(self.embedding, Tokens::Listed(tokens));
         recorder.move_to(SIDE);
         recorder.rotate(all_rows, &self.rope_frequencies);
         for layer in &self.layers {
             layer.forward(&mut recorder, batch.of(&layer.attention));
         }
-        let gate = self.selector.as_ref().map_or(self.head, |selector| selector.gate);
-        let normed = recorder.norm_rows(self.final_norm, Some(draft_rows), &[self.head, gate]);
-        recorder.project(self.head, normed, logits.buffer);
+        let gate = self.selector.as_ref().map_or(head, |selector| selector.gate);
+        let normed = recorder.norm_rows(self.final_norm, Some(draft_rows), &[head, gate]);
+        recorder.project(head, normed, logits.buffer);
 
         let rows: Vec<_> = asks.iter().flat_map(|ask| (0..ask.depth).map(move |index| (ask, index))).collect();
         choice::penalize(recorder.program, logits, &rows);
@@ -171,14 +175,15 @@ impl Proposer for DFlash {
 
     fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
         self.catch_up(model, asks)?;
-        let drafts = self.record_blocks(model, asks)?;
+        let head = self.head.for_asks(asks);
+        let drafts = self.record_blocks(model, asks, head)?;
         let results = model.run(devices)?;
         let mut chains = vec![Chain::default(); asks.len()];
         let owners = asks.iter().enumerate().flat_map(|(index, ask)| std::iter::repeat_n(index, ask.depth));
         match drafts {
             Drafts::Ranked(ticket) => {
                 for (owner, candidates) in owners.zip(ticket.candidates(results)) {
-                    choice::extend(&mut chains[owner], &asks[owner], candidates, model.logits.vocabulary);
+                    choice::extend(&mut chains[owner], &asks[owner], candidates, head.shape.rows);
                 }
             }
             Drafts::Selected(ticket) => {
@@ -191,17 +196,17 @@ impl Proposer for DFlash {
     }
 
     fn catch_up(&mut self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
-        for asks in super::backlog_batches(asks, model.capacity.rows) {
-            self.record_context(model, asks)?;
-        }
-        Ok(())
+        let batches = super::backlog_batches(asks, model.capacity.rows);
+        batches.into_iter().try_for_each(|asks| self.record_context(model, asks))
     }
 
     fn rehearse(&mut self, model: &mut Model) -> Result<()> {
-        rehearsal::with_asks(model, self.max_drafts(), |model, asks| {
+        rehearsal::with_backlog(model, model.capacity.ring_rows, |model, asks| {
             self.catch_up(model, asks)?;
             let blocks = asks.len().min(model.capacity.logit_rows / self.block_size);
-            self.record_blocks(model, &mut asks[..blocks]).map(drop)
+            asks.iter_mut().for_each(|ask| ask.depth = self.max_drafts());
+            let mut heads = self.head.all().into_iter();
+            heads.try_for_each(|head| self.record_blocks(model, &mut asks[..blocks], head).map(drop))
         })
     }
 }

@@ -18,7 +18,7 @@ pub fn describe(path: Option<&Path>, progress: impl Fn(Progress)) -> Result<Valu
         #[cfg(not(any(test, feature = "demo")))]
         None => return Err(crate::error::error!(InvalidInput, "this build has no built-in model")),
     };
-    let report = |file: &str, done, total| progress(Progress { download: Some(file), done, total });
+    let report = |file: &str, done, total| progress(Progress { download: Some(file), quantizing: false, done, total });
     Ok(match weights::open_any(&source, &report)? {
         Opened::Target(target) => {
             let recurrent = target.layers.iter().filter(|layer| matches!(layer.mixer, MixerWeights::Delta(_))).count();
@@ -35,14 +35,22 @@ pub fn describe(path: Option<&Path>, progress: impl Fn(Progress)) -> Result<Valu
                     "value_heads": shape.value_heads, "head_dim": shape.head_dim,
                 })
             });
-            json!({
+            let mut description = json!({
                 "kind": "target", "name": target.name, "architecture": target.architecture,
                 "layers": target.layers.len(), "hidden": target.hidden, "vocabulary": target.embedding.rows,
                 "max_context": target.max_context, "tied_head": target.head.is_none(),
                 "attention": attention(&target.attention, target.layers.len() - recurrent),
                 "delta_net": delta, "ffn": ffn, "tensor_types": tensor_types(&target.matrices()),
-            })
+            });
+            if let Some(head) = target.mtp {
+                description["mtp_head"] = head.map_or_else(|error| error.to_string().into(), |_| true.into());
+            }
+            description
         }
+        Opened::Mtp(head) => json!({
+            "kind": "drafter", "name": head.name, "architecture": "mtp", "layers": 1, "hidden": head.fusion.rows,
+            "attention": attention(&head.attention, 1), "tensor_types": tensor_types(&head.matrices()),
+        }),
         Opened::Drafter(drafter) => json!({
             "kind": "drafter", "name": drafter.name, "dialect": drafter.dialect,
             "architecture": if drafter.selector.is_some() { "dflash2" } else { "dflash" },

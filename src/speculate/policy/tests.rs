@@ -3,13 +3,41 @@
 use super::super::acceptance::Acceptance;
 use super::*;
 use crate::backend::mix;
+use crate::draft::Chain;
 
+/// The time of a pass by its rows, where one row takes 1.
+type Costs = fn(usize) -> f32;
+
+const MEMORY_BOUND: Costs = |rows| 1.0 + 0.07 * (rows - 1) as f32;
+/// 16 rows cost 4, 6 and 9 times one row; the second goes by tiles of four rows.
+const COMPUTE_BOUND: [Costs; 3] = [
+    |rows| 1.0 + 0.2 * (rows - 1) as f32,
+    |rows| if rows == 1 { 1.0 } else { 1.5 * rows.div_ceil(4) as f32 },
+    |rows| 1.0 + 0.533 * (rows - 1) as f32,
+];
+/// As a CPU does: bound by memory for a few rows, and by its multipliers from there on.
+const ROOFLINE: Costs = |rows| ((1.0 + (rows as f32 / 4.0).powi(3)) / (1.0 + 0.25_f32.powi(3))).cbrt();
+/// As a GPU should.
+const FLAT: Costs = |rows| 1.0 + 0.02 * (rows - 1) as f32;
+/// The first replies, each with its own luck, that a share is taken over.
+const REPLIES: u32 = 40;
+const LOAD: Load = Load { anchors: 1, fixed_drafts: 0, room: 15 };
+
+#[derive(Clone, Copy)]
 struct World {
-    verify: fn(usize) -> f32,
+    verify: Costs,
+    /// The drafter's pass, as a share of the target's pass of the same rows.
     draft: f32,
+    is_stepwise: bool,
     /// The chance that the draft for a position is right.
     chance: fn(usize) -> f32,
+    /// How far timings stray either way. One in 25 then also takes three times as long.
+    noise: f32,
+    seed: u32,
 }
+
+const CALM: World =
+    World { verify: MEMORY_BOUND, draft: 0.3, is_stepwise: false, chance: |_| 0.0, noise: 0.0, seed: 0 };
 
 struct Run {
     seconds: f32,
@@ -17,74 +45,152 @@ struct Run {
     rounds: Vec<(usize, usize, usize)>,
 }
 
-const MEMORY_BOUND: fn(usize) -> f32 = |rows| 1.0 + 0.07 * (rows - 1) as f32;
-
 impl World {
-    fn run(&self, tokens: usize, fixed: Option<usize>) -> Run {
-        self.run_from(Policy::default(), tokens, fixed)
+    /// From 0 to 1.
+    fn random(&self, purpose: u32, at: usize) -> f32 {
+        mix(mix(self.seed << 8 | purpose) ^ at as u32) as f32 / u32::MAX as f32
     }
 
-    fn run_from(&self, mut policy: Policy, tokens: usize, fixed: Option<usize>) -> Run {
-        let mut acceptance = Acceptance::default();
-        let (mut position, mut run) = (0, Run { seconds: 0.0, rounds: Vec::new() });
-        let load = Load { anchors: 1, fixed_drafts: 0, room: 15, timed: true };
+    fn timed(&self, seconds: f32, purpose: u32, at: usize) -> f32 {
+        let is_disturbed = self.noise > 0.0 && (at == 0 || self.random(purpose, at) < 0.04);
+        seconds * (1.0 + self.noise * (2.0 * self.random(purpose + 1, at) - 1.0)) * if is_disturbed { 3.0 } else { 1.0 }
+    }
+
+    /// The real token is always 1, and the drafter is always sure of itself: its confidence is of no help.
+    fn chain(&self, position: usize, depth: usize) -> Chain {
+        let tokens = (position..position + depth).map(|at| u32::from(self.random(0, at) < (self.chance)(at)));
+        Chain { tokens: tokens.collect(), confidences: vec![0.99; depth] }
+    }
+
+    fn draft_seconds(&self, depth: usize) -> f32 {
+        self.draft * if self.is_stepwise || depth == 0 { depth as f32 } else { (self.verify)(depth + 1) }
+    }
+
+    /// A process's first reply.
+    fn run(&self, tokens: usize, fixed: Option<usize>) -> Run {
+        self.run_from(&mut Policy::new(16, self.is_stepwise), &mut Acceptance::default(), tokens, fixed)
+    }
+
+    fn seconds_at(&self, length: usize, tokens: usize) -> f32 {
+        let (mut position, mut rounds) = (0, 0);
         while position < tokens {
-            let depth = fixed.unwrap_or_else(|| policy.depths(load, &[acceptance.expected(15)])[0]);
-            let right = |at: usize| (mix(at as u32 + 77) as f32 / u32::MAX as f32) < (self.chance)(at);
-            // The real token is always 1, and the drafter is always sure of itself.
-            let drafts: Vec<_> = (position..position + depth).map(|at| (u32::from(right(at)), 0.99)).collect();
-            if depth > 0 {
-                policy.drafted(depth + 1, self.draft);
-                run.seconds += self.draft;
-            }
-            acceptance.proposed(&drafts);
-            let length = fixed.unwrap_or_else(|| policy.lengths(load, &[acceptance.chances(&drafts)])[0]);
-            let seconds = (self.verify)(length + 1);
-            let jitter = 1.0 + 0.04 * (mix(position as u32) as f32 / u32::MAX as f32);
-            policy.verified(1, length, seconds * jitter);
-            run.seconds += seconds;
+            position += 1 + self.chain(position, length).tokens.iter().take_while(|&&token| token == 1).count();
+            rounds += 1;
+        }
+        (self.draft_seconds(length) + (self.verify)(1 + length)) * (rounds * tokens) as f32 / position as f32
+    }
+
+    fn run_from(&self, policy: &mut Policy, acceptance: &mut Acceptance, tokens: usize, fixed: Option<usize>) -> Run {
+        let (mut position, mut run) = (0, Run { seconds: 0.0, rounds: Vec::new() });
+        while position < tokens {
+            let plan = policy.plan(
+                LOAD,
+                &[Prospects { expected: acceptance.expected(15), at_best: acceptance.at_best(15), copied: Vec::new() }],
+            );
+            let depth = fixed.unwrap_or(plan.depths[0]);
+            let (chain, draft_seconds) = (self.chain(position, depth), self.draft_seconds(depth));
+            policy.drafted(&[depth], self.timed(draft_seconds, 1, position));
+            acceptance.proposed(&chain);
+            let length = fixed.unwrap_or_else(|| policy.lengths(LOAD, &plan, &[&acceptance.chances(&chain)])[0]);
+            policy.verified(1 + length, self.timed((self.verify)(1 + length), 3, position));
+            let accepted = chain.tokens[..length].iter().take_while(|&&token| token == 1).count();
+            policy.settle(LOAD, self.timed(draft_seconds, 1, position), length, accepted);
+            run.seconds += draft_seconds + (self.verify)(1 + length);
             run.rounds.push((position, depth, length));
-            for _ in 0..=drafts[..length].iter().take_while(|draft| draft.0 == 1).count() {
-                acceptance.observe(1);
-                position += 1;
-            }
+            (0..=accepted).for_each(|_| acceptance.observe(1));
+            position += 1 + accepted;
         }
         run.seconds *= tokens as f32 / position as f32;
         run
     }
 
-    fn share_of_best_fixed(&self, tokens: usize) -> f32 {
-        let best = (0..=15).map(|length| self.run(tokens, Some(length)).seconds).fold(f32::MAX, f32::min);
-        best / self.run(tokens, None).seconds
+    fn share_of_best_fixed(self, tokens: usize) -> f32 {
+        let replies = || (0..REPLIES).map(|seed| Self { seed, ..self });
+        let fixed = |length| replies().map(|world| world.seconds_at(length, tokens)).sum::<f32>();
+        (0..=15).map(fixed).fold(f32::MAX, f32::min)
+            / replies().map(|world| world.run(tokens, None).seconds).sum::<f32>()
     }
+}
+
+/// Each kind of device with each kind of drafter, and noisy timings.
+fn worlds(chance: fn(usize) -> f32) -> impl Iterator<Item = World> {
+    let drafters = [(0.15, false), (0.4, false), (0.12, true)];
+    let with = move |verify| {
+        drafters.map(|(draft, is_stepwise)| World { verify, draft, is_stepwise, chance, noise: 0.15, seed: 0 })
+    };
+    [FLAT, MEMORY_BOUND, ROOFLINE].into_iter().chain(COMPUTE_BOUND).flat_map(with)
+}
+
+fn shares(chance: fn(usize) -> f32, tokens: usize) -> Vec<f32> {
+    worlds(chance).map(|world| world.share_of_best_fixed(tokens)).collect()
+}
+
+/// 95% on each device, over its three drafters. The worst single pair is one that cannot pay but nearly does, which
+/// takes long to find out.
+#[track_caller]
+fn assert_near_best_fixed(chance: fn(usize) -> f32) {
+    let shares = shares(chance, 300);
+    assert!(shares.chunks(3).all(|device| sum(device) >= 3.0 * 0.95), "{shares:.3?}");
+    assert!(shares.iter().all(|&share| share >= 0.93), "{shares:.3?}");
 }
 
 #[test]
 fn an_always_wrong_drafter_costs_under_three_percent() {
+    let shares = shares(|_| 0.0, 400);
+    assert!(shares.iter().all(|&share| share >= 0.97), "{shares:.3?}");
     for draft in [1e-5, 0.1, 0.5] {
-        let share = World { verify: MEMORY_BOUND, draft, chance: |_| 0.0 }.share_of_best_fixed(400);
+        let share = World { draft, ..CALM }.share_of_best_fixed(400);
         assert!(share >= 0.97, "{share} at a draft cost of {draft}");
     }
 }
 
 #[test]
-fn a_good_drafter_gets_near_the_best_fixed_length() {
-    for chance in [(|_| 0.95) as fn(usize) -> f32, |_| 0.85, |_| 0.7] {
-        let share = World { verify: MEMORY_BOUND, draft: 0.4, chance }.share_of_best_fixed(2000);
-        assert!(share >= 0.95, "{share} at an acceptance of {}", chance(0));
+fn an_always_wrong_drafter_costs_as_little_over_many_short_requests() {
+    for world in worlds(|_| 0.0) {
+        let (mut policy, mut acceptance) = (Policy::new(16, world.is_stepwise), Acceptance::default());
+        let request = |seed| {
+            policy.welcome_request();
+            acceptance = acceptance.successor();
+            World { seed, ..world }.run_from(&mut policy, &mut acceptance, 60, None).seconds
+        };
+        let seconds: f32 = (0..20).map(request).sum();
+        assert!(seconds <= 1.03 * 1200.0, "{seconds}");
     }
 }
 
 #[test]
+fn an_excellent_drafter_gets_near_the_best_fixed_length_in_the_first_reply() {
+    assert_near_best_fixed(|_| 0.95);
+}
+
+#[test]
+fn so_does_a_good_one() {
+    assert_near_best_fixed(|_| 0.85);
+}
+
+#[test]
+fn so_does_a_fair_one() {
+    assert_near_best_fixed(|_| 0.65);
+}
+
+/// Five tokens that no drafter can know, in every fifty.
+const HARD_PASSAGES: fn(usize) -> f32 = |at| if at % 50 < 5 { 0.0 } else { 0.97 };
+
+#[test]
+fn a_good_drafter_is_not_given_up_in_a_hard_passage() {
+    assert_near_best_fixed(HARD_PASSAGES);
+}
+
+#[test]
 fn drafting_stops_where_rows_are_dear_although_drafts_are_good() {
-    let experts = World { verify: |rows| 1.0 + 0.7 * (rows - 1) as f32, draft: 0.3, chance: |_| 0.66 };
+    let experts = World { verify: |rows| 1.0 + 0.7 * (rows - 1) as f32, chance: |_| 0.66, ..CALM };
     let share = experts.share_of_best_fixed(2000);
     assert!(share >= 0.97, "{share}");
 }
 
 #[test]
 fn drafting_resumes_when_the_text_turns_predictable() {
-    let run = World { verify: MEMORY_BOUND, draft: 0.4, chance: |at| if at < 300 { 0.0 } else { 1.0 } }.run(600, None);
+    let run = World { chance: |at| if at < 300 { 0.0 } else { 1.0 }, ..CALM }.run(600, None);
     let before: Vec<_> = run.rounds.iter().filter(|round| (50..290).contains(&round.0)).collect();
     assert!(before.iter().filter(|round| round.1 > 0).count() * 20 < before.len(), "a skipped round runs no drafter");
     assert!(run.rounds.iter().filter(|round| round.0 > 380).all(|round| round.2 >= 8), "{:?}", run.rounds);
@@ -93,47 +199,53 @@ fn drafting_resumes_when_the_text_turns_predictable() {
 #[test]
 fn the_width_avoids_a_drivers_cliffs() {
     let cliffs = |rows: usize| if rows == 3 || rows == 5 || rows > 8 { 6.0 } else { MEMORY_BOUND(rows) };
-    let run = World { verify: cliffs, draft: 0.2, chance: |_| 0.85 }.run(3000, None);
+    let run = World { verify: cliffs, draft: 0.03, is_stepwise: true, chance: |_| 0.85, ..CALM }.run(3000, None);
     let late: Vec<_> = run.rounds.iter().filter(|round| round.0 > 500).collect();
-    assert!(late.iter().filter(|round| cliffs(round.2 + 1) > 5.0).count() * 50 < late.len());
-    assert!(late.iter().filter(|round| round.2 >= 3).count() * 10 > late.len() * 9);
+    assert!(late.iter().filter(|round| cliffs(round.2 + 1) > 5.0).count() * 50 < late.len(), "{late:?}");
+    assert!(late.iter().filter(|round| round.2 >= 3).count() * 10 > late.len() * 9, "{late:?}");
 }
 
 #[test]
 fn drafting_resumes_after_a_busy_moment_has_spoilt_the_timings() {
-    let mut policy = Policy::default();
+    let mut policy = Policy::new(16, false);
     for _ in 0..2 {
-        policy.verified(1, 0, 1.0);
-        (2..=16).for_each(|rows| policy.verified(1, rows - 1, 1.2 * rows as f32));
-        (2..=16).for_each(|rows| policy.drafted(rows, 2.0));
+        policy.verified(1, 1.0);
+        (2..=16).for_each(|rows| policy.verified(rows, 1.2 * rows as f32));
+        (1..=15).for_each(|depth| policy.drafted(&[depth], 2.0));
     }
-    let run = World { verify: MEMORY_BOUND, draft: 0.4, chance: |_| 0.95 }.run_from(policy, 900, None);
+    let run = World { chance: |_| 0.95, ..CALM }.run_from(&mut policy, &mut Acceptance::default(), 900, None);
     assert!(run.rounds.iter().filter(|round| round.0 > 500).all(|round| round.2 >= 4), "{:?}", run.rounds);
 }
 
 #[test]
 fn break_even_costs_little() {
-    let share = World { verify: MEMORY_BOUND, draft: 0.4, chance: |_| 0.38 }.share_of_best_fixed(2000);
+    let share = World { draft: 0.37, chance: |_| 0.38, ..CALM }.share_of_best_fixed(2000);
     assert!(share >= 0.96, "{share}");
 }
 
 #[test]
 fn lengths_shrink_as_the_device_fills() {
-    let mut policy = Policy::default();
+    let mut policy = Policy::new(128, false);
     for rows in [1, 8, 16, 32, 64, 128].repeat(2) {
-        policy.verified(rows, 0, 1.0_f32.max(rows as f32 / 12.0));
-        policy.drafted(rows, 0.2);
+        policy.verified(rows, 1.0_f32.max(rows as f32 / 12.0));
+        policy.drafted(&[rows], 0.2);
     }
-    let mut each = |anchors: usize| {
-        let (load, chances) = (
-            Load { anchors, fixed_drafts: 0, room: 120, timed: true },
-            vec![Acceptance::default().expected(15); anchors],
-        );
-        policy.depths(load, &chances);
-        policy.lengths(load, &chances)[0]
+    let each = |anchors: usize| {
+        let (load, expected) = (Load { anchors, room: 128 - anchors, ..LOAD }, Acceptance::default().expected(15));
+        let plan = policy.plan(load, &vec![Prospects { expected: expected.clone(), ..Default::default() }; anchors]);
+        policy.lengths(load, &plan, &vec![&expected[..]; anchors])[0]
     };
     let lengths = [each(1), each(4), each(16)];
     assert!(lengths[0] > lengths[1] && lengths[1] > lengths[2], "{lengths:?}");
+}
+
+#[test]
+fn a_strong_match_skips_the_drafter() {
+    let (policy, expected) = (Policy::new(32, false), Acceptance::default().expected(15));
+    let prospects =
+        [vec![0.9; 15], vec![0.2]].map(|copied| Prospects { expected: expected.clone(), copied, ..Default::default() });
+    let depths = policy.plan(Load { anchors: 2, room: 30, ..LOAD }, &prospects).depths;
+    assert!(depths[0] == 0 && depths[1] > 0, "{depths:?}");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::files::{self, Folder};
 use super::scope::Format;
 use super::shape::{Architecture, Dialect};
 use super::tensors::Tensors;
-use super::{Opened, drafter, limits, target};
+use super::{Opened, drafter, limits, mtp, target};
 use crate::error::{Result, ensure, error};
 
 /// A name of the form `STEM-00001-of-00003.gguf`.
@@ -74,9 +74,14 @@ pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) 
     general.only("quantization_version", &[2.into()])?;
     let declared = general.text("architecture")?.ok_or_else(|| general.missing("architecture"))?;
     if let Some(architecture) = Architecture::ALL.into_iter().find(|known| known.name() == declared) {
-        let shape = shape::target(metadata, architecture, &mut tensors)?;
+        let (shape, head) = shape::target(metadata, architecture, &mut tensors)?;
+        if head.len() > 0 && !shape::has_trunk(&tensors) {
+            // Its other tensors are copies of the target's, unless the output matrix is a reduced one.
+            ensure!(!tensors.contains("d2t"), Load, "an MTP head with a reduced vocabulary (d2t) is not supported");
+            return mtp::assemble(name, &shape, Format::Gguf, head).map(Opened::Mtp);
+        }
         let (text, sampling) = (text::spec(metadata, shape.vocabulary)?, text::sampling(metadata));
-        return target::assemble(name, shape, Format::Gguf, tensors, text, sampling).map(Opened::Target);
+        return target::assemble(name, shape, Format::Gguf, (tensors, head), text, sampling).map(Opened::Target);
     }
     let dialect = match declared.as_str() {
         "dflash" => Dialect::LlamaCpp,

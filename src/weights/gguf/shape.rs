@@ -17,16 +17,25 @@ const NORM_EPS: &str = "attention.layer_norm_rms_epsilon";
 const ROPE_SCALING: &str = "rope.scaling.type";
 const WINDOW: &str = "attention.sliding_window";
 
-/// Also takes the tensors that are really settings, and drops the multi-token blocks.
-pub(super) fn target(metadata: &Metadata, architecture: Architecture, tensors: &mut Tensors) -> Result<TargetShape> {
+/// Whether a file has the tensors of a target's first layer, which one with only a multi-token head has not.
+pub(super) fn has_trunk(tensors: &Tensors) -> bool {
+    tensors.contains("blk.0.attn_norm.weight")
+}
+
+/// Also takes the tensors that are really settings, and returns those of the multi-token blocks.
+pub(super) fn target(
+    metadata: &Metadata,
+    architecture: Architecture,
+    tensors: &mut Tensors,
+) -> Result<(TargetShape, Tensors)> {
     let settings = metadata.settings(&format!("{}.", architecture.name()));
     let hidden = settings.count("embedding_length", limits::WIDTH)?;
     let blocks = settings.count("block_count", limits::LAYERS)?;
     let layers = blocks - settings.integer("nextn_predict_layers", 0..=blocks - 1)?.unwrap_or(0);
     let block_of = |name: &str| name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok();
-    tensors.skip(|name| block_of(name).is_some_and(|block| (layers..blocks).contains(&block)));
+    let mtp = tensors.split_off(|name| block_of(name).is_some_and(|block| (layers..blocks).contains(&block)));
     ensure!(
-        layers == blocks || tensors.contains("blk.0.attn_norm.weight"),
+        layers == blocks || has_trunk(tensors) || mtp.len() > 0,
         Load,
         "it holds only a multi-token prediction block, not a whole model"
     );
@@ -47,10 +56,12 @@ pub(super) fn target(metadata: &Metadata, architecture: Architecture, tensors: &
 
     let mut mixers = if architecture.is_hybrid() { mixers(&settings, blocks, kv_list)? } else { vec![None; blocks] };
     mixers.truncate(layers);
+    // A head by itself may leave the embedding to its target.
+    let listed = metadata.len_of(TOKENS).filter(|_| !has_trunk(tensors));
     let vocabulary =
-        tensors.rows(EMBEDDING[1]).ok_or_else(|| error!(Load, "the tensor {} is missing", EMBEDDING[1]))?;
+        tensors.rows(EMBEDDING[1]).or(listed).ok_or_else(|| error!(Load, "the tensor {} is missing", EMBEDDING[1]))?;
     ensure!((1..=limits::VOCABULARY).contains(&vocabulary), Load, "a vocabulary of {vocabulary} is not supported");
-    Ok(TargetShape {
+    let shape = TargetShape {
         architecture,
         hidden,
         vocabulary,
@@ -60,7 +71,8 @@ pub(super) fn target(metadata: &Metadata, architecture: Architecture, tensors: &
         layers: mixers,
         ffn: ffn(&settings, architecture)?,
         tied_head: !tensors.contains(HEAD[1]),
-    })
+    };
+    Ok((shape, mtp))
 }
 
 fn attention(settings: &Settings, hidden: usize, kv_list: Option<&[usize]>) -> Result<AttentionShape> {

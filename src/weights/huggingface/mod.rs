@@ -10,7 +10,7 @@ use self::shards::Shards;
 use super::files::Folder;
 use super::scope::Format;
 use super::shape::{DrafterShape, TargetShape};
-use super::{Opened, drafter, target};
+use super::{Opened, drafter, mtp, target};
 use crate::error::{Result, error};
 
 pub(super) const CONFIG: &str = "config.json";
@@ -39,12 +39,13 @@ pub(super) fn shape(folder: &Folder) -> Result<(Value, Shape)> {
 /// `given` is the safetensors file that the user named, if any.
 pub(super) fn open(folder: &Folder, given: Option<&str>, name: String) -> Result<Opened> {
     let (config, shape) = shape(folder)?;
-    let tensors = Shards::find(folder, given)?.read(folder)?;
+    let mut tensors = Shards::find(folder, given)?.read(folder)?;
     match shape {
         Shape::Drafter(shape) => drafter::assemble(name, shape, tensors).map(Opened::Drafter),
         Shape::Target(shape) => {
             let (text, sampling) = text::read(folder, &config, shape.vocabulary)?;
-            target::assemble(name, shape, Format::HuggingFace, tensors, text, sampling).map(Opened::Target)
+            let head = tensors.split_off(|name| mtp::PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+            target::assemble(name, shape, Format::HuggingFace, (tensors, head), text, sampling).map(Opened::Target)
         }
     }
 }

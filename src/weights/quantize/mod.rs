@@ -5,9 +5,6 @@
 mod blocks;
 mod fit;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-
 pub(super) use blocks::encode;
 use parking_lot::Mutex;
 
@@ -19,7 +16,7 @@ const TASK_WEIGHTS: usize = 1 << 18;
 
 /// A choice of type for every matrix, named as llama.cpp names its files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(non_camel_case_types, dead_code)]
+#[allow(non_camel_case_types)]
 pub(crate) enum Recipe {
     Q8_0,
     /// Q4_K, with Q6_K for the head and for the values and down projections of about half the layers.
@@ -46,14 +43,11 @@ pub(super) fn is_sensitive_layer(index: usize, layers: usize) -> bool {
 /// Gives the matrices of a target in floats or FP8 the types of `recipe`. Routers stay as they are.
 ///
 /// This returns at once, so a memory plan costs nothing. A matrix is quantised when its data is first read, on
-/// `threads` threads (`None`: one for each processor), whose number changes no byte. After each matrix, the thread that
-/// read it calls `progress(done, total)`, counted in weights.
-#[allow(dead_code)]
+/// `threads` threads (`None`: one for each processor), whose number changes no byte.
 pub(crate) fn quantize_target(
     mut target: TargetWeights,
     recipe: Recipe,
     threads: Option<usize>,
-    progress: impl Fn(u64, u64) + Send + Sync + 'static,
 ) -> Result<TargetWeights> {
     let (name, matrices) = (target.name.clone(), quantizable(&mut target));
     for (matrix, _) in &matrices {
@@ -65,13 +59,9 @@ pub(crate) fn quantize_target(
             matrix.dtype
         );
     }
-    let weights = |matrix: &Matrix| matrix.rows as u64 * matrix.cols as u64;
-    let (done, total) = (AtomicU64::new(0), matrices.iter().map(|(matrix, _)| weights(matrix)).sum());
-    let advance = Arc::new(move |weights| progress(done.fetch_add(weights, Ordering::Relaxed) + weights, total));
     let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
     for (matrix, sensitive) in matrices {
-        let (advance, weights) = (advance.clone(), weights(matrix));
-        *matrix = quantized(matrix, recipe.dtype(matrix.cols, sensitive), threads, move || advance(weights));
+        *matrix = quantized(matrix, recipe.dtype(matrix.cols, sensitive), threads);
     }
     Ok(target)
 }
@@ -108,22 +98,16 @@ fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<
 impl Matrix {
     /// This matrix in Q8_0. The work is done when the data is first read, so the shape and type cost nothing.
     pub fn quantize_q8_0(&self) -> Matrix {
-        quantized(self, DType::Q8_0, 1, || ())
+        quantized(self, DType::Q8_0, 1)
     }
 }
 
-/// `source` in Q8_0, Q5_0, Q4_K or Q6_K. The work is done, and `finished` called, when the data is first read.
-pub(super) fn quantized(
-    source: &Matrix,
-    dtype: DType,
-    threads: usize,
-    finished: impl FnOnce() + Send + 'static,
-) -> Matrix {
+/// `source` in Q8_0, Q5_0, Q4_K or Q6_K. The work is done when the data is first read.
+pub(super) fn quantized(source: &Matrix, dtype: DType, threads: usize) -> Matrix {
     let (name, rows, cols, source) = (source.name.clone(), source.rows, source.cols, source.clone());
     let data = Bytes::lazy(rows * dtype.row_bytes(cols), move || {
         let bytes = encode_rows(&source, dtype, threads);
         source.data.release();
-        finished();
         bytes
     });
     Matrix { name, dtype, rows, cols, data, scales: Vec::new() }

@@ -14,7 +14,9 @@ fn all_dialects_give_the_same_drafter() {
     assert_eq!([z_lab.dialect, llama_cpp.dialect, beellama.dialect], ["z-lab", "llama.cpp", "beellama"]);
     assert_eq!(z_lab.taps, [1, 3, 6]);
     assert!(z_lab.embedding.is_none() && z_lab.head.is_none());
-    let built_in = open_drafter(&Source::Demo, &open_target(&Source::Demo, &quiet).unwrap(), &quiet).unwrap();
+    let built_in = open_drafter(&Source::Demo, &open_target(&Source::Demo, &quiet).unwrap(), &quiet)
+        .and_then(Opened::drafter)
+        .unwrap();
     for other in [llama_cpp, beellama, built_in] {
         assert_eq!(drafter_digest(&other), drafter_digest(&z_lab));
     }
@@ -93,7 +95,6 @@ fn pairs_that_cannot_work_are_refused() {
     let (model, mut report) = (target(fixture("pair/target")), Report::default());
     let pair = |path: &Path| cause(path, open_drafter(&source(path), &model, &quiet));
     report.add("another hidden size", pair(&fixture("models/hybrid-dflash")));
-    report.add("a target as the drafter", pair(&fixture("models/llama")));
     let path = fixture(BEELLAMA);
     report.add("a drafter as the target", cause(&path, open_target(&source(&path), &quiet)));
     for patch in [
@@ -106,7 +107,7 @@ fn pairs_that_cannot_work_are_refused() {
     }
     // llama.cpp's ids are one higher, so its 8 is the last layer and beellama's 8 is past it.
     let last = Gguf::read(LLAMA_CPP).set(&json!({".target_layers": [2, 4, 8]})).file();
-    assert_eq!(open_drafter(&source(&last), &model, &quiet).unwrap().taps, [1, 3, 7]);
+    assert_eq!(open_drafter(&source(&last), &model, &quiet).and_then(Opened::drafter).unwrap().taps, [1, 3, 7]);
     let past = Gguf::read(BEELLAMA).set(&json!({".dflash.target_layer_ids": [2, 4, 8]})).file();
     report.add("beellama's layer 8", pair(past.as_ref()));
     insta::assert_snapshot!(report.0);

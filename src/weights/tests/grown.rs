@@ -5,7 +5,7 @@ use super::*;
 fn pair(shape: &str, vocabulary: Option<usize>) -> Result<(TargetWeights, DrafterWeights)> {
     let source = Source::Grown { shape: shape.into(), vocabulary };
     let target = open_target(&source, &quiet)?;
-    open_drafter(&source, &target, &quiet).map(|drafter| (target, drafter))
+    open_drafter(&source, &target, &quiet).and_then(Opened::drafter).map(|drafter| (target, drafter))
 }
 
 #[test]

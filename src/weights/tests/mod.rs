@@ -9,6 +9,8 @@ mod grown;
 mod hub;
 mod layouts;
 mod merged;
+mod mtp;
+mod pairing;
 mod paths;
 mod published;
 mod quantize;

@@ -1,16 +1,12 @@
 //! Quantising a target at load.
 
-use std::sync::Arc;
-
-use parking_lot::Mutex;
-
 use super::*;
 use crate::weights::quantize::quantized;
 
 const WRITTEN_TYPES: [DType; 4] = [DType::Q8_0, DType::Q5_0, DType::Q4_K, DType::Q6_K];
 
 fn with_recipe(name: &str, recipe: Recipe) -> TargetWeights {
-    quantize_target(target(fixture(name)), recipe, None, |_, _| ()).unwrap()
+    quantize_target(target(fixture(name)), recipe, None).unwrap()
 }
 
 fn float_matrix(values: &[f32], cols: usize) -> Matrix {
@@ -19,7 +15,7 @@ fn float_matrix(values: &[f32], cols: usize) -> Matrix {
 }
 
 fn round_trip(input: &[f32], dtype: DType) -> Vec<f32> {
-    values(&quantized(&float_matrix(input, 256), dtype, 1, || ()))
+    values(&quantized(&float_matrix(input, 256), dtype, 1))
 }
 
 /// The error's RMS over that of the weights.
@@ -91,23 +87,9 @@ fn narrow_rows_take_blocks_of_32_and_routers_stay() {
 }
 
 #[test]
-fn the_work_waits_for_a_read_and_is_reported_to_its_end() {
-    let reports = Arc::new(Mutex::new(Vec::new()));
-    let seen = reports.clone();
-    let report = move |done, total| seen.lock().push((done, total));
-    let model = quantize_target(target(fixture("models/qwen3")), Recipe::Q4_K_M, None, report).unwrap();
-    assert!(reports.lock().is_empty());
-    assert_eq!(digest(&model), digest(&model));
-    let total = model.matrices().iter().map(|matrix| (matrix.rows * matrix.cols) as u64).sum();
-    let reports = reports.lock();
-    assert_eq!((reports.len(), reports.last()), (model.matrices().len(), Some(&(total, total))));
-    assert!(reports.is_sorted());
-}
-
-#[test]
 fn the_thread_count_changes_no_byte() {
     let tall = float_matrix(&values(&target(fixture("pair/target")).embedding).repeat(5), 768);
-    let [one, several] = [1, 3].map(|threads| quantized(&tall, DType::Q4_K, threads, || ()));
+    let [one, several] = [1, 3].map(|threads| quantized(&tall, DType::Q4_K, threads));
     assert!(one.data[..] == several.data[..]);
     assert!(relative_error(&values(&several), &values(&tall)) < 0.08);
 }
@@ -149,7 +131,7 @@ fn a_damaged_weight_is_not_hidden() {
 
 #[test]
 fn a_quantised_model_is_refused() {
-    let refusal = quantize_target(target(fixture("gguf/target-q4_k_m.gguf")), Recipe::Q8_0, None, |_, _| ());
+    let refusal = quantize_target(target(fixture("gguf/target-q4_k_m.gguf")), Recipe::Q8_0, None);
     let error = refusal.err().unwrap();
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
     assert!(error.to_string().ends_with("is already quantised: its tensor token_embd.weight has the type Q6_K"));

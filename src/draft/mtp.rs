@@ -1,0 +1,190 @@
+//! The target's multi-token prediction head.
+//!
+//! Its row at position p pairs token p with the hidden state at p - 1 (zeros at 0), and predicts token p + 1. The
+//! hidden state is the target's where that is known, and the head's own along a chain of drafts.
+
+use super::head::Head;
+use super::steps::{self, Stepper};
+use super::{Ask, Chain, MAX_DRAFTS, Proposer, rehearsal};
+use crate::Result;
+use crate::backend::{Activations, Buffer, Devices, Op, Side, Span, Weights};
+use crate::model::{GuestBatch, Layer, Loader, Model, Recorder, Ring, Scratch, Tokens, input_for};
+use crate::weights::MtpWeights;
+
+const SIDE: Side = Side::Device;
+/// In a list of target rows: this row goes nowhere.
+const SKIP: u32 = u32::MAX;
+
+pub(super) struct Mtp {
+    /// The output of the target's last layer.
+    ring: Ring,
+    /// A hidden state for each state entry: that of the position before the head's, or in a slot's spare entry that
+    /// of its last draft.
+    last_hidden: Buffer,
+    embedding: (Weights, Side),
+    embedding_norm: Buffer,
+    hidden_norm: Buffer,
+    fusion: Weights,
+    layer: Layer,
+    final_norm: Buffer,
+    head: Head,
+    window: Option<usize>,
+    rope_frequencies: Vec<f32>,
+    eps: f32,
+}
+
+impl Mtp {
+    pub fn load(
+        loader: &mut Loader,
+        model: &mut Model,
+        weights: MtpWeights,
+        head: Head,
+        window: Option<usize>,
+    ) -> Result<Self> {
+        let pair_width = weights.fusion.cols;
+        loader.footprint.widths.fit([pair_width, 0, 0, 0], pair_width);
+        Ok(Self {
+            ring: model.tap(loader, vec![weights.target_layers - 1])?,
+            last_hidden: loader.states(SIDE, 1, model.target.hidden)?,
+            embedding: match weights.embedding {
+                Some(table) => (loader.matrix(SIDE, table)?, SIDE),
+                None => model.target.embedding,
+            },
+            embedding_norm: loader.constant(SIDE, &weights.embedding_norm)?,
+            hidden_norm: loader.constant(SIDE, &weights.hidden_norm)?,
+            fusion: loader.matrix(SIDE, weights.fusion)?,
+            layer: Layer::load(loader, weights.layer, (SIDE, SIDE), (&weights.attention, None), window)?,
+            final_norm: weights.final_norm.map_or(Ok(model.target.final_norm), |norm| loader.constant(SIDE, &norm))?,
+            head,
+            window,
+            rope_frequencies: weights.attention.rope_frequencies,
+            eps: weights.norm_eps,
+        })
+    }
+
+    fn begin<'a>(&self, model: &'a mut Model, batch: GuestBatch) -> (Recorder<'a>, Span) {
+        let batch = batch.finish(&mut model.program).with_window(self.window);
+        let mut recorder = Recorder::new(&mut model.program, &model.scratch, batch, model.target.hidden, self.eps);
+        recorder.rotate(batch, &self.rope_frequencies);
+        (recorder, batch)
+    }
+
+    /// Starts the residual stream from each row's token, and from the listed rows of `hidden` as the states before.
+    fn fuse(&self, recorder: &mut Recorder, tokens: Tokens, hidden: Buffer, hidden_rows: Vec<u32>) {
+        let Scratch { residual, normed, projected: [pairs, ..], inner, .. } = *recorder.scratch();
+        let (rows, width, normed) = (recorder.rows as u32, recorder.hidden, floats(normed.values));
+        // A pair is two rows of the usual width: the token's, then the state's.
+        recorder.embed(self.embedding, tokens);
+        recorder.gather(residual, (0..rows).collect(), Some(self.embedding_norm), width, normed);
+        recorder.scatter(normed.values, (0..rows).map(|row| 2 * row).collect(), pairs);
+        recorder.gather(hidden, hidden_rows, Some(self.hidden_norm), width, normed);
+        recorder.scatter(normed.values, (0..rows).map(|row| 2 * row + 1).collect(), pairs);
+        let input = input_for(inner, &[self.fusion]);
+        recorder.gather(pairs, (0..rows).collect(), None, 2 * width, input);
+        recorder.project(self.fusion, input, residual);
+    }
+
+    /// Records one batch that caches the keys and values of these sequences' backlogs.
+    fn record_context(&self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
+        let (mut batch, mut tokens, mut ring_rows) = (GuestBatch::default(), Vec::new(), Vec::new());
+        // Each hidden state goes to the row after its own, and a sequence's last to its entry in `last_hidden`.
+        let (mut next_rows, mut entries) = (Vec::new(), Vec::new());
+        // The first row takes what that entry held before.
+        let (mut slots, mut first_rows) = (Vec::new(), Vec::new());
+        for ask in asks.iter_mut().filter(|ask| !ask.state.guest_backlog().is_empty()) {
+            let (backlog, slot, first_row) = (ask.state.guest_backlog(), ask.state.slot() as u32, batch.rows() as u32);
+            slots.push(slot);
+            first_rows.push(if backlog.start == 0 { SKIP } else { first_row });
+            tokens.extend_from_slice(&ask.tokens[backlog.clone()]);
+            ring_rows.extend(backlog.clone().map(|position| self.ring.row(ask.state, position)));
+            batch.add(model, ask.state, backlog, 0)?;
+            next_rows.extend((first_row + 1..batch.rows() as u32).chain([SKIP]));
+            entries.resize(batch.rows() - 1, SKIP);
+            entries.push(slot);
+        }
+        if tokens.is_empty() {
+            return Ok(());
+        }
+        let target_norm = model.target.final_norm;
+        let (mut recorder, batch) = self.begin(model, batch);
+        let Scratch { normed, update: before, .. } = *recorder.scratch();
+        let (rows, width, gathered) = (recorder.rows as u32, recorder.hidden, floats(normed.values));
+        if first_rows.contains(&SKIP) {
+            recorder.push(Op::Fill { buffer: before, word: 0 });
+        }
+        recorder.gather(self.last_hidden, slots, None, width, gathered);
+        recorder.scatter(gathered.values, first_rows, before);
+        recorder.gather(self.ring.buffer, ring_rows, Some(target_norm), width, gathered);
+        recorder.scatter(gathered.values, next_rows, before);
+        recorder.scatter(gathered.values, entries, self.last_hidden);
+        self.fuse(&mut recorder, Tokens::Listed(tokens), before, (0..rows).collect());
+        self.layer.remember(&mut recorder, batch);
+        asks.iter_mut().for_each(|ask| model.guest_caught_up(ask.state));
+        Ok(())
+    }
+}
+
+/// Rows that no matrix reads.
+fn floats(values: Buffer) -> Activations {
+    Activations { values, quantized: None }
+}
+
+impl Stepper for Mtp {
+    fn record_step(
+        &self,
+        model: &mut Model,
+        asks: &mut [&mut Ask],
+        index: usize,
+        previous: Tokens,
+        head: Weights,
+    ) -> Result<()> {
+        let mut batch = GuestBatch::default();
+        for ask in asks.iter_mut() {
+            // These keys lie past the context, where those from the target's own hidden states will replace them.
+            let position = ask.state.position() + index;
+            batch.add(model, ask.state, position..position + 1, 0)?;
+        }
+        let spares: Vec<u32> = asks.iter().map(|ask| model.capacity.spare_state(ask.state.slot())).collect();
+        let before = if index == 0 { asks.iter().map(|ask| ask.state.slot() as u32).collect() } else { spares.clone() };
+        let logits = model.logits.buffer;
+        let (mut recorder, batch) = self.begin(model, batch);
+        self.fuse(&mut recorder, previous, self.last_hidden, before);
+        self.layer.forward(&mut recorder, batch);
+        let hidden = recorder.norm(self.final_norm, &[head]);
+        recorder.scatter(hidden.values, spares, self.last_hidden);
+        recorder.project(head, hidden, logits);
+        Ok(())
+    }
+}
+
+impl Proposer for Mtp {
+    fn kind(&self) -> &'static str {
+        "mtp"
+    }
+
+    fn max_drafts(&self) -> usize {
+        MAX_DRAFTS
+    }
+
+    fn is_stepwise(&self) -> bool {
+        true
+    }
+
+    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
+        self.catch_up(model, asks)?;
+        steps::draft(self, model, devices, asks, self.head.for_asks(asks))
+    }
+
+    fn catch_up(&mut self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
+        let batches = super::backlog_batches(asks, model.capacity.rows);
+        batches.into_iter().try_for_each(|asks| self.record_context(model, asks))
+    }
+
+    fn rehearse(&mut self, model: &mut Model) -> Result<()> {
+        rehearsal::with_backlog(model, model.capacity.ring_rows, |model, asks| {
+            self.catch_up(model, asks)?;
+            let mut asks: Vec<_> = asks.iter_mut().collect();
+            self.head.all().into_iter().try_for_each(|head| steps::record_all(self, model, &mut asks, head).map(drop))
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! The multi-token prediction head of Qwen3.5: one more attention layer, which drafts from the target's hidden state.
+
+use super::scope::{Format, Names, Scope};
+use super::shape::TargetShape;
+use super::tensors::Tensors;
+use super::{AttentionShape, LayerWeights, Matrix, target};
+use crate::error::{Result, ensure};
+
+/// What the head's tensors are called in a Hugging Face folder.
+pub(super) const PREFIXES: [&str; 2] = ["mtp.", "model.mtp."];
+
+const FUSION: Names = ["fc.weight", "eh_proj.weight"];
+const FINAL_NORM: Names = ["norm.weight", "shared_head_norm.weight"];
+
+#[derive(Clone)]
+pub(crate) struct MtpWeights {
+    /// `mtp`, or the name of a separate file.
+    pub name: String,
+    /// Those of the target that it was made for.
+    pub vocabulary: usize,
+    pub target_layers: usize,
+    pub norm_eps: f32,
+    pub attention: AttentionShape,
+    pub embedding_norm: Vec<f32>,
+    pub hidden_norm: Vec<f32>,
+    /// `[hidden, 2 * hidden]`: it takes the embedding, then the hidden state.
+    pub fusion: Matrix,
+    pub layer: LayerWeights,
+    /// These replace the target's when present.
+    pub final_norm: Option<Vec<f32>>,
+    pub embedding: Option<Matrix>,
+    pub head: Option<Matrix>,
+}
+
+/// `tensors` are the head's alone. Of several layers, only the first is used.
+pub(super) fn assemble(name: String, shape: &TargetShape, format: Format, mut tensors: Tensors) -> Result<MtpWeights> {
+    let TargetShape { architecture, hidden, vocabulary, .. } = *shape;
+    ensure!(architecture.is_hybrid(), Load, "the MTP head of a {} model is not supported", architecture.name());
+    let (prefix, layer_prefix, norm_offset) = match format {
+        Format::Gguf => {
+            let block = format!("blk.{}.", shape.layers.len());
+            tensors.skip(|name| !name.starts_with(&block));
+            (format!("{block}nextn."), block, 0.0)
+        }
+        Format::HuggingFace => {
+            let prefix = PREFIXES[usize::from(tensors.contains(&format!("{}{}", PREFIXES[1], FUSION[0])))];
+            let layer = format!("{prefix}layers.0.");
+            tensors.skip(|name| name.contains("mtp.layers.") && !name.starts_with(&layer));
+            (prefix.into(), layer, 1.0)
+        }
+    };
+    let mut scope = Scope { tensors: &mut tensors, format, prefix: layer_prefix, hidden, norm_offset };
+    let layer = target::layer(&mut scope, shape, None)?;
+    scope.prefix = prefix;
+    let mut own = |names| scope.has(names).then(|| scope.matrix(names, vocabulary, hidden)).transpose();
+    let (embedding, head) = (own(["embed_tokens.weight"; 2])?, own(["lm_head.weight", "shared_head_head.weight"])?);
+    let weights = MtpWeights {
+        name,
+        vocabulary,
+        target_layers: shape.layers.len(),
+        norm_eps: shape.norm_eps,
+        attention: shape.attention.clone(),
+        embedding_norm: scope.norm(["pre_fc_norm_embedding.weight", "enorm.weight"], hidden)?,
+        hidden_norm: scope.norm(["pre_fc_norm_hidden.weight", "hnorm.weight"], hidden)?,
+        fusion: scope.matrix(FUSION, hidden, 2 * hidden)?,
+        layer,
+        final_norm: scope.has(FINAL_NORM).then(|| scope.norm(FINAL_NORM, hidden)).transpose()?,
+        embedding,
+        head,
+    };
+    tensors.finish()?;
+    Ok(weights)
+}
+
+impl MtpWeights {
+    /// Every matrix, each once.
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        let own = [&self.fusion].into_iter().chain(&self.embedding).chain(&self.head);
+        own.chain(self.layer.matrices()).collect()
+    }
+}
