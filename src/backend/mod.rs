@@ -6,6 +6,7 @@
 pub(crate) mod check;
 pub(crate) mod cpu;
 mod devices;
+mod host_cores;
 pub(crate) mod host_memory;
 mod op;
 mod pass;

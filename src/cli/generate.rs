@@ -15,6 +15,9 @@ use super::transcript::{LogitsFile, Transcript, legend, summary};
 pub struct Args {
     /// What to ask [default: what stdin holds]
     prompt: Option<String>,
+    /// Put what stdin holds before the prompt, with an empty line between them
+    #[arg(long, conflicts_with = "prompt_ids")]
+    stdin: bool,
     /// Print one JSON object in place of the text, also after an error
     #[arg(long)]
     json: bool,
@@ -39,6 +42,11 @@ pub fn run(args: Args) -> Outcome {
         args.reply.drafts.mention_limit(engine);
         stream(&args, engine, request.logits(logits.is_some()), logits, &mut reply)
     });
+    // By now, even a slow writer has had its time.
+    if outcome.is_ok() && args.prompt.is_some() && input::is_waiting() {
+        let remedy = "--stdin puts it before the prompt";
+        note!("{} the text on stdin was not read; {remedy}", console::style("warning:").yellow().for_stderr());
+    }
     let error = outcome.as_ref().err().and_then(Failure::message);
     let printed = if args.json { terminal::json(&report(engine.as_ref(), &reply, error)) } else { Ok(()) };
     outcome.and(printed)?;
@@ -52,7 +60,11 @@ pub fn run(args: Args) -> Outcome {
 fn request(args: &Args) -> Outcome<Request> {
     let request = match (args.form.token_request(), &args.prompt) {
         (Some(request), _) => request,
-        (None, Some(prompt)) if prompt != "-" => args.form.text_request(prompt)?,
+        (None, Some(prompt)) if prompt != "-" && !args.stdin => args.form.text_request(prompt)?,
+        (None, Some(prompt)) if prompt != "-" => match input::read_prompt()?.trim_end_matches('\n') {
+            "" => args.form.text_request(prompt)?,
+            piped => args.form.text_request(&format!("{piped}\n\n{prompt}"))?,
+        },
         (None, _) => args.form.text_request(&input::read_prompt()?)?,
     };
     Ok(args.reply.apply(request))

@@ -12,7 +12,8 @@ const MAX_BYTES: u64 = 8 << 20;
 
 pub fn read_prompt() -> Outcome<String> {
     if std::io::stdin().is_terminal() {
-        remark("Type the prompt, and end it with Ctrl-D on a line of its own.");
+        let end = if cfg!(windows) { "Ctrl-Z" } else { "Ctrl-D" };
+        remark(&format!("Type the prompt, and end it with {end} on a line of its own."));
     }
     let mut bytes = Vec::new();
     let read = std::io::stdin().take(MAX_BYTES + 1).read_to_end(&mut bytes);
@@ -21,6 +22,35 @@ pub fn read_prompt() -> Outcome<String> {
         return Err(Failure::Failed(format!("the prompt is larger than the limit of {} MiB", MAX_BYTES >> 20)));
     }
     decode(&bytes).map_err(|cause| Failure::Failed(format!("the prompt {cause}; save it as UTF-8")))
+}
+
+/// Whether text waits in a pipe or a file on stdin. Nothing is read: in a shell loop, it is the loop's.
+pub fn is_waiting() -> bool {
+    !std::io::stdin().is_terminal() && waiting_bytes() > 0
+}
+
+#[cfg(unix)]
+fn waiting_bytes() -> u64 {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int`, and nothing if it fails.
+    unsafe { libc::ioctl(libc::STDIN_FILENO, libc::FIONREAD, &raw mut bytes) };
+    bytes.try_into().unwrap_or(0)
+}
+
+#[cfg(windows)]
+fn waiting_bytes() -> u64 {
+    use std::os::windows::io::{AsHandle, AsRawHandle};
+    use std::ptr::null_mut;
+
+    use windows_sys::Win32::System::Pipes::PeekNamedPipe;
+
+    let (stdin, mut bytes) = (std::io::stdin(), 0);
+    // SAFETY: with no buffer, the call only writes the count. It fails on a handle that is not a pipe's.
+    if unsafe { PeekNamedPipe(stdin.as_raw_handle(), null_mut(), 0, null_mut(), &raw mut bytes, null_mut()) } != 0 {
+        return bytes.into();
+    }
+    let file = stdin.as_handle().try_clone_to_owned().map(std::fs::File::from);
+    file.and_then(|file| file.metadata()).map_or(0, |metadata| metadata.len())
 }
 
 /// Takes UTF-8 or UTF-16, drops a byte order mark, and makes every line end in a newline alone.

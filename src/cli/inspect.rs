@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::failure::Outcome;
 use super::meter::Meter;
 use super::options::{CapacityOptions, MEMORY_REMEDIES, ModelOptions};
-use super::terminal::{self, inline, say};
+use super::terminal::{self, inline, remark, say};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -96,6 +96,7 @@ fn words(value: &Value) -> String {
 
 fn print_plan(plan: &MemoryPlan) -> Outcome {
     say!("{} {}", style("memory plan:").bold(), printable(&plan.to_string()))?;
+    plan.notes.iter().for_each(|note| remark(note));
     if plan.fits() {
         return say!("{}", style("It fits.").green());
     }
@@ -110,6 +111,6 @@ fn plan_json(plan: &MemoryPlan) -> Value {
         "context": plan.context, "slots": plan.slots, "checkpoints": plan.checkpoints,
         "device_bytes": plan.device_bytes(), "device_memory": plan.device_memory,
         "host_bytes": plan.host_bytes(), "host_memory": plan.host_memory,
-        "items": items.collect::<Vec<_>>(),
+        "items": items.collect::<Vec<_>>(), "notes": plan.notes,
     })
 }

@@ -5,6 +5,7 @@ mod chat;
 mod devices;
 mod doctor;
 mod failure;
+mod foreign;
 mod generate;
 mod input;
 mod inspect;
@@ -69,7 +70,11 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
-    let Cli { command, color, verbose } = Cli::parse();
+    let arguments: Vec<_> = std::env::args_os().collect();
+    if let Err(failure) = foreign::refuse(&arguments) {
+        return failure.report();
+    }
+    let Cli { command, color, verbose } = Cli::parse_from(arguments);
     if color != ColorChoice::Auto {
         console::set_colors_enabled(color == ColorChoice::Always);
         console::set_colors_enabled_stderr(color == ColorChoice::Always);

@@ -54,7 +54,7 @@ pub struct DeviceOptions {
     /// The Vulkan device with this number in `redraft devices`
     #[arg(long, value_name = "N")]
     pub device: Option<usize>,
-    /// The CPU backend's threads [default: one per core]
+    /// The CPU backend's threads [default: one per physical core]
     #[arg(long, value_name = "N", value_parser = positive())]
     threads: Option<usize>,
     /// Run under Vulkan's validation layer, and fail on any message from it
@@ -83,6 +83,9 @@ pub struct ModelOptions {
     #[arg(long, value_name = "TYPE")]
     #[arg(value_parser = one_of(&[("q8_0", Quantization::Q8_0), ("q4_k_m", Quantization::Q4_K_M)]))]
     quantize: Option<Quantization>,
+    /// A Jinja chat template, in place of the model's own
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    chat_template_file: Option<PathBuf>,
     /// A DFlash drafter, a smaller model or an MTP file, named in the same ways; `mtp` for the model's own head;
     /// `copy` for drafts copied from the context; or `auto` for the best at hand
     #[arg(short, long, value_hint = ValueHint::AnyPath)]
@@ -130,6 +133,7 @@ impl ModelOptions {
         let builder = builder.drafter_type(self.drafter_type).kv_type(self.kv).cpu_experts(self.cpu_experts);
         let builder = builder.copy_drafts(!self.no_copy);
         let builder = self.quantize.into_iter().fold(builder, EngineBuilder::quantize);
+        let builder = self.chat_template_file.iter().fold(builder, EngineBuilder::chat_template_file);
         let builder = self.drafter.iter().fold(builder, EngineBuilder::drafter);
         let builder = self.draft_window.into_iter().fold(builder, EngineBuilder::draft_window);
         let builder = self.context.into_iter().fold(builder, EngineBuilder::context);

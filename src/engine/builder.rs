@@ -1,6 +1,6 @@
 //! The options of an engine.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::drafter::DrafterChoice;
@@ -99,6 +99,7 @@ pub struct Progress<'a> {
 pub struct EngineBuilder {
     pub(super) model: Source,
     pub(super) quantization: Option<Quantization>,
+    pub(super) chat_template_file: Option<PathBuf>,
     pub(super) drafter: DrafterChoice,
     pub(super) drafter_type: DrafterType,
     pub(super) draft_window: Option<usize>,
@@ -123,6 +124,7 @@ impl EngineBuilder {
         Self {
             model,
             quantization: None,
+            chat_template_file: None,
             drafter: drafter.map_or(DrafterChoice::None, DrafterChoice::Files),
             drafter_type: DrafterType::default(),
             draft_window: None,
@@ -146,6 +148,11 @@ impl EngineBuilder {
     /// Quantises the target as it loads. One that is quantised already is refused.
     pub fn quantize(self, quantization: Quantization) -> Self {
         Self { quantization: Some(quantization), ..self }
+    }
+
+    /// Takes the Jinja chat template from this file, in place of the model's own.
+    pub fn chat_template_file(self, path: impl AsRef<Path>) -> Self {
+        Self { chat_template_file: Some(path.as_ref().into()), ..self }
     }
 
     /// The drafter, in place of any other. It cannot change the output.
@@ -194,7 +201,7 @@ impl EngineBuilder {
         self
     }
 
-    /// The CPU backend's threads. The default is one per core.
+    /// The CPU backend's threads. The default is one per physical core.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }

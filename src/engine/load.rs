@@ -25,8 +25,10 @@ fn prepare(options: &EngineBuilder) -> Result<Prepared> {
     ensure!(options.draft_window != Some(0), InvalidInput, "the draft window must be at least 1 token");
     let report =
         |file: &str, done, total| (options.progress)(Progress { download: Some(file), quantizing: false, done, total });
-    let target = quantized(weights::open_target(&options.model, &report)?, options)?;
-    let mut notes = Vec::new();
+    let chat_template = options.chat_template_file.as_deref().map(weights::read_chat_template).transpose()?;
+    let mut target = quantized(weights::open_target(&options.model, &report)?, options)?;
+    target.text.chat_template = chat_template.or(target.text.chat_template);
+    let mut notes = target.notes.clone();
     let drafter = options.drafter.open((&options.model, &target), &report, &mut notes)?;
 
     let devices::Opened { mut backend, kind, note } = devices::open(options)?;
@@ -56,7 +58,7 @@ fn prepare(options: &EngineBuilder) -> Result<Prepared> {
     let drafter = drafter.map(|weights| DraftNetwork::new(weights, &target, lighten, options.draft_window));
     let blueprint = Blueprint { target, placement, drafter };
     let mut planned = plan::plan(options, &blueprint, &mut devices, kind)?;
-    planned.notes.splice(..0, notes);
+    planned.plan.notes.splice(..0, notes);
     Ok(Prepared { blueprint, devices, planned })
 }
 
@@ -83,7 +85,9 @@ impl EngineBuilder {
 }
 
 fn build(options: EngineBuilder) -> Result<Engine> {
-    let Prepared { blueprint, mut devices, planned: Planned { plan, capacity, tally, notes } } = prepare(&options)?;
+    let began = std::time::Instant::now();
+    let Prepared { blueprint, mut devices, planned: Planned { plan, capacity, tally } } = prepare(&options)?;
+    plan.to_string().lines().for_each(|line| tracing::debug!("{line}"));
     if !plan.fits() {
         return Err(plan::refusal(&plan, &options, &blueprint));
     }
@@ -128,9 +132,10 @@ fn build(options: EngineBuilder) -> Result<Engine> {
         vocabulary,
         context: plan.context,
         slots: plan.slots,
+        notes: plan.notes.clone(),
         memory: plan,
-        notes,
     };
+    tracing::debug!(max_drafts = info.max_drafts, "loaded {total} bytes of weights in {:.2?}", began.elapsed());
     Engine::start(info, text, sampling, decoder, options.queue)
 }
 

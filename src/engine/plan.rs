@@ -42,6 +42,8 @@ pub struct MemoryPlan {
     pub checkpoints: usize,
     /// The memory by use.
     pub items: Vec<MemoryItem>,
+    /// What [`Info::notes`](crate::Info::notes) would say.
+    pub notes: Vec<String>,
 }
 
 /// One line of a [`MemoryPlan`].
@@ -101,8 +103,6 @@ pub(super) struct Planned {
     pub plan: MemoryPlan,
     pub capacity: Capacity,
     pub tally: Tally,
-    /// Where it is less than a user would expect.
-    pub notes: Vec<String>,
 }
 
 /// Plans the options as given. Only defaults give way: first the prefix cache, then the context.
@@ -158,7 +158,7 @@ pub(super) fn plan(
                     format!("the context is longer than the {trained} tokens that the model was made for"),
                 ),
             ];
-            planned.notes.extend(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note));
+            planned.plan.notes.extend(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note));
             return Ok(planned);
         }
     }
@@ -189,8 +189,9 @@ fn dry_run(
         slots: capacity.slots,
         checkpoints: capacity.checkpoints,
         items: items.collect(),
+        notes: Vec::new(),
     };
-    Ok(Planned { plan, capacity, tally, notes: Vec::new() })
+    Ok(Planned { plan, capacity, tally })
 }
 
 fn label(purpose: Use, owner: Owner) -> &'static str {

@@ -29,7 +29,8 @@ struct Refusal(String);
 
 impl Template {
     pub fn new(source: Option<String>, bos_token: Option<String>, eos_token: Option<String>) -> Result<Self> {
-        let source = source.ok_or_else(|| error!(InvalidInput, "the model has no chat template; use a raw prompt"))?;
+        let remedy = "give one with --chat-template-file, or use a raw prompt";
+        let source = source.ok_or_else(|| error!(InvalidInput, "the model has no chat template; {remedy}"))?;
         let size = source.len();
         ensure!(size <= MAX_SOURCE_BYTES, Load, "the chat template has {size} bytes; the limit is {MAX_SOURCE_BYTES}");
         let broken = |error| error!(Load, "the model's chat template is broken: {error}");

@@ -165,6 +165,8 @@ enum Family {
     Qwen35,
     Qwen2,
     Llama,
+    /// Splits as Llama 3 does, but always merges, and adds no BOS token unless told to.
+    Smaug,
     SmolLm,
 }
 
@@ -172,10 +174,14 @@ impl Family {
     fn named(name: &str) -> Result<Self> {
         match name {
             "qwen35" => Ok(Self::Qwen35),
-            "qwen2" => Ok(Self::Qwen2),
+            "qwen2" | "deepseek-r1-qwen" => Ok(Self::Qwen2),
             "llama-bpe" | "llama3" | "llama-v3" => Ok(Self::Llama),
+            "smaug-bpe" => Ok(Self::Smaug),
             "smollm" => Ok(Self::SmolLm),
-            _ => Err(error!(Load, "pre-tokenizer {name:?} is not supported (qwen35, qwen2, llama-bpe and smollm are)")),
+            _ => {
+                let supported = "qwen35, qwen2, deepseek-r1-qwen, llama-bpe, smaug-bpe and smollm";
+                Err(error!(Load, "pre-tokenizer {name:?} is not supported ({supported} are)"))
+            }
         }
     }
 
@@ -190,7 +196,7 @@ impl Family {
         let first = match self {
             Self::Qwen35 => words(r"\p{L}\p{M}", r"\p{N}")?,
             Self::Qwen2 => words(r"\p{L}", r"\p{N}")?,
-            Self::Llama => words(r"\p{L}", r"\p{N}{1,3}")?,
+            Self::Llama | Self::Smaug => words(r"\p{L}", r"\p{N}{1,3}")?,
             Self::SmolLm => Digits::new(true).into(),
         };
         let uses_gpt2_pattern = self == Self::SmolLm;

@@ -27,6 +27,8 @@ pub(crate) struct TargetWeights {
     pub mtp: Option<Result<MtpWeights>>,
     pub text: TextSpec,
     pub sampling: SamplingDefaults,
+    /// What a user should know about its files.
+    pub notes: Vec<String>,
 }
 
 /// What `generation_config.json` or `general.sampling.*` recommends.

@@ -22,9 +22,7 @@ pub(super) fn choose(names: &[String]) -> Result<Content<'_>> {
     if has(CONFIG) && (has(INDEX) || has(WEIGHTS)) {
         return Ok(Content::HuggingFace);
     }
-    let mut models: Vec<&str> = names.iter().map(String::as_str).filter(|name| is_gguf_model(name)).collect();
-    models.sort_unstable();
-    models.dedup_by_key(|name| PartName::parse(name).and_then(|part| part.all().next()).unwrap_or(name.to_string()));
+    let models = gguf_models(names.iter().map(String::as_str));
     match models[..] {
         [only] => Ok(Content::Gguf(only)),
         [] if has_any(&[".safetensors"]) => Ok(Content::HuggingFace),
@@ -37,13 +35,31 @@ pub(super) fn choose(names: &[String]) -> Result<Content<'_>> {
     }
 }
 
-/// Vision projectors, multi-token heads, importance matrices and macOS's hidden files are GGUF only in name.
-fn is_gguf_model(name: &str) -> bool {
-    let name = name.rsplit('/').next().unwrap_or(name).to_lowercase();
+/// One file of each GGUF model among `names`. Drafters count only where there is nothing else.
+pub(super) fn gguf_models<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    let mut networks: Vec<&str> = names.filter(|name| is_gguf_network(name)).collect();
+    networks.sort_unstable();
+    networks.dedup_by_key(|name| PartName::parse(name).and_then(|part| part.all().next()).unwrap_or(name.to_string()));
+    let (drafters, targets): (Vec<_>, Vec<_>) = networks.into_iter().partition(|name| is_named_as_drafter(name));
+    if targets.is_empty() { drafters } else { targets }
+}
+
+fn lower_file_name(name: &str) -> String {
+    name.rsplit('/').next().unwrap_or(name).to_lowercase()
+}
+
+/// Vision projectors, importance matrices and macOS's hidden files are GGUF only in name.
+fn is_gguf_network(name: &str) -> bool {
+    let name = lower_file_name(name);
     name.ends_with(".gguf")
         && !name.contains("mmproj")
         && !name.ends_with("imatrix.gguf")
-        && !["mtp-", "imatrix", "._"].iter().any(|start| name.starts_with(start))
+        && !["imatrix", "._"].iter().any(|start| name.starts_with(start))
+}
+
+fn is_named_as_drafter(name: &str) -> bool {
+    let name = lower_file_name(name);
+    name.contains("dflash") || ["mtp-", "eagle3-", "dspark-", "draft-"].iter().any(|start| name.starts_with(start))
 }
 
 /// The snapshot of the main branch, if `folder` is a repository in the hub's cache.

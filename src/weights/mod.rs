@@ -41,4 +41,4 @@ pub(crate) use matrix::{FP8_BLOCK, Matrix};
 pub(crate) use mtp::MtpWeights;
 pub(crate) use opened::Opened;
 pub(crate) use quantize::{Recipe, quantize_target};
-pub(crate) use source::{Source, find_drafter, open_any, open_drafter, open_target};
+pub(crate) use source::{Source, find_drafter, open_any, open_drafter, open_target, read_chat_template};

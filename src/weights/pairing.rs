@@ -73,7 +73,8 @@ pub(super) fn find_beside(path: &Path, target: &TargetWeights) -> Option<Opened>
     let own_name = lower_name(model);
     candidates.sort_by_cached_key(|candidate| {
         let name = lower_name(candidate);
-        let shared = name.trim_start_matches("mtp-").bytes().zip(own_name.bytes()).take_while(|(a, b)| a == b);
+        let stem = name.trim_start_matches("mtp-").trim_start_matches("dflash-");
+        let shared = stem.bytes().zip(own_name.bytes()).take_while(|(a, b)| a == b);
         (name.starts_with("mtp-"), Reverse(shared.count()), name)
     });
     let mut opened = candidates.iter().filter_map(|candidate| locate::open(candidate).ok());

@@ -1,5 +1,6 @@
 //! Typed, bounded reading of a model's settings, whether they come from JSON or from GGUF metadata.
 
+use std::cell::RefCell;
 use std::ops::RangeInclusive;
 
 use serde_json::Value;
@@ -102,19 +103,38 @@ impl<'a> Settings<'a> {
     }
 }
 
-impl SamplingDefaults {
-    /// The formats differ in two keys. This is only advice, so a value that makes no sense is left out.
-    pub(super) fn read(settings: &Settings, temperature: &str, repetition_penalty: &str) -> Self {
+/// What a model's files advise for sampling, and a note on each value that was left out.
+pub(super) type Advice = (SamplingDefaults, Vec<String>);
+
+impl Settings<'_> {
+    /// The formats differ in two keys. This is only advice, so a value that makes no sense does not refuse the model.
+    pub fn sampling(&self, temperature: &str, repetition_penalty: &str) -> Advice {
+        let notes = RefCell::new(Vec::new());
+        let note = |error| notes.borrow_mut().push(format!("some of the model's sampling advice is left out: {error}"));
         let number = |key, range: RangeInclusive<f32>| {
-            settings.get(key)?.as_f64().map(|number| number as f32).filter(|number| range.contains(number))
+            let expected = format!("a number from {} to {}", range.start(), range.end());
+            let convert = |value: &Value| value.as_f64().map(|it| it as f32).filter(|it| range.contains(it));
+            self.read(key, &expected, convert).map_err(note).ok().flatten()
         };
-        Self {
-            temperature: number(temperature, 0.0..=100.0),
-            top_k: settings.get("top_k").as_ref().and_then(whole).filter(|&count| count > 0),
+        let is_greedy = self.flag("do_sample").map_err(note) == Ok(Some(false));
+        // Both 0 and -1 stand for no limit.
+        let top_k = self.read("top_k", "a whole number", |value| if *value == -1 { Some(0) } else { whole(value) });
+        let defaults = SamplingDefaults {
+            temperature: if is_greedy { Some(0.0) } else { number(temperature, 0.0..=100.0) },
+            top_k: top_k.map_err(note).ok().flatten().filter(|&count| count > 0),
             top_p: number("top_p", 1e-6..=1.0),
             min_p: number("min_p", 0.0..=1.0),
             repetition_penalty: number(repetition_penalty, 0.01..=100.0),
-        }
+        };
+        (defaults, notes.take())
+    }
+}
+
+/// Weights that were stored rotated have the usual names and shapes, and would give nonsense with no error.
+pub(super) fn refuse_rotated_weights<'a>(mut keys: impl Iterator<Item = &'a str>) -> Result<()> {
+    match keys.find(|key| key.contains("hadamard")) {
+        Some(key) => Err(error!(Load, "the setting {key} marks rotated weights, which are not supported")),
+        None => Ok(()),
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::demo;
 use super::opened::{Opened, Progress, one_line};
 use super::settings::shorten;
-use super::{TargetWeights, locate, pairing};
+use super::{TargetWeights, files, limits, locate, pairing};
 use crate::error::{Error, Result, error};
 
 #[derive(Clone, Debug)]
@@ -44,7 +44,16 @@ pub(crate) fn open_any(source: &Source, progress: Progress) -> Result<Opened> {
         #[cfg(any(test, feature = "demo"))]
         Source::Grown { shape, vocabulary } => demo::grown_target(shape, *vocabulary).map(Opened::Target),
     };
-    opened.map_err(|error| about(source, error))
+    opened.inspect(log).map_err(|error| about(source, error))
+}
+
+fn log(opened: &Opened) {
+    let (architecture, layers) = match opened {
+        Opened::Target(target) => (target.architecture, target.layers.len()),
+        Opened::Drafter(drafter) => ("dflash", drafter.layers.len()),
+        Opened::Mtp(_) => ("mtp", 1),
+    };
+    tracing::debug!(%architecture, layers, "opened {}", opened.name());
 }
 
 pub(crate) fn open_target(source: &Source, progress: Progress) -> Result<TargetWeights> {
@@ -60,7 +69,7 @@ pub(crate) fn open_drafter(source: &Source, target: &TargetWeights, progress: Pr
         #[cfg(any(test, feature = "demo"))]
         Source::Grown { shape, vocabulary } => demo::grown_drafter(shape, *vocabulary).map(Opened::Drafter),
     };
-    (opened.and_then(|weights| pairing::check(&weights, target).map(|()| weights)))
+    (opened.inspect(log).and_then(|weights| pairing::check(&weights, target).map(|()| weights)))
         .map_err(|error| about(source, error))
 }
 
@@ -71,6 +80,13 @@ pub(crate) fn find_drafter(source: &Source, target: &TargetWeights) -> Option<Op
         #[cfg(any(test, feature = "demo"))]
         Source::Demo | Source::Grown { .. } => open_drafter(source, target, &|_, _, _| {}).ok(),
     }
+}
+
+/// A chat template in a file of its own.
+pub(crate) fn read_chat_template(path: &Path) -> Result<String> {
+    let bytes = files::map(path).and_then(|bytes| bytes.ok_or_else(|| error!(Load, "there is no such file")));
+    let text = bytes.and_then(|bytes| files::text(&bytes, limits::CONFIG_BYTES));
+    text.map_err(|error| about(&Source::Path(path.into()), error).context("the chat template"))
 }
 
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]

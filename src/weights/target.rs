@@ -1,11 +1,12 @@
 //! From a target's shape and tensors to its canonical weights.
 
 use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, MIXER_NORM, Names, Scope, ffn_norm};
+use super::settings::Advice;
 use super::shape::{Architecture, FfnShape, TargetShape};
 use super::tensors::Tensors;
 use super::{
     CONV_TAPS, DeltaShape, DeltaWeights, ExpertWeights, FfnWeights, LayerWeights, Matrix, MixerWeights,
-    SamplingDefaults, TargetWeights, mtp,
+    TargetWeights, mtp,
 };
 use crate::error::{Result, ensure};
 use crate::text::TextSpec;
@@ -21,7 +22,7 @@ pub(super) fn assemble(
     format: Format,
     (mut tensors, mtp_tensors): (Tensors, Tensors),
     text: TextSpec,
-    sampling: SamplingDefaults,
+    (sampling, notes): Advice,
 ) -> Result<TargetWeights> {
     let TargetShape { architecture, hidden, vocabulary, .. } = shape;
     ensure!(shape.layers.contains(&None), Load, "a model without any attention layer is not supported");
@@ -67,6 +68,7 @@ pub(super) fn assemble(
         mtp,
         text,
         sampling,
+        notes,
     })
 }
 

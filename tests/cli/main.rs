@@ -3,6 +3,7 @@
 mod commands;
 mod cpu_paths;
 mod devices;
+mod first_contact;
 mod generate;
 mod public_api;
 mod terminal;

@@ -68,8 +68,7 @@ impl CpuBackend {
         let isa = options.isa.map_or_else(Isa::from_environment, Ok)?;
         let path =
             Path::new(isa).ok_or_else(|| error!(NoDevice, "this processor does not have {isa}, which was forced"))?;
-        let processors = || std::thread::available_parallelism().map_or(1, |count| count.get().min(MAX_THREADS));
-        let threads = options.threads.unwrap_or_else(processors);
+        let threads = options.threads.unwrap_or_else(|| super::host_cores::count().min(MAX_THREADS));
         ensure!(
             (1..=MAX_THREADS).contains(&threads),
             InvalidInput,

@@ -91,6 +91,10 @@ fn gguf_metadata_gives_the_ids_of_tokenizer_json() {
     let ids = ["qwen35", "qwen2", "llama-bpe", "smollm"].map(|pre| check_against(&tokenizer_json(pre), pre, SAMPLE));
     assert_eq!(BTreeSet::from(ids).len(), 4, "the sample must tell the pre-tokenizers apart");
     check_against(&serde_json::from_str(FIXTURE).unwrap(), "qwen35", SAMPLE);
+    check_against(&tokenizer_json("qwen2"), "deepseek-r1-qwen", SAMPLE);
+    let mut merging = tokenizer_json("llama-bpe");
+    merging["model"]["ignore_merges"] = false.into();
+    check_against(&merging, "smaug-bpe", SAMPLE);
 }
 
 #[test]
@@ -117,6 +121,7 @@ fn bos_is_added_once_and_only_if_wanted() {
     let mut cases = vec![
         (gguf("llama-bpe", None), true),
         (gguf("llama-bpe", Some(false)), false),
+        (gguf("smaug-bpe", None), false),
         (gguf("qwen2", None), false),
         (gguf("qwen2", Some(true)), true),
         (json_spec(&json), false),

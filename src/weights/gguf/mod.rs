@@ -9,6 +9,7 @@ use std::path::Path;
 use self::header::Metadata;
 use super::files::{self, Folder};
 use super::scope::Format;
+use super::settings::refuse_rotated_weights;
 use super::shape::{Architecture, Dialect};
 use super::tensors::Tensors;
 use super::{Opened, drafter, limits, mtp, target};
@@ -72,6 +73,7 @@ pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) 
     general.only("type", &["model".into()])?;
     // Another version could lay blocks out differently under the same type names.
     general.only("quantization_version", &[2.into()])?;
+    refuse_rotated_weights(metadata.keys())?;
     let declared = general.text("architecture")?.ok_or_else(|| general.missing("architecture"))?;
     if let Some(architecture) = Architecture::ALL.into_iter().find(|known| known.name() == declared) {
         let (shape, head) = shape::target(metadata, architecture, &mut tensors)?;

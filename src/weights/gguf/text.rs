@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::header::Metadata;
 use crate::error::{Result, ensure};
 use crate::text::{TextSpec, VocabularySpec};
-use crate::weights::SamplingDefaults;
+use crate::weights::settings::Advice;
 
 pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
 const NORMAL_TOKEN: i32 = 1;
@@ -43,6 +43,6 @@ pub(super) fn spec(metadata: &Metadata, vocabulary: usize) -> Result<TextSpec> {
     })
 }
 
-pub(super) fn sampling(metadata: &Metadata) -> SamplingDefaults {
-    SamplingDefaults::read(&metadata.settings("general.sampling."), "temp", "penalty_repeat")
+pub(super) fn sampling(metadata: &Metadata) -> Advice {
+    metadata.settings("general.sampling.").sampling("temp", "penalty_repeat")
 }

@@ -160,12 +160,13 @@ fn mixers(settings: &Settings, layers: usize) -> Result<Vec<Option<DeltaShape>>>
 }
 
 /// What `dflash_config` may hold, besides DFlash2's settings.
-const DRAFTER_KEYS: [&str; 7] = [
+const DRAFTER_KEYS: [&str; 8] = [
     "block_size",
     "mask_token_id",
     "target_layer_ids",
     "num_target_layers",
     "is_causal",
+    "causal",
     "rope_theta",
     "sliding_window",
 ];
@@ -215,7 +216,7 @@ pub(super) fn drafter(config: &Value) -> Result<DrafterShape> {
         taps: taps.ok_or_else(|| settings.missing("target_layer_ids"))?,
         sliding,
         window,
-        causal: settings.flag("is_causal")?,
+        causal: settings.flag("is_causal")?.or(settings.flag("causal")?),
         dflash2: Dflash2Shape::read(&settings)?,
     })
 }

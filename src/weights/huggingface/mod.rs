@@ -9,6 +9,7 @@ use serde_json::Value;
 use self::shards::Shards;
 use super::files::Folder;
 use super::scope::Format;
+use super::settings::refuse_rotated_weights;
 use super::shape::{DrafterShape, TargetShape};
 use super::{Opened, drafter, mtp, target};
 use crate::error::{Result, error};
@@ -29,11 +30,17 @@ pub(super) enum Shape {
 /// Reads `config.json`, and what it describes.
 pub(super) fn shape(folder: &Folder) -> Result<(Value, Shape)> {
     let config = folder.json(CONFIG)?.ok_or_else(|| error!(Load, "{CONFIG} is missing from the folder"))?;
-    let shape = match config::is_drafter(&config) {
+    let shape = refuse_rotated_weights(keys(&config).into_iter()).and_then(|()| match config::is_drafter(&config) {
         true => config::drafter(&config).map(Shape::Drafter),
         false => config::target(&config).map(Shape::Target),
-    };
+    });
     Ok((config, shape.map_err(|error| error.context(CONFIG))?))
+}
+
+/// The keys that have a value, at any depth.
+fn keys(value: &Value) -> Vec<&str> {
+    let set = value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null() && **value != false);
+    set.flat_map(|(key, value)| [key.as_str()].into_iter().chain(keys(value))).collect()
 }
 
 /// `given` is the safetensors file that the user named, if any.

@@ -6,10 +6,10 @@ use super::{CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG};
 use crate::error::{Result, error};
 use crate::text::{TextSpec, VocabularySpec};
 use crate::weights::files::{self, Folder};
-use crate::weights::settings::Settings;
-use crate::weights::{SamplingDefaults, limits};
+use crate::weights::limits;
+use crate::weights::settings::{Advice, Settings};
 
-pub(super) fn read(folder: &Folder, config: &Value, vocabulary: usize) -> Result<(TextSpec, SamplingDefaults)> {
+pub(super) fn read(folder: &Folder, config: &Value, vocabulary: usize) -> Result<(TextSpec, Advice)> {
     let json = folder.read(TOKENIZER, |bytes| files::text(&bytes, limits::TABLE_BYTES))?;
     let json = json.ok_or_else(|| error!(Load, "{TOKENIZER} is missing from the folder"))?;
     let tokenizer = folder.json(TOKENIZER_CONFIG)?.unwrap_or_default();
@@ -31,7 +31,7 @@ pub(super) fn read(folder: &Folder, config: &Value, vocabulary: usize) -> Result
         eos_token: token_text(&tokenizer["eos_token"]),
         end_ids,
     };
-    Ok((text, SamplingDefaults::read(&Settings::json(&[&generation]), "temperature", "repetition_penalty")))
+    Ok((text, Settings::json(&[&generation]).sampling("temperature", "repetition_penalty")))
 }
 
 /// A token is given as its text, or as an object that holds it.

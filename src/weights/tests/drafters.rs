@@ -62,6 +62,8 @@ fn sliding_layers_are_causal_unless_the_file_really_says_otherwise() {
         let expected = [(Some(32), sliding), (None, full)];
         let gguf = |name| Gguf::read(name).set(&window).set(&json!({".attention.causal": causal})).file();
         assert_eq!(rule(Scratch::copy("models/hybrid-dflash").config(&json!({"is_causal": causal}))), expected);
+        let nested = json!({"dflash_config": {"causal": causal}});
+        assert_eq!(rule(Scratch::copy("models/hybrid-dflash").config(&nested)), expected);
         assert_eq!(rule(gguf(LLAMA_CPP)), expected);
         assert_eq!(rule(gguf(BEELLAMA)), [(Some(32), true), (None, false)]);
     }

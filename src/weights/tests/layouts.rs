@@ -271,3 +271,18 @@ fn gguf_gives_its_vocabulary_and_sampling_advice() {
     let VocabularySpec::Bpe { pre, tokens, token_types, merges, .. } = text.vocabulary else { panic!("it is not BPE") };
     assert_eq!((&*pre, tokens.len(), token_types[766], &*merges[2]), ("qwen35", 768, 3, "h e"));
 }
+
+#[test]
+fn advice_not_to_sample_is_greedy_and_advice_that_makes_no_sense_gets_a_note() {
+    let advised = |advice: serde_json::Value| {
+        let folder = Scratch::copy("models/llama");
+        folder.write("generation_config.json", advice.to_string());
+        let TargetWeights { sampling, notes, .. } = target(folder);
+        (sampling.temperature, notes)
+    };
+    assert_eq!(advised(json!({"do_sample": false, "temperature": 0.5})), (Some(0.0), vec![]));
+    assert_eq!(advised(json!({"do_sample": true, "temperature": 0.5, "top_k": -1})), (Some(0.5), vec![]));
+    let (temperature, notes) = advised(json!({"temperature": "0.5", "top_k": 2.5, "top_p": 7, "do_sample": "no"}));
+    assert_eq!((temperature, notes.len()), (None, 4));
+    assert!(notes.iter().any(|note| note.ends_with("temperature is \"0.5\", but must be a number from 0 to 100")));
+}

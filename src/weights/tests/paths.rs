@@ -31,6 +31,18 @@ fn a_folder_with_one_gguf_opens_whatever_lies_beside_it() {
 }
 
 #[test]
+fn a_drafter_beside_its_model_is_no_second_model() {
+    let folder = folder_with(&[("dflash-Tiny-BF16.gguf", &gguf("dflash.llamacpp.gguf"))]);
+    assert_eq!(drafter(&folder).name, "dflash-Tiny-BF16.gguf");
+    folder.write("Tiny-Q4_K_M.gguf", gguf("target-q4_k_m.gguf"));
+    folder.write("dflash-Another-BF16.gguf", gguf("dflash.llamacpp.gguf"));
+    let model = target(&folder);
+    assert_eq!(model.name, "Tiny-Q4_K_M.gguf");
+    assert_eq!(find_drafter(&source(folder.join(&model.name)), &model).unwrap().name(), "dflash-Tiny-BF16.gguf");
+    assert!(find_drafter(&source(&folder), &model).is_some());
+}
+
+#[test]
 fn a_gguf_needs_no_extension() {
     assert_eq!(target(Scratch::folder().write("sha256-0a1b", gguf("qwen3-bf16.gguf"))).architecture, "qwen3");
 }

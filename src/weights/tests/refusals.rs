@@ -34,6 +34,7 @@ fn configs() {
         json!({"quantization_config": {"quant_method": "awq"}}),
         json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}),
         json!({"tie_word_embeddings": false}),
+        json!({"prism": {"hadamard": {"block_size": 128}}}),
     ] {
         report.add(&patch, refusal(Scratch::copy("pair/target").config(&patch)));
     }
@@ -66,6 +67,7 @@ fn gguf_settings_and_tensors() {
         json!({"tokenizer.ggml.token_type": [1]}),
         json!({"tokenizer.ggml.merges": [1]}),
         json!({"split.count": 2}),
+        json!({"prism.hadamard.block_size": 128}),
     ] {
         report.add(&patch, refusal(plain.clone().set(&patch).file()));
     }
