@@ -8,6 +8,7 @@ layout(push_constant) uniform Parameters {
     uint rows;
     uint width;
     uint chosen;
+    uint has_shared;
 };
 
 #include "include/routing.glsl"
@@ -25,5 +26,6 @@ void main() {
     for (uint choice = row * chosen; choice < (row + 1) * chosen; choice++) {
         sum = fma(routing[weights_at(rows * chosen) + choice], routed[choice * width + ITEM % width], sum);
     }
-    outputs[ITEM] += fma(sigmoid(shared_gate[row]), shared_expert[ITEM], sum);
+    if (has_shared != 0) sum = fma(sigmoid(shared_gate[row]), shared_expert[ITEM], sum);
+    outputs[ITEM] += sum;
 }

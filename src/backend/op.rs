@@ -291,15 +291,21 @@ pub(crate) struct ExpertMatMul {
     pub output: Buffer,
 }
 
-/// `output[r] += sum over c of weight(r, c) * routed[r * chosen + c] + sigmoid(shared_gate[r]) * shared[r]`, in place.
+/// `output[r] += sum over c of weight(r, c) * routed[r * chosen + c] + sigmoid(shared.gate[r]) * shared.values[r]`,
+/// in place. Without a shared expert, the last term is left out.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Combine {
     pub routed: Buffer,
     pub routing: Routing,
-    pub shared: Buffer,
-    pub shared_gate: Buffer,
+    pub shared: Option<SharedExpert>,
     pub width: usize,
     pub output: Buffer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct SharedExpert {
+    pub values: Buffer,
+    pub gate: Buffer,
 }
 
 /// DFlash2's convolution along each segment's rows, with zeros before its first:

@@ -1,10 +1,12 @@
 //! Feed-forward sublayers: dense, and mixture of experts.
 
+use smallvec::SmallVec;
+
 use super::loader::Loader;
 use super::recorder::{Recorder, Update, input_for};
 use super::scratch::Scratch;
 use crate::Result;
-use crate::backend::{Activations, Combine, ExpertMatMul, Op, Route, Routing, Side, SwiGlu, Weights};
+use crate::backend::{Activations, Combine, ExpertMatMul, Op, Route, Routing, SharedExpert, Side, SwiGlu, Weights};
 use crate::weights::{DenseWeights, ExpertWeights};
 
 pub(crate) struct Dense {
@@ -32,8 +34,8 @@ pub(super) struct Experts {
     router: Weights,
     chosen: usize,
     routed: Dense,
-    shared: Dense,
-    shared_gate: Weights,
+    /// The expert that serves every token, and its gate.
+    shared: Option<(Dense, Weights)>,
 }
 
 impl Experts {
@@ -48,28 +50,33 @@ impl Experts {
             router: loader.matrix(side, weights.router)?,
             chosen: weights.chosen,
             routed: Dense { inputs, down: loader.stack(side, weights.down)? },
-            shared: Dense::load(loader, side, weights.shared)?,
-            shared_gate: loader.matrix(side, weights.shared_gate)?,
+            shared: match weights.shared {
+                Some(shared) => Some((Dense::load(loader, side, shared.ffn)?, loader.matrix(side, shared.gate)?)),
+                None => None,
+            },
         })
     }
 
-    pub fn inputs(&self) -> [Weights; 6] {
-        let ([a, b], [c, d]) = (self.routed.inputs, self.shared.inputs);
-        [a, b, c, d, self.router, self.shared_gate]
+    pub fn inputs(&self) -> SmallVec<[Weights; 6]> {
+        let shared = self.shared.iter().flat_map(|(ffn, gate)| ffn.inputs.into_iter().chain([*gate]));
+        self.routed.inputs.into_iter().chain([self.router]).chain(shared).collect()
     }
 
     /// Adds the chosen experts and the shared one to the residual stream.
     pub fn add(&self, recorder: &mut Recorder, input: Activations) {
-        let Scratch { projected: [gate, up, routed, scores], inner, update: shared, residual, .. } =
+        let Scratch { projected: [gate, up, routed, scores], inner, update: values, residual, .. } =
             *recorder.scratch();
         let experts = self.router.shape.rows;
         let routing = Routing { buffer: recorder.scratch().routing, rows: recorder.rows, experts, chosen: self.chosen };
 
         recorder.project(self.router, input, scores);
-        let update = self.shared.forward(recorder, input);
+        let shared = self.shared.as_ref().map(|(ffn, gate)| (ffn.forward(recorder, input), *gate));
         recorder.push(Op::Route(Route { logits: scores, routing }));
-        recorder.project(update.weights, update.input, shared);
-        recorder.project(self.shared_gate, input, scores);
+        let shared = shared.map(|(update, gate)| {
+            recorder.project(update.weights, update.input, values);
+            recorder.project(gate, input, scores);
+            SharedExpert { values, gate: scores }
+        });
 
         for (weights, output) in self.routed.inputs.into_iter().zip([gate, up]) {
             recorder.push(Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice: false, routing, output }));
@@ -91,6 +98,6 @@ impl Experts {
             output: routed,
         }));
         let width = recorder.hidden;
-        recorder.push(Op::Combine(Combine { routed, routing, shared, shared_gate: scores, width, output: residual }));
+        recorder.push(Op::Combine(Combine { routed, routing, shared, width, output: residual }));
     }
 }

@@ -65,9 +65,9 @@ fn plain_matrices(layer: &LayerWeights) -> Vec<&Matrix> {
         MixerWeights::Delta(mixer) => vec![&mixer.qkv, &mixer.gate, &mixer.alpha, &mixer.beta, &mixer.output],
     };
     let dense = match &layer.ffn {
-        FfnWeights::Dense(dense) => dense,
-        FfnWeights::Experts(experts) => &experts.shared,
+        FfnWeights::Dense(dense) => Some(dense),
+        FfnWeights::Experts(experts) => experts.shared.as_ref().map(|shared| &shared.ffn),
     };
-    matrices.extend([&dense.gate, &dense.up, &dense.down]);
+    matrices.extend(dense.into_iter().flat_map(|dense| [&dense.gate, &dense.up, &dense.down]));
     matrices
 }

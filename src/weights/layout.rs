@@ -11,7 +11,7 @@ use crate::text::TextSpec;
 pub(crate) struct TargetWeights {
     /// For people: the file's or folder's name.
     pub name: String,
-    /// `qwen35`, `qwen35moe`, `qwen3` or `llama`.
+    /// Its family's name in GGUF.
     pub architecture: &'static str,
     pub hidden: usize,
     pub max_context: usize,
@@ -143,9 +143,15 @@ pub(crate) struct ExpertWeights {
     pub gate: Vec<Matrix>,
     pub up: Vec<Matrix>,
     pub down: Vec<Matrix>,
-    pub shared: DenseWeights,
+    pub shared: Option<SharedExpertWeights>,
+}
+
+/// The expert that serves every token.
+#[derive(Clone)]
+pub(crate) struct SharedExpertWeights {
+    pub ffn: DenseWeights,
     /// `[1, hidden]`.
-    pub shared_gate: Matrix,
+    pub gate: Matrix,
 }
 
 /// A DFlash or DFlash2 drafter.
@@ -230,9 +236,9 @@ impl LayerWeights {
         match &self.ffn {
             FfnWeights::Dense(dense) => all.extend(dense.matrices()),
             FfnWeights::Experts(experts) => {
-                all.extend([&experts.router, &experts.shared_gate]);
+                all.push(&experts.router);
                 all.extend(experts.gate.iter().chain(&experts.up).chain(&experts.down));
-                all.extend(experts.shared.matrices());
+                all.extend(experts.shared.iter().flat_map(|it| it.ffn.matrices().into_iter().chain([&it.gate])));
             }
         }
         all

@@ -1,5 +1,7 @@
 //! A matrix as it lies in a file.
 
+use std::ops::Range;
+
 use super::{Bytes, DType, dequantize};
 
 /// The edge of the square that shares one FP8 scale.
@@ -28,6 +30,37 @@ impl Matrix {
         let scales = self.scales.iter().copied().take(rows.div_ceil(FP8_BLOCK) * self.cols.div_ceil(FP8_BLOCK));
         let data = self.data.slice(0..rows * self.dtype.row_bytes(self.cols));
         Self { name: self.name.clone(), dtype: self.dtype, rows, cols: self.cols, data, scales: scales.collect() }
+    }
+
+    /// These runs of rows, one below the other. They are copied when the data is first read.
+    pub(super) fn gather_rows(&self, runs: Vec<Range<usize>>) -> Self {
+        let (source, rows) = (self.clone(), runs.iter().map(Range::len).sum::<usize>());
+        let whole_blocks = runs.iter().all(|run| run.start % FP8_BLOCK == 0 && run.end % FP8_BLOCK == 0);
+        let (dtype, scales) = match self.dtype {
+            DType::FP8 if whole_blocks => {
+                let scale_at = |row: usize| row / FP8_BLOCK * self.cols.div_ceil(FP8_BLOCK);
+                let scales = runs.iter().flat_map(|run| &self.scales[scale_at(run.start)..scale_at(run.end)]);
+                (DType::FP8, scales.copied().collect())
+            }
+            // Rows from different blocks cannot share a scale.
+            DType::FP8 => (DType::F32, Vec::new()),
+            dtype => (dtype, Vec::new()),
+        };
+        let len = rows * dtype.row_bytes(self.cols);
+        let data = Bytes::lazy(len, move || {
+            let (mut bytes, mut values) = (Vec::with_capacity(len), vec![0.0; source.cols]);
+            for row in runs.into_iter().flatten() {
+                if dtype == source.dtype {
+                    bytes.extend_from_slice(source.row(row));
+                } else {
+                    source.dequantize_row(row, &mut values);
+                    bytes.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+                }
+            }
+            source.data.release();
+            bytes
+        });
+        Self { dtype, rows, data, scales, ..self.clone() }
     }
 
     pub fn fp8_scale(&self, row: usize, col: usize) -> f32 {

@@ -9,6 +9,7 @@ mod demo;
 mod dequantize;
 mod drafter;
 mod dtype;
+mod family;
 mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

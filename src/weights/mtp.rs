@@ -1,4 +1,5 @@
-//! The multi-token prediction head of Qwen3.5: one more attention layer, which drafts from the target's hidden state.
+//! The multi-token prediction head of Qwen3.5 and Qwen3-Next: one more attention layer, which drafts from the target's
+//! hidden state.
 
 use super::scope::{Format, Names, Scope};
 use super::shape::TargetShape;
@@ -34,21 +35,22 @@ pub(crate) struct MtpWeights {
 
 /// `tensors` are the head's alone. Of several layers, only the first is used.
 pub(super) fn assemble(name: String, shape: &TargetShape, format: Format, mut tensors: Tensors) -> Result<MtpWeights> {
-    let TargetShape { architecture, hidden, vocabulary, .. } = *shape;
-    ensure!(architecture.is_hybrid(), Load, "the MTP head of a {} model is not supported", architecture.name());
-    let (prefix, layer_prefix, norm_offset) = match format {
+    let TargetShape { family, hidden, vocabulary, .. } = *shape;
+    ensure!(family.mtp, Load, "the MTP head of a {} model is not supported", family.name);
+    let (prefix, layer_prefix) = match format {
         Format::Gguf => {
             let block = format!("blk.{}.", shape.layers.len());
             tensors.skip(|name| !name.starts_with(&block));
-            (format!("{block}nextn."), block, 0.0)
+            (format!("{block}nextn."), block)
         }
         Format::HuggingFace => {
             let prefix = PREFIXES[usize::from(tensors.contains(&format!("{}{}", PREFIXES[1], FUSION[0])))];
             let layer = format!("{prefix}layers.0.");
             tensors.skip(|name| name.contains("mtp.layers.") && !name.starts_with(&layer));
-            (prefix.into(), layer, 1.0)
+            (prefix.into(), layer)
         }
     };
+    let norm_offset = family.norm_offset(format);
     let mut scope = Scope { tensors: &mut tensors, format, prefix: layer_prefix, hidden, norm_offset };
     let layer = target::layer(&mut scope, shape, None)?;
     scope.prefix = prefix;

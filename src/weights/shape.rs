@@ -2,38 +2,13 @@
 
 use std::f64::consts::TAU;
 
+use super::family::Family;
 use super::{AttentionShape, CONV_TAPS, DeltaShape};
 use crate::error::{Result, ensure};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Architecture {
-    Qwen35,
-    Qwen35Moe,
-    Qwen3,
-    Llama,
-}
-
-impl Architecture {
-    pub const ALL: [Self; 4] = [Self::Qwen35, Self::Qwen35Moe, Self::Qwen3, Self::Llama];
-
-    /// As in GGUF.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Qwen35 => "qwen35",
-            Self::Qwen35Moe => "qwen35moe",
-            Self::Qwen3 => "qwen3",
-            Self::Llama => "llama",
-        }
-    }
-
-    pub fn is_hybrid(self) -> bool {
-        matches!(self, Self::Qwen35 | Self::Qwen35Moe)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub(super) struct TargetShape {
-    pub architecture: Architecture,
+    pub family: &'static Family,
     pub hidden: usize,
     pub vocabulary: usize,
     pub max_context: usize,
@@ -48,7 +23,7 @@ pub(super) struct TargetShape {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum FfnShape {
     Dense { width: usize },
-    Experts { count: usize, chosen: usize, width: usize, shared_width: usize },
+    Experts { count: usize, chosen: usize, width: usize, shared_width: Option<usize> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

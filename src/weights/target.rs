@@ -1,12 +1,13 @@
 //! From a target's shape and tensors to its canonical weights.
 
-use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, MIXER_NORM, Names, Scope, ffn_norm};
+use super::family::{DeltaNet, Projections};
+use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, MIXER_NORM, Scope, ffn_norm};
 use super::settings::Advice;
-use super::shape::{Architecture, FfnShape, TargetShape};
+use super::shape::{FfnShape, TargetShape};
 use super::tensors::Tensors;
 use super::{
     CONV_TAPS, DeltaShape, DeltaWeights, ExpertWeights, FfnWeights, LayerWeights, Matrix, MixerWeights,
-    TargetWeights, mtp,
+    SharedExpertWeights, TargetWeights, mtp,
 };
 use crate::error::{Result, ensure};
 use crate::text::TextSpec;
@@ -24,7 +25,7 @@ pub(super) fn assemble(
     text: TextSpec,
     (sampling, notes): Advice,
 ) -> Result<TargetWeights> {
-    let TargetShape { architecture, hidden, vocabulary, .. } = shape;
+    let TargetShape { family, hidden, vocabulary, .. } = shape;
     ensure!(shape.layers.contains(&None), Load, "a model without any attention layer is not supported");
     let head_name = HEAD[format as usize];
     tensors.skip(|name| {
@@ -37,7 +38,7 @@ pub(super) fn assemble(
         Format::HuggingFace if tensors.contains(&format!("{MULTIMODAL_PREFIX}{}", EMBEDDING[0])) => MULTIMODAL_PREFIX,
         Format::HuggingFace => "model.",
     };
-    let norm_offset = if format == Format::HuggingFace && architecture.is_hybrid() { 1.0 } else { 0.0 };
+    let norm_offset = family.norm_offset(format);
     let mut scope = Scope { tensors: &mut tensors, format, prefix: prefix.into(), hidden, norm_offset };
 
     let embedding = scope.matrix(EMBEDDING, vocabulary, hidden)?;
@@ -55,7 +56,7 @@ pub(super) fn assemble(
     let mtp = (mtp_tensors.len() > 0).then(|| mtp::assemble("mtp".into(), &shape, format, mtp_tensors));
     Ok(TargetWeights {
         name,
-        architecture: architecture.name(),
+        architecture: family.name,
         hidden,
         max_context: shape.max_context,
         norm_eps: shape.norm_eps,
@@ -73,35 +74,33 @@ pub(super) fn assemble(
 }
 
 pub(super) fn layer(scope: &mut Scope, shape: &TargetShape, delta: Option<DeltaShape>) -> Result<LayerWeights> {
-    let head_norms = shape.architecture != Architecture::Llama;
+    let family = shape.family;
     Ok(LayerWeights {
         mixer_norm: scope.norm(MIXER_NORM, shape.hidden)?,
-        mixer: match delta {
-            Some(delta) => MixerWeights::Delta(delta_net(scope, delta)?),
-            None => MixerWeights::Attention(scope.attention(&shape.attention, head_norms)?),
+        mixer: match delta.zip(family.delta_net) {
+            Some((delta, stored)) => MixerWeights::Delta(delta_net(scope, delta, stored)?),
+            None => MixerWeights::Attention(scope.attention(&shape.attention, family.attention.head_norms)?),
         },
-        ffn_norm: scope.norm(ffn_norm(shape.architecture.is_hybrid()), shape.hidden)?,
+        ffn_norm: scope.norm(ffn_norm(family.post_attention_norm), shape.hidden)?,
         ffn: match shape.ffn {
             FfnShape::Dense { width } => FfnWeights::Dense(scope.dense(["mlp", ""], width)?),
             FfnShape::Experts { count, chosen, width, shared_width } => {
                 ensure!(chosen <= count, Load, "{chosen} experts cannot be chosen from {count}");
                 let [gate, up, down] = experts(scope, count, width)?;
-                let shared_gate = ["mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"];
                 FfnWeights::Experts(ExpertWeights {
                     router: scope.matrix(["mlp.gate.weight", "ffn_gate_inp.weight"], count, shape.hidden)?,
                     chosen,
                     gate,
                     up,
                     down,
-                    shared: scope.dense(["mlp.shared_expert", "_shexp"], shared_width)?,
-                    shared_gate: scope.matrix(shared_gate, 1, shape.hidden)?,
+                    shared: shared_width.map(|width| shared_expert(scope, width)).transpose()?,
                 })
             }
         },
     })
 }
 
-fn delta_net(scope: &mut Scope, shape: DeltaShape) -> Result<DeltaWeights> {
+fn delta_net(scope: &mut Scope, shape: DeltaShape, stored: DeltaNet) -> Result<DeltaWeights> {
     let (hidden, heads, channels, width) = (scope.hidden, shape.value_heads, shape.channels(), shape.value_width());
     let decay_names = ["linear_attn.A_log", "ssm_a"];
     let mut decay = scope.values(decay_names, &[heads])?;
@@ -113,12 +112,7 @@ fn delta_net(scope: &mut Scope, shape: DeltaShape) -> Result<DeltaWeights> {
     // Ollama leaves the suffix off.
     let bare_bias = ["linear_attn.dt_bias", "ssm_dt"];
     let bias = if scope.has(bare_bias) { bare_bias } else { [bare_bias[0], "ssm_dt.bias"] };
-    let qkv = (["linear_attn.in_proj_qkv.weight", "attn_qkv.weight"], channels);
-    let gate = (["linear_attn.in_proj_z.weight", "attn_gate.weight"], width);
-    let [qkv, gate] = merged_or_apart(scope, "attn_qkv_gate.weight", [qkv, gate])?;
-    let beta = (["linear_attn.in_proj_b.weight", "ssm_beta.weight"], heads);
-    let alpha = (["linear_attn.in_proj_a.weight", "ssm_alpha.weight"], heads);
-    let [beta, alpha] = merged_or_apart(scope, "ssm_beta_alpha.weight", [beta, alpha])?;
+    let Projections { qkv, gate, beta, alpha } = (stored.projections)(scope, shape)?;
     Ok(DeltaWeights {
         qkv,
         gate,
@@ -133,13 +127,11 @@ fn delta_net(scope: &mut Scope, shape: DeltaShape) -> Result<DeltaWeights> {
     })
 }
 
-/// Two projections, each with its names and rows. llama.cpp's converter may store them as `merged`, the first on top.
-fn merged_or_apart(scope: &mut Scope, merged: &str, [first, second]: [(Names, usize); 2]) -> Result<[Matrix; 2]> {
-    let (merged, hidden) = (format!("{}{merged}", scope.prefix), scope.hidden);
-    if scope.format == Format::Gguf && scope.tensors.contains(&merged) {
-        return scope.tensors.fused(&merged, [first.1, second.1], hidden);
-    }
-    Ok([scope.matrix(first.0, first.1, hidden)?, scope.matrix(second.0, second.1, hidden)?])
+fn shared_expert(scope: &mut Scope, width: usize) -> Result<SharedExpertWeights> {
+    Ok(SharedExpertWeights {
+        ffn: scope.dense(["mlp.shared_expert", "_shexp"], width)?,
+        gate: scope.matrix(["mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"], 1, scope.hidden)?,
+    })
 }
 
 /// The gate, up and down matrices of every expert.

@@ -92,6 +92,8 @@ fn every_architecture_and_type(backend: Backend) {
         "models/qwen3",
         "gguf/llama-bf16.gguf",
         "models/moe-fp8",
+        "gguf/qwen3-moe-bf16.gguf",
+        "gguf/qwen3-next-bf16.gguf",
         "gguf/target-mixed.gguf",
         "gguf/target-q2_k-00001-of-00002.gguf",
     ];

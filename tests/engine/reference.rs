@@ -13,6 +13,7 @@ on_both_backends!(
     quantised_targets,
     the_random_hybrid,
     qwen3_and_llama,
+    qwen3_moe_and_qwen3_next,
     fp8_experts,
     rows_deep_in_a_long_prompt,
     an_8_bit_kv_cache_stays_close,
@@ -95,6 +96,16 @@ fn qwen3_and_llama(backend: Backend) {
     for name in ["qwen3", "llama"] {
         assert_within(backend, &fixture(""), &format!("models/{name}"), name, UNQUANTISED);
         assert_within(backend, &fixture(""), &format!("gguf/{name}-bf16.gguf"), name, UNQUANTISED);
+    }
+}
+
+fn qwen3_moe_and_qwen3_next(backend: Backend) {
+    for name in ["qwen3-moe", "qwen3-next"] {
+        // These folders have no tokenizer of their own.
+        let folder = folder_of(&["models/llama", &format!("models/{name}")]);
+        for model in [folder.path().to_str().unwrap(), &format!("gguf/{name}-bf16.gguf")] {
+            assert_within(backend, &fixture(""), model, name, UNQUANTISED);
+        }
     }
 }
 
@@ -191,7 +202,11 @@ fn the_files_that_are_not_fixtures() {
         let whole = folder.join("gguf/target-mtp-bf16.gguf");
         assert_drafts(backend, [whole.to_str().unwrap(), "target-mtp"], Path::new("mtp"), "mtp");
         assert_drafts(backend, ["pair/target", "target-mtp"], &folder.join("gguf/mtp-target-bf16.gguf"), "mtp");
-        for model in ["models/moe", "gguf/moe-q4_k_m.gguf"] {
+        for name in ["qwen3-moe", "qwen3-next"] {
+            assert_within(backend, &folder, &format!("models/{name}"), name, UNQUANTISED);
+            assert_within(backend, &folder, &format!("gguf/{name}-bf16.gguf"), name, UNQUANTISED);
+        }
+        for model in ["models/moe", "gguf/moe-q4_k_m.gguf", "models/qwen3-moe", "models/qwen3-next"] {
             crate::exactness::assert_exact_with_a_script(|| on(backend, Engine::builder(folder.join(model))), 60);
         }
     }

@@ -4,7 +4,7 @@ use super::compare::{best, close, first_fault, pick, sigmoid, softmax, widen, wi
 use super::rig::Rig;
 use super::table::Table;
 use crate::Result;
-use crate::backend::{Combine, ExpertMatMul, Op, Route, Routing};
+use crate::backend::{Combine, ExpertMatMul, Op, Route, Routing, SharedExpert};
 use crate::weights::DType;
 
 const ROWS: usize = 7;
@@ -97,22 +97,24 @@ pub fn routing(rig: &mut Rig) -> Result<()> {
         rig.begin(format!("Route to {chosen} of {experts} experts"));
         let (router, table) = (Router::new(rig, experts, chosen), rig.table(DType::Q8_0, experts, 6, 32)?);
         rig.step("ExpertMatMul", |rig| router.check_products(rig, &table, false, rig.depth.take(1, &[ROWS, 130])))?;
-        rig.step(&format!("Combine of width {width}"), |rig| combine(rig, &router, width))?;
+        rig.step(&format!("Combine of width {width}"), |rig| combine(rig, &router, width, true))?;
+        rig.step("Combine with no shared expert", |rig| combine(rig, &router, width, false))?;
         rig.step("logits that are not finite", |rig| choices_stay_valid(rig, router, &table))?;
     }
     Ok(())
 }
 
-fn combine(rig: &mut Rig, router: &Router, width: usize) -> Result<()> {
+fn combine(rig: &mut Rig, router: &Router, width: usize, has_shared: bool) -> Result<()> {
     let [bases, shareds] = [(); 2].map(|()| rig.random.values(ROWS * width, 1.0));
     let routeds = rig.random.values(ROWS * router.chosen * width, 1.0);
     let mut gates = rig.random.values(ROWS, 2.0);
     gates[..2].copy_from_slice(&[-100.0, 100.0]);
     let run = |rig: &mut Rig, rows: &[usize]| {
         let (routing, routed) = (router.route(rig, rows)?, rig.input(&pick(&routeds, router.chosen * width, rows))?);
-        let (shared, shared_gate) = (rig.input(&pick(&shareds, width, rows))?, rig.input(&pick(&gates, 1, rows))?);
+        let (values, gate) = (rig.input(&pick(&shareds, width, rows))?, rig.input(&pick(&gates, 1, rows))?);
         let output = rig.filled(&pick(&bases, width, rows))?;
-        rig.pass.push(Op::Combine(Combine { routed, routing, shared, shared_gate, width, output: output.buffer }));
+        let shared = has_shared.then_some(SharedExpert { values, gate });
+        rig.pass.push(Op::Combine(Combine { routed, routing, shared, width, output: output.buffer }));
         rig.read(output)
     };
     let mut expected = widen(&bases);
@@ -123,7 +125,9 @@ fn combine(rig: &mut Rig, router: &Router, width: usize) -> Result<()> {
         for (choice, (_, weight)) in router.choices(row).into_iter().enumerate() {
             add(weight, &routeds[(row * router.chosen + choice) * width..]);
         }
-        add(sigmoid(gates[row].into()), &shareds[row * width..]);
+        if has_shared {
+            add(sigmoid(gates[row].into()), &shareds[row * width..]);
+        }
     }
     let got = run(rig, &Vec::from_iter(0..ROWS))?;
     close(&rig.case, &got, &within(1e-5, &expected, width), width)?;

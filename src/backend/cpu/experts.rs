@@ -43,15 +43,18 @@ pub(super) fn combine(cx: &Context, op: &Combine) -> Result<()> {
     let (Routing { buffer, rows, chosen, .. }, width) = (op.routing, op.width);
     let choices = &*cx.buffers.read::<Choice>(buffer, choice_count(op.routing)?)?;
     let routed = &*cx.buffers.read::<f32>(op.routed, choices.len() * width)?;
-    let shared = &*cx.buffers.read::<f32>(op.shared, rows * width)?;
-    let gates = &*cx.buffers.read::<f32>(op.shared_gate, rows)?;
+    let shared = op.shared.map(|shared| cx.buffers.read::<f32>(shared.values, rows * width)).transpose()?;
+    let gates = op.shared.map(|shared| cx.buffers.read::<f32>(shared.gate, rows)).transpose()?;
+    let shared = shared.as_deref().zip(gates.as_deref());
     let output = &mut *cx.buffers.write::<f32>(op.output, rows * width)?;
     cx.pool.run_chunks(output, width, routed.len() / 2, &|row, output, _| {
         let mut add = |weight: f32, values: &[f32]| output.iter_mut().zip(values).for_each(|(y, x)| *y += weight * x);
         for choice in row * chosen..(row + 1) * chosen {
             add(choices[choice].weight, &routed[choice * width..]);
         }
-        add(sigmoid(gates[row]), &shared[row * width..]);
+        if let Some((values, gates)) = shared {
+            add(sigmoid(gates[row]), &values[row * width..]);
+        }
     })
 }
 

@@ -26,7 +26,7 @@ pub fn describe(path: Option<&Path>, progress: impl Fn(Progress)) -> Result<Valu
                 FfnWeights::Dense(ffn) => json!({ "width": ffn.gate.rows }),
                 FfnWeights::Experts(ffn) => json!({
                     "experts": ffn.gate.len(), "chosen": ffn.chosen,
-                    "width": ffn.gate[0].rows, "shared_width": ffn.shared.gate.rows,
+                    "width": ffn.gate[0].rows, "shared_width": ffn.shared.as_ref().map_or(0, |shared| shared.ffn.gate.rows),
                 }),
             });
             let delta = target.delta.map(|shape| {

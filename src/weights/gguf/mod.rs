@@ -7,10 +7,11 @@ mod text;
 use std::path::Path;
 
 use self::header::Metadata;
+use super::family::{self, Family};
 use super::files::{self, Folder};
 use super::scope::Format;
 use super::settings::refuse_rotated_weights;
-use super::shape::{Architecture, Dialect};
+use super::shape::Dialect;
 use super::tensors::Tensors;
 use super::{Opened, drafter, limits, mtp, target};
 use crate::error::{Result, ensure, error};
@@ -75,8 +76,8 @@ pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) 
     general.only("quantization_version", &[2.into()])?;
     refuse_rotated_weights(metadata.keys())?;
     let declared = general.text("architecture")?.ok_or_else(|| general.missing("architecture"))?;
-    if let Some(architecture) = Architecture::ALL.into_iter().find(|known| known.name() == declared) {
-        let (shape, head) = shape::target(metadata, architecture, &mut tensors)?;
+    if let Some(family) = Family::named(&declared) {
+        let (shape, head) = shape::target(metadata, family, &mut tensors)?;
         if head.len() > 0 && !shape::has_trunk(&tensors) {
             // Its other tensors are copies of the target's, unless the output matrix is a reduced one.
             ensure!(!tensors.contains("d2t"), Load, "an MTP head with a reduced vocabulary (d2t) is not supported");
@@ -92,8 +93,8 @@ pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) 
         _ => {
             return Err(error!(
                 Load,
-                "the architecture {declared} is not supported: targets are qwen35, qwen35moe, qwen3 or llama, \
-                 and drafters dflash or dflash-draft"
+                "the architecture {declared} is not supported: targets are {}; drafters are dflash and dflash-draft",
+                family::list(|family| family.name)
             ));
         }
     };

@@ -4,11 +4,10 @@ use super::header::Metadata;
 use super::text::TOKENS;
 use crate::error::{Result, ensure, error};
 use crate::weights::drafter::refuse_foreign_settings;
+use crate::weights::family::{DeltaNet, Family, Ffn};
 use crate::weights::scope::{EMBEDDING, HEAD};
 use crate::weights::settings::{Settings, truth, whole};
-use crate::weights::shape::{
-    Architecture, Dflash2Shape, Dialect, DrafterShape, FfnShape, TargetShape, recurrent_by_interval,
-};
+use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, FfnShape, TargetShape, recurrent_by_interval};
 use crate::weights::tensors::Tensors;
 use crate::weights::{AttentionShape, DeltaShape, limits};
 
@@ -25,10 +24,10 @@ pub(super) fn has_trunk(tensors: &Tensors) -> bool {
 /// Also takes the tensors that are really settings, and returns those of the multi-token blocks.
 pub(super) fn target(
     metadata: &Metadata,
-    architecture: Architecture,
+    family: &'static Family,
     tensors: &mut Tensors,
 ) -> Result<(TargetShape, Tensors)> {
-    let settings = metadata.settings(&format!("{}.", architecture.name()));
+    let settings = metadata.settings(&format!("{}.", family.name));
     let hidden = settings.count("embedding_length", limits::WIDTH)?;
     let blocks = settings.count("block_count", limits::LAYERS)?;
     let layers = blocks - settings.integer("nextn_predict_layers", 0..=blocks - 1)?.unwrap_or(0);
@@ -47,14 +46,17 @@ pub(super) fn target(
         _ => None,
     };
     let mut attention = attention(&settings, hidden, kv_list.as_deref())?;
-    attention.gated = architecture.is_hybrid();
-    attention.adjacent_pairs = architecture == Architecture::Llama;
+    attention.gated = family.attention.gated;
+    attention.adjacent_pairs = family.attention.adjacent_pairs_in_gguf;
     if tensors.contains("rope_freqs.weight") {
         let divisors = tensors.values("rope_freqs.weight", &[attention.rope_frequencies.len()])?;
         attention.scale_rope(|pair, _| divisors[pair])?;
     }
 
-    let mut mixers = if architecture.is_hybrid() { mixers(&settings, blocks, kv_list)? } else { vec![None; blocks] };
+    let mut mixers = match family.delta_net {
+        Some(stored) => mixers(&settings, blocks, kv_list, stored)?,
+        None => vec![None; blocks],
+    };
     mixers.truncate(layers);
     // A head by itself may leave the embedding to its target.
     let listed = metadata.len_of(TOKENS).filter(|_| !has_trunk(tensors));
@@ -62,14 +64,14 @@ pub(super) fn target(
         tensors.rows(EMBEDDING[1]).or(listed).ok_or_else(|| error!(Load, "the tensor {} is missing", EMBEDDING[1]))?;
     ensure!((1..=limits::VOCABULARY).contains(&vocabulary), Load, "a vocabulary of {vocabulary} is not supported");
     let shape = TargetShape {
-        architecture,
+        family,
         hidden,
         vocabulary,
         max_context: settings.count("context_length", limits::CONTEXT)?,
         norm_eps: settings.required_positive(NORM_EPS)? as f32,
         attention,
         layers: mixers,
-        ffn: ffn(&settings, architecture)?,
+        ffn: ffn(&settings, family.ffn)?,
         tied_head: !tensors.contains(HEAD[1]),
     };
     Ok((shape, mtp))
@@ -113,18 +115,24 @@ fn scale_like_yarn(shape: &mut AttentionShape, settings: &Settings, base: f64, f
     shape.apply_yarn(base, factor, context, turns)
 }
 
-fn mixers(settings: &Settings, blocks: usize, kv_list: Option<Vec<usize>>) -> Result<Vec<Option<DeltaShape>>> {
+fn mixers(
+    settings: &Settings,
+    blocks: usize,
+    kv_list: Option<Vec<usize>>,
+    stored: DeltaNet,
+) -> Result<Vec<Option<DeltaShape>>> {
     let key_heads = settings.count("ssm.group_count", limits::HEADS)?;
     let value_heads = settings.count("ssm.time_step_rank", limits::HEADS)?;
     let reordered = settings.flag("ssm.v_head_reordered")?;
     // A guess would give fluent nonsense, with no error.
     ensure!(
-        kv_list.is_none() || reordered.is_some() || key_heads == value_heads,
+        kv_list.is_none() || reordered.is_some() || key_heads == value_heads || !stored.tiled_heads_in_gguf,
         Load,
         "this Ollama export does not say how its value heads are ordered; use a file converted by llama.cpp"
     );
     let head_dim = settings.count("ssm.state_size", limits::WIDTH)?;
-    let delta = DeltaShape { key_heads, value_heads, head_dim, tiled_heads: reordered.unwrap_or(true) }.checked(
+    let tiled_heads = reordered.unwrap_or(stored.tiled_heads_in_gguf);
+    let delta = DeltaShape { key_heads, value_heads, head_dim, tiled_heads }.checked(
         settings.count("ssm.inner_size", limits::WIDTH)? / value_heads,
         settings.count("ssm.conv_kernel", limits::WIDTH)?,
     )?;
@@ -136,16 +144,17 @@ fn mixers(settings: &Settings, blocks: usize, kv_list: Option<Vec<usize>>) -> Re
     Ok(recurrent.iter().map(|recurrent| recurrent.then_some(delta)).collect())
 }
 
-fn ffn(settings: &Settings, architecture: Architecture) -> Result<FfnShape> {
-    if architecture != Architecture::Qwen35Moe {
+fn ffn(settings: &Settings, kind: Ffn) -> Result<FfnShape> {
+    let Ffn::Experts { shared, .. } = kind else {
         settings.only("expert_count", &[0.into()])?;
         return Ok(FfnShape::Dense { width: settings.count("feed_forward_length", limits::WIDTH)? });
-    }
+    };
+    settings.only("expert_weights_norm", &[true.into()])?;
     Ok(FfnShape::Experts {
         count: settings.count("expert_count", limits::EXPERTS)?,
         chosen: settings.count("expert_used_count", limits::CHOSEN_EXPERTS)?,
         width: settings.count("expert_feed_forward_length", limits::WIDTH)?,
-        shared_width: settings.count("expert_shared_feed_forward_length", limits::WIDTH)?,
+        shared_width: shared.then(|| settings.count("expert_shared_feed_forward_length", limits::WIDTH)).transpose()?,
     })
 }
 

@@ -6,10 +6,9 @@ use serde_json::{Value, json};
 
 use crate::error::{Result, ensure, error};
 use crate::weights::drafter::{is_neutral, refuse_foreign_settings};
+use crate::weights::family::{self, Family, Ffn};
 use crate::weights::settings::{Settings, unsupported};
-use crate::weights::shape::{
-    Architecture, Dflash2Shape, Dialect, DrafterShape, FfnShape, TargetShape, blend, recurrent_by_interval,
-};
+use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, FfnShape, TargetShape, blend, recurrent_by_interval};
 use crate::weights::{AttentionShape, DeltaShape, FP8_BLOCK, limits};
 
 fn class(config: &Value) -> Option<&str> {
@@ -25,44 +24,52 @@ pub(super) fn target(config: &Value) -> Result<TargetShape> {
     let objects = [&config["text_config"], config];
     let settings = Settings::json(&objects);
     let kind = settings.text("model_type")?.ok_or_else(|| settings.missing("model_type"))?;
-    let architecture = match kind.as_str() {
-        "qwen3_5" | "qwen3_5_text" => Architecture::Qwen35,
-        "qwen3_5_moe" | "qwen3_5_moe_text" => Architecture::Qwen35Moe,
-        "qwen3" => Architecture::Qwen3,
-        "llama" => Architecture::Llama,
-        _ => {
-            let supported = "qwen3_5, qwen3_5_moe, qwen3 and llama";
-            return Err(error!(Load, "the model type {kind} is not supported, only {supported}"));
-        }
-    };
+    let family = Family::of_model_type(&kind).ok_or_else(|| {
+        error!(Load, "the model type {kind} is not supported, only {}", family::list(|family| family.model_types[0]))
+    })?;
     let generates = |class: &&str| class.ends_with("ForCausalLM") || class.ends_with("ForConditionalGeneration");
     if let Some(class) = class(config).filter(|class| !generates(class)) {
         return Err(error!(Load, "the architecture {class} does not generate text"));
     }
     refuse_other_maths(&settings)?;
     settings.only("use_sliding_window", &[false.into()])?;
-    settings.only("attn_output_gate", &[architecture.is_hybrid().into()])?;
+    settings.only("attn_output_gate", &[family.attention.gated.into()])?;
 
     let hidden = settings.count("hidden_size", limits::WIDTH)?;
     let layers = settings.count("num_hidden_layers", limits::LAYERS)?;
     Ok(TargetShape {
-        architecture,
+        family,
         hidden,
         vocabulary: settings.count("vocab_size", limits::VOCABULARY)?,
         max_context: settings.count("max_position_embeddings", limits::CONTEXT)?,
         norm_eps: norm_eps(&settings)?,
-        attention: attention(&objects, hidden, architecture.is_hybrid())?,
-        layers: if architecture.is_hybrid() { mixers(&settings, layers)? } else { vec![None; layers] },
-        ffn: match architecture {
-            Architecture::Qwen35Moe => FfnShape::Experts {
-                count: settings.count("num_experts", limits::EXPERTS)?,
-                chosen: settings.count("num_experts_per_tok", limits::CHOSEN_EXPERTS)?,
-                width: settings.count("moe_intermediate_size", limits::WIDTH)?,
-                shared_width: settings.count("shared_expert_intermediate_size", limits::WIDTH)?,
-            },
-            _ => FfnShape::Dense { width: settings.count("intermediate_size", limits::WIDTH)? },
+        attention: AttentionShape {
+            gated: family.attention.gated,
+            ..attention(&objects, hidden, family.attention.rotated_share)?
         },
+        layers: if family.delta_net.is_some() { mixers(&settings, layers)? } else { vec![None; layers] },
+        ffn: ffn(&settings, family.ffn)?,
         tied_head: settings.flag("tie_word_embeddings")?.unwrap_or(false),
+    })
+}
+
+fn ffn(settings: &Settings, kind: Ffn) -> Result<FfnShape> {
+    let Ffn::Experts { shared, renormalised } = kind else {
+        return Ok(FfnShape::Dense { width: settings.count("intermediate_size", limits::WIDTH)? });
+    };
+    if !settings.flag("norm_topk_prob")?.unwrap_or(renormalised) {
+        return Err(unsupported("norm_topk_prob", &false.into()));
+    }
+    // These would make some layers dense.
+    settings.only("decoder_sparse_step", &[1.into()])?;
+    settings.only("mlp_only_layers", &[json!([])])?;
+    // transformers 5 saves Qwen3-MoE's count under a new name.
+    let renamed = settings.integer("num_local_experts", 1..=limits::EXPERTS)?;
+    Ok(FfnShape::Experts {
+        count: renamed.map_or_else(|| settings.count("num_experts", limits::EXPERTS), Ok)?,
+        chosen: settings.count("num_experts_per_tok", limits::CHOSEN_EXPERTS)?,
+        width: settings.count("moe_intermediate_size", limits::WIDTH)?,
+        shared_width: shared.then(|| settings.count("shared_expert_intermediate_size", limits::WIDTH)).transpose()?,
     })
 }
 
@@ -86,7 +93,7 @@ fn norm_eps(settings: &Settings) -> Result<f32> {
     Ok(settings.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32)
 }
 
-fn attention(objects: &[&Value; 2], hidden: usize, hybrid: bool) -> Result<AttentionShape> {
+fn attention(objects: &[&Value; 2], hidden: usize, rotated_share: f64) -> Result<AttentionShape> {
     let settings = Settings::json(objects);
     let heads = settings.count("num_attention_heads", limits::HEADS)?;
     let kv_heads = settings.integer("num_key_value_heads", 1..=limits::HEADS)?.unwrap_or(heads);
@@ -94,10 +101,9 @@ fn attention(objects: &[&Value; 2], hidden: usize, hybrid: bool) -> Result<Atten
 
     let [scaling, parameters] = ["rope_scaling", "rope_parameters"].map(|key| settings.get(key).unwrap_or_default());
     let rope = Settings::json(&[&scaling, &parameters, objects[0], objects[1]]);
-    let share = rope.positive("partial_rotary_factor")?.unwrap_or(if hybrid { 0.25 } else { 1.0 });
+    let share = rope.positive("partial_rotary_factor")?.unwrap_or(rotated_share);
     let base = rope.positive("rope_theta")?.unwrap_or(10_000.0);
     let mut shape = AttentionShape::new(heads, kv_heads, head_dim, (head_dim as f64 * share) as usize, base)?;
-    shape.gated = hybrid;
 
     let kind = [&scaling, &parameters].into_iter().find_map(|it| it.get("rope_type").or(it.get("type")));
     match kind.map(|kind| (kind, kind.as_str())) {
@@ -208,7 +214,7 @@ pub(super) fn drafter(config: &Value) -> Result<DrafterShape> {
         hidden,
         ffn_width: settings.count("intermediate_size", limits::WIDTH)?,
         norm_eps: norm_eps(&settings)?,
-        attention: attention(&objects, hidden, false)?,
+        attention: attention(&objects, hidden, 1.0)?,
         block_size: settings.integer("block_size", 2..=limits::DRAFT_BLOCK)?.unwrap_or(16),
         mask_token: mask_token.ok_or_else(|| settings.missing("mask_token_id"))?,
         vocabulary: settings.integer("vocab_size", 1..=limits::VOCABULARY)?,

@@ -81,16 +81,18 @@ fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<
         MixerWeights::Attention(it) => (vec![&mut it.query, &mut it.key, &mut it.output], vec![&mut it.value]),
         MixerWeights::Delta(it) => (vec![&mut it.gate, &mut it.alpha, &mut it.beta, &mut it.output], vec![&mut it.qkv]),
     };
-    let DenseWeights { gate, up, down } = match &mut layer.ffn {
-        FfnWeights::Dense(dense) => dense,
+    let dense = match &mut layer.ffn {
+        FfnWeights::Dense(dense) => Some(dense),
         FfnWeights::Experts(experts) => {
             ordinary.extend(experts.gate.iter_mut().chain(&mut experts.up));
             sensitive.extend(&mut experts.down);
-            &mut experts.shared
+            experts.shared.as_mut().map(|shared| &mut shared.ffn)
         }
     };
-    ordinary.extend([gate, up]);
-    sensitive.push(down);
+    if let Some(DenseWeights { gate, up, down }) = dense {
+        ordinary.extend([gate, up]);
+        sensitive.push(down);
+    }
     let ordinary = ordinary.into_iter().map(|matrix| (matrix, false));
     ordinary.chain(sensitive.into_iter().map(|matrix| (matrix, sensitive_layer))).collect()
 }

@@ -215,8 +215,9 @@ fn gguf_experts_are_cut_out_of_their_stack_fused_or_not() {
         assert!(experts.up[expert].data[..] == ffn(expert).up.data[..]);
         assert!(experts.down[expert].data[..] == ffn(expert).up.data[..]);
     }
-    assert!(experts.shared.down.data[..] == ffn(5).down.data[..]);
-    assert_eq!((experts.chosen, experts.router.rows, values(&experts.shared_gate)), (2, 4, vec![0.25; 256]));
+    let shared = experts.shared.as_ref().unwrap();
+    assert!(shared.ffn.down.data[..] == ffn(5).down.data[..]);
+    assert_eq!((experts.chosen, experts.router.rows, values(&shared.gate)), (2, 4, vec![0.25; 256]));
     assert_eq!(digest(&target(gguf_mixture(true).file())), digest(&mixture));
     assert_eq!(
         refusal(gguf_mixture(true).set(&json!({".expert_used_count": 5})).file()),

@@ -4,6 +4,7 @@ mod arbitrary;
 mod blocks;
 mod drafters;
 mod edit;
+mod families;
 mod grown;
 #[cfg(feature = "hub")]
 mod hub;

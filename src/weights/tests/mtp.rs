@@ -57,8 +57,8 @@ fn every_kind_of_file_gives_the_same_head() {
     let expected = own_head(folder(head_tensors()));
     assert_eq!(own_head(folder(rename(head_tensors(), &[("mtp.", "model.mtp.")]))), expected);
     assert_eq!(own_head(gguf_with_head().file()), expected);
-    let Opened::Mtp(separate) = open_drafter(&source(&head_alone().file()), &target(fixture(TRUNK)), &quiet).unwrap()
-    else {
+    let file = head_alone().file();
+    let Opened::Mtp(separate) = open_drafter(&source(&file), &target(fixture(TRUNK)), &quiet).unwrap() else {
         panic!("it should be a head");
     };
     assert_eq!(digest(&separate), expected);

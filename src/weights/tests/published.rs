@@ -17,11 +17,11 @@ fn describe(shape: Shape) -> String {
             let ffn = match it.ffn {
                 FfnShape::Dense { width } => width.to_string(),
                 FfnShape::Experts { count, chosen, width, shared_width } => {
-                    format!("{chosen}/{count}x{width}+{shared_width}")
+                    format!("{chosen}/{count}x{width}+{}", shared_width.unwrap_or(0))
                 }
             };
             assert!(!it.tied_head);
-            let (name, attention) = (it.architecture.name(), it.layers.len() - recurrent);
+            let (name, attention) = (it.family.name, it.layers.len() - recurrent);
             format!(
                 "{name} {recurrent}+{attention} {}x{} {ffn} {}{delta}",
                 it.vocabulary,

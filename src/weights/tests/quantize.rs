@@ -79,7 +79,7 @@ fn narrow_rows_take_blocks_of_32_and_routers_stay() {
     };
     assert_eq!([first.up[7].dtype, first.down[7].dtype, last.down[7].dtype], [DType::Q4_K, DType::Q5_0, DType::Q8_0]);
     assert_eq!([model.embedding.dtype, model.head.as_ref().unwrap().dtype], [DType::Q4_K, DType::Q6_K]);
-    assert!(!first.router.dtype.is_integer() && !first.shared_gate.dtype.is_integer());
+    assert!(!first.router.dtype.is_integer() && !first.shared.as_ref().unwrap().gate.dtype.is_integer());
     for (actual, exact) in model.matrices().into_iter().zip(plain.matrices()) {
         assert!(relative_error(&values(actual), &values(exact)) < 0.08, "{}", exact.name);
     }

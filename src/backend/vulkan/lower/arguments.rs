@@ -109,7 +109,7 @@ arguments! {
     }
     Combine for Combine {
         writes outputs, reads routing, reads routed, reads shared_expert, reads shared_gate;
-        rows: usize, width: usize, chosen: usize
+        rows: usize, width: usize, chosen: usize, has_shared: bool
     }
     DeltaNorm for DeltaNorm {
         writes values, writes quantized, reads gate, reads weight, writes windows, reads inputs;

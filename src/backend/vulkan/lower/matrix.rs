@@ -126,12 +126,15 @@ impl Lowering<'_> {
 
     pub(super) fn combine(&mut self, op: &Combine) {
         let (Routing { rows, chosen, .. }, width) = (op.routing, op.width);
+        // With no shared expert the kernel reads neither, but every binding needs a buffer.
+        let (shared, shared_gate) = op.shared.map_or((op.routed, op.routed), |shared| (shared.values, shared.gate));
         let arguments = arguments::Combine {
             outputs: self.buffer(op.output, rows * width),
             routing: self.routing(op.routing),
             routed: self.buffer(op.routed, rows * chosen * width),
-            shared_expert: self.buffer(op.shared, rows * width),
-            shared_gate: self.buffer(op.shared_gate, rows),
+            shared_expert: self.buffer(shared, rows * width),
+            shared_gate: self.buffer(shared_gate, rows),
+            has_shared: op.shared.is_some(),
             rows,
             width,
             chosen,

@@ -209,7 +209,8 @@ impl Network {
             let (input, input_per_choice) = (self.normed, false);
             pass.push(Op::ExpertMatMul(ExpertMatMul { weights: experts, input, input_per_choice, routing, output: d }));
             let output = self.stream;
-            pass.push(Op::Combine(Combine { routed: d, routing, shared: b, shared_gate: a, width: HIDDEN, output }));
+            let shared = Some(crate::backend::SharedExpert { values: b, gate: a });
+            pass.push(Op::Combine(Combine { routed: d, routing, shared, width: HIDDEN, output }));
         } else {
             project(pass, &[up, up]);
             pass.push(Op::SwiGlu(SwiGlu { gate: a, up: b, rows, width: FFN, output }));

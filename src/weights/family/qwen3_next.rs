@@ -1,0 +1,44 @@
+//! Qwen3-Next: the layers of Qwen3.5's mixture of experts, with the delta net's projections stored by key head.
+
+use std::ops::Range;
+
+use super::{DeltaNet, Family, Projections, qwen35};
+use crate::error::Result;
+use crate::weights::DeltaShape;
+use crate::weights::scope::{Format, Names, Scope};
+
+pub(super) const FAMILY: Family = Family {
+    name: "qwen3next",
+    model_types: &["qwen3_next"],
+    delta_net: Some(DeltaNet { tiled_heads_in_gguf: false, projections }),
+    ..qwen35::MIXTURE
+};
+
+/// For each key head: its query, its key, its value heads, and their gates. Only early GGUF files keep it whole.
+const QKVZ: Names = ["linear_attn.in_proj_qkvz.weight", "ssm_in.weight"];
+/// For each key head: the betas of its value heads, and their alphas.
+const BA: Names = ["linear_attn.in_proj_ba.weight", "ssm_ba.weight"];
+
+fn projections(scope: &mut Scope, shape: DeltaShape) -> Result<Projections> {
+    let DeltaShape { key_heads, value_heads, head_dim, .. } = shape;
+    let group = value_heads / key_heads;
+    let [qkv, gate] = if scope.format == Format::HuggingFace || scope.has(QKVZ) {
+        let whole = scope.matrix(QKVZ, shape.channels() + shape.value_width(), scope.hidden)?;
+        let [query, key, value, gate] = runs(key_heads, [head_dim, head_dim, group * head_dim, group * head_dim]);
+        [whole.gather_rows([query, key, value].concat()), whole.gather_rows(gate)]
+    } else {
+        qwen35::qkv_and_gate(scope, shape)?
+    };
+    let whole = scope.matrix(BA, 2 * value_heads, scope.hidden)?;
+    let [beta, alpha] = runs(key_heads, [group; 2]).map(|runs| whole.gather_rows(runs));
+    Ok(Projections { qkv, gate, beta, alpha })
+}
+
+/// The rows of each part, where every head has parts of these `heights` in turn.
+fn runs<const N: usize>(heads: usize, heights: [usize; N]) -> [Vec<Range<usize>>; N] {
+    let (stride, mut end) = (heights.iter().sum::<usize>(), 0);
+    heights.map(|height| {
+        end += height;
+        (0..heads).map(|head| head * stride + end - height..head * stride + end).collect()
+    })
+}
