@@ -18,6 +18,8 @@ mod backend;
 mod draft;
 mod engine;
 mod error;
+#[cfg(feature = "hub")]
+pub mod hub;
 mod model;
 mod sampling;
 #[cfg(feature = "server")]

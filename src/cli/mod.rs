@@ -7,6 +7,7 @@ mod doctor;
 mod failure;
 mod foreign;
 mod generate;
+mod hub;
 mod input;
 mod inspect;
 mod meter;
@@ -58,6 +59,10 @@ enum Command {
     Bench(bench::Args),
     /// Show a model's or a drafter's shapes, and the memory plan
     Inspect(inspect::Args),
+    /// Download a model from the Hugging Face hub, or update or mend its cached copy
+    Pull(hub::PullArgs),
+    /// List the models in the Hugging Face cache
+    List(hub::ListArgs),
     /// List the devices
     Devices(devices::Args),
     /// Check the kernels and exactness on this device, for a bug report
@@ -100,6 +105,8 @@ pub fn run() -> ExitCode {
         Command::Verify(args) => verify::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Pull(args) => hub::pull(args),
+        Command::List(args) => hub::list(args),
         Command::Devices(args) => devices::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Completions { shell } => completions(shell),

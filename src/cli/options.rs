@@ -76,7 +76,7 @@ impl DeviceOptions {
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
-    /// A GGUF file, a Hugging Face folder or hf:OWNER/REPO[/FILE] [default: the built-in toy and its drafter]
+    /// A GGUF file, a Hugging Face folder or hf:OWNER/REPO[:QUANT|/FILE] [default: the built-in toy and its drafter]
     #[arg(short, long, value_hint = ValueHint::AnyPath)]
     pub model: Option<PathBuf>,
     /// Quantise an unquantised model as it loads; this does change the output

@@ -79,6 +79,12 @@ pub struct Progress<'a> {
     pub total: u64,
 }
 
+impl<'a> Progress<'a> {
+    pub(crate) fn of_download(file: &'a str, done: u64, total: u64) -> Self {
+        Self { download: Some(file), quantizing: false, done, total }
+    }
+}
+
 /// Sets up an [`Engine`](crate::Engine).
 ///
 /// ```

@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::Result;
 use crate::draft::Drafter;
 use crate::error::error;
-use crate::weights::{self, Opened, Source, TargetWeights};
+use crate::weights::{self, Opened, Reach, Source, TargetWeights};
 
 pub(super) enum DrafterChoice {
     None,
@@ -31,31 +31,33 @@ impl DrafterChoice {
     pub fn open(
         &self,
         (source, target): (&Source, &TargetWeights),
+        reach: Reach,
         progress: &dyn Fn(&str, u64, u64),
         notes: &mut Vec<String>,
     ) -> Result<Option<Opened>> {
         let own_head = || target.mtp.clone().map(|head| head.map(Opened::Mtp));
         match self {
             Self::None | Self::Copy | Self::Custom(_) => Ok(None),
-            Self::Files(files) => weights::open_drafter(files, target, progress).map(Some),
+            Self::Files(files) => weights::open_drafter(&files.reaching(reach), target, progress).map(Some),
             Self::Mtp => match own_head() {
                 Some(head) => head.map(Some).map_err(|error| error.context(format!("the MTP head of {}", target.name))),
                 None => Err(error!(Load, "{} has no MTP head; if that is a separate file, name the file", target.name)),
             },
             Self::Auto => {
-                let (weights, note) = match weights::find_drafter(source, target).ok_or_else(own_head) {
-                    Ok(found) => {
-                        let note = format!("drafting with {}, which lies beside the model", found.name());
-                        (Some(found), note)
-                    }
-                    Err(Some(Ok(head))) => (Some(head), "drafting with the model's own MTP head".into()),
-                    Err(Some(Err(error))) => {
-                        (None, format!("drafting with copy: the MTP head does not load ({error})"))
-                    }
-                    Err(None) => {
-                        (None, "drafting with copy: the model has no MTP head and no drafter beside it".into())
-                    }
-                };
+                let (weights, note) =
+                    match weights::find_drafter(&source.reaching(reach), target, progress).ok_or_else(own_head) {
+                        Ok(found) => {
+                            let note = format!("drafting with {}, which lies beside the model", found.name());
+                            (Some(found), note)
+                        }
+                        Err(Some(Ok(head))) => (Some(head), "drafting with the model's own MTP head".into()),
+                        Err(Some(Err(error))) => {
+                            (None, format!("drafting with copy: the MTP head does not load ({error})"))
+                        }
+                        Err(None) => {
+                            (None, "drafting with copy: the model has no MTP head and no drafter beside it".into())
+                        }
+                    };
                 notes.push(note);
                 Ok(weights)
             }

@@ -12,24 +12,27 @@ use crate::error::{ensure, error};
 use crate::model::{Loader, Placement};
 use crate::speculate::{BySource, Decoder};
 use crate::text::Text;
-use crate::weights::{self, Recipe, TargetWeights};
+use crate::weights::{self, Opened, Reach, Recipe, TargetWeights};
 
 /// Everything short of touching the weights.
 struct Prepared {
     blueprint: Blueprint,
     devices: Devices,
     planned: Planned,
+    /// Some weights have yet to be downloaded.
+    is_outline: bool,
 }
 
-fn prepare(options: &EngineBuilder) -> Result<Prepared> {
+fn prepare(options: &EngineBuilder, reach: Reach) -> Result<Prepared> {
     ensure!(options.draft_window != Some(0), InvalidInput, "the draft window must be at least 1 token");
-    let report =
-        |file: &str, done, total| (options.progress)(Progress { download: Some(file), quantizing: false, done, total });
+    let report = |file: &str, done, total| (options.progress)(Progress::of_download(file, done, total));
     let chat_template = options.chat_template_file.as_deref().map(weights::read_chat_template).transpose()?;
-    let mut target = quantized(weights::open_target(&options.model, &report)?, options)?;
+    let mut target = weights::open_target(&options.model.reaching(reach), &report)?;
     target.text.chat_template = chat_template.or(target.text.chat_template);
     let mut notes = target.notes.clone();
-    let drafter = options.drafter.open((&options.model, &target), &report, &mut notes)?;
+    let drafter = options.drafter.open((&options.model, &target), reach, &report, &mut notes)?;
+    let is_outline = target.is_outline() || drafter.as_ref().is_some_and(Opened::is_outline);
+    let target = quantized(target, options)?;
 
     let devices::Opened { mut backend, kind, note } = devices::open(options)?;
     let placement = match kind {
@@ -59,7 +62,7 @@ fn prepare(options: &EngineBuilder) -> Result<Prepared> {
     let blueprint = Blueprint { target, placement, drafter };
     let mut planned = plan::plan(options, &blueprint, &mut devices, kind)?;
     planned.plan.notes.splice(..0, notes);
-    Ok(Prepared { blueprint, devices, planned })
+    Ok(Prepared { blueprint, devices, planned, is_outline })
 }
 
 /// The work is done as each matrix is loaded, and so shows in the progress of the load.
@@ -73,9 +76,10 @@ fn quantized(target: TargetWeights, options: &EngineBuilder) -> Result<TargetWei
 }
 
 impl EngineBuilder {
-    /// What [`build`](Self::build) would allocate, without loading the weights. The plan need not fit.
+    /// What [`build`](Self::build) would allocate, without loading or downloading the weights. The plan need
+    /// not fit.
     pub fn plan(&self) -> Result<MemoryPlan> {
-        Ok(prepare(self)?.planned.plan)
+        Ok(prepare(self, Reach::Headers)?.planned.plan)
     }
 
     /// Loads the model. A plan that does not fit is refused first, with the numbers.
@@ -84,13 +88,20 @@ impl EngineBuilder {
     }
 }
 
+/// Whatever can be refused is, before any weights are downloaded.
+fn prepare_whole(options: &EngineBuilder) -> Result<Prepared> {
+    let fitting = |reach| match prepare(options, reach)? {
+        prepared if prepared.planned.plan.fits() => Ok(prepared),
+        Prepared { planned, blueprint, .. } => Err(plan::refusal(&planned.plan, options, &blueprint)),
+    };
+    let cached = Some(fitting(Reach::Headers)?).filter(|prepared| !prepared.is_outline);
+    cached.map_or_else(|| fitting(Reach::Weights), Ok)
+}
+
 fn build(options: EngineBuilder) -> Result<Engine> {
     let began = std::time::Instant::now();
-    let Prepared { blueprint, mut devices, planned: Planned { plan, capacity, tally } } = prepare(&options)?;
+    let Prepared { blueprint, mut devices, planned: Planned { plan, capacity, tally }, .. } = prepare_whole(&options)?;
     plan.to_string().lines().for_each(|line| tracing::debug!("{line}"));
-    if !plan.fits() {
-        return Err(plan::refusal(&plan, &options, &blueprint));
-    }
     let target = &blueprint.target;
     let (name, spec, sampling, vocabulary) =
         (target.name.clone(), target.text.clone(), target.sampling, target.embedding.rows);

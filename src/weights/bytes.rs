@@ -20,6 +20,9 @@ enum Store {
     Static(&'static [u8]),
     Owned(Vec<u8>),
     Lazy(LazyLock<Vec<u8>, Fill>),
+    /// The header of a file that has not been downloaded.
+    #[cfg_attr(not(feature = "hub"), expect(dead_code))]
+    Header(Vec<u8>),
 }
 
 impl Bytes {
@@ -42,6 +45,18 @@ impl Bytes {
     /// `len` bytes that are made when they are first read, and freed with their last view.
     pub(super) fn lazy(len: usize, fill: impl FnOnce() -> Vec<u8> + Send + 'static) -> Self {
         Self::whole(Store::Lazy(LazyLock::new(Box::new(fill))), len)
+    }
+
+    /// A file of `len` bytes, of which only the `header` is at hand. A view reads as its share of that, so those of
+    /// tensors have their lengths and no bytes.
+    #[cfg(feature = "hub")]
+    pub(super) fn with_only(header: Vec<u8>, len: usize) -> Self {
+        Self::whole(Store::Header(header), len)
+    }
+
+    /// Whether all of this view can be read.
+    pub(super) fn is_at_hand(&self) -> bool {
+        !matches!(&*self.store, Store::Header(header) if self.range.end > header.len())
     }
 
     /// The length, without reading or making the bytes.
@@ -84,6 +99,9 @@ impl Deref for Bytes {
             Store::Static(bytes) => bytes,
             Store::Owned(bytes) => bytes,
             Store::Lazy(bytes) => &bytes[..],
+            Store::Header(header) => {
+                return &header[self.range.start.min(header.len())..self.range.end.min(header.len())];
+            }
         };
         &all[self.range.clone()]
     }

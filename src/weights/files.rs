@@ -9,18 +9,21 @@ use serde_json::Value;
 use super::{Bytes, limits};
 use crate::error::{Result, ensure, error};
 
-/// A model's folder, on disk or built in.
-pub(super) enum Folder {
+/// A model's folder, on disk, on the hub or built in.
+pub(super) enum Folder<'a> {
     Disk(PathBuf),
+    #[cfg_attr(not(feature = "hub"), expect(dead_code))]
+    Remote(&'a dyn Fn(&str) -> Result<Option<Bytes>>),
     #[cfg(any(test, feature = "demo"))]
     Memory(Vec<(&'static str, Bytes)>),
 }
 
-impl Folder {
+impl Folder<'_> {
     /// Runs `parse` on a file, if it is there, and names the file in any error.
     pub fn read<T>(&self, name: &str, parse: impl FnOnce(Bytes) -> Result<T>) -> Result<Option<T>> {
         let bytes = match self {
             Self::Disk(folder) => map(&folder.join(name)),
+            Self::Remote(fetch) => fetch(name),
             #[cfg(any(test, feature = "demo"))]
             Self::Memory(files) => Ok(files.iter().find(|file| file.0 == name).map(|file| file.1.clone())),
         };

@@ -49,7 +49,7 @@ fn lower_file_name(name: &str) -> String {
 }
 
 /// Vision projectors, importance matrices and macOS's hidden files are GGUF only in name.
-fn is_gguf_network(name: &str) -> bool {
+pub(super) fn is_gguf_network(name: &str) -> bool {
     let name = lower_file_name(name);
     name.ends_with(".gguf")
         && !name.contains("mmproj")
@@ -57,15 +57,21 @@ fn is_gguf_network(name: &str) -> bool {
         && !["imatrix", "._"].iter().any(|start| name.starts_with(start))
 }
 
-fn is_named_as_drafter(name: &str) -> bool {
+pub(super) fn is_named_as_drafter(name: &str) -> bool {
     let name = lower_file_name(name);
     name.contains("dflash") || ["mtp-", "eagle3-", "dspark-", "draft-"].iter().any(|start| name.starts_with(start))
 }
 
 /// The snapshot of the main branch, if `folder` is a repository in the hub's cache.
-pub(super) fn snapshot(folder: &Path) -> Option<PathBuf> {
-    let commit = files::text(&files::map(&folder.join("refs").join("main")).ok()??, 256).ok()?;
-    files::is_plain_name(commit.trim()).then(|| folder.join("snapshots").join(commit.trim()))
+fn snapshot(folder: &Path) -> Option<PathBuf> {
+    let snapshots = folder.join("snapshots");
+    let Ok(Some(main)) = files::map(&folder.join("refs").join("main")) else {
+        // A cache that was filled at one commit names no branch.
+        let mut all = snapshots.read_dir().ok().filter(|_| file_name(folder).starts_with("models--"))?;
+        return Some(all.next()?.ok()?.path()).filter(|_| all.next().is_none());
+    };
+    let commit = files::text(&main, 256).ok()?;
+    files::is_plain_name(commit.trim()).then(|| snapshots.join(commit.trim()))
 }
 
 /// Whether a file stands for the Hugging Face folder that it lies in.

@@ -37,9 +37,15 @@ mod tests;
 pub(crate) use bytes::Bytes;
 pub(crate) use dequantize::IQ4_VALUES;
 pub(crate) use dtype::DType;
+#[cfg(feature = "hub")]
+pub use hub::Cached;
+#[cfg(feature = "hub")]
+pub(crate) use hub::Hub;
 pub(crate) use layout::*;
 pub(crate) use matrix::{FP8_BLOCK, Matrix};
 pub(crate) use mtp::MtpWeights;
 pub(crate) use opened::Opened;
 pub(crate) use quantize::{Recipe, quantize_target};
-pub(crate) use source::{Source, find_drafter, open_any, open_drafter, open_target, read_chat_template};
+#[cfg(feature = "hub")]
+pub(crate) use source::pull;
+pub(crate) use source::{Reach, Source, find_drafter, open_any, open_drafter, open_target, read_chat_template};

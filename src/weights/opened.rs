@@ -25,6 +25,23 @@ impl Opened {
         }
     }
 
+    pub(super) fn architecture(&self) -> &'static str {
+        match self {
+            Self::Target(weights) => weights.architecture,
+            Self::Drafter(_) => "dflash",
+            Self::Mtp(_) => "mtp",
+        }
+    }
+
+    /// Whether only its files' headers were read. It can then be described and planned, but not loaded.
+    pub fn is_outline(&self) -> bool {
+        match self {
+            Self::Target(weights) => weights.is_outline(),
+            Self::Drafter(weights) => !weights.fusion.data.is_at_hand(),
+            Self::Mtp(weights) => !weights.fusion.data.is_at_hand(),
+        }
+    }
+
     pub(super) fn target(self) -> Result<TargetWeights> {
         match self {
             Self::Target(weights) => Ok(weights),
@@ -42,6 +59,13 @@ impl Opened {
             Self::Drafter(weights) => Ok(weights),
             _ => Err(error!(Load, "it is not a DFlash drafter")),
         }
+    }
+}
+
+impl TargetWeights {
+    /// See [`Opened::is_outline`].
+    pub fn is_outline(&self) -> bool {
+        !self.embedding.data.is_at_hand()
     }
 }
 

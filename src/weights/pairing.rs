@@ -69,16 +69,21 @@ pub(super) fn find_beside(path: &Path, target: &TargetWeights) -> Option<Opened>
     let is_candidate = |path: &PathBuf| path != model && NAME_PARTS.iter().any(|part| lower_name(path).contains(part));
     let mut candidates: Vec<PathBuf> = entries.map(|entry| entry.path()).filter(is_candidate).collect();
 
-    // Models of one shape fit each other's drafters, so the name decides among those that fit.
-    let own_name = lower_name(model);
-    candidates.sort_by_cached_key(|candidate| {
-        let name = lower_name(candidate);
-        let stem = name.trim_start_matches("mtp-").trim_start_matches("dflash-");
-        let shared = stem.bytes().zip(own_name.bytes()).take_while(|(a, b)| a == b);
-        (name.starts_with("mtp-"), Reverse(shared.count()), name)
-    });
-    let mut opened = candidates.iter().filter_map(|candidate| locate::open(candidate).ok());
-    opened.find(|drafter| !matches!(drafter, Opened::Target(_)) && check(drafter, target).is_ok())
+    candidates.sort_by_cached_key(|candidate| rank(candidate, model));
+    candidates.iter().filter_map(|candidate| locate::open(candidate).ok()).find(|drafter| suits(drafter, target))
+}
+
+/// Whether a search may take this drafter. A whole model has to be named.
+pub(super) fn suits(drafter: &Opened, target: &TargetWeights) -> bool {
+    !matches!(drafter, Opened::Target(_)) && check(drafter, target).is_ok()
+}
+
+/// Models of one shape fit each other's drafters, so the name decides among those that fit. The least is the best.
+pub(super) fn rank(candidate: &Path, model: &Path) -> impl Ord + use<> {
+    let (name, own_name) = (lower_name(candidate), lower_name(model));
+    let stem = name.trim_start_matches("mtp-").trim_start_matches("dflash-");
+    let shared = stem.bytes().zip(own_name.bytes()).take_while(|(a, b)| a == b).count();
+    (name.starts_with("mtp-"), Reverse(shared), name)
 }
 
 fn lower_name(path: &Path) -> String {

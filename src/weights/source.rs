@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 #[cfg(any(test, feature = "demo"))]
 use super::demo;
+#[cfg(feature = "hub")]
+use super::hub::{self, Hub};
 use super::opened::{Opened, Progress, one_line};
 use super::settings::shorten;
 use super::{TargetWeights, files, limits, locate, pairing};
@@ -12,8 +14,10 @@ use crate::error::{Error, Result, error};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
-    /// A GGUF file, a Hugging Face folder or one of its files, or `hf:OWNER/REPO[/FILE]`.
+    /// A GGUF file, a Hugging Face folder or one of its files, or a hub name.
     Path(PathBuf),
+    /// The same, but of weights that would have to be downloaded only the headers are read.
+    Outline(PathBuf),
     /// The small trained pair that is built in.
     #[cfg(any(test, feature = "demo"))]
     Demo,
@@ -23,10 +27,26 @@ pub(crate) enum Source {
     Grown { shape: String, vocabulary: Option<usize> },
 }
 
+/// How much to download of a model that is not cached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    Headers,
+    Weights,
+}
+
+impl Source {
+    pub fn reaching(&self, reach: Reach) -> Self {
+        match self {
+            Self::Path(path) if reach == Reach::Headers => Self::Outline(path.clone()),
+            other => other.clone(),
+        }
+    }
+}
+
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Path(path) => path.display().fmt(f),
+            Self::Path(path) | Self::Outline(path) => path.display().fmt(f),
             #[cfg(any(test, feature = "demo"))]
             Self::Demo => f.write_str("demo"),
             #[cfg(any(test, feature = "demo"))]
@@ -38,7 +58,8 @@ impl fmt::Display for Source {
 /// Opens whatever a source holds. A built-in pair gives its target.
 pub(crate) fn open_any(source: &Source, progress: Progress) -> Result<Opened> {
     let opened = match source {
-        Source::Path(path) => open_path(path, progress),
+        Source::Path(path) => open_path(path, Reach::Weights, progress),
+        Source::Outline(path) => open_path(path, Reach::Headers, progress),
         #[cfg(any(test, feature = "demo"))]
         Source::Demo => demo::target().map(Opened::Target),
         #[cfg(any(test, feature = "demo"))]
@@ -48,12 +69,7 @@ pub(crate) fn open_any(source: &Source, progress: Progress) -> Result<Opened> {
 }
 
 fn log(opened: &Opened) {
-    let (architecture, layers) = match opened {
-        Opened::Target(target) => (target.architecture, target.layers.len()),
-        Opened::Drafter(drafter) => ("dflash", drafter.layers.len()),
-        Opened::Mtp(_) => ("mtp", 1),
-    };
-    tracing::debug!(%architecture, layers, "opened {}", opened.name());
+    tracing::debug!(architecture = %opened.architecture(), "opened {}", opened.name());
 }
 
 pub(crate) fn open_target(source: &Source, progress: Progress) -> Result<TargetWeights> {
@@ -63,7 +79,8 @@ pub(crate) fn open_target(source: &Source, progress: Progress) -> Result<TargetW
 /// Opens a drafter, and checks that it fits `target`.
 pub(crate) fn open_drafter(source: &Source, target: &TargetWeights, progress: Progress) -> Result<Opened> {
     let opened = match source {
-        Source::Path(path) => open_path(path, progress),
+        Source::Path(path) => open_path(path, Reach::Weights, progress),
+        Source::Outline(path) => open_path(path, Reach::Headers, progress),
         #[cfg(any(test, feature = "demo"))]
         Source::Demo => demo::drafter().map(Opened::Drafter),
         #[cfg(any(test, feature = "demo"))]
@@ -74,11 +91,12 @@ pub(crate) fn open_drafter(source: &Source, target: &TargetWeights, progress: Pr
 }
 
 /// A drafter that comes with the model at `source`, in files of its own.
-pub(crate) fn find_drafter(source: &Source, target: &TargetWeights) -> Option<Opened> {
+pub(crate) fn find_drafter(source: &Source, target: &TargetWeights, progress: Progress) -> Option<Opened> {
     match source {
-        Source::Path(path) => path.exists().then(|| pairing::find_beside(path, target))?,
+        Source::Path(path) => find_beside(path, target, Reach::Weights, progress),
+        Source::Outline(path) => find_beside(path, target, Reach::Headers, progress),
         #[cfg(any(test, feature = "demo"))]
-        Source::Demo | Source::Grown { .. } => open_drafter(source, target, &|_, _, _| {}).ok(),
+        Source::Demo | Source::Grown { .. } => open_drafter(source, target, progress).ok(),
     }
 }
 
@@ -89,14 +107,38 @@ pub(crate) fn read_chat_template(path: &Path) -> Result<String> {
     text.map_err(|error| about(&Source::Path(path.into()), error).context("the chat template"))
 }
 
+/// Fetches a model from the hub, and gives its place in the cache.
+#[cfg(feature = "hub")]
+pub(crate) fn pull(name: &str, progress: Progress) -> Result<PathBuf> {
+    let pulled = Hub::from_environment().and_then(|hub| hub.pull(name, progress));
+    pulled.map_err(|error| about(&Source::Path(name.into()), error))
+}
+
+fn hub_name(path: &Path) -> Option<&str> {
+    path.to_str()?.strip_prefix("hf:")
+}
+
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
-fn open_path(path: &Path, progress: Progress) -> Result<Opened> {
-    match path.to_str().and_then(|path| path.strip_prefix("hf:")) {
+fn open_path(path: &Path, reach: Reach, progress: Progress) -> Result<Opened> {
+    match hub_name(path) {
         #[cfg(feature = "hub")]
-        Some(name) => super::hub::Hub::new(&|variable| std::env::var_os(variable))?.open(name, progress),
+        Some(name) => Hub::from_environment()?.open(name, reach, progress),
         #[cfg(not(feature = "hub"))]
         Some(_) => Err(error!(Load, "hub names need redraft's `hub` feature")),
+        #[cfg(feature = "hub")]
+        None if let Some(name) = hub::suggest(path) => {
+            Err(error!(Load, "there is no such file or folder; for a model on the Hugging Face hub, write {name}"))
+        }
         None => locate::open(path),
+    }
+}
+
+#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+fn find_beside(path: &Path, target: &TargetWeights, reach: Reach, progress: Progress) -> Option<Opened> {
+    match hub_name(path) {
+        #[cfg(feature = "hub")]
+        Some(name) => Hub::from_environment().ok()?.find_drafter(name, target, reach, progress),
+        _ => path.exists().then(|| pairing::find_beside(path, target))?,
     }
 }
 

@@ -37,6 +37,10 @@ impl Tensors {
         self.0.contains_key(name)
     }
 
+    pub fn is_at_hand(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|tensor| tensor.content.as_ref().is_ok_and(|(_, data)| data.is_at_hand()))
+    }
+
     /// The outermost dimension of a tensor.
     pub fn rows(&self, name: &str) -> Option<usize> {
         self.0.get(name)?.shape.first().copied()
@@ -78,12 +82,14 @@ impl Tensors {
         Ok(content)
     }
 
-    /// A small tensor, as finite floats.
+    /// A small tensor, as finite floats. They are zeros if only the file's header is at hand.
     pub fn values(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let (dtype, data) = self.take(name, shape)?;
         ensure!(dtype != DType::FP8, Load, "the tensor {name} has the type FP8, which only a matrix may have");
         let mut values = vec![0.0; shape.iter().product()];
-        dequantize::values(dtype, &data, &mut values);
+        if data.is_at_hand() {
+            dequantize::values(dtype, &data, &mut values);
+        }
         ensure!(values.iter().all(|value| value.is_finite()), Load, "the tensor {name} holds NaN or infinity");
         Ok(values)
     }

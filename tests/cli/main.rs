@@ -5,6 +5,7 @@ mod cpu_paths;
 mod devices;
 mod first_contact;
 mod generate;
+mod hub;
 mod public_api;
 mod terminal;
 mod usage;

@@ -17,7 +17,15 @@ impl Module {
         Self { items: syn::parse_file(&std::fs::read_to_string(file).unwrap()).unwrap().items, folder }
     }
 
+    fn root() -> Self {
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+        Self::read(&source.join("lib.rs"), source)
+    }
+
     fn child(&self, name: &str) -> Option<Self> {
+        if name == "crate" {
+            return Some(Self::root());
+        }
         let folder = self.folder.join(name);
         let file = [folder.with_extension("rs"), folder.join("mod.rs")].into_iter().find(|file| file.exists())?;
         Some(Self::read(&file, folder))
@@ -180,8 +188,7 @@ fn text(tokens: impl ToTokens) -> String {
 
 #[test]
 fn public_api() {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
     let mut lines = BTreeSet::new();
-    Module::read(&source.join("lib.rs"), source).list("redraft", &mut lines);
+    Module::root().list("redraft", &mut lines);
     insta::assert_snapshot!(Vec::from_iter(lines).join("\n"));
 }

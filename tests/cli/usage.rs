@@ -4,7 +4,20 @@ use crate::{Run, on_cpu, redraft};
 
 #[test]
 fn help() {
-    let commands = ["", "generate", "chat", "serve", "verify", "bench", "inspect", "devices", "doctor", "completions"];
+    let commands = [
+        "",
+        "generate",
+        "chat",
+        "serve",
+        "verify",
+        "bench",
+        "inspect",
+        "pull",
+        "list",
+        "devices",
+        "doctor",
+        "completions",
+    ];
     let page =
         |command| format!("$ redraft {command} --help\n{}", redraft(command).arg("--help").run().exits(0).stdout);
     insta::assert_snapshot!(commands.map(page).join("\n"));

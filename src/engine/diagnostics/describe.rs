@@ -12,13 +12,13 @@ use crate::{Progress, Result};
 /// `None` describes the built-in target.
 pub fn describe(path: Option<&Path>, progress: impl Fn(Progress)) -> Result<Value> {
     let source = match path {
-        Some(path) => Source::Path(path.into()),
+        Some(path) => Source::Outline(path.into()),
         #[cfg(any(test, feature = "demo"))]
         None => Source::Demo,
         #[cfg(not(any(test, feature = "demo")))]
         None => return Err(crate::error::error!(InvalidInput, "this build has no built-in model")),
     };
-    let report = |file: &str, done, total| progress(Progress { download: Some(file), quantizing: false, done, total });
+    let report = |file: &str, done, total| progress(Progress::of_download(file, done, total));
     Ok(match weights::open_any(&source, &report)? {
         Opened::Target(target) => {
             let recurrent = target.layers.iter().filter(|layer| matches!(layer.mixer, MixerWeights::Delta(_))).count();

@@ -21,7 +21,7 @@ pub(super) static TARGET: &Files = embed!("target":
 );
 pub(super) static DRAFTER: &Files = embed!("dflash": "config.json", "model.safetensors");
 
-fn folder(files: &Files) -> Folder {
+fn folder(files: &Files) -> Folder<'static> {
     Folder::Memory(files.iter().map(|&(name, bytes)| (name, Bytes::embedded(bytes))).collect())
 }
 

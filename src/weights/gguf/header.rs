@@ -55,9 +55,18 @@ impl Metadata {
     }
 }
 
-/// Reads one file, and adds its tensors to `tensors`.
-pub(in crate::weights) fn parse(file: &Bytes, tensors: &mut Tensors) -> Result<Metadata> {
-    let mut reader = Reader::new(file);
+/// The length of the header that `start` begins with, or `None` if more bytes are needed to tell.
+/// A header that is refused ends with the bytes that show its fault.
+#[cfg(feature = "hub")]
+pub(in crate::weights) fn len(start: &[u8]) -> Option<usize> {
+    let file = Bytes::from(start.to_vec());
+    let mut reader = Reader::new(&file);
+    let _ = read_tables(&file, &mut reader);
+    (reader.position <= start.len()).then_some(reader.position)
+}
+
+/// The metadata, the alignment of tensors, and their table.
+fn read_tables(file: &Bytes, reader: &mut Reader) -> Result<(Metadata, usize, Vec<Entry>)> {
     reader.signature()?;
     let tensor_count = reader.length("the tensor count", limits::TENSORS)?;
     let key_count = reader.length("the metadata count", limits::GGUF_KEYS)?;
@@ -73,7 +82,14 @@ pub(in crate::weights) fn parse(file: &Bytes, tensors: &mut Tensors) -> Result<M
     let alignment = metadata.settings("").integer("general.alignment", 1..=1 << 30)?.unwrap_or(32);
     ensure!(alignment.is_multiple_of(8), Load, "the alignment {alignment} is not a multiple of 8");
 
-    let mut entries = (0..tensor_count).map(|_| reader.entry(alignment)).collect::<Result<Vec<_>>>()?;
+    let entries = (0..tensor_count).map(|_| reader.entry(alignment)).collect::<Result<_>>()?;
+    Ok((metadata, alignment, entries))
+}
+
+/// Reads one file, and adds its tensors to `tensors`.
+pub(in crate::weights) fn parse(file: &Bytes, tensors: &mut Tensors) -> Result<Metadata> {
+    let mut reader = Reader::new(file);
+    let (metadata, alignment, mut entries) = read_tables(file, &mut reader)?;
     entries.sort_by_key(|entry| (entry.offset, entry.bytes));
     // Tensors that shared bytes could make a small file ask for any amount of memory.
     let mut end = 0;
@@ -115,9 +131,9 @@ impl<'a> Reader<'a> {
 
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
         let (start, end) = (self.position, self.position.saturating_add(len));
-        ensure!(end <= self.bytes.len(), Load, "the file is truncated, like a partial download: it ends in its header");
         ensure!(end <= limits::GGUF_HEADER, Load, "the header has more than {} bytes", limits::GGUF_HEADER);
         self.position = end;
+        ensure!(end <= self.bytes.len(), Load, "the file is truncated, like a partial download: it ends in its header");
         Ok(&self.bytes[start..end])
     }
 

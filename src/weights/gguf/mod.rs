@@ -13,7 +13,7 @@ use super::scope::Format;
 use super::settings::refuse_rotated_weights;
 use super::shape::Dialect;
 use super::tensors::Tensors;
-use super::{Opened, drafter, limits, mtp, target};
+use super::{Bytes, Opened, drafter, limits, mtp, target};
 use crate::error::{Result, ensure, error};
 
 /// A name of the form `STEM-00001-of-00003.gguf`.
@@ -40,21 +40,26 @@ impl<'a> PartName<'a> {
 /// Opens a GGUF file, or a split one by any of its parts.
 pub(super) fn open(path: &Path, name: String) -> Result<Opened> {
     let file = files::map(path)?.ok_or_else(|| error!(Load, "there is no such file or folder"))?;
+    open_among(&file, path.file_name().and_then(|name| name.to_str()), &Folder::Disk(path.with_file_name("")), name)
+}
+
+/// `folder` has the other parts of `file`, if it is one.
+pub(super) fn open_among(file: &Bytes, file_name: Option<&str>, folder: &Folder, name: String) -> Result<Opened> {
     let mut tensors = Tensors::default();
-    let metadata = header::parse(&file, &mut tensors)?;
+    let metadata = header::parse(file, &mut tensors)?;
     match metadata.settings("").integer("split.count", 0..=limits::FILES)? {
-        Some(count @ 2..) => read_parts(path, count).and_then(|(metadata, tensors)| assemble(name, &metadata, tensors)),
+        Some(count @ 2..) => {
+            read_parts(folder, file_name, count).and_then(|(metadata, tensors)| assemble(name, &metadata, tensors))
+        }
         _ => assemble(name, &metadata, tensors),
     }
 }
 
-fn read_parts(path: &Path, count: usize) -> Result<(Metadata, Tensors)> {
-    let given = (path.file_name().and_then(|name| PartName::parse(name.to_str()?)))
-        .filter(|part| part.count == count)
-        .ok_or_else(|| {
-            error!(Load, "it is one of {count} parts, so its name must end like -00001-of-{count:05}.gguf")
-        })?;
-    let (folder, mut tensors, mut parts) = (Folder::Disk(path.with_file_name("")), Tensors::default(), Vec::new());
+fn read_parts(folder: &Folder, file_name: Option<&str>, count: usize) -> Result<(Metadata, Tensors)> {
+    let given = file_name.and_then(PartName::parse).filter(|part| part.count == count).ok_or_else(|| {
+        error!(Load, "it is one of {count} parts, so its name must end like -00001-of-{count:05}.gguf")
+    })?;
+    let (mut tensors, mut parts) = (Tensors::default(), Vec::new());
     for (index, name) in given.all().enumerate() {
         let part = folder.read(&name, |file| header::parse(&file, &mut tensors))?;
         let part = part.ok_or_else(|| error!(Load, "its part {name} is missing"))?;

@@ -49,8 +49,9 @@ pub(super) fn target(
     attention.gated = family.attention.gated;
     attention.adjacent_pairs = family.attention.adjacent_pairs_in_gguf;
     if tensors.contains("rope_freqs.weight") {
+        let is_known = tensors.is_at_hand("rope_freqs.weight");
         let divisors = tensors.values("rope_freqs.weight", &[attention.rope_frequencies.len()])?;
-        attention.scale_rope(|pair, _| divisors[pair])?;
+        attention.scale_rope(|pair, _| if is_known { divisors[pair] } else { 1.0 })?;
     }
 
     let mut mixers = match family.delta_net {

@@ -1,136 +1,164 @@
-//! Fetching one file into the cache.
-//!
-//! `hf-hub`'s own transfer has no timeout, and looks for the ETag on a ranged GET, where mirrors leave it out. This one
-//! asks with HEAD, as the Python client does, and keeps the same layout.
+//! Fetching one file: whole into the cache, or its header into memory.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use ureq::{RedirectAuthHeaders, Response};
+use ureq::Response;
+use url::Url;
 
-use crate::error::{Error, Result, ensure, error};
+use super::cache::{Repository, open_for_writing, unwritable};
+use super::checksum::Checksum;
+use super::client::{Client, Fault};
+use super::name::is_id;
+use crate::error::{Result, ensure, error};
+use crate::weights::Bytes;
 
-/// How long the hub may stay silent.
-pub(super) const TIMEOUT: Duration = Duration::from_secs(120);
-const REDIRECTS: u32 = 5;
+const LOCK_POLL: Duration = Duration::from_millis(200);
+/// A header's length is not known beforehand, so it is asked for in growing pieces.
+const FIRST_PIECE: usize = 32 << 10;
+const LARGEST_GROWTH: usize = 4 << 20;
+
+/// What the hub says of a file.
+pub(super) struct Blob {
+    pub hash: String,
+    pub size: u64,
+}
 
 pub(super) struct Transfer<'a> {
-    pub endpoint: &'a str,
-    pub token: Option<&'a str>,
-    pub url: String,
+    pub client: &'a Client,
+    pub url: Url,
+    /// Gets the bytes done and in all.
+    pub progress: &'a dyn Fn(u64, u64),
 }
 
 impl Transfer<'_> {
-    /// Makes sure that `blobs` has the file, and gives its name there. `progress` gets the bytes done and in all.
-    pub fn run(&self, blobs: &Path, progress: &dyn Fn(u64, u64)) -> Result<String> {
-        let (etag, size) = self.describe()?;
-        let (blob, partial) = (blobs.join(&etag), blobs.join(format!("{etag}.partial")));
-        if blob.exists() {
-            return Ok(etag);
-        }
-        fs::create_dir_all(blobs).map_err(unwritable)?;
-        let mut file = File::options().create(true).truncate(false).write(true).open(&partial).map_err(unwritable)?;
+    /// The hub gives the hash and the size before it redirects to its storage, which does not know the hash.
+    pub fn describe(&self) -> Result<Blob> {
+        let (mut hash, mut size) = (None, None);
+        self.client.retry(|| {
+            self.client.follow("HEAD", &self.url, None, |reply| {
+                let header = |linked, own| reply.header(linked).or(reply.header(own).filter(|_| reply.status() == 200));
+                let etag =
+                    header("x-linked-etag", "etag").map(|it| it.trim_start_matches("W/").trim_matches('"').to_owned());
+                hash = hash.take().or(etag);
+                size = size.or(header("x-linked-size", "content-length").and_then(|size| size.parse().ok()));
+                hash.is_some() && size.is_some()
+            })
+        })?;
+        let blob = hash.filter(|hash| is_id(hash)).zip(size).map(|(hash, size)| Blob { hash, size });
+        blob.ok_or_else(|| error!(Load, "the hub gave no valid ETag and size for it; check HF_ENDPOINT and any proxy"))
+    }
+
+    /// Waits while another program fetches the blob. The lock lasts as long as the file, or the process.
+    pub fn lock(&self, repository: &Repository, blob: &Blob) -> Result<File> {
+        let (lock, mut has_told) = (repository.lock_file(&blob.hash)?, false);
         // A file system without locks gives another error, and is used all the same.
-        let busy = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-        ensure!(!busy, Load, "another program is downloading it; try again when that is done");
-        if !blob.exists() {
-            self.complete(&mut file, size, progress)?;
-            fs::rename(partial, blob).map_err(unwritable)?;
+        while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
+            if !std::mem::replace(&mut has_told, true) {
+                tracing::warn!("waiting for another program that is downloading the same file");
+            }
+            let done = repository.partial_blob(&blob.hash).metadata().map_or(0, |partial| partial.len());
+            (self.progress)(done.min(blob.size), blob.size);
+            (self.client.pause)(LOCK_POLL);
         }
-        Ok(etag)
+        Ok(lock)
     }
 
-    fn call(&self, method: &str, url: &str, redirects: u32, from: u64) -> Result<Response> {
-        let client = ureq::builder().try_proxy_from_env(true).timeout_read(TIMEOUT).redirects(redirects);
-        let client = client.redirect_auth_headers(RedirectAuthHeaders::SameHost).build();
-        let mut request = client.request(method, url).set("Accept-Encoding", "identity");
-        if let Some(token) = self.token {
-            request = request.set("Authorization", &format!("Bearer {token}"));
+    /// Completes the file `partial`, and only when it has the blob's hash moves it to `whole`.
+    pub fn download(&self, blob: &Blob, partial: &Path, whole: &Path) -> Result<()> {
+        let (mut file, mut checksum) = (open_for_writing(partial)?, Checksum::new(&blob.hash, blob.size));
+        checksum.read(&file).map_err(unwritable)?;
+        self.complete(&mut file, &mut checksum, blob.size)?;
+        if !checksum.holds() {
+            tracing::warn!("the download does not have the hash that the hub gave; fetching it again");
+            restart(&mut file, &mut checksum)?;
+            self.complete(&mut file, &mut checksum, blob.size)?;
         }
-        if from > 0 {
-            request = request.set("Range", &format!("bytes={from}-"));
+        // Only a SHA-256 is surely of the content: a mirror's shorter ETag may be of anything.
+        if Checksum::is_sha256(&blob.hash) && !checksum.holds() {
+            restart(&mut file, &mut checksum)?;
+            return Err(error!(
+                Load,
+                "twice its bytes did not have the hub's SHA-256; check HF_ENDPOINT and any proxy"
+            ));
         }
-        request.call().map_err(explain)
+        file.sync_all().map_err(unwritable)?;
+        drop(file);
+        fs::rename(partial, whole).map_err(unwritable)
     }
 
-    /// The file's hash and size. The hub gives them before it redirects to its storage, which does not know them.
-    fn describe(&self) -> Result<(String, u64)> {
-        let mut reply = self.call("HEAD", &self.url, 0, 0)?;
-        for _ in 0..REDIRECTS {
-            let Some(path) = reply.header("location").filter(|location| location.starts_with('/')) else { break };
-            reply = self.call("HEAD", &format!("{}{path}", origin(self.endpoint)), 0, 0)?;
-        }
-        let own = |name| reply.header(name).filter(|_| reply.status() == 200);
-        let etag =
-            reply.header("x-linked-etag").or(own("etag")).map(|it| it.trim_start_matches("W/").trim_matches('"'));
-        let etag = etag.filter(|etag| super::is_id(etag));
-        let size = reply.header("x-linked-size").or(own("content-length")).and_then(|size| size.parse().ok());
-        etag.map(String::from).zip(size).ok_or_else(|| error!(Load, "the hub gave no valid ETag and size for it"))
+    fn complete(&self, file: &mut File, checksum: &mut Checksum, size: u64) -> Result<()> {
+        let (mut furthest, mut buffer) = (checksum.done, vec![0; 1 << 20]);
+        self.client.retry(|| {
+            if checksum.done >= size {
+                return Ok(());
+            }
+            let range = (checksum.done > 0).then(|| format!("{}-", checksum.done));
+            let reply = self.client.get(&self.url, range.as_deref())?;
+            if start_of(&reply, checksum.done)? != checksum.done {
+                restart(file, checksum)?;
+            }
+            let mut body = reply.into_reader().take(size - checksum.done);
+            (self.progress)(checksum.done, size);
+            while let Ok(len @ 1..) = body.read(&mut buffer) {
+                file.write_all(&buffer[..len]).and_then(|()| checksum.write_all(&buffer[..len])).map_err(unwritable)?;
+                (self.progress)(checksum.done, size);
+            }
+            let (error, before) = (error!(Load, "the download stopped at {} of {size} bytes", checksum.done), furthest);
+            furthest = furthest.max(checksum.done);
+            match checksum.done {
+                done if done == size => Ok(()),
+                done if done > before => Err(Fault::Interrupted(error)),
+                _ => Err(Fault::Passing(error, None)),
+            }
+        })
     }
 
-    /// Adds what `file` lacks of its `size` bytes.
-    fn complete(&self, file: &mut File, size: u64, progress: &dyn Fn(u64, u64)) -> Result<()> {
-        let mut done = file.seek(SeekFrom::End(0)).map_err(unwritable)?;
-        if done == size {
-            return Ok(());
+    /// The file with only its header at hand. `header_len` gives `None` while it has too few bytes to tell.
+    pub fn header(&self, header_len: fn(&[u8]) -> Option<usize>) -> Result<Bytes> {
+        let (size, mut head) = (self.describe()?.size, Vec::new());
+        let size = usize::try_from(size).map_err(|_| error!(Load, "it is too large for this system"))?;
+        loop {
+            let wanted = match header_len(&head) {
+                Some(len) if len > head.len() => len,
+                None => FIRST_PIECE.max(head.len() + (3 * head.len()).min(LARGEST_GROWTH.max(head.len() / 2))),
+                Some(len) => {
+                    head.truncate(len);
+                    break;
+                }
+            };
+            if head.len() == size {
+                break;
+            }
+            head.extend(self.client.retry(|| self.piece(head.len() as u64, wanted.min(size) as u64))?);
         }
-        let reply = self.call("GET", &self.url, REDIRECTS, if done < size { done } else { 0 })?;
-        if reply.status() != 206 {
-            done = 0;
-            file.set_len(0).and_then(|()| file.rewind()).map_err(unwritable)?;
+        Ok(Bytes::with_only(head, size))
+    }
+
+    fn piece(&self, start: u64, end: u64) -> Result<Vec<u8>, Fault> {
+        let reply = self.client.get(&self.url, Some(&format!("{start}-{}", end - 1)))?;
+        let (skipped, mut body, mut bytes) = (start - start_of(&reply, start)?, reply.into_reader(), Vec::new());
+        let read = io::copy(&mut body.by_ref().take(skipped), &mut io::sink())
+            .and_then(|_| body.take(end - start).read_to_end(&mut bytes));
+        match read {
+            Ok(len) if len as u64 == end - start => Ok(bytes),
+            _ => Err(Fault::Passing(error!(Load, "the download of its header broke off"), None)),
         }
-        let (mut body, mut buffer) = (reply.into_reader(), vec![0; 1 << 20]);
-        while done < size {
-            progress(done, size);
-            let wanted = (size - done).min(buffer.len() as u64) as usize;
-            let len = body.read(&mut buffer[..wanted]).unwrap_or(0);
-            ensure!(len > 0, Load, "the download stopped at {done} of {size} bytes; the next try will resume it");
-            file.write_all(&buffer[..len]).map_err(unwritable)?;
-            done += len as u64;
-        }
-        progress(size, size);
-        Ok(())
     }
 }
 
-/// A URL without its path.
-fn origin(url: &str) -> &str {
-    url.match_indices('/').nth(2).map_or(url, |(end, _)| &url[..end])
+/// Where a reply's body begins: where it was `asked` to, or at 0 if the server knows no ranges.
+fn start_of(reply: &Response, asked: u64) -> Result<u64> {
+    let stated =
+        reply.header("content-range").and_then(|it| it.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok());
+    let start = if reply.status() == 206 { stated.unwrap_or(asked) } else { 0 };
+    ensure!(start == asked || start == 0, Load, "the hub sent other bytes than were asked for; check any proxy");
+    Ok(start)
 }
 
-/// Makes `pointer` lead to the blob at `relative`, or moves the blob there where links cannot be made.
-pub(super) fn link(relative: &Path, pointer: &Path) -> Result<()> {
-    let folder = pointer.with_file_name("");
-    fs::create_dir_all(&folder).map_err(unwritable)?;
-    // A link that leads nowhere may be in the way.
-    let _ = fs::remove_file(pointer);
-    #[cfg(unix)]
-    if std::os::unix::fs::symlink(relative, pointer).is_ok() {
-        return Ok(());
-    }
-    fs::rename(folder.join(relative), pointer).map_err(unwritable)
-}
-
-pub(super) fn unwritable(cause: io::Error) -> Error {
-    error!(Load, "the cache cannot be written (HF_HOME sets its place): {cause}")
-}
-
-pub(super) fn explain(cause: ureq::Error) -> Error {
-    const TOKEN: &str = "set HF_TOKEN to the token of an account with access";
-    match cause {
-        ureq::Error::Status(_, reply) if reply.header("x-error-code") == Some("GatedRepo") => {
-            error!(Load, "the repository is gated: accept its terms on its page, and {TOKEN}")
-        }
-        ureq::Error::Status(status @ (401 | 403 | 404), _) => {
-            error!(Load, "it does not exist, or is private (HTTP {status}): check the name, or {TOKEN}")
-        }
-        ureq::Error::Status(status, _) => error!(Load, "the hub answered HTTP {status}; try again later"),
-        ureq::Error::Transport(cause) => {
-            // The whole error could hold a signed URL.
-            let detail = std::error::Error::source(&cause).map(|source| format!(": {source}")).unwrap_or_default();
-            error!(Load, "the cache has no complete copy, and the hub cannot be reached: {}{detail}", cause.kind())
-        }
-    }
+fn restart(file: &mut File, checksum: &mut Checksum) -> Result<()> {
+    checksum.restart();
+    file.set_len(0).and_then(|()| file.rewind()).map_err(unwritable)
 }

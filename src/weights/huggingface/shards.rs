@@ -64,6 +64,15 @@ impl Shards {
     }
 }
 
+/// The length of the header that `start` begins with, or `None` if more bytes are needed to tell.
+/// A header that is refused ends with the bytes that show its fault.
+#[cfg(feature = "hub")]
+pub(in crate::weights) fn header_len(start: &[u8]) -> Option<usize> {
+    let len = u64::from_le_bytes(*start.first_chunk()?);
+    let is_valid = *start.get(8)? == b'{' && (1..=limits::TABLE_BYTES as u64).contains(&len);
+    Some(8 + if is_valid { len as usize } else { 1 })
+}
+
 /// The tensors of one file.
 pub(in crate::weights) fn parse(file: &Bytes) -> Result<Vec<(String, Tensor)>> {
     ensure_complete(file.len(), 9)?;

@@ -38,8 +38,11 @@ fn a_drafter_beside_its_model_is_no_second_model() {
     folder.write("dflash-Another-BF16.gguf", gguf("dflash.llamacpp.gguf"));
     let model = target(&folder);
     assert_eq!(model.name, "Tiny-Q4_K_M.gguf");
-    assert_eq!(find_drafter(&source(folder.join(&model.name)), &model).unwrap().name(), "dflash-Tiny-BF16.gguf");
-    assert!(find_drafter(&source(&folder), &model).is_some());
+    assert_eq!(
+        find_drafter(&source(folder.join(&model.name)), &model, &quiet).unwrap().name(),
+        "dflash-Tiny-BF16.gguf"
+    );
+    assert!(find_drafter(&source(&folder), &model, &quiet).is_some());
 }
 
 #[test]

@@ -1,0 +1,195 @@
+//! Requests to the hub: redirects, proxies, and trying again.
+//!
+//! The `hf-hub` crate does not check a download's hash, and its version 1.0 would add a hundred crates to the build.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
+
+use ureq::{Agent, ErrorKind, Response};
+use url::Url;
+
+use super::environment::Environment;
+use crate::error::{Error, Result, error};
+
+const REDIRECTS: usize = 10;
+const RETRIES: u32 = 5;
+/// A host that cannot be found at all seldom appears within seconds.
+const RETRIES_OF_A_FIRST_CONTACT: u32 = 2;
+/// It doubles with each failure in a row.
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Why an attempt failed.
+pub(super) enum Fault {
+    Lasting(Error),
+    /// Another attempt may succeed, after the pause that the hub asked for, if it did.
+    Passing(Error, Option<Duration>),
+    /// The connection broke after new bytes had come, so the count of failures starts again.
+    Interrupted(Error),
+    Unreachable(Error),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Lasting(error)
+    }
+}
+
+impl Fault {
+    pub fn into_error(self) -> Error {
+        let (Self::Lasting(error) | Self::Passing(error, _) | Self::Interrupted(error) | Self::Unreachable(error)) =
+            self;
+        error
+    }
+}
+
+pub(super) struct Client {
+    pub environment: Environment,
+    pub pause: Box<dyn Fn(Duration)>,
+    /// One for each proxy in use, which keeps its connections. There is none until a host has answered.
+    agents: RefCell<HashMap<Option<String>, Agent>>,
+}
+
+impl Client {
+    pub fn new(environment: Environment, pause: Box<dyn Fn(Duration)>) -> Self {
+        Self { environment, pause, agents: RefCell::default() }
+    }
+
+    /// The endpoint's address with these parts of a path, which are escaped.
+    pub fn url<'a>(&self, parts: impl IntoIterator<Item = &'a str>) -> Result<Url> {
+        let invalid = || error!(Load, "HF_ENDPOINT is not an address such as https://huggingface.co");
+        let mut url = Url::parse(&self.environment.endpoint).map_err(|_| invalid())?;
+        url.path_segments_mut().map_err(|()| invalid())?.pop_if_empty().extend(parts);
+        Ok(url)
+    }
+
+    /// Repeats `attempt` while its faults may pass.
+    pub fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T, Fault>) -> Result<T> {
+        let mut failures = 0;
+        loop {
+            let (error, asked, most) = match attempt() {
+                Ok(value) => return Ok(value),
+                Err(Fault::Lasting(error)) => return Err(error),
+                Err(Fault::Unreachable(error)) if self.agents.borrow().is_empty() => {
+                    (error, None, RETRIES_OF_A_FIRST_CONTACT)
+                }
+                Err(Fault::Unreachable(error)) => (error, None, RETRIES),
+                Err(Fault::Passing(error, asked)) => (error, asked, RETRIES),
+                Err(Fault::Interrupted(error)) => {
+                    failures = 0;
+                    (error, None, RETRIES)
+                }
+            };
+            let pause = asked.unwrap_or_default().max(FIRST_PAUSE * 2_u32.pow(failures));
+            if pause > LONGEST_PAUSE {
+                return Err(error!(Load, "{error}; try again in {} minutes", pause.as_secs().div_ceil(60)));
+            }
+            if failures >= most {
+                return Err(error!(Load, "{error}; try again later, and what was fetched so far will be kept"));
+            }
+            tracing::warn!("{error}; trying again in {pause:.1?}");
+            (self.pause)(pause);
+            failures += 1;
+        }
+    }
+
+    /// Gets `url`, or the bytes of it that a `Range` header names.
+    pub fn get(&self, url: &Url, range: Option<&str>) -> Result<Response, Fault> {
+        self.follow("GET", url, range, |_| false)
+    }
+
+    /// Follows redirects up to the last answer, or to one that `suffices`.
+    pub fn follow(
+        &self,
+        method: &str,
+        url: &Url,
+        range: Option<&str>,
+        mut suffices: impl FnMut(&Response) -> bool,
+    ) -> Result<Response, Fault> {
+        let (hub, mut url) = (self.url([])?, url.clone());
+        for _ in 0..REDIRECTS {
+            // The token is for the hub, and not for the storage that it sends us on to.
+            let is_upgrade = url.host() == hub.host() && url.scheme() == "https" && url.port().is_none();
+            let token = self.environment.token.as_deref().filter(|_| url.origin() == hub.origin() || is_upgrade);
+            let reply = self.call(method, &url, token, range)?;
+            if suffices(&reply) || !(300..400).contains(&reply.status()) {
+                return Ok(reply);
+            }
+            let next = reply.header("location").and_then(|location| url.join(location).ok());
+            url = next.ok_or_else(|| error!(Load, "the hub redirects to no valid address"))?;
+        }
+        Err(error!(Load, "the hub redirects more than {REDIRECTS} times; check HF_ENDPOINT").into())
+    }
+
+    fn call(&self, method: &str, url: &Url, token: Option<&str>, range: Option<&str>) -> Result<Response, Fault> {
+        let proxy = self.environment.proxy_for(url).map(String::from);
+        let known = self.agents.borrow().get(&proxy).cloned();
+        let agent = known.map_or_else(|| self.agent(proxy.as_deref()), Ok)?;
+        let mut request = agent.request_url(method, url).set("Accept-Encoding", "identity");
+        if let Some(token) = token {
+            request = request.set("Authorization", &format!("Bearer {token}"));
+        }
+        if let Some(range) = range {
+            request = request.set("Range", &format!("bytes={range}"));
+        }
+        // The query may hold a signature.
+        tracing::debug!(range, "{method} {}{}", url.host_str().unwrap_or(""), url.path());
+        let reply = request.call().map_err(|cause| explain(cause, token.is_some()));
+        if !matches!(reply, Err(Fault::Unreachable(_))) {
+            self.agents.borrow_mut().insert(proxy, agent);
+        }
+        reply
+    }
+
+    fn agent(&self, proxy: Option<&str>) -> Result<Agent> {
+        let agent = ureq::builder().redirects(0).user_agent(concat!("redraft/", env!("CARGO_PKG_VERSION")));
+        let agent = agent.timeout_connect(CONNECT_TIMEOUT).timeout_read(self.environment.timeout);
+        // The address may hold a password, so it is not quoted.
+        let invalid = || error!(Load, "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY is not http:// or socks5://");
+        let parse = |proxy: &str| ureq::Proxy::new(proxy.replace("socks5h:", "socks5:")).map_err(|_| invalid());
+        let proxy = proxy.map(parse).transpose()?;
+        Ok(proxy.into_iter().fold(agent, ureq::AgentBuilder::proxy).build())
+    }
+}
+
+fn explain(cause: ureq::Error, has_token: bool) -> Fault {
+    let token = match has_token {
+        true => "check that your token (HF_TOKEN) is valid, and of an account with access",
+        false => "set HF_TOKEN to the token of an account with access",
+    };
+    match cause {
+        ureq::Error::Status(status, reply) => match (status, reply.header("x-error-code")) {
+            (_, Some("GatedRepo")) => {
+                error!(Load, "the repository is gated: accept its terms on its page, and {token}").into()
+            }
+            (_, Some("RevisionNotFound")) => error!(Load, "the repository has no such branch, tag or commit").into(),
+            (401 | 403 | 404, _) => {
+                error!(Load, "it does not exist, or is private (HTTP {status}): check the name, or {token}").into()
+            }
+            (408 | 429 | 500.., _) => {
+                Fault::Passing(error!(Load, "the hub answered HTTP {status}"), asked_pause(&reply))
+            }
+            _ => error!(Load, "the hub answered HTTP {status}; check the name, HF_ENDPOINT and any proxy").into(),
+        },
+        ureq::Error::Transport(cause) => {
+            // The whole error could hold a signed URL.
+            let detail = std::error::Error::source(&cause).map(|source| format!(": {source}")).unwrap_or_default();
+            let error = error!(Load, "the hub cannot be reached: {}{detail}", cause.kind());
+            match cause.kind() {
+                ErrorKind::Dns | ErrorKind::ConnectionFailed | ErrorKind::ProxyConnect => Fault::Unreachable(error),
+                ErrorKind::Io | ErrorKind::BadStatus | ErrorKind::BadHeader => Fault::Passing(error, None),
+                _ => error!(Load, "{error}; check HF_ENDPOINT and any proxy").into(),
+            }
+        }
+    }
+}
+
+/// `Retry-After` gives seconds or a date. The hub's own `RateLimit` gives the seconds left of its window as `t`.
+fn asked_pause(reply: &Response) -> Option<Duration> {
+    let window = || reply.header("ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
+    let asked = reply.header("retry-after").or_else(|| window().filter(|_| reply.status() == 429))?;
+    let until_date = || httpdate::parse_http_date(asked).ok()?.duration_since(SystemTime::now()).ok();
+    asked.parse().ok().map(Duration::from_secs).or_else(until_date)
+}

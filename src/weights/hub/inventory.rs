@@ -1,0 +1,83 @@
+//! The models in the cache.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::PathBuf;
+
+use super::Hub;
+use super::cache::{Repository, Snapshot};
+use super::name::{self, MAIN, Name, Pick, Selection};
+use crate::weights::opened::one_line;
+use crate::weights::{Opened, locate};
+
+/// A model or a drafter in the cache. See [`list`](crate::hub::list).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Cached {
+    /// What [`Engine::builder`](crate::Engine::builder) takes, such as `hf:OWNER/REPO/FILE`.
+    pub name: String,
+    /// Its file or folder.
+    pub path: PathBuf,
+    /// The size of its weights.
+    pub bytes: u64,
+    /// Its architecture, if it opens: a family's name in GGUF, `dflash` or `mtp`.
+    pub architecture: Option<&'static str>,
+    /// Why it does not open, if it does not.
+    pub problem: Option<String>,
+}
+
+impl Hub {
+    pub fn list(&self) -> Vec<Cached> {
+        let environment = &self.client.environment;
+        let caches = [&environment.cache].into_iter().chain(&environment.former_cache);
+        let names: BTreeSet<String> = caches.flat_map(|cache| Repository::names(cache)).collect();
+        names.iter().flat_map(|name| models(name, &self.repository(name))).collect()
+    }
+}
+
+fn models(repository_name: &str, repository: &Repository) -> Vec<Cached> {
+    let name = |revision: &str, pick| {
+        one_line(&Name { repository: repository_name.into(), revision: revision.into(), pick }.to_string())
+    };
+    let main = repository.snapshot(MAIN).map(|snapshot| (MAIN.into(), snapshot));
+    let others = repository.snapshots().into_iter().map(|snapshot| (snapshot.commit.clone(), snapshot));
+    let (mut all, mut seen) = (Vec::new(), HashSet::new());
+    for (revision, snapshot) in main.into_iter().chain(others) {
+        for selection in selections(&snapshot) {
+            let weights = snapshot.weights(&selection).into_iter();
+            let weights: Vec<_> = weights.filter_map(|file| snapshot.folder.join(file).canonicalize().ok()).collect();
+            let bytes = weights.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+            // Commits that share their weights count once.
+            if seen.insert(weights) {
+                let inner = selection.path().trim_end_matches('/').to_owned();
+                let path = snapshot.folder.join(&inner);
+                let opened = locate::open(&path);
+                all.push(Cached {
+                    name: name(&revision, if inner.is_empty() { Pick::Only } else { Pick::Path(inner) }),
+                    architecture: opened.as_ref().ok().map(Opened::architecture),
+                    problem: opened.err().map(|error| one_line(&error.to_string())),
+                    path,
+                    bytes,
+                });
+            }
+        }
+    }
+    if let bytes @ 1.. = repository.unfinished_bytes() {
+        let (path, problem) =
+            (repository.blob(""), Some("a download is not finished; pull the model to resume it".into()));
+        all.push(Cached { name: name(MAIN, Pick::Only), path, bytes, architecture: None, problem });
+    }
+    all
+}
+
+/// Each GGUF network, and each folder with safetensors.
+fn selections(snapshot: &Snapshot) -> Vec<Selection> {
+    let selection = |file: String| match file.rfind('/').map_or(0, |slash| slash + 1) {
+        end if file.ends_with(".safetensors") => {
+            Some(Selection::Safetensors { prefix: file[..end].into(), given: None })
+        }
+        _ => locate::is_gguf_network(&file).then(|| Selection::Gguf(name::parts(&file).swap_remove(0))),
+    };
+    let mut all: Vec<Selection> = snapshot.files().into_iter().filter_map(selection).collect();
+    all.dedup();
+    all
+}
