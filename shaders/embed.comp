@@ -11,6 +11,7 @@ layout(push_constant) uniform Parameters {
     uint tile_words;
     uint first_tile;
     uint end_tile;
+    uint codebook;
 };
 
 #include "include/weights.glsl"

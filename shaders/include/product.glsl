@@ -19,6 +19,7 @@ layout(push_constant) uniform Parameters {
     uint choices_per_input;
     // Whether a gated product's activations are wanted in 8 bits too.
     bool quantize;
+    uint codebook;
 };
 
 // A gated product has a second matrix. Wherever it is read, the compiler knows the value of `reads_up`.

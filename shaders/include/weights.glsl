@@ -1,4 +1,4 @@
-// Decodes repacked weights; `repack.rs` describes the layout. Needs the push constant `cols`.
+// Decodes repacked weights; `repack.rs` describes the layout. Needs the push constants `cols` and `codebook`.
 
 layout(constant_id = 0) const uint DTYPE = 0;
 layout(constant_id = 1) const uint LOW_BITS = 32;
@@ -8,10 +8,14 @@ layout(constant_id = 3) const uint HEADER_WORDS = 0;
 // In the order of `DType`.
 const uint F32 = 0, F16 = 1, BF16 = 2, FP8 = 3, Q4_0 = 4, Q4_1 = 5, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8;
 const uint Q2_K = 9, Q3_K = 10, Q4_K = 11, Q5_K = 12, Q6_K = 13, IQ4_NL = 14, IQ4_XS = 15;
+const uint IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 18, IQ3_XXS = 19, IQ3_S = 20, MXFP4 = 21, NVFP4 = 22;
 
 const bool INTEGER = DTYPE > FP8;
+const bool HAS_CODEBOOK = DTYPE >= IQ2_XXS && DTYPE <= IQ3_S;
+const bool FP4 = DTYPE == MXFP4 || DTYPE == NVFP4;
 // The parts of a block of 32 that have a scale of their own.
-const uint PARTS = DTYPE == Q2_K || DTYPE == Q3_K || DTYPE == Q6_K ? 2 : 1;
+const uint PARTS =
+    DTYPE == Q2_K || DTYPE == Q3_K || DTYPE == Q6_K || DTYPE == IQ2_XS || DTYPE == IQ2_S || DTYPE == NVFP4 ? 2 : 1;
 const bool OFFSETS = DTYPE == Q4_1 || DTYPE == Q5_1 || DTYPE == Q2_K || DTYPE == Q4_K || DTYPE == Q5_K;
 // The code that stands for zero.
 const uint ZERO = DTYPE == Q4_0 ? 8 : DTYPE == Q5_0 ? 16 : DTYPE == Q3_K ? 4 : DTYPE == Q6_K ? 32 : 0;
@@ -85,7 +89,7 @@ Header decode_header(PackedHeader fetched) {
         uvec4 low = uvec4(w[0], w[1], w[0] >> 4, w[1] >> 4) & 15 * BYTES;
         header.scales = centred(low | (uvec4(w[2]) >> uvec4(0, 2, 4, 6) & 3 * BYTES) << 4, 32);
     } else if (INTEGER) {
-        header.factors = unpack_half_pair(w[DTYPE == IQ4_XS ? 0 : 4]);
+        header.factors = unpack_half_pair(w[DTYPE == IQ4_XS ? 0 : HAS_CODEBOOK ? HEADER_WORDS - 1 : 4]);
         header.scales = uvec4(w[0], w[1], w[2], w[3]);
         header.offsets = uvec4(w[4], w[5], w[6], w[7]);
     }
@@ -96,6 +100,18 @@ Header decode_header(PackedHeader fetched) {
 uint half_of(uvec4 v, uint block) {
     uvec2 two = block < 4 ? v.xy : v.zw;
     return ((block & 2) == 0 ? two.x : two.y) >> (block & 1) * 16 & 0xffffu;
+}
+
+// Four E4M3 numbers, each divided by 256: moved into an f16, whose exponent bias is 8 higher.
+vec4 unpack_fp8(uint word) {
+    uvec2 both = uvec2(word << 8, word);
+    uvec2 halves = both & 0x80008000u | (both & 0x7f007f00u) >> 1;
+    return vec4(unpack_half_pair(halves.x), unpack_half_pair(halves.y)).xzyw;
+}
+
+// The 8 bits that belong to a block.
+uint byte_of(uvec2 v, uint block) {
+    return (block < 4 ? v.x : v.y) >> block % 4 * 8 & 0xffu;
 }
 
 // Every product here is exact: an f16 times at most 8 bits.
@@ -109,6 +125,10 @@ vec4 block_scales(Header header, uint block) {
     } else if (DTYPE == Q2_K) {
         scales *= vec2(ivec2(own & 15, own >> 8 & 15));
         offsets = -header.factors.y * vec2(ivec2(own >> 4 & 15, own >> 12));
+    } else if (DTYPE == MXFP4) {
+        scales = vec2(uintBitsToFloat(byte_of(header.scales.xy, block) << 23) * 0.5);
+    } else if (DTYPE == NVFP4) {
+        scales = unpack_fp8(own).xy * 128.0;
     } else if (PARTS == 2) {
         scales *= vec2(unpack_codes(own).xy);
     } else if (DTYPE == IQ4_XS) {
@@ -124,8 +144,8 @@ uvec4 blend(uvec4 a, uvec4 b, uvec4 mask) {
     return a ^ (a ^ b) & mask;
 }
 
-// The IQ4 code book, looked up in all bytes at once: each bit of a code picks one of two halves.
-uvec4 code_book(uvec4 codes) {
+// The values of IQ4's codes, looked up in all bytes at once: each bit of a code picks one of two halves.
+uvec4 iq4_values(uvec4 codes) {
     const int BOOK[16] = int[](-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113);
     uvec4 choices[16];
     [[unroll]] for (uint i = 0; i < 16; i++) choices[i] = uvec4((uint(BOOK[i]) & 0xffu) * BYTES);
@@ -136,6 +156,21 @@ uvec4 code_book(uvec4 codes) {
     }
     return choices[0];
 }
+
+// Negates the bytes whose bit in `signs` is set. None of those may be zero.
+uvec4 with_signs(uvec4 magnitudes, uvec4 signs) {
+    return (magnitudes ^ (signs << 8) - signs) + signs;
+}
+
+// Twice the values of 4-bit floats: 0, 1, 2, 3, 4, 6, 8, 12, and their negatives.
+uvec4 fp4_values(uvec4 codes) {
+    uvec4 level = codes & 7 * BYTES, high = level >> 2 & BYTES;
+    uvec4 past_four = level & (high << 2) - high, is_seven = (level + BYTES) >> 3 & BYTES;
+    uvec4 is_not_zero = (level + 7 * BYTES) >> 3;
+    return with_signs(level + past_four + (is_seven << 1), codes >> 3 & is_not_zero & BYTES);
+}
+
+#include "codebooks.glsl"
 
 uvec4 two_bit_codes(uint word) {
     return uvec4(word) >> uvec4(0, 2, 4, 6) & 3 * BYTES;
@@ -176,16 +211,10 @@ Step decode_integers(PackedStep fetched, Header header, uint block) {
 
     [[unroll]] for (uint i = 0; i < 2; i++) {
         if (ZERO != 0) step.v[i] = centred(step.v[i], ZERO);
-        if (DTYPE == IQ4_NL || DTYPE == IQ4_XS) step.v[i] = code_book(step.v[i]);
+        if (DTYPE == IQ4_NL || DTYPE == IQ4_XS) step.v[i] = iq4_values(step.v[i]);
+        if (FP4) step.v[i] = fp4_values(step.v[i]);
     }
     return step;
-}
-
-// Four E4M3 numbers, each divided by 256: moved into an f16, whose exponent bias is 8 higher.
-vec4 unpack_fp8(uint word) {
-    uvec2 both = uvec2(word << 8, word);
-    uvec2 halves = both & 0x80008000u | (both & 0x7f007f00u) >> 1;
-    return vec4(unpack_half_pair(halves.x), unpack_half_pair(halves.y)).xzyw;
 }
 
 Step decode_floats(PackedStep fetched, Header header, uint index) {
@@ -204,6 +233,7 @@ Step decode_floats(PackedStep fetched, Header header, uint index) {
 
 // `index` counts from the start of the header's group.
 Step decode_step(PackedStep fetched, Header header, uint index) {
+    if (HAS_CODEBOOK) return decode_by_codebook(fetched, header, index);
     if (INTEGER) return decode_integers(fetched, header, index);
     return decode_floats(fetched, header, index);
 }

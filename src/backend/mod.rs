@@ -34,6 +34,13 @@ pub(crate) struct Weights {
     pub shape: WeightShape,
 }
 
+impl Weights {
+    /// The first rows of a single matrix, for a product. Backends keep rows in order, so this needs no copy.
+    pub fn first_rows(self, rows: usize) -> Self {
+        Self { shape: WeightShape { rows: rows.min(self.shape.rows), ..self.shape }, ..self }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WeightShape {
     pub dtype: DType,

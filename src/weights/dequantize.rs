@@ -3,9 +3,13 @@
 use half::f16;
 
 use super::DType;
+use super::codebook::Codebook;
 
 /// What the 4-bit codes of IQ4_NL and IQ4_XS stand for.
 pub(crate) const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+/// Twice the values of the 4-bit floats (E2M1) of MXFP4 and NVFP4.
+pub(crate) const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// Decodes whole blocks. FP8 values come out unscaled.
 pub(super) fn values(dtype: DType, bytes: &[u8], out: &mut [f32]) {
@@ -28,6 +32,13 @@ pub(super) fn values(dtype: DType, bytes: &[u8], out: &mut [f32]) {
         }),
         DType::Q6_K => blocks::<210, 256>(bytes, out, q6_k),
         DType::IQ4_XS => blocks::<136, 256>(bytes, out, iq4_xs),
+        DType::IQ2_XXS => blocks::<66, 256>(bytes, out, iq2_xxs),
+        DType::IQ2_XS => blocks::<74, 256>(bytes, out, iq2_xs),
+        DType::IQ2_S => blocks::<82, 256>(bytes, out, iq2_s),
+        DType::IQ3_XXS => blocks::<98, 256>(bytes, out, iq3_xxs),
+        DType::IQ3_S => blocks::<110, 256>(bytes, out, iq3_s),
+        DType::MXFP4 => blocks::<17, 32>(bytes, out, mxfp4),
+        DType::NVFP4 => blocks::<36, 64>(bytes, out, nvfp4),
     }
 }
 
@@ -116,4 +127,71 @@ fn iq4_xs(block: &[u8; 136], i: usize) -> f32 {
     let j = i / 32;
     let scale = bits(block[4 + j / 2], j % 2, 4) + 16 * bits(block[2 + j / 4], j % 4, 2) - 32;
     half(block) * scale as f32 * iq4(&block[8 + 16 * j..], i % 32)
+}
+
+fn word(bytes: &[u8]) -> u32 {
+    u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])
+}
+
+/// The block's factor times a 4-bit scale, which stands for an odd number.
+fn odd_scale(block: &[u8], scale: i32) -> f32 {
+    half(block) * (2 * scale + 1) as f32
+}
+
+/// Element `i`, from the codebook entry of its run and the signs of its eight neighbours.
+fn signed_magnitude(dtype: DType, entry: usize, signs: u8, i: usize) -> f32 {
+    let codebook = Codebook::of(dtype).expect("the type has a codebook");
+    let magnitude = f32::from(codebook.magnitude(entry, i % codebook.run));
+    if bits(signs, i % 8, 1) == 0 { magnitude } else { -magnitude }
+}
+
+/// Eight signs from the lowest seven bits: their count is always even.
+fn even_signs(field: u32) -> u8 {
+    let seven = field as u8 & 127;
+    seven | (seven.count_ones() as u8) << 7
+}
+
+fn iq2_xxs(block: &[u8; 66], i: usize) -> f32 {
+    let (part, run) = (&block[2 + i / 32 * 8..], i % 32 / 8);
+    let (signs, scale) = (even_signs(word(&part[4..]) >> (7 * run)), bits(part[7], 1, 4));
+    odd_scale(block, scale) / 8.0 * signed_magnitude(DType::IQ2_XXS, part[run].into(), signs, i)
+}
+
+fn iq2_xs(block: &[u8; 74], i: usize) -> f32 {
+    let field = u16::from_le_bytes([block[2 + i / 8 * 2], block[3 + i / 8 * 2]]);
+    let value = signed_magnitude(DType::IQ2_XS, usize::from(field & 511), even_signs(u32::from(field >> 9)), i);
+    odd_scale(block, bits(block[66 + i / 32], i / 16 % 2, 4)) / 8.0 * value
+}
+
+fn iq2_s(block: &[u8; 82], i: usize) -> f32 {
+    let entry = usize::from(block[2 + i / 8]) + 256 * bits(block[66 + i / 32], i / 8 % 4, 2) as usize;
+    let value = signed_magnitude(DType::IQ2_S, entry, block[34 + i / 8], i);
+    odd_scale(block, bits(block[74 + i / 32], i / 16 % 2, 4)) / 8.0 * value
+}
+
+fn iq3_xxs(block: &[u8; 98], i: usize) -> f32 {
+    let rest = word(&block[66 + i / 32 * 4..]);
+    let value = signed_magnitude(DType::IQ3_XXS, block[2 + i / 4].into(), even_signs(rest >> (i % 32 / 8 * 7)), i);
+    odd_scale(block, (rest >> 28) as i32) / 4.0 * value
+}
+
+fn iq3_s(block: &[u8; 110], i: usize) -> f32 {
+    let entry = usize::from(block[2 + i / 4]) + 256 * bits(block[66 + i / 32], i / 4 % 8, 1) as usize;
+    let value = signed_magnitude(DType::IQ3_S, entry, block[74 + i / 8], i);
+    odd_scale(block, bits(block[106 + i / 64], i / 32 % 2, 4)) * value
+}
+
+fn mxfp4(block: &[u8; 17], i: usize) -> f32 {
+    let half_scale = 2f64.powi(i32::from(block[0]) - 128) as f32;
+    half_scale * f32::from(FP4_VALUES[code4(&block[1..], i) as usize])
+}
+
+/// NVFP4's scale as an E4M3 number. It has no sign, and the code for NaN means zero.
+pub(crate) fn nvfp4_scale_code(byte: u8) -> u8 {
+    if byte & 0x7f == 0x7f { 0 } else { byte & 0x7f }
+}
+
+fn nvfp4(block: &[u8; 36], i: usize) -> f32 {
+    let code = bits(block[4 + i / 16 * 8 + i % 8], i / 8 % 2, 4);
+    fp8(nvfp4_scale_code(block[i / 16])) / 2.0 * f32::from(FP4_VALUES[code as usize])
 }

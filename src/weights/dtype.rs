@@ -21,12 +21,22 @@ pub(crate) enum DType {
     Q6_K,
     IQ4_NL,
     IQ4_XS,
+    IQ2_XXS,
+    IQ2_XS,
+    IQ2_S,
+    IQ3_XXS,
+    IQ3_S,
+    MXFP4,
+    NVFP4,
 }
 
 impl DType {
-    pub const ALL: [DType; 16] = {
+    pub const ALL: [DType; 23] = {
         use DType::*;
-        [F32, F16, BF16, FP8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
+        [
+            F32, F16, BF16, FP8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, IQ2_XXS,
+            IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, MXFP4, NVFP4,
+        ]
     };
 
     pub const fn name(self) -> &'static str {
@@ -47,6 +57,13 @@ impl DType {
             Self::Q6_K => "Q6_K",
             Self::IQ4_NL => "IQ4_NL",
             Self::IQ4_XS => "IQ4_XS",
+            Self::IQ2_XXS => "IQ2_XXS",
+            Self::IQ2_XS => "IQ2_XS",
+            Self::IQ2_S => "IQ2_S",
+            Self::IQ3_XXS => "IQ3_XXS",
+            Self::IQ3_S => "IQ3_S",
+            Self::MXFP4 => "MXFP4",
+            Self::NVFP4 => "NVFP4",
         }
     }
 
@@ -67,6 +84,13 @@ impl DType {
             Self::Q5_K => (256, 176),
             Self::Q6_K => (256, 210),
             Self::IQ4_XS => (256, 136),
+            Self::IQ2_XXS => (256, 66),
+            Self::IQ2_XS => (256, 74),
+            Self::IQ2_S => (256, 82),
+            Self::IQ3_XXS => (256, 98),
+            Self::IQ3_S => (256, 110),
+            Self::MXFP4 => (32, 17),
+            Self::NVFP4 => (64, 36),
         }
     }
 

@@ -4,6 +4,7 @@
 //! `drafter` then take each tensor that the shape calls for, so both formats pass the same checks.
 
 mod bytes;
+pub(crate) mod codebook;
 #[cfg(any(test, feature = "demo"))]
 mod demo;
 mod dequantize;
@@ -35,7 +36,7 @@ mod tensors;
 mod tests;
 
 pub(crate) use bytes::Bytes;
-pub(crate) use dequantize::IQ4_VALUES;
+pub(crate) use dequantize::{FP4_VALUES, IQ4_VALUES, nvfp4_scale_code};
 pub(crate) use dtype::DType;
 #[cfg(feature = "hub")]
 pub use hub::Cached;

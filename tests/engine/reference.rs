@@ -196,6 +196,7 @@ fn the_files_that_are_not_fixtures() {
     for backend in [Backend::Cpu, Backend::Vulkan] {
         assert_within(backend, &folder, "gguf/target-bf16.gguf", "target", UNQUANTISED);
         assert_within(backend, &folder, "gguf/target-q8_0.gguf", "target-q8_0", 0.012);
+        assert_within(backend, &folder, "gguf/target-iq.gguf", "target-iq", 0.03);
         assert_within(backend, &folder, "models/moe", "moe", UNQUANTISED);
         assert_within(backend, &folder, "gguf/moe-q4_k_m.gguf", "moe-q4_k_m", 0.15);
         assert_drafts(backend, ["pair/target", "target"], &folder.join("gguf/dflash2.llamacpp.gguf"), "dflash2");
@@ -206,7 +207,9 @@ fn the_files_that_are_not_fixtures() {
             assert_within(backend, &folder, &format!("models/{name}"), name, UNQUANTISED);
             assert_within(backend, &folder, &format!("gguf/{name}-bf16.gguf"), name, UNQUANTISED);
         }
-        for model in ["models/moe", "gguf/moe-q4_k_m.gguf", "models/qwen3-moe", "models/qwen3-next"] {
+        for model in
+            ["models/moe", "gguf/moe-q4_k_m.gguf", "gguf/target-iq.gguf", "models/qwen3-moe", "models/qwen3-next"]
+        {
             crate::exactness::assert_exact_with_a_script(|| on(backend, Engine::builder(folder.join(model))), 60);
         }
     }

@@ -28,6 +28,11 @@ macro_rules! on_both_backends {
 }
 pub(crate) use on_both_backends;
 
+/// Software Vulkan is slow, so it takes fewer cases and shorter replies unless `REDRAFT_THOROUGH` is set.
+pub fn thorough_or<T>(backend: Backend, thorough: T, quick: T) -> T {
+    if backend == Backend::Cpu || std::env::var_os("REDRAFT_THOROUGH").is_some() { thorough } else { quick }
+}
+
 pub fn fixture(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }

@@ -32,6 +32,7 @@ pub fn weights(rig: &mut Rig, dtype: DType) -> Result<()> {
             close(&rig.case, &products, &table.product(0, &inputs), outputs)?;
             rig.step("accumulating", |rig| accumulate(rig, &table, &inputs, &products))?;
             rig.step("inputs that are not finite", |rig| faults_spread(rig, &table, &inputs, &products))?;
+            rig.step("the first rows alone", |rig| first_rows(rig, &table, &inputs, &products))?;
             let widths = if all_widths { rig.depth.widths() } else { rig.depth.take(1, &[SOURCES, 16, 33]) };
             rig.rows_are_independent(widths, SOURCES, |rig, rows| {
                 rig.multiply(&table, &pick(&inputs, cols, rows), None)
@@ -67,6 +68,13 @@ fn accumulate(rig: &mut Rig, table: &Table, inputs: &[f32], products: &[f32]) ->
         same_bits(&rig.case, &got, &expected, shape.rows)?;
     }
     Ok(())
+}
+
+fn first_rows(rig: &mut Rig, table: &Table, inputs: &[f32], products: &[f32]) -> Result<()> {
+    let (all, rows) = (table.weights.shape.rows, table.weights.shape.rows.div_ceil(3));
+    let got = rig.multiply(&Table::new(table.weights.first_rows(rows), &[]), inputs, None)?;
+    let expected: Vec<f32> = products.chunks(all).flat_map(|row| &row[..rows]).copied().collect();
+    same_bits(&rig.case, &got, &expected, rows)
 }
 
 /// A NaN or an infinity reaches every output of its row, and no other row.

@@ -83,12 +83,21 @@ impl Random {
             DType::Q2_K => &[80, 82],
             DType::Q3_K => &[108],
             DType::Q6_K => &[208],
+            DType::MXFP4 | DType::NVFP4 => &[],
             _ => &[0],
         };
         // The scales of large blocks are often subnormal in f16.
         let typical = if elements == 32 { 4e-3 } else { 6e-5 };
         let mut data: Vec<u8> = (0..dtype.row_bytes(len)).map(|_| self.word() as u8).collect();
         for block in data.chunks_mut(block_bytes) {
+            match dtype {
+                DType::MXFP4 => block[0] = 118 + block[0] % 4,
+                // Small and subnormal numbers, and the code that stands for zero.
+                DType::NVFP4 => {
+                    block[..4].iter_mut().for_each(|code| *code = if *code < 8 { 0x7f } else { *code % 24 })
+                }
+                _ => {}
+            }
             for &offset in scale_offsets {
                 let sign = if self.below(4) == 0 { -1.0 } else { 1.0 };
                 let scale = f16::from_f32(sign * typical * self.between(0.5, 1.5));

@@ -115,8 +115,7 @@ fn multiply_on<S: Simd, E: Element>(
     rows: Rows,
     sums: &mut [Sums],
 ) {
-    let (are_few, paired) =
-        if S::PAIRS { (rows.starts.len() <= E::FEW_ROWS, rows.starts.len() / 2 * 2) } else { (false, 0) };
+    let (are_few, paired) = (rows.starts.len() <= E::FEW_ROWS, if S::PAIRS { rows.starts.len() / 2 * 2 } else { 0 });
     for step in columns.start / STEP..columns.end.div_ceil(STEP) {
         let (index, within) = (step / STEPS, step % STEPS);
         let square = &panel[index * E::BYTES..][..E::BYTES];
@@ -124,7 +123,7 @@ fn multiply_on<S: Simd, E: Element>(
         let (x, encoded) =
             (&rows.steps[index * rows.block_stride + within..], Encoded { s, element, square, index, within });
         let is_whole = step * STEP >= columns.start && (step + 1) * STEP <= columns.end;
-        if are_few && is_whole {
+        if S::PAIRS && are_few && is_whole {
             apply_to_all(s, &encoded, x, rows.starts, paired, sums);
             continue;
         }
@@ -185,8 +184,10 @@ fn apply_to_all<S: Simd>(
     sums: &mut [Sums],
 ) {
     let ((start_pairs, starts), (sum_pairs, sums)) = (starts.split_at(paired), sums.split_at_mut(paired));
-    for ([first, second], sums) in start_pairs.as_chunks().0.iter().zip(sum_pairs.as_chunks_mut().0) {
-        apply(s, weights, [&x[*first as usize], &x[*second as usize]], sums);
+    if S::PAIRS {
+        for ([first, second], sums) in start_pairs.as_chunks().0.iter().zip(sum_pairs.as_chunks_mut().0) {
+            apply(s, weights, [&x[*first as usize], &x[*second as usize]], sums);
+        }
     }
     for (start, sums) in starts.iter().zip(sums) {
         apply(s, weights, [&x[*start as usize]], std::array::from_mut(sums));

@@ -74,20 +74,27 @@ impl<S: Simd> Decoded<S> {
                 self.factors.biases[half] = biases[half];
             }
         }
-        unrolled!(for word in [0, 1, 2, 3, 4, 5, 6, 7] {
-            if S::PAIRS {
-                // Otherwise the compiler loads everything first, and spills it.
-                compiler_fence(Ordering::SeqCst);
+        if T::HAS_CODEBOOK {
+            // Two words of codes share their look-ups. Written out, this loop takes minutes to compile.
+            for (run, codes) in self.codes.as_chunks_mut().0.iter_mut().enumerate() {
+                *codes = [encoded.codes(2 * run), encoded.codes(2 * run + 1)];
             }
-            self.codes[word] = encoded.codes(word);
-        });
+        } else {
+            unrolled!(for word in [0, 1, 2, 3, 4, 5, 6, 7] {
+                if S::PAIRS {
+                    // Otherwise the compiler loads everything first, and spills it.
+                    compiler_fence(Ordering::SeqCst);
+                }
+                self.codes[word] = encoded.codes(word);
+            });
+        }
     }
 }
 
 #[inline(always)]
 fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows: &[u32], sums: &mut [Sums]) {
     let (parts, block_bytes) = const { (T::DTYPE.block().0 / BLOCK, PANEL * T::DTYPE.block().1) };
-    let (is_alone, paired) = if S::PAIRS { (rows.len() == 1, rows.len() / 2 * 2) } else { (false, 0) };
+    let (is_alone, paired) = (rows.len() == 1, if S::PAIRS { rows.len() / 2 * 2 } else { 0 });
     let ((row_pairs, rows), (sum_pairs, sums)) = (rows.split_at(paired), sums.split_at_mut(paired));
     let zero = [s.splat(0.0); 2];
     let decoded = &mut Decoded { codes: [s.splat_word(0); 8], factors: Factors { scales: zero, biases: zero } };
@@ -98,12 +105,15 @@ fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows
             // The first part of a block may need its last field, so the distance counts from the end.
             s.prefetch_ahead(block, block_bytes + PREFETCH + part * (block_bytes / parts), block_bytes / parts);
             let encoded = Encoded::<S, T> { tile: Tile { s, block, first: 0 }, part, format: Default::default() };
-            if is_alone {
+            // Constant conditions keep the code that a path does not use from being compiled at all.
+            if const { S::PAIRS && !T::HAS_CODEBOOK } && is_alone {
                 apply::<S, T, 1>(s, &encoded, [&input[rows[0] as usize]], std::array::from_mut(&mut sums[0]));
             } else {
                 decoded.fill(&encoded);
-                for ([first, second], sums) in row_pairs.as_chunks().0.iter().zip(sum_pairs.as_chunks_mut().0) {
-                    apply::<S, T, 2>(s, decoded, [&input[*first as usize], &input[*second as usize]], sums);
+                if S::PAIRS {
+                    for ([first, second], sums) in row_pairs.as_chunks().0.iter().zip(sum_pairs.as_chunks_mut().0) {
+                        apply::<S, T, 2>(s, decoded, [&input[*first as usize], &input[*second as usize]], sums);
+                    }
                 }
                 for (row, sums) in rows.iter().zip(&mut *sums) {
                     apply::<S, T, 1>(s, decoded, [&input[*row as usize]], std::array::from_mut(sums));
@@ -120,7 +130,7 @@ fn apply<S: Simd, T: Format, const N: usize>(s: S, weights: &impl Columns<S>, x:
     for x in x {
         s.prefetch(std::ptr::from_ref(x).wrapping_add(2 * GROUP).cast());
     }
-    let products = match T::SCALING.has_halves() {
+    let products = match const { T::SCALING.has_halves() } {
         true => products_by_halves::<S, T, N>(s, weights, x),
         false => products::<S, T, N>(s, weights, x),
     };
@@ -173,7 +183,7 @@ fn products_by_halves<S: Simd, T: Format, const N: usize>(
             products[row] = if half == 0 { dot * scales[0] } else { dot.mul_add(scales[1], products[row]) };
             if !is_centred {
                 let per_centring = biases[half] * s.splat(-1.0 / CENTRE as f32);
-                products[row] = s.total(centrings[row], T::BITS).convert().mul_add(per_centring, products[row]);
+                products[row] = s.total(centrings[row], 6).convert().mul_add(per_centring, products[row]);
             }
         }
     });

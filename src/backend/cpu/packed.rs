@@ -10,7 +10,8 @@ use super::simd::{LANES, Lanes, Simd};
 use crate::Result;
 use crate::backend::{WeightShape, Weights};
 use crate::error::{ensure, error};
-use crate::weights::{DType, FP8_BLOCK, Matrix};
+use crate::weights::codebook::{regroup_iq2_xs, regroup_seven_signs, regroup_signs};
+use crate::weights::{DType, FP8_BLOCK, Matrix, nvfp4_scale_code};
 
 pub(super) const PANEL: usize = 2 * LANES;
 /// How far ahead of the kernels the weights are fetched, in bytes.
@@ -55,6 +56,13 @@ fn fields(dtype: DType) -> &'static [(usize, usize)] {
         DType::Q5_K => &[(2, 2), (1, 12), (4, 40)],
         DType::Q6_K => &[(4, 48), (1, 16), (2, 1)],
         DType::IQ4_XS => &[(2, 1), (1, 6), (4, 32)],
+        DType::IQ2_XXS => &[(2, 1), (4, 16)],
+        DType::IQ2_XS => &[(2, 1), (4, 16), (1, 8)],
+        DType::IQ2_S => &[(2, 1), (4, 16), (1, 16)],
+        DType::IQ3_XXS => &[(2, 1), (4, 24)],
+        DType::IQ3_S => &[(2, 1), (4, 16), (1, 8), (4, 8), (1, 4)],
+        DType::MXFP4 => &[(1, 1), (4, 4)],
+        DType::NVFP4 => &[(1, 4), (4, 8)],
     }
 }
 
@@ -106,9 +114,13 @@ impl Store {
     }
 
     pub fn get(&self, weights: Weights) -> Result<Packed<'_>> {
-        let entry = self.entries.get(weights.id as usize).filter(|entry| entry.0 == weights.shape);
-        let (shape, place, scales) = entry.ok_or_else(|| error!(Internal, "{weights:?} were not loaded"))?;
-        Ok(Packed { shape: *shape, bytes: self.arena.view(place), scales })
+        let holds = |whole: WeightShape| match whole.experts {
+            1 => Weights { shape: whole, ..weights }.first_rows(weights.shape.rows) == weights,
+            _ => whole == weights.shape,
+        };
+        let entry = self.entries.get(weights.id as usize).filter(|entry| holds(entry.0));
+        let (_, place, scales) = entry.ok_or_else(|| error!(Internal, "{weights:?} were not loaded"))?;
+        Ok(Packed { shape: weights.shape, bytes: self.arena.view(place), scales })
     }
 }
 
@@ -160,6 +172,14 @@ fn interleave(dtype: DType, rows: &[u8], panel: &mut [u8]) {
                 regroup_nibbles(words(&mut block[PANEL * (block_bytes - 128)..]));
             }
             DType::Q6_K => regroup_six_bits(words(block)),
+            DType::IQ2_XXS => {
+                map_words(words(&mut block[PANEL * 2..]).iter_mut().skip(1).step_by(2), regroup_seven_signs)
+            }
+            DType::IQ2_XS => regroup_indices(words(&mut block[PANEL * 2..PANEL * 66])),
+            DType::IQ2_S => map_words(words(&mut block[PANEL * 34..PANEL * 66]), regroup_signs),
+            DType::IQ3_XXS => map_words(words(&mut block[PANEL * 66..]), regroup_seven_signs),
+            DType::IQ3_S => map_words(words(&mut block[PANEL * 74..PANEL * 106]), regroup_signs),
+            DType::NVFP4 => block[..PANEL * 4].iter_mut().for_each(|scale| *scale = nvfp4_scale_code(*scale)),
             _ => {}
         }
     }
@@ -198,6 +218,18 @@ type Words = [u32; PANEL];
 
 fn words(fields: &mut [u8]) -> &mut [Words] {
     bytemuck::cast_slice_mut(fields.as_chunks_mut::<{ 4 * PANEL }>().0)
+}
+
+fn map_words<'a>(words: impl IntoIterator<Item = &'a mut Words>, regroup: impl Fn(u32) -> u32) {
+    words.into_iter().flatten().for_each(|word| *word = regroup(*word));
+}
+
+fn regroup_indices(words: &mut [Words]) {
+    for [first, second] in words.as_chunks_mut().0 {
+        for (first, second) in first.iter_mut().zip(second) {
+            [*first, *second] = regroup_iq2_xs([*first, *second]);
+        }
+    }
 }
 
 /// Gives each part of Q4_K and Q5_K four words of its own, laid out as in Q4_0. The file has two parts in eight words.

@@ -129,20 +129,24 @@ fn the_largest_codes_overflow_no_sum() {
     let [source, values, quantized, output] = [(); 4].map(|()| backend.alloc("buffer", 1, 1 << 16).unwrap());
     let input = Activations { values, quantized: Some(quantized) };
     for dtype in DType::ALL.into_iter().filter(|dtype| dtype.is_integer()) {
-        // Every byte of a row is the same, except that its f16 factors are 1.
+        // Every byte of a row is the same, except that its factors are 1.
         let factors: &[usize] = match dtype {
             DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[0, 2],
             DType::Q2_K => &[80, 82],
             DType::Q3_K => &[108],
             DType::Q6_K => &[208],
+            DType::MXFP4 | DType::NVFP4 => &[],
             _ => &[0],
         };
         let (block_len, block_bytes) = dtype.block();
         let row = |byte: u8| {
             let mut block = vec![byte; block_bytes];
             factors.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&half::f16::ONE.to_le_bytes()));
-            if dtype == DType::Q6_K {
-                block[192..208].fill(1);
+            match dtype {
+                DType::Q6_K => block[192..208].fill(1),
+                DType::MXFP4 => block[0] = 128,
+                DType::NVFP4 => block[..4].fill(0x40),
+                _ => {}
             }
             block.repeat(256 / block_len)
         };

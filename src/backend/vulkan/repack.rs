@@ -7,11 +7,14 @@
 //! 3. a header of scales for every 256 columns, a word at a time. FP8 has one header for the whole tile.
 //!
 //! Four consecutive codes are the bytes of one word after a shift and a mask. Only headers are larger than in the file.
+//! A type with a codebook has its indices and signs in the place of the codes' bits.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use crate::backend::WeightShape;
-use crate::weights::{DType, FP8_BLOCK, Matrix};
+use crate::weights::codebook::{Codebook, regroup_iq2_xs, regroup_seven_signs, regroup_signs};
+use crate::weights::{DType, FP8_BLOCK, Matrix, nvfp4_scale_code};
 
 pub const TILE: usize = 64;
 /// The columns that share a header.
@@ -45,7 +48,13 @@ impl Layout {
             Q2_K => (2, 0, 5),
             Q3_K => (2, 1, 4),
             Q6_K => (4, 2, 5),
-            IQ4_XS => (4, 0, 2),
+            IQ4_XS | MXFP4 => (4, 0, 2),
+            NVFP4 => (4, 0, 4),
+            IQ2_XXS => (2, 0, 1),
+            IQ2_XS => (2, 0, 3),
+            IQ2_S => (2, 0, 5),
+            IQ3_XXS => (2, 1, 1),
+            IQ3_S => (2, 1, 4),
         };
         Self { dtype, cols, low_bits, high_bits, header_words }
     }
@@ -82,7 +91,8 @@ impl Layout {
 
     /// The parts of a block of 32 that have a scale of their own.
     pub fn scaled_parts(&self) -> usize {
-        if matches!(self.dtype, DType::Q2_K | DType::Q3_K | DType::Q6_K) { 2 } else { 1 }
+        use DType::*;
+        if matches!(self.dtype, Q2_K | Q3_K | Q6_K | IQ2_XS | IQ2_S | NVFP4) { 2 } else { 1 }
     }
 
     pub fn has_offsets(&self) -> bool {
@@ -161,7 +171,14 @@ impl Layout {
                     put(headers, group * self.header_words + index, lane, [word]);
                 }
                 for block in group * 8..blocks.min(group * 8 + 8) {
-                    self.put_codes(codes(self.dtype, source, block % 8), block, lane, low, high);
+                    let Some([first, second, third]) = indices_and_signs(self.dtype, source, block % 8) else {
+                        self.put_codes(codes(self.dtype, source, block % 8), block, lane, low, high);
+                        continue;
+                    };
+                    put(low, block, lane, [first, second]);
+                    if self.high_bits > 0 {
+                        put(high, block, lane, [third]);
+                    }
                 }
             }
         }
@@ -225,7 +242,7 @@ fn codes(dtype: DType, group: &[u8], block: usize) -> [u32; 8] {
     // A small block ends with its codes.
     let end = (block + 1) * dtype.block().1;
     match dtype {
-        Q4_0 | Q4_1 | IQ4_NL => nibbles(end - 16),
+        Q4_0 | Q4_1 | IQ4_NL | MXFP4 => nibbles(end - 16),
         Q5_0 | Q5_1 => {
             let [bits] = words(group, end - 20);
             // The product moves four neighbouring bits to the bottom of four bytes.
@@ -238,8 +255,39 @@ fn codes(dtype: DType, group: &[u8], block: usize) -> [u32; 8] {
         Q5_K => join(fields(48 + block / 2 * 32, block % 2 * 4, 4), fields(16, block, 1), 4),
         Q6_K => join(fields(block / 4 * 64 + block % 2 * 32, block % 4 / 2 * 4, 4), two_bits(128), 4),
         IQ4_XS => nibbles(8 + block * 16),
-        F32 | F16 | BF16 | FP8 => unreachable!("floats have no codes"),
+        NVFP4 => {
+            let packed = words::<4>(group, block / 2 * 36 + 4 + block % 2 * 16);
+            std::array::from_fn(|i| field(packed[i / 4 * 2 + i % 2], i / 2 % 2 * 4, 4))
+        }
+        F32 | F16 | BF16 | FP8 | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => unreachable!("{dtype} has no codes"),
     }
+}
+
+/// One block of a group of a type with a codebook: one or two words of indices, and then the signs.
+fn indices_and_signs(dtype: DType, group: &[u8], block: usize) -> Option<[u32; 3]> {
+    let word = |at: usize| words::<1>(group, at)[0];
+    let eight_bytes = || words::<2>(group, 2 + 8 * block);
+    let ([first, second], third) = match dtype {
+        DType::IQ2_XXS => ([eight_bytes()[0], regroup_seven_signs(eight_bytes()[1])], 0),
+        DType::IQ2_XS => (regroup_iq2_xs(eight_bytes()), 0),
+        DType::IQ2_S => ([word(2 + 4 * block), regroup_signs(word(34 + 4 * block))], 0),
+        DType::IQ3_XXS => (eight_bytes(), regroup_seven_signs(word(66 + 4 * block))),
+        DType::IQ3_S => (eight_bytes(), regroup_signs(word(74 + 4 * block))),
+        _ => return None,
+    };
+    Some([first, second, third])
+}
+
+/// What a kernel looks a type's indices up in: each entry's magnitudes, a byte each. It is empty for most types.
+pub fn codebook(dtype: DType) -> &'static [u32] {
+    static TABLES: LazyLock<[Vec<u32>; DType::ALL.len()]> = LazyLock::new(|| {
+        let table = |book: Codebook| {
+            let word = |at: usize| std::array::from_fn(|byte| book.magnitude(at / book.run, at % book.run + byte));
+            (0..book.entries.len() * book.run).step_by(4).map(word).map(u32::from_le_bytes).collect()
+        };
+        DType::ALL.map(|dtype| Codebook::of(dtype).map(table).unwrap_or_default())
+    });
+    &TABLES[dtype as usize]
 }
 
 /// The scales of one group: as the file has them, or for small blocks eight f16 scales and then eight f16 offsets.
@@ -257,6 +305,29 @@ fn header(dtype: DType, group: &[u8]) -> [u32; 8] {
         DType::Q4_K | DType::Q5_K => take(0, 0, 16),
         DType::Q6_K => take(0, 192, 18),
         DType::IQ4_XS => take(0, 0, 8),
+        DType::IQ2_XXS | DType::IQ3_XXS => take(0, 0, 2),
+        DType::IQ2_XS => {
+            take(0, 66, 8);
+            take(4, 0, 2);
+        }
+        DType::IQ2_S => {
+            take(0, 66, 16);
+            take(8, 0, 2);
+        }
+        DType::IQ3_S => {
+            take(0, 66, 8);
+            take(4, 106, 4);
+            take(6, 0, 2);
+        }
+        DType::MXFP4 => {
+            let exponents = group.iter().step_by(dtype.block().1).enumerate();
+            exponents.for_each(|(block, &exponent)| header[block / 4] |= u32::from(exponent) << (block % 4 * 8));
+        }
+        DType::NVFP4 => {
+            for (word, block) in header.iter_mut().zip(group.chunks(dtype.block().1)) {
+                *word = u32::from_le_bytes(std::array::from_fn(|i| nvfp4_scale_code(block[i])));
+            }
+        }
         _ => {
             for (block, at) in (0..group.len()).step_by(dtype.block().1).enumerate() {
                 take(block, at, 2);

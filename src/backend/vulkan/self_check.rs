@@ -131,16 +131,22 @@ impl Probe<'_> {
         Ok(buffer)
     }
 
-    /// Words that are modest numbers as an f32, and in both halves as an f16 or bf16: valid weights of any type.
-    fn randomise(&mut self, buffer: Buffer, words: usize) {
+    /// Words that are valid weights of this type wherever they lie.
+    fn randomise(&mut self, buffer: Buffer, words: usize, dtype: DType) {
+        let (random_bits, set_bits) = match dtype {
+            // Each byte is a modest exponent.
+            DType::MXFP4 => (0x1f1f_1f1f, 0x6060_6060),
+            // A modest number as an f32, and in both halves as an f16 or bf16.
+            _ => (0x83ff_83ff, 0x3c00_3c00),
+        };
         self.seed += 1 << 24;
         let seed = self.seed;
-        self.pass.write(buffer, (0..words as u32).map(|index| mix(seed + index) & 0x83ff_83ff | 0x3c00_3c00));
+        self.pass.write(buffer, (0..words as u32).map(|index| mix(seed + index) & random_bits | set_bits));
     }
 
     fn random(&mut self, words: usize) -> Result<Buffer> {
         let buffer = self.runtime.alloc("the start-up check", 1, words)?;
-        self.randomise(buffer, words);
+        self.randomise(buffer, words, DType::F32);
         Ok(buffer)
     }
 
@@ -155,7 +161,7 @@ impl Probe<'_> {
         let cols = 256 * if self.runtime.tuning.software { 3 } else { 19 };
         let weights = self.weights(WeightShape { dtype, rows: outputs, cols, experts: 1 })?;
         let split = self.runtime.store.weights(weights);
-        self.randomise(Buffer(weights.id), split.units * split.unit_words);
+        self.randomise(Buffer(weights.id), split.units * split.unit_words, dtype);
         Ok(weights)
     }
 

@@ -42,7 +42,7 @@ fn q8_0_is_within_half_a_step_and_keeps_zeros_and_faults() {
     input[40] = f32::NAN;
     let data = input.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>().into();
     let plain = Matrix { name: String::new(), dtype: DType::F32, rows: 256, cols: 768, data, scales: vec![] };
-    let output = values(&plain.quantize_q8_0());
+    let output = values(&plain.quantized(DType::Q8_0));
     assert_eq!(output[..32], [0.0; 32]);
     assert!(output[40].is_nan());
     for (input, output) in input.chunks(32).zip(output.chunks(32)).skip(2) {

@@ -119,8 +119,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let (W(sum), W(x)) = (sums[row], self.splat_word(x[row]));
             sums[row] = W(detected!(if VNNI {
                 _mm256_dpbusd_avx_epi32(sum, codes, x)
-            } else if bits < 8 {
+            } else if bits < 7 {
                 _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, x))
+            } else if bits == 7 {
+                _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(codes, x), _mm256_set1_epi16(1)))
             } else {
                 // Two products fit 16 bits only if the unsigned factor is a magnitude, so the signs move to `x`.
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes));
@@ -135,7 +137,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     fn total(self, sums: W, bits: u32) -> W {
-        if VNNI || bits == 8 { sums } else { W(detected!(_mm256_madd_epi16(sums.0, _mm256_set1_epi16(1)))) }
+        if VNNI || bits >= 7 { sums } else { W(detected!(_mm256_madd_epi16(sums.0, _mm256_set1_epi16(1)))) }
     }
 
     #[inline(always)]
@@ -192,6 +194,7 @@ impl Floats for F {
 operator!(W, Add<W>, add, |a, b| W(detected!(_mm256_add_epi32(a.0, b.0))));
 operator!(W, BitAnd<u32>, bitand, |a, b| W(detected!(_mm256_and_si256(a.0, _mm256_set1_epi32(b as i32)))));
 operator!(W, BitXor<u32>, bitxor, |a, b| W(detected!(_mm256_xor_si256(a.0, _mm256_set1_epi32(b as i32)))));
+operator!(W, BitXor<W>, bitxor, |a, b| W(detected!(_mm256_xor_si256(a.0, b.0))));
 operator!(W, BitOr<W>, bitor, |a, b| W(detected!(_mm256_or_si256(a.0, b.0))));
 operator!(W, Shl<u32>, shl, |a, b| W(detected!(_mm256_sllv_epi32(a.0, _mm256_set1_epi32(b as i32)))));
 operator!(W, Shr<u32>, shr, |a, b| W(detected!(_mm256_srlv_epi32(a.0, _mm256_set1_epi32(b as i32)))));
@@ -202,6 +205,13 @@ impl Words for W {
     #[inline(always)]
     fn look_up(self, table: [u8; 16]) -> W {
         W(detected!(_mm256_shuffle_epi8(cast([table; 2]), self.0)))
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32]) -> W {
+        let W(indices) = self & table.len().checked_sub(1).expect("the table has entries") as u32;
+        // SAFETY: no index is past the table's last, and a vector exists only where its instructions do.
+        W(unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) })
     }
 
     #[inline(always)]

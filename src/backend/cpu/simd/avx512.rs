@@ -151,6 +151,7 @@ impl Floats for F {
 operator!(W, Add<W>, add, |a, b| W(detected!(_mm512_add_epi32(a.0, b.0))));
 operator!(W, BitAnd<u32>, bitand, |a, b| W(detected!(_mm512_and_si512(a.0, _mm512_set1_epi32(b as i32)))));
 operator!(W, BitXor<u32>, bitxor, |a, b| W(detected!(_mm512_xor_si512(a.0, _mm512_set1_epi32(b as i32)))));
+operator!(W, BitXor<W>, bitxor, |a, b| W(detected!(_mm512_xor_si512(a.0, b.0))));
 operator!(W, BitOr<W>, bitor, |a, b| W(detected!(_mm512_or_si512(a.0, b.0))));
 operator!(W, Shl<u32>, shl, |a, b| W(detected!(_mm512_sllv_epi32(a.0, _mm512_set1_epi32(b as i32)))));
 operator!(W, Shr<u32>, shr, |a, b| W(detected!(_mm512_srlv_epi32(a.0, _mm512_set1_epi32(b as i32)))));
@@ -166,6 +167,13 @@ impl Words for W {
     #[inline(always)]
     fn look_up(self, table: [u8; 16]) -> W {
         W(detected!(_mm512_shuffle_epi8(cast([table; 4]), self.0)))
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32]) -> W {
+        let W(indices) = self & table.len().checked_sub(1).expect("the table has entries") as u32;
+        // SAFETY: no index is past the table's last, and a vector exists only where its instructions do.
+        W(unsafe { _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast()) })
     }
 
     #[inline(always)]

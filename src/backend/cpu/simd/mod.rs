@@ -60,7 +60,7 @@ pub(super) trait Simd: Copy {
     /// row's four signed bytes in `x`, none of them -128. Codes are unsigned and below `1 << bits`, except that codes
     /// of 8 bits are signed if `BYTE_OFFSET` is 0.
     ///
-    /// Under `SUMS_IN_16_BITS`, for codes of fewer bits, a lane is two sums that wrap: one of the first two bytes and
+    /// Under `SUMS_IN_16_BITS`, for codes of up to 6 bits, a lane is two sums that wrap: one of the first two bytes and
     /// one of the last two.
     fn dot<const N: usize>(self, sums: [Self::W; N], codes: Self::W, bits: u32, x: [u32; N]) -> [Self::W; N];
 
@@ -162,6 +162,7 @@ pub(super) trait Words:
     Copy
     + BitAnd<u32, Output = Self>
     + BitXor<u32, Output = Self>
+    + BitXor<Output = Self>
     + Add<Output = Self>
     + BitOr<Output = Self>
     + Shl<u32, Output = Self>
@@ -177,6 +178,8 @@ pub(super) trait Words:
 
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: [u8; 16]) -> Self;
+    /// Replaces each lane with that entry of `table`, whose length is a power of two. Higher bits do not count.
+    fn gather(self, table: &[u32]) -> Self;
     /// The values of the lanes as signed integers.
     fn convert(self) -> Self::Floats;
     fn as_floats(self) -> Self::Floats;

@@ -191,6 +191,7 @@ impl Floats for F {
 operator!(W, Add<W>, add, |a, b| W(detected!(vaddq_u32(a.0, b.0))));
 operator!(W, BitAnd<u32>, bitand, |a, b| W(detected!(vandq_u32(a.0, vdupq_n_u32(b)))));
 operator!(W, BitXor<u32>, bitxor, |a, b| W(detected!(veorq_u32(a.0, vdupq_n_u32(b)))));
+operator!(W, BitXor<W>, bitxor, |a, b| W(detected!(veorq_u32(a.0, b.0))));
 operator!(W, BitOr<W>, bitor, |a, b| W(detected!(vorrq_u32(a.0, b.0))));
 operator!(W, Shl<u32>, shl, |a, b| W(detected!(vshlq_u32(a.0, vdupq_n_s32(b as i32)))));
 operator!(W, Shr<u32>, shr, |a, b| W(detected!(vshlq_u32(a.0, vdupq_n_s32(-(b as i32))))));
@@ -201,6 +202,11 @@ impl Words for W {
     #[inline(always)]
     fn look_up(self, table: [u8; 16]) -> W {
         W(cast(detected!(vqtbl1q_u8(cast(table), cast(self.0)))))
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32]) -> W {
+        W(cast(cast::<_, [u32; 4]>(self.0).map(|index| table[index as usize & (table.len() - 1)])))
     }
 
     #[inline(always)]

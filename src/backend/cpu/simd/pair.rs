@@ -102,7 +102,7 @@ macro_rules! operators {
         })*
     };
 }
-operators!(Add add, Sub sub, Mul mul, Div div, BitOr bitor; BitAnd bitand, BitXor bitxor, Shl shl, Shr shr);
+operators!(Add add, Sub sub, Mul mul, Div div, BitOr bitor, BitXor bitxor; BitAnd bitand, BitXor bitxor, Shl shl, Shr shr);
 
 impl<V: Floats> Floats for Two<V> {
     type Words = Two<V::Words>;
@@ -156,6 +156,11 @@ impl<V: Words> Words for Two<V> {
     #[inline(always)]
     fn look_up(self, table: [u8; 16]) -> Self {
         Two(self.0.look_up(table), self.1.look_up(table))
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32]) -> Self {
+        Two(self.0.gather(table), self.1.gather(table))
     }
 
     #[inline(always)]

@@ -148,6 +148,7 @@ impl Floats for F {
 operator!(W, Add<W>, add, |a, b| W(each(|i| a.0[i].wrapping_add(b.0[i]))));
 operator!(W, BitAnd<u32>, bitand, |a, b| W(each(|i| a.0[i] & b)));
 operator!(W, BitXor<u32>, bitxor, |a, b| W(each(|i| a.0[i] ^ b)));
+operator!(W, BitXor<W>, bitxor, |a, b| W(each(|i| a.0[i] ^ b.0[i])));
 operator!(W, BitOr<W>, bitor, |a, b| W(each(|i| a.0[i] | b.0[i])));
 operator!(W, Shl<u32>, shl, |a, b| W(each(|i| a.0[i].wrapping_shl(b))));
 operator!(W, Shr<u32>, shr, |a, b| W(each(|i| a.0[i].wrapping_shr(b))));
@@ -163,6 +164,11 @@ impl Words for W {
     #[inline(never)]
     fn look_up(self, table: [u8; 16]) -> W {
         W(cast(cast::<_, [u8; 4 * LANES]>(self.0).map(|byte| table[usize::from(byte & 15)])))
+    }
+
+    #[inline(never)]
+    fn gather(self, table: &[u32]) -> W {
+        W(self.0.map(|index| table[index as usize & (table.len() - 1)]))
     }
 
     #[inline]

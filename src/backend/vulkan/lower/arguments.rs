@@ -123,7 +123,7 @@ arguments! {
     }
     Embed for Embed {
         reads weights, reads ids, writes embedded;
-        cols: usize, rows: usize, last_id: usize, tile_words: usize, first_tile: usize, end_tile: usize
+        cols: usize, rows: usize, last_id: usize, tile_words: usize, first_tile: usize, end_tile: usize, codebook: usize
     }
     Norm for Norm {
         writes values, writes quantized, reads inputs, reads weight;
@@ -133,7 +133,7 @@ arguments! {
         reads weights, reads inputs, writes products, reads routing, reads up_weights, writes quantized;
         cols: usize, segment_steps: usize, segments: usize, outputs: usize, accumulate: bool, rows: usize,
         row_blocks: usize, tile_words: usize, first_tile: usize, end_tile: usize,
-        choices: usize, choices_per_input: usize, quantize: bool
+        choices: usize, choices_per_input: usize, quantize: bool, codebook: usize
     }
     RankMerge for RankMerge {
         reads logits, reads partials, writes ids, writes values, writes log_sums;

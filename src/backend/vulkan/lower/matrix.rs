@@ -8,10 +8,11 @@ use super::{Emitted, Lowering, arguments, per_item, quantized_words};
 use crate::backend::vulkan::fusion::Gated;
 use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::memory::Slab;
-use crate::backend::vulkan::repack::{Layout, TILE};
+use crate::backend::vulkan::repack::{self, Layout, TILE};
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::tuning::{BLOCK_ROWS, Task};
 use crate::backend::{Activations, Combine, Embed, ExpertMatMul, MatMul, Route, Routing, WeightShape, Weights};
+use crate::weights::DType;
 
 /// Below this many rows, a product takes the time of reading its weights.
 const MEMORY_BOUND_ROWS: usize = 8;
@@ -25,14 +26,25 @@ fn group_work(shape: WeightShape, variant: Variant) -> usize {
 impl Lowering<'_> {
     pub(super) fn embed(&mut self, op: &Embed) {
         let (WeightShape { dtype, rows: vocabulary, cols, .. }, rows) = (op.table.shape, op.rows);
-        let layout = Layout::new(dtype, cols);
+        let (layout, codebook) = (Layout::new(dtype, cols), self.codebook(dtype));
         let (ids, embedded) = (self.buffer(op.ids, rows), self.buffer(op.output, rows * cols));
         let (last_id, tile_words, step_cols) = (vocabulary - 1, layout.tile_words(), layout.step_cols());
         for (slab, tiles) in self.store.weights(op.table).slabs() {
             let (weights, first_tile, end_tile) = (slab.raw, tiles.start, tiles.end);
             self.dispatch(
                 Variant::new(Kernel::Embed, &layout.constants(), 1),
-                arguments::Embed { weights, ids, embedded, cols, rows, last_id, tile_words, first_tile, end_tile },
+                arguments::Embed {
+                    weights,
+                    ids,
+                    embedded,
+                    cols,
+                    rows,
+                    last_id,
+                    tile_words,
+                    first_tile,
+                    end_tile,
+                    codebook,
+                },
                 per_item(rows * cols / step_cols, step_cols),
             );
         }
@@ -43,9 +55,12 @@ impl Lowering<'_> {
         let variant = self.tuning.choose(Task::product(shape, rows, false));
         let (inputs, products) = (self.factor(shape, op.input, rows), self.buffer(op.output, rows * shape.rows));
         let row_blocks = rows.div_ceil(variant.width);
-        for slab in self.store.weights(op.weights).slabs() {
+        // The weights may be only the first rows of what was loaded.
+        let slabs = self.store.weights(op.weights).slabs();
+        let slabs = slabs.map(|(slab, tiles)| (slab, tiles.start..tiles.end.min(repack::tiles(shape))));
+        for slab in slabs.filter(|(_, tiles)| !tiles.is_empty()) {
             let arguments =
-                arguments::Product { accumulate, rows, row_blocks, ..product(shape, &slab, inputs, products) };
+                arguments::Product { accumulate, rows, row_blocks, ..self.product(shape, &slab, inputs, products) };
             #[cfg(test)]
             let arguments = match self.tuning.miscompiled_width == Some(variant.width) {
                 true => arguments::Product {
@@ -73,7 +88,7 @@ impl Lowering<'_> {
         let row_blocks = rows.div_ceil(variant.width);
         let [gate_slabs, up_slabs] = [gate, up].map(|op| self.store.weights(op.weights).slabs());
         for (slab, (up_slab, _)) in gate_slabs.zip(up_slabs) {
-            let (common, up_weights) = (product(shape, &slab, inputs, values), up_slab.raw);
+            let (common, up_weights) = (self.product(shape, &slab, inputs, values), up_slab.raw);
             let arguments = arguments::Product { up_weights, quantized, quantize, rows, row_blocks, ..common };
             let slices = slab.1.len() * TILE / variant.outputs();
             self.dispatch(variant, arguments, (slices * row_blocks, 2 * group_work(shape, variant)));
@@ -91,7 +106,7 @@ impl Lowering<'_> {
         let row_blocks = rows.min(BLOCK_ROWS).div_ceil(variant.width);
         let slices = shape.rows.next_multiple_of(TILE) / variant.outputs();
         for slab in self.store.weights(op.weights).slabs() {
-            let common = product(shape, &slab, inputs, products);
+            let common = self.product(shape, &slab, inputs, products);
             let arguments = arguments::Product { routing, row_blocks, choices, choices_per_input, ..common };
             self.dispatch(variant, arguments, (jobs * slices * row_blocks, group_work(shape, variant)));
         }
@@ -141,36 +156,45 @@ impl Lowering<'_> {
         };
         self.dispatch(Kernel::Combine, arguments, per_item(rows * width, chosen + 3));
     }
-}
 
-/// A product of no rows with the tiles of one slab.
-fn product(
-    shape: WeightShape,
-    (slab, tiles): &(&Slab, Range<usize>),
-    inputs: vk::Buffer,
-    products: vk::Buffer,
-) -> arguments::Product {
-    let layout = Layout::new(shape.dtype, shape.cols);
-    arguments::Product {
-        weights: slab.raw,
-        inputs,
-        products,
-        // A binding that is not used still needs a buffer.
-        routing: inputs,
-        up_weights: slab.raw,
-        quantized: products,
-        cols: shape.cols,
-        segment_steps: layout.segment_steps(),
-        segments: layout.segments(),
-        outputs: shape.rows,
-        accumulate: false,
-        rows: 0,
-        row_blocks: 0,
-        tile_words: layout.tile_words(),
-        first_tile: tiles.start,
-        end_tile: tiles.end,
-        choices: 0,
-        choices_per_input: 1,
-        quantize: false,
+    /// A product of no rows with the tiles of one slab.
+    fn product(
+        &mut self,
+        shape: WeightShape,
+        (slab, tiles): &(&Slab, Range<usize>),
+        inputs: vk::Buffer,
+        products: vk::Buffer,
+    ) -> arguments::Product {
+        let layout = Layout::new(shape.dtype, shape.cols);
+        arguments::Product {
+            weights: slab.raw,
+            inputs,
+            products,
+            // A binding that is not used still needs a buffer.
+            routing: inputs,
+            up_weights: slab.raw,
+            quantized: products,
+            cols: shape.cols,
+            segment_steps: layout.segment_steps(),
+            segments: layout.segments(),
+            outputs: shape.rows,
+            accumulate: false,
+            rows: 0,
+            row_blocks: 0,
+            tile_words: layout.tile_words(),
+            first_tile: tiles.start,
+            end_tile: tiles.end,
+            choices: 0,
+            choices_per_input: 1,
+            quantize: false,
+            codebook: self.codebook(shape.dtype),
+        }
+    }
+
+    /// The place of a type's codebook in the table. There a lane reads it as it does weights, whereas a constant array
+    /// that each lane indexes differently is slow on NVIDIA's GPUs.
+    fn codebook(&mut self, dtype: DType) -> usize {
+        let place = self.codebooks[dtype as usize].unwrap_or_else(|| self.tabulate(repack::codebook(dtype)));
+        *self.codebooks[dtype as usize].insert(place)
     }
 }

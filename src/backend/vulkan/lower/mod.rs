@@ -25,6 +25,7 @@ use super::workspace::{Area, Workspace};
 use crate::Error;
 use crate::backend::{Activations, Buffer, Op, Pass, Span};
 use crate::error::error;
+use crate::weights::DType;
 
 const SEGMENT_WORDS: usize = 6;
 /// Lavapipe silently leaves all loops once an invocation has made 65535 iterations, and counts some of them twice.
@@ -59,6 +60,8 @@ pub struct Lowering<'a> {
     workspace: &'a Workspace,
     tuning: &'a Tuning,
     batches: HashMap<Span, Batch>,
+    /// The place of each type's codebook in the table.
+    codebooks: [Option<usize>; DType::ALL.len()],
     written_words: usize,
     out: Lowered,
 }
@@ -85,7 +88,16 @@ impl<'a> Lowering<'a> {
         schedule: Schedule,
     ) -> Self {
         let out = Lowered { schedule, written: Vec::new(), table: Vec::new(), read_words: 0, fault: None };
-        Self { pass, store, workspace, tuning, batches: HashMap::new(), written_words: 0, out }
+        Self {
+            pass,
+            store,
+            workspace,
+            tuning,
+            batches: HashMap::new(),
+            codebooks: Default::default(),
+            written_words: 0,
+            out,
+        }
     }
 
     /// Without `timestamps`, marks are left out.

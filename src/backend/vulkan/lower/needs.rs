@@ -1,10 +1,11 @@
 //! How large a pass needs the backend's private buffers.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::SEGMENT_WORDS;
 use super::attention::attention_words;
 use super::tokens::rank_query_words;
+use crate::backend::vulkan::repack;
 use crate::backend::vulkan::workspace::{Needs, UPLOAD_WORDS};
 use crate::backend::{Op, PAGE, Pass, Span};
 
@@ -23,6 +24,7 @@ impl Needs {
         let (mut written, mut read, mut table, mut scratch) = (1, 1, 0, 0);
         // The most pages that a segment of each batch can have.
         let mut batches: HashMap<Span, usize> = HashMap::new();
+        let mut dtypes = BTreeSet::new();
         for op in &pass.ops {
             let mut batch = |batch: Span, positions: usize| {
                 let pages = batches.entry(batch).or_default();
@@ -31,6 +33,9 @@ impl Needs {
             match op {
                 Op::Write { data, .. } => written += data.len as usize,
                 Op::Read { len, .. } => read += len,
+                Op::Embed(embed) => dtypes.extend([embed.table.shape.dtype]),
+                Op::MatMul(product) => dtypes.extend([product.weights.shape.dtype]),
+                Op::ExpertMatMul(product) => dtypes.extend([product.weights.shape.dtype]),
                 Op::Norm(norm) => table += norm.gather.map_or(0, |_| norm.rows),
                 Op::Scatter(scatter) => table += scatter.targets.len as usize,
                 Op::Adjust(adjust) => table += adjust.entries.len as usize,
@@ -53,6 +58,7 @@ impl Needs {
                 _ => {}
             }
         }
+        table += dtypes.into_iter().map(|dtype| repack::codebook(dtype).len()).sum::<usize>();
         for (batch, most_pages) in batches {
             let (rows, segments) = (pass.rows(batch), pass.segments(batch));
             let pages: usize = segments.iter().map(|segment| segment.pages.len as usize).sum();
