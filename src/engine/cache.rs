@@ -114,6 +114,8 @@ impl PrefixCache {
         let usable = &prompt[..prompt.len() - 1];
         let hit = self.touch(usable);
         while hit.is_some() && model.free_pages() == 0 && self.evict(model, hit) {}
+        // A context that fills its buffers leaves no page to copy the checkpoint's last into.
+        let hit = hit.filter(|_| model.free_pages() > 0);
         if let Some(checkpoint) = hit.and_then(|id| self.entries[&id].checkpoint.as_ref()) {
             model.resume(state, checkpoint)?;
         }

@@ -32,7 +32,7 @@ impl Attention {
         mask: Mask,
     ) -> Result<Self> {
         let AttentionShape { kv_heads, head_dim, .. } = *shape;
-        let (format, max_positions) = (loader.capacity.kv_format, loader.capacity.max_positions());
+        let (format, max_positions) = (loader.capacity.kv_format, loader.capacity.positions);
         let [keys, values] = [(); 2].map(|()| loader.pages(side, mask.window, kv_heads, format.page_words(head_dim)));
         let widths = &mut loader.footprint.widths;
         widths.fit([weights.query.rows, weights.key.rows, weights.value.rows, 0], weights.output.cols);

@@ -47,6 +47,8 @@ pub(crate) struct Footprint {
 pub(crate) struct Capacity {
     pub slots: usize,
     pub context: usize,
+    /// The positions that a sequence's pages can hold. A drafter's block may reach past the context, where buffers allow.
+    pub positions: usize,
     pub kv_format: KvFormat,
     /// The most prompt rows in a pass.
     pub prefill_chunk: usize,
@@ -67,6 +69,7 @@ impl Capacity {
         Self {
             slots: 1,
             context: 1,
+            positions: 1 + MAX_BLOCK,
             kv_format,
             prefill_chunk: 1,
             rows: 1,
@@ -113,17 +116,18 @@ impl Capacity {
     fn fit_caches(&mut self, footprint: &Footprint, cache_bytes: u64, max_words: usize) -> Result<()> {
         let Self { slots, context, .. } = *self;
         let store = &footprint.store;
-        let context_pages = pages_for(context);
+        let most_pages =
+            store.most_entries(Entry::Page, max_words).min(store.most_entries(Entry::WindowPage, max_words));
+        self.positions = (context + MAX_BLOCK).min(most_pages.saturating_mul(PAGE));
+        let context_pages = self.pages_for(context);
         // A window may begin anywhere in a page. A slot also holds the rows that its guest has yet to take in.
         let window_pages = |extra_rows: usize| {
             self.window.map_or(0, |window| ((window.min(context) + extra_rows).div_ceil(PAGE) + 1).min(context_pages))
         };
         let slots_window_pages = slots * window_pages(self.ring_rows + MAX_BLOCK);
         let checkpoint_window_pages = window_pages(0);
-        let most_pages =
-            store.most_entries(Entry::Page, max_words).min(store.most_entries(Entry::WindowPage, max_words));
         ensure!(
-            context_pages < most_pages && slots_window_pages <= most_pages,
+            context <= self.positions && slots_window_pages <= most_pages,
             OutOfMemory,
             "a context of {context} tokens is too long for {slots} slots on this device, whose largest buffer holds {} \
              tokens of one KV head; lower the context or the slots, or use the q8_0 KV type",
@@ -150,9 +154,14 @@ impl Capacity {
         Ok(())
     }
 
-    /// Whether sequences can grow to these lengths side by side.
+    fn pages_for(&self, tokens: usize) -> usize {
+        (tokens + MAX_BLOCK).min(self.positions).div_ceil(PAGE)
+    }
+
+    /// Whether sequences can grow to these lengths side by side. One alone always can.
     pub fn holds(&self, lengths: impl Iterator<Item = usize>) -> bool {
-        lengths.map(pages_for).sum::<usize>() + SPARE_PAGES <= self.pages
+        let (count, pages) = lengths.fold((0, 0), |(count, pages), length| (count + 1, pages + self.pages_for(length)));
+        count <= 1 || pages + SPARE_PAGES <= self.pages
     }
 
     pub fn holds_full_slots(&self) -> bool {
@@ -168,15 +177,6 @@ impl Capacity {
     pub fn spare_state(&self, slot: usize) -> u32 {
         (self.states() + slot) as u32
     }
-
-    pub fn max_positions(&self) -> usize {
-        self.context + MAX_BLOCK
-    }
-}
-
-/// A block may reach past the last position.
-fn pages_for(tokens: usize) -> usize {
-    (tokens + MAX_BLOCK).div_ceil(PAGE)
 }
 
 /// Checkpoints get two thirds of the cache, and the rest buys pages for them to hold. A cache that is too small to

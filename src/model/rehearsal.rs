@@ -2,7 +2,7 @@
 
 use super::pages::PageTable;
 use super::store::Entry;
-use super::{Input, Kept, Model, Query, SequenceState};
+use super::{Input, Kept, MAX_BLOCK, Model, Query, SequenceState};
 use crate::Result;
 use crate::backend::{Op, PAGE, Segment};
 
@@ -10,13 +10,14 @@ impl Model {
     /// Records every kind of operation, at its most rows and with its longest tables. The program is not meant to run.
     pub(super) fn rehearse(&mut self) -> Result<()> {
         let capacity = self.capacity;
-        let share = |total: usize, slot: usize| ((total + slot) / capacity.slots).min(capacity.context);
+        let end = self.rehearsed_end();
+        let share = |total: usize, slot: usize| ((total + slot) / capacity.slots).min(end);
         let tokens = vec![0; capacity.rows];
 
         for redecode in [false, true] {
             let mut states = self.full_sequences(|slot| share(capacity.logit_rows, slot), 0);
             let kept = states.iter_mut().map(|state| {
-                let (position, rows) = (state.position as u32, capacity.context - state.position);
+                let (position, rows) = (state.position as u32, end - state.position);
                 state.pending = Some(Segment { position, rows: u32::MAX, record: Some(0), ..Segment::default() });
                 Kept { state, tokens: &tokens[..rows], redecode }
             });
@@ -44,12 +45,17 @@ impl Model {
         Ok(())
     }
 
+    /// The last position from which a whole block can be drafted.
+    fn rehearsed_end(&self) -> usize {
+        self.capacity.positions - MAX_BLOCK
+    }
+
     /// For rehearsals: a sequence per slot, with room for just so many more rows and a guest that is `backlog` rows
     /// behind, over pages that it does not hold.
     pub fn full_sequences(&self, room: impl Fn(usize) -> usize, backlog: usize) -> Vec<SequenceState> {
-        let table = || PageTable::unheld(self.capacity.max_positions().div_ceil(PAGE));
+        let table = || PageTable::unheld(self.capacity.positions.div_ceil(PAGE));
         let state = |slot| {
-            let position = self.capacity.context - room(slot);
+            let position = self.rehearsed_end() - room(slot);
             let guest_position = Some(position.saturating_sub(backlog));
             SequenceState { position, pages: table(), window_pages: table(), guest_position, ..self.open(slot, true) }
         };

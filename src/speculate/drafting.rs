@@ -67,7 +67,8 @@ impl Decoder {
         // A fixed length is drafted in full to the end, since a shorter block would give other drafts.
         let fixed_depth = |sequence: &&mut Sequence| match sequence.config.draft_len {
             DraftLen::Fixed(length) if sequence.room() > 0 => {
-                length.min(self.max_drafts()).min(sequence.penalties.most_drafts())
+                let with_pages = self.model.capacity.positions - sequence.tokens.len();
+                length.min(self.max_drafts()).min(sequence.penalties.most_drafts()).min(with_pages)
             }
             _ => 0,
         };

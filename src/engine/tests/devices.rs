@@ -43,6 +43,28 @@ fn slots_take_turns_where_one_buffer_cannot_hold_all_their_pages() {
 }
 
 #[test]
+fn a_context_may_fill_a_buffer_to_its_last_position() {
+    let pair = |context| {
+        let builder = builder(Backend::Vulkan, "models/hybrid").drafter(fixture("models/hybrid-dflash"));
+        builder.context(context).prefix_cache_bytes(1 << 24)
+    };
+    let tight = |context| limited(pair(context), Limits { buffer_range: 320 << 10, ..Limits::default() }).build();
+    assert!(tight(641).unwrap_err().to_string().contains("whose largest buffer holds 640 tokens"));
+    let (engine, request) = (tight(640).unwrap(), Request::tokens(Vec::from_iter(0..630)).ignore_eos(true));
+    let plain = engine.generate(request.clone().speculation(drafts(0))).unwrap();
+    assert_eq!(plain.tokens.len(), 10);
+    // By now a checkpoint lies in the last page.
+    assert_eq!(engine.generate(request.speculation(drafts(15))).unwrap().tokens, plain.tokens);
+}
+
+#[test]
+fn a_whole_qwen_context_fits_buffers_of_128_mib() {
+    let builder = diagnostics::grown("4b", None).backend(Backend::Vulkan).context(262_144);
+    let plan = limited(builder, Limits { buffer_range: 128 << 20, heap_size: 24 << 30, ..Limits::default() }).plan();
+    assert!(plan.unwrap().device_bytes() > 8 << 30);
+}
+
+#[test]
 fn the_27b_pair_with_100k_tokens_plans_into_24_gb() {
     let card = Limits { heap_size: 24_000_000_000, ..Limits::default() };
     let builder = diagnostics::grown("27b", None).backend(Backend::Vulkan).context(100_000).kv_type(KvType::Q8_0);
