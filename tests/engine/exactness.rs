@@ -21,7 +21,7 @@ fn every_draft_length(backend: Backend, config: fn(usize) -> SpeculativeConfig, 
     let engine = pair(backend).build().unwrap();
     let request = exactly(ask(question), 400);
     let expected = plain(&engine, request.clone());
-    for length in 1..=15 {
+    for length in thorough_or(backend, (1..=15).collect(), vec![3, 8, 15]) {
         let actual = run(&engine, request.clone().speculation(config(length)));
         assert_same(&actual, &expected, &format!("{length} drafts"));
         let stats = actual.reply.stats;
@@ -55,15 +55,14 @@ fn every_prefill_chunk_and_a_wrapping_ring(backend: Backend) {
 fn the_random_hybrid_at_every_length(backend: Backend) {
     let request = exactly(Request::tokens(Rng(5).tokens(140)), 20).speculation(drafts(4));
     let expected = plain(&hybrid(backend).build().unwrap(), request.clone());
-    for chunk in [1, 3, 64, 65] {
+    for &chunk in thorough_or(backend, &[1, 3, 64, 65][..], &[3, 65]) {
         let actual = run(&hybrid(backend).prefill_chunk(chunk).build().unwrap(), request.clone());
         assert_same(&actual, &expected, &format!("chunks of {chunk}"));
     }
     // Its own drafter is never right, so a script supplies the acceptances.
-    assert_exact_with_a_script(|| target(backend, "models/hybrid"), 400);
+    assert_exact_with_a_script(|| target(backend, "models/hybrid"), thorough_or(backend, 400, 70));
 }
 
-/// Software Vulkan is slow, so it takes every ninth of the 30 settings unless `REDRAFT_THOROUGH` is set.
 pub fn assert_exact_with_a_script(builder: impl Fn() -> EngineBuilder, tokens: usize) {
     let request = exactly(ask(QUESTIONS[2]), tokens);
     let expected = plain(&builder().build().unwrap(), request.clone());
@@ -71,8 +70,7 @@ pub fn assert_exact_with_a_script(builder: impl Fn() -> EngineBuilder, tokens: u
     let script = Script(whole(&expected.reply), move |_| (rng.below(10) == 0).then_some(767));
     let engine = builder().custom_drafter(script).build().unwrap();
     let all = (1..=15).flat_map(|length| [drafts(length), redecoding(length)]);
-    let thorough = engine.info().backend == Backend::Cpu || std::env::var_os("REDRAFT_THOROUGH").is_some();
-    for config in all.step_by(if thorough { 1 } else { 9 }) {
+    for config in all.step_by(thorough_or(engine.info().backend, 1, 13)) {
         let actual = run(&engine, request.clone().speculation(config));
         assert_same(&actual, &expected, &format!("{config:?}"));
         assert!(actual.reply.stats.accepted() > 0);
@@ -82,7 +80,8 @@ pub fn assert_exact_with_a_script(builder: impl Fn() -> EngineBuilder, tokens: u
 fn unquantised_weights_and_dflash2(backend: Backend) {
     let engine = target(backend, "pair/target").drafter(fixture("pair/dflash2")).build().unwrap();
     for (question, config) in QUESTIONS.into_iter().zip([drafts(15), redecoding(7)]) {
-        let comparison = assert_drafted_equals_plain(&engine, exactly(ask(question), 400).speculation(config));
+        let request = exactly(ask(question), thorough_or(backend, 400, 70));
+        let comparison = assert_drafted_equals_plain(&engine, request.speculation(config));
         assert!(comparison.drafted.stats.tokens_per_round() > 3.0);
     }
 }

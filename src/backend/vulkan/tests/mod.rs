@@ -42,7 +42,10 @@ mod conformance {
 
     #[test]
     fn with_the_kernels_of_a_gpu() {
-        quickly(Options { gpu_tiles: true, ..Options::default() }, &["weights_q5_k", "experts_large_blocks"]);
+        quickly(
+            Options { gpu_tiles: true, ..Options::default() },
+            &["weights_q5_k", "weights_iq2_s", "experts_large_blocks"],
+        );
     }
 
     #[test]

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use super::network::{ALL_LAYERS, Network, matrix, run};
 use super::*;
+use crate::backend::SwiGlu;
 use crate::backend::vulkan::cache::Cache;
+use crate::backend::vulkan::fusion::Gated;
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::tuning::Task;
 use crate::backend::{Activations, MatMul, Op};
@@ -64,6 +66,24 @@ fn candidates_are_timed_once_and_the_choice_is_kept() {
     let file = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
     std::fs::write(file, "damaged by a full disk").unwrap();
     assert_eq!(start().1, dispatches);
+}
+
+#[test]
+fn a_gated_product_is_timed_fused_and_apart() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
+    backend.runtime.cache = Cache::new(Some(folder.path()), &backend.runtime.context.adapter.properties);
+    let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
+    let [values, gate, up, output] = [(); 4].map(|()| backend.alloc("rows", 1, 1024).unwrap());
+    let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
+    let activation = SwiGlu { gate, up, rows: 1, width: 64, output: Activations { values: output, quantized: None } };
+    let [gate, up] = [gate, up].map(|output| MatMul { weights, input, rows: 1, accumulate: false, output });
+    pass.ops.extend(Gated { gate, up, activation }.ops());
+    backend.runtime.time_products(&pass).unwrap();
+    let task = Task::gated(weights.shape, 1);
+    let (tuning, timestamps) = (&backend.runtime.tuning, backend.runtime.context.timestamp_bits > 0);
+    assert!(tuning.candidates(task).len() > 1);
+    assert_eq!(tuning.fastest.get(&task).is_some_and(|fastest| tuning.candidates(task).contains(fastest)), timestamps);
 }
 
 #[test]

@@ -36,17 +36,25 @@ fn even_teams(segments: usize, most: usize) -> usize {
     segments.div_ceil(segments.div_ceil(most.max(1)))
 }
 
+/// A software device runs on the host's vector registers. With the 16 of AVX2, a kernel of 16 rows spills so much that
+/// two of 8 are quicker.
+fn most_software_rows() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if !std::arch::is_x86_feature_detected!("avx512f") {
+        return BLOCK_ROWS / 2;
+    }
+    BLOCK_ROWS
+}
+
 impl Tuning {
     /// The likeliest to be fastest comes first.
     pub(super) fn product_candidates(&self, product: Product) -> Candidates {
         let Product { shape, rows, routed, .. } = product;
         if self.software {
-            let width = if rows == 1 {
-                1
-            } else if routed {
-                BLOCK_ROWS
-            } else {
-                rows.clamp(4, BLOCK_ROWS)
+            let width = match (rows, routed) {
+                (1, _) => 1,
+                (_, true) => BLOCK_ROWS,
+                (_, false) => rows.clamp(4, most_software_rows()),
             };
             return Candidates::from_elem(self.plain_product(product, width), 1);
         }
