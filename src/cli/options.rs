@@ -90,9 +90,9 @@ pub struct ModelOptions {
     /// `copy` for drafts copied from the context; or `auto` for the best at hand
     #[arg(short, long, value_hint = ValueHint::AnyPath)]
     pub drafter: Option<PathBuf>,
-    /// How an unquantised drafter is held; it cannot change the output
+    /// The most bits that a drafter's weights keep; it cannot change the output
     #[arg(long, value_name = "TYPE", default_value = "q8_0")]
-    #[arg(value_parser = one_of(&[("q8_0", DrafterType::Q8_0), ("file", DrafterType::File)]))]
+    #[arg(value_parser = one_of(&[("q8_0", DrafterType::Q8_0), ("q5_0", DrafterType::Q5_0), ("file", DrafterType::File)]))]
     drafter_type: DrafterType,
     /// Let the drafter see only the last N tokens
     #[arg(long, value_name = "N", value_parser = positive())]

@@ -4,14 +4,11 @@
 //! so the common ones come first, and the head's first rows are a shortlist under which every id stays the same.
 
 use super::{Ask, last};
-use crate::Result;
-use crate::backend::{Side, Weights};
-use crate::model::Loader;
+use crate::backend::Weights;
 use crate::sampling::Sampling;
-use crate::weights::Matrix;
 
 /// A shortlist holds one token in this many.
-const SHORTLISTS: [usize; 1] = [8];
+const SHORTLISTS: [usize; 3] = [8, 4, 2];
 /// A head with fewer rows costs too little to shorten.
 const LEAST_VOCABULARY: usize = 16384;
 /// A shortlist is used while it holds all but `MOST_MISSES` of the last `RECENT_TOKENS`.
@@ -27,15 +24,12 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// Shortlists are cut from `source`, the matrix of `whole`, if that is given.
-    pub fn load(loader: &mut Loader, whole: Weights, source: Option<&Matrix>) -> Result<Self> {
-        let mut shortlists = Vec::new();
-        if let Some(source) = source.filter(|source| source.rows >= LEAST_VOCABULARY) {
-            for divisor in SHORTLISTS {
-                shortlists.push(loader.matrix(Side::Device, source.first_rows(source.rows / divisor))?);
-            }
+    pub fn new(whole: Weights, with_shortlists: bool) -> Self {
+        let divisors = if with_shortlists && whole.shape.rows >= LEAST_VOCABULARY { &SHORTLISTS[..] } else { &[] };
+        Self {
+            shortlists: divisors.iter().map(|divisor| whole.first_rows(whole.shape.rows / divisor)).collect(),
+            whole,
         }
-        Ok(Self { shortlists, whole })
     }
 
     /// The shortest that suits the recent text of all these sequences.
@@ -69,8 +63,8 @@ mod tests {
 
     #[test]
     fn the_shortlist_follows_the_recent_text() {
-        let head = |rows| Weights { id: 0, shape: WeightShape { dtype: DType::Q8_0, rows, cols: 32, experts: 1 } };
-        let head = Head { shortlists: vec![head(4000), head(8000)], whole: head(32000) };
+        let shape = WeightShape { dtype: DType::Q8_0, rows: 32000, cols: 32, experts: 1 };
+        let head = Head::new(Weights { id: 0, shape }, true);
         let rows = |tokens: &[&[u32]]| head.for_texts([(&tokens.concat()[..], &Sampling::default())]).shape.rows;
         assert_eq!(rows(&[&[5; 100], &[20_000; 2]]), 4000);
         assert_eq!(rows(&[&[5; 100], &[20_000; 2], &[4000]]), 8000);

@@ -8,25 +8,23 @@ use super::small_model::SmallModel;
 use crate::Result;
 use crate::backend::Side;
 use crate::model::{Loader, Model};
-use crate::weights::{Matrix, Opened, TargetWeights};
+use crate::weights::{DType, Matrix, Opened, TargetWeights};
 
 /// A drafter that has weights, and how to load it.
 #[derive(Clone)]
 pub(crate) struct DraftNetwork {
     weights: Opened,
-    /// The target's, for the copies that some drafters need of them.
+    /// The target's, for the copy that an MTP head may need.
     target_embedding: Matrix,
-    target_head: Matrix,
-    /// Whether float matrices become Q8_0, and a large head gets shortlists.
-    lighten: bool,
+    /// What matrices of more bits become. With `None` all stays as in the file, and the head gets no shortlists.
+    dtype: Option<DType>,
     /// The most positions that its attention sees.
     window: Option<usize>,
 }
 
 impl DraftNetwork {
-    pub fn new(weights: Opened, target: &TargetWeights, lighten: bool, window: Option<usize>) -> Self {
-        let (target_embedding, target_head) = (&target.embedding, target.head.as_ref().unwrap_or(&target.embedding));
-        Self { weights, target_embedding: target_embedding.clone(), target_head: target_head.clone(), lighten, window }
+    pub fn new(weights: Opened, target: &TargetWeights, dtype: Option<DType>, window: Option<usize>) -> Self {
+        Self { weights, target_embedding: target.embedding.clone(), dtype, window }
     }
 
     pub fn name(&self) -> &str {
@@ -34,15 +32,12 @@ impl DraftNetwork {
     }
 
     pub fn load(self, loader: &mut Loader, model: &mut Model) -> Result<Box<dyn Proposer>> {
-        let Self { weights, target_embedding, target_head, lighten, window } = self;
-        loader.begin_guest(lighten);
+        let Self { weights, target_embedding, dtype, window } = self;
+        loader.begin_guest(dtype);
         let shared_head = model.target.head;
-        let head = |loader: &mut Loader, own: Option<Matrix>| match own {
-            Some(own) => {
-                let whole = loader.matrix(Side::Device, own.clone())?;
-                Head::load(loader, whole, lighten.then_some(&own))
-            }
-            None => Head::load(loader, shared_head, lighten.then_some(&target_head)),
+        let head = |loader: &mut Loader, own: Option<Matrix>| {
+            let whole = own.map_or(Ok(shared_head), |own| loader.matrix(Side::Device, own));
+            whole.map(|whole| Head::new(whole, dtype.is_some()))
         };
         Ok(match weights {
             Opened::Drafter(mut weights) => {

@@ -31,7 +31,7 @@ impl std::fmt::Display for Backend {
     }
 }
 
-/// How a drafter's unquantised matrices are held. It cannot change the output. See [`EngineBuilder`].
+/// How a drafter's matrices are held. It cannot change the output. See [`EngineBuilder`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DrafterType {
@@ -41,6 +41,8 @@ pub enum DrafterType {
     Q8_0,
     /// As in the file.
     File,
+    /// Like `Q8_0`, but with 5 bits, also for a file that has more. It is quicker still, and nearly as often right.
+    Q5_0,
 }
 
 /// What a target in floats or FP8 is quantised to at load. It does change the output. See [`EngineBuilder`].
@@ -180,7 +182,7 @@ impl EngineBuilder {
         Self { drafter: DrafterChoice::Custom(Box::new(drafter)), ..self }
     }
 
-    /// How a drafter's unquantised matrices are held.
+    /// How a drafter's matrices are held.
     pub fn drafter_type(self, drafter_type: DrafterType) -> Self {
         Self { drafter_type, ..self }
     }

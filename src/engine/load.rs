@@ -57,8 +57,12 @@ fn prepare(options: &EngineBuilder, reach: Reach) -> Result<Prepared> {
     let host = placement.uses_host().then(|| devices::open_cpu(options)).transpose()?;
     let mut devices = Devices::new(backend, host);
 
-    let lighten = options.drafter_type == DrafterType::Q8_0;
-    let drafter = drafter.map(|weights| DraftNetwork::new(weights, &target, lighten, options.draft_window));
+    let drafter_dtype = match options.drafter_type {
+        DrafterType::Q8_0 => Some(weights::DType::Q8_0),
+        DrafterType::Q5_0 => Some(weights::DType::Q5_0),
+        DrafterType::File => None,
+    };
+    let drafter = drafter.map(|weights| DraftNetwork::new(weights, &target, drafter_dtype, options.draft_window));
     let blueprint = Blueprint { target, placement, drafter };
     let mut planned = plan::plan(options, &blueprint, &mut devices, kind)?;
     planned.plan.notes.splice(..0, notes);

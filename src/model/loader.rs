@@ -47,8 +47,8 @@ pub(crate) struct Loader<'a> {
     pub tally: Tally,
     /// Whose layers are being loaded.
     pub(super) owner: Owner,
-    /// Whether float matrices become Q8_0.
-    quantize: bool,
+    /// What matrices of more bits become.
+    quantize: Option<DType>,
     uploads: [Pass; 2],
 }
 
@@ -59,11 +59,11 @@ impl<'a> Loader<'a> {
 
     pub fn dry(devices: &'a mut Devices, capacity: Capacity) -> Self {
         let (footprint, tally, uploads) = Default::default();
-        Self { devices, progress: None, capacity, footprint, tally, owner: Owner::Target, quantize: false, uploads }
+        Self { devices, progress: None, capacity, footprint, tally, owner: Owner::Target, quantize: None, uploads }
     }
 
-    /// What follows belongs to the guest. With `quantize`, its float matrices become Q8_0.
-    pub fn begin_guest(&mut self, quantize: bool) {
+    /// What follows belongs to the guest. With `quantize`, its matrices of more bits get that type.
+    pub fn begin_guest(&mut self, quantize: Option<DType>) {
         (self.owner, self.quantize) = (Owner::Guest, quantize);
     }
 
@@ -88,15 +88,14 @@ impl<'a> Loader<'a> {
 
     pub(super) fn stack(&mut self, side: Side, mut stack: Vec<Matrix>) -> Result<Weights> {
         let mut shape = WeightShape::of(&stack);
-        let quantize = self.quantize && !shape.dtype.is_integer();
-        if quantize {
-            shape.dtype = DType::Q8_0;
-        }
+        let is_finer = |dtype: &DType| !shape.dtype.is_integer() || shape.dtype.row_bytes(256) > dtype.row_bytes(256);
+        let quantize = self.quantize.filter(is_finer);
+        shape.dtype = quantize.unwrap_or(shape.dtype);
         let bytes = self.devices.on(side).weight_bytes(shape);
         self.count(side, Use::Weights, bytes);
         let Some(progress) = self.progress else { return Ok(Weights { id: 0, shape }) };
-        for matrix in stack.iter_mut().filter(|_| quantize) {
-            let quantized = matrix.quantize_q8_0();
+        for matrix in stack.iter_mut().filter(|_| quantize.is_some()) {
+            let quantized = matrix.quantized(shape.dtype);
             std::mem::replace(matrix, quantized).data.release();
         }
         let weights = self.devices.on(side).load(&stack).map_err(|error| error.context(&stack[0].name))?;

@@ -29,7 +29,7 @@ fn a_small_models_drafts_are_its_own_greedy_tokens(backend: Backend) {
         ("models/hybrid", "models/qwen3"),
     ];
     let tokens = if backend == Backend::Cpu { 70 } else { 16 };
-    for (index, (model, drafter)) in pairs.into_iter().enumerate() {
+    for (index, (model, drafter)) in pairs.into_iter().enumerate().take(thorough_or(backend, 4, 2)) {
         let small = target(backend, drafter).prefix_cache_bytes(1 << 26).build().unwrap();
         let builder = target(backend, model).drafter(fixture(drafter)).drafter_type(DrafterType::File);
         let builder = if index == 1 { builder.quantize(Quantization::Q4_K_M) } else { builder };
@@ -51,9 +51,9 @@ fn small_models_and_the_mtp_head_are_exact(backend: Backend) {
     let mtp = on(backend, Engine::builder(folder.path())).quantize(Quantization::Q4_K_M).drafter("mtp");
     for (builder, kind) in [(mtp, "mtp"), (pair(backend).drafter(fixture(SMALL_HYBRID)), "model")] {
         let engine = builder.build().unwrap();
-        let story = || exactly(ask(STORY), 80).seed(2).temperature(1.6);
+        let story = || exactly(ask(STORY), thorough_or(backend, 80, 24)).seed(2).temperature(1.6);
         let requests = [
-            exactly(ask("Why is the sky blue?"), 60).speculation(drafts(5)),
+            exactly(ask("Why is the sky blue?"), thorough_or(backend, 60, 30)).speculation(drafts(5)),
             story().speculation(redecoding(3)),
             story().top_k(20).top_p(0.95).presence_penalty(1.5).speculation(drafts(15)),
         ];
@@ -66,7 +66,7 @@ fn small_models_and_the_mtp_head_are_exact(backend: Backend) {
 
 /// So its drafts follow the noise, the cuts, the penalties and the bias exactly.
 fn a_model_that_drafts_for_itself_is_always_right(backend: Backend) {
-    for model in ["gguf/target-q4_k_m.gguf", "models/llama"] {
+    for model in ["gguf/target-q4_k_m.gguf", "models/llama"].into_iter().take(thorough_or(backend, 2, 1)) {
         let engine = target(backend, model).drafter(fixture(model)).drafter_type(DrafterType::File);
         let engine = engine.slots(3).build().unwrap();
         let base = || exactly(ask(STORY), 40).seed(7).temperature(2.0);
@@ -148,15 +148,24 @@ fn auto_takes_a_drafter_beside_the_model_else_its_head_else_copy() {
 
 #[test]
 fn a_shortlist_drafts_well_and_gives_way_to_a_bias() {
-    let builder = || on(Backend::Cpu, diagnostics::grown("0.8b", Some(16384))).context(128);
-    let engine = builder().build().unwrap();
+    let engine = on(Backend::Cpu, diagnostics::grown("0.8b", Some(16384))).context(128).build().unwrap();
     let rare = 9000;
     let story = engine.generate(exactly(ask(STORY), 12).speculation(drafts(7))).unwrap();
     assert!(story.stats.tokens_per_round() > 4.0, "{:?}", story.stats);
     let favoured = exactly(ask(STORY), 6).logit_bias(rare, 100.0).speculation(drafts(4));
     assert_eq!(engine.generate(favoured).unwrap().stats.rounds[0].draft, [rare; 4]);
-    let bytes = |builder: redraft::EngineBuilder| builder.plan().unwrap().device_bytes();
-    assert!(bytes(builder()) > bytes(builder().drafter_type(DrafterType::File)));
+}
+
+#[test]
+fn a_drafter_of_five_bits_is_smaller_and_about_as_good() {
+    let [(bytes_8, tokens_8), (bytes_5, tokens_5)] = [DrafterType::Q8_0, DrafterType::Q5_0].map(|drafter_type| {
+        let builder = || pair(Backend::Cpu).drafter_type(drafter_type);
+        let comparison = assert_drafted_equals_plain(&builder().build().unwrap(), ask(STORY).speculation(drafts(15)));
+        let items = builder().plan().unwrap().items;
+        let weights = items.iter().find(|item| item.label == "drafter weights").unwrap();
+        (weights.bytes, comparison.drafted.stats.tokens_per_round())
+    });
+    assert!(bytes_5 * 10 < bytes_8 * 7 && tokens_5 > 0.9 * tokens_8, "{bytes_5} {bytes_8} {tokens_5} {tokens_8}");
 }
 
 #[test]

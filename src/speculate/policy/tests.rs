@@ -31,13 +31,15 @@ struct World {
     is_stepwise: bool,
     /// The chance that the draft for a position is right.
     chance: fn(usize) -> f32,
+    /// If not empty, it takes the place of `chance`. See [`RECORDED_REPLIES`].
+    recorded: &'static [u8],
     /// How far timings stray either way. One in 25 then also takes three times as long.
     noise: f32,
     seed: u32,
 }
 
 const CALM: World =
-    World { verify: MEMORY_BOUND, draft: 0.3, is_stepwise: false, chance: |_| 0.0, noise: 0.0, seed: 0 };
+    World { verify: MEMORY_BOUND, draft: 0.3, is_stepwise: false, chance: |_| 0.0, recorded: &[], noise: 0.0, seed: 0 };
 
 struct Run {
     seconds: f32,
@@ -56,8 +58,14 @@ impl World {
         seconds * (1.0 + self.noise * (2.0 * self.random(purpose + 1, at) - 1.0)) * if is_disturbed { 3.0 } else { 1.0 }
     }
 
-    /// The real token is always 1, and the drafter is always sure of itself: its confidence is of no help.
+    /// The real token is always 1, and a simulated drafter is always sure of itself: its confidence is of no help.
     fn chain(&self, position: usize, depth: usize) -> Chain {
+        if !self.recorded.is_empty() {
+            let letters = self.recorded.iter().cycle().skip(position).take(depth);
+            let confidence = |letter: u8| (f32::from(letter.to_ascii_lowercase() - b'a') + 0.5) / 26.0;
+            let (tokens, confidences) = letters.map(|&it| (u32::from(it.is_ascii_uppercase()), confidence(it))).unzip();
+            return Chain { tokens, confidences };
+        }
         let tokens = (position..position + depth).map(|at| u32::from(self.random(0, at) < (self.chance)(at)));
         Chain { tokens: tokens.collect(), confidences: vec![0.99; depth] }
     }
@@ -87,7 +95,12 @@ impl World {
                 LOAD,
                 &[Prospects { expected: acceptance.expected(15), at_best: acceptance.at_best(15), copied: Vec::new() }],
             );
-            let depth = fixed.unwrap_or(plan.depths[0]);
+            let mut depth = fixed.unwrap_or(plan.depths[0]);
+            if depth > 0 && !self.recorded.is_empty() {
+                // On a CPU the drafter goes on for as long as it is sure enough.
+                let stops = |&depth: &usize| acceptance.chance_after(&self.chain(position, depth)) < plan.least_chance;
+                depth = (1..15).find(stops).unwrap_or(15);
+            }
             let (chain, draft_seconds) = (self.chain(position, depth), self.draft_seconds(depth));
             policy.drafted(&[depth], self.timed(draft_seconds, 1, position));
             acceptance.proposed(&chain);
@@ -116,7 +129,7 @@ impl World {
 fn worlds(chance: fn(usize) -> f32) -> impl Iterator<Item = World> {
     let drafters = [(0.15, false), (0.4, false), (0.12, true)];
     let with = move |verify| {
-        drafters.map(|(draft, is_stepwise)| World { verify, draft, is_stepwise, chance, noise: 0.15, seed: 0 })
+        drafters.map(|(draft, is_stepwise)| World { verify, draft, is_stepwise, chance, noise: 0.15, ..CALM })
     };
     [FLAT, MEMORY_BOUND, ROOFLINE].into_iter().chain(COMPUTE_BOUND).flat_map(with)
 }
@@ -179,6 +192,24 @@ const HARD_PASSAGES: fn(usize) -> f32 = |at| if at % 50 < 5 { 0.0 } else { 0.97 
 #[test]
 fn a_good_drafter_is_not_given_up_in_a_hard_passage() {
     assert_near_best_fixed(HARD_PASSAGES);
+}
+
+/// Three replies of SmolLM2-1.7B: an essay, code and a sum. A letter is the 135M model's guess at a token: a capital if
+/// it was right, and from A to Z by its confidence.
+const RECORDED_REPLIES: &str = include_str!("smollm2.txt");
+
+#[test]
+fn on_recorded_replies_and_costs_it_matches_the_best_fixed_length() {
+    // Milliseconds on two Zen 3 cores, for up to 8 rows and for 16.
+    let verify = |rows: usize| {
+        let few = [51.0, 46.7, 56.6, 61.5, 72.2, 78.0, 91.0, 97.7];
+        few.get(rows - 1).copied().unwrap_or_else(|| 97.7 + (176.0 - 97.7) * (rows - 8) as f32 / 8.0)
+    };
+    for reply in RECORDED_REPLIES.lines() {
+        let world = World { verify, draft: 6.9, is_stepwise: true, recorded: reply.as_bytes(), noise: 0.15, ..CALM };
+        let share = world.share_of_best_fixed(reply.len());
+        assert!(share >= 0.95, "{share}");
+    }
 }
 
 #[test]

@@ -98,9 +98,9 @@ fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<
 }
 
 impl Matrix {
-    /// This matrix in Q8_0. The work is done when the data is first read, so the shape and type cost nothing.
-    pub fn quantize_q8_0(&self) -> Matrix {
-        quantized(self, DType::Q8_0, 1)
+    /// This matrix in Q8_0 or Q5_0. The work is done when the data is first read, so the shape and type cost nothing.
+    pub fn quantized(&self, dtype: DType) -> Matrix {
+        quantized(self, dtype, std::thread::available_parallelism().map_or(1, usize::from))
     }
 }
 
