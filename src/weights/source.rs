@@ -21,8 +21,8 @@ pub(crate) enum Source {
     /// The small trained pair that is built in.
     #[cfg(any(test, feature = "demo"))]
     Demo,
-    /// That pair grown to a published model's shape: `0.8b`, `4b`, `9b` or `27b`. Each matrix is made when its data is
-    /// first read, so opening costs next to nothing.
+    /// That pair grown to a published model's shape, such as `4b`. Each matrix is made when its data is first read,
+    /// so opening costs next to nothing.
     #[cfg(any(test, feature = "demo"))]
     Grown { shape: String, vocabulary: Option<usize> },
 }

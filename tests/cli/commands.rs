@@ -121,3 +121,15 @@ fn json_is_printed_after_a_failure_too() {
         assert!(on_cpu(&format!("{arguments} --json")).run().exits(1).json()["error"].is_string(), "{arguments}");
     }
 }
+
+#[test]
+fn bench_counts_the_experts_that_a_pass_reads() {
+    let steps = |model| {
+        on_cpu(&format!("bench --json --only steps --rows 1,2,16 --repeats 1 -m {model}")).run().exits(0).json()
+    };
+    let read = steps("fixtures/gguf/qwen3-moe-bf16.gguf")["experts_read"].take();
+    let [one, two, many] = ["1", "2", "16"].map(|rows| read[rows].as_f64().unwrap());
+    // It chooses 3 of 5.
+    assert!(one == 3.0 && one < two && two < many && many <= 5.0, "{read}");
+    assert!(steps("fixtures/gguf/qwen3-bf16.gguf").get("experts_read").is_none());
+}

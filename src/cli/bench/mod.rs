@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::failure::{Failure, Outcome};
 use super::meter::Meter;
 use super::options::{self, ModelOptions, positive};
-use super::terminal::{self, say};
+use super::terminal::{self, remark, say};
 
 /// Room for a built-in prompt, and for the last turn of `--depth`.
 const PROMPT_ROOM: usize = 512;
@@ -29,8 +29,8 @@ pub struct Args {
     /// Print one JSON object in place of the report
     #[arg(long)]
     json: bool,
-    /// Grow the built-in pair to the shapes of this Qwen3.5 model
-    #[arg(long, value_parser = ["0.8b", "4b", "9b", "27b"], conflicts_with = "model")]
+    /// Grow the built-in pair to the shapes of this Qwen3.5 model; `35b-a3b` has 8 of its 40 layers
+    #[arg(long, value_parser = ["0.8b", "4b", "9b", "27b", "35b-a3b", "35b-a3b-full"], conflicts_with = "model")]
     shape: Option<String>,
     /// The grown pair's vocabulary; 32768 suits a software device [default: 248320]
     #[arg(long, value_name = "N", requires = "shape", value_parser = positive())]
@@ -121,10 +121,15 @@ pub fn run(args: Args) -> Outcome {
     let engine = args.model.load(if args.depth == 0 { builder.prefix_cache_bytes(0) } else { builder });
     let engine = engine.map_err(|failure| failure.with_json(args.json, json!({})))?;
     let info = engine.info();
-    let report = json!({
+    let mut report = json!({
         "model": info.model, "drafter": info.drafter,
         "backend": info.backend.to_string(), "device": info.device, "depth": args.depth,
     });
+    if args.shape.as_deref() == Some("35b-a3b") {
+        let note = "This is 8 of the model's 40 layers, so its head counts for more; --shape 35b-a3b-full takes 22 GB.";
+        remark(note);
+        report["note"] = note.into();
+    }
     let mut bench = Bench { args, engine, meter: Meter::new(), report };
     let outcome = bench.passes().and_then(|()| bench.replies());
     bench.meter.clear();

@@ -41,6 +41,7 @@ impl Bench {
         let depth = if args.depth == 0 && args.runs(Part::Prefill) { args.prefill } else { args.depth as usize };
         self.meter.announce(&format!("timing steps after {depth} tokens"));
         let times = diagnostics::time_passes(&self.engine, depth, &widths, args.repeats, args.profile)?;
+        let experts = diagnostics::experts_read(&self.engine, &widths)?;
         if args.depth > 0 {
             let speed = depth as f64 / times.prefill.as_secs_f64();
             self.report["depth_prefill_tok_s"] = json!(speed);
@@ -52,6 +53,11 @@ impl Bench {
             self.report["step_ms"][width.to_string()] = json!(ms);
             rows.push(vec![width.to_string(), figure(ms), figure(ms / *width as f64), format!("{relative:.2}x")]);
         }
+        for ((row, width), experts) in rows[1..].iter_mut().zip(&widths).zip(&experts) {
+            self.report["experts_read"][width.to_string()] = json!(experts);
+            row.push(figure(*experts));
+        }
+        rows[0].extend(experts.first().map(|_| "experts a layer".into()));
         self.show(&format!("One pass with logits for every row, after {depth} tokens"), &rows)?;
         for (width, kernels) in widths.iter().zip(times.kernels) {
             self.show_kernels(&format!("step of {width}"), kernels)?;

@@ -8,14 +8,15 @@ mod passes;
 pub use self::describe::describe;
 pub(super) use self::faulty::Faulty;
 pub use self::kernels::{MatMulBench, check_kernels};
-pub use self::passes::{PassTimes, step_bytes, time_passes};
+pub use self::passes::{PassTimes, experts_read, step_bytes, time_passes};
 use super::{Engine, EngineBuilder};
 use crate::Result;
 use crate::backend::Side;
 pub use crate::backend::{Counters, KernelTime};
 pub use crate::text::printable;
 
-/// The built-in pair, grown to the shapes of Qwen3.5 `0.8b`, `4b`, `9b` or `27b`.
+/// The built-in pair, grown to the shapes of Qwen3.5 `0.8b`, `4b`, `9b`, `27b` or `35b-a3b-full`, or to the first 8
+/// layers of that, `35b-a3b`.
 #[cfg(any(test, feature = "demo"))]
 pub fn grown(shape: &str, vocabulary: Option<usize>) -> EngineBuilder {
     let source = crate::weights::Source::Grown { shape: shape.into(), vocabulary };

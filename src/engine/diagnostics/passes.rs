@@ -1,12 +1,17 @@
 //! Single passes of the target, timed outside any request.
 
+use std::collections::HashSet;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use crate::backend::{KernelTime, Op, Side, Weights};
+use crate::backend::{KernelTime, Op, Route, Routing, Side, Ticket, Weights};
 use crate::error::ensure;
-use crate::model::{Input, Kept, Query, SequenceState};
+use crate::model::{Input, Kept, Model, Query, SequenceState};
 use crate::speculate::Decoder;
-use crate::{Engine, Result};
+use crate::{Backend, Engine, Result};
+
+/// Enough for a steady mean of how rows are routed.
+const ROUTED_ROWS: usize = 64;
 
 /// The times of [`time_passes`].
 #[derive(Clone, Debug)]
@@ -85,9 +90,63 @@ pub fn step_bytes(engine: &Engine) -> Result<usize> {
     })
 }
 
+/// How many different experts a layer reads, on average, in a pass of each width over the tokens of [`time_passes`].
+/// It is empty for a dense model, and on a GPU, where experts may run apart from the operations that can be read.
+pub fn experts_read(engine: &Engine, widths: &[usize]) -> Result<Vec<f64>> {
+    if engine.info().backend != Backend::Cpu {
+        return Ok(Vec::new());
+    }
+    let widths = widths.to_vec();
+    engine.with_decoder(move |decoder| {
+        let model = &mut decoder.model;
+        let tokens =
+            arbitrary_tokens(model, 0..ROUTED_ROWS.min(model.capacity.prefill_chunk).min(model.capacity.context));
+        let mut state = model.open(0, false);
+        let recorded =
+            model.record_forward(&mut [Input { state: &mut state, tokens: &tokens, tentative: false, logits: 0 }]);
+        let mut reads = Vec::new();
+        for op in std::mem::take(&mut model.program.ops) {
+            if let Op::Route(Route { logits, routing }) = op {
+                reads.push((model.program.read(logits, 0, 0, routing.rows * routing.experts), routing));
+            }
+            model.program.push(op);
+        }
+        if recorded.is_err() || reads.is_empty() {
+            model.program.clear();
+            model.close(state);
+            return recorded.map(|()| Vec::new());
+        }
+        let results = model.run(&mut decoder.devices);
+        model.close(state);
+        let results = results?;
+        let choices = |&(ticket, routing): &(Ticket, Routing)| -> Vec<Vec<usize>> {
+            let rows = bytemuck::cast_slice::<u32, f32>(&results[ticket]).chunks(routing.experts);
+            rows.map(|logits| largest(logits, routing.chosen)).collect()
+        };
+        let layers: Vec<_> = reads.iter().map(choices).collect();
+        let mean = |&width: &usize| {
+            let passes = layers.iter().flat_map(|rows| rows.windows(width.clamp(1, rows.len())));
+            let counts: Vec<usize> = passes.map(|rows| rows.iter().flatten().collect::<HashSet<_>>().len()).collect();
+            (!counts.is_empty()).then(|| counts.iter().sum::<usize>() as f64 / counts.len() as f64)
+        };
+        Ok(widths.iter().filter_map(mean).collect())
+    })
+}
+
+fn largest(values: &[f32], count: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..values.len()).collect();
+    order.sort_by(|&a, &b| values[b].total_cmp(&values[a]));
+    order.truncate(count);
+    order
+}
+
+fn arbitrary_tokens(model: &Model, positions: Range<usize>) -> Vec<u32> {
+    positions.map(|at| (at * 7 % model.logits.vocabulary.min(700)) as u32).collect()
+}
+
 fn time_pass(decoder: &mut Decoder, state: &mut SequenceState, rows: usize, logits: usize) -> Result<Duration> {
     let (model, start) = (&mut decoder.model, state.position());
-    let tokens: Vec<u32> = (start..start + rows).map(|at| (at * 7 % model.logits.vocabulary.min(700)) as u32).collect();
+    let tokens = arbitrary_tokens(model, start..start + rows);
     let began = Instant::now();
     model.record_forward(&mut [Input { state, tokens: &tokens, tentative: false, logits }])?;
     let queries: Vec<_> = (0..logits).map(Query::greedy).collect();

@@ -9,13 +9,17 @@ use crate::error::{Result, ensure, error};
 use crate::weights::DType::{self, Q4_K, Q6_K, Q8_0};
 use crate::weights::{
     AttentionShape, AttentionWeights, Bytes, CONV_TAPS, DeltaShape, DeltaWeights, DenseWeights, DrafterLayerWeights,
-    DrafterWeights, FfnWeights, LayerWeights, Matrix, MixerWeights, TargetWeights, limits, quantize,
+    DrafterWeights, ExpertWeights, FfnWeights, LayerWeights, Matrix, MixerWeights, SharedExpertWeights, TargetWeights,
+    limits, quantize,
 };
 
 /// The small pair's hidden and feed-forward width, and the size of all its heads.
 const SMALL: usize = 256;
 const SMALL_HEAD: usize = 64;
 const ROPE_BASE: f64 = 1e7;
+const EXPERTS: usize = 256;
+const CHOSEN_EXPERTS: usize = 8;
+const EXPERT_WIDTH: usize = 512;
 
 #[derive(Clone, Copy)]
 struct Size {
@@ -26,18 +30,45 @@ struct Size {
     drafter: [usize; 3],
     value_heads: usize,
     tied: bool,
+    /// The target has the experts of 35B-A3B, and `ffn` is its drafter's width.
+    experts: bool,
 }
 
-const SIZES: [(&str, Size); 4] = [
-    ("0.8b", Size { hidden: 1024, ffn: 3584, target: [24, 8, 2], drafter: [3, 16, 4], value_heads: 16, tied: true }),
-    ("4b", Size { hidden: 2560, ffn: 9216, target: [32, 16, 4], drafter: [5, 32, 8], value_heads: 32, tied: true }),
-    ("9b", Size { hidden: 4096, ffn: 12288, target: [32, 16, 4], drafter: [5, 32, 8], value_heads: 32, tied: false }),
-    ("27b", Size { hidden: 5120, ffn: 17408, target: [64, 24, 4], drafter: [5, 32, 8], value_heads: 48, tied: false }),
+const SMALLEST: Size = Size {
+    hidden: 1024,
+    ffn: 3584,
+    target: [24, 8, 2],
+    drafter: [3, 16, 4],
+    value_heads: 16,
+    tied: true,
+    experts: false,
+};
+const MEDIUM: Size = Size {
+    hidden: 4096,
+    ffn: 12288,
+    target: [32, 16, 4],
+    drafter: [5, 32, 8],
+    value_heads: 32,
+    tied: false,
+    experts: false,
+};
+const MIXTURE: Size =
+    Size { hidden: 2048, ffn: 6144, target: [40, 16, 2], drafter: [6, 32, 8], experts: true, ..MEDIUM };
+
+const SIZES: [(&str, Size); 6] = [
+    ("0.8b", SMALLEST),
+    ("4b", Size { hidden: 2560, ffn: 9216, tied: true, ..MEDIUM }),
+    ("9b", MEDIUM),
+    ("27b", Size { hidden: 5120, ffn: 17408, target: [64, 24, 4], value_heads: 48, ..MEDIUM }),
+    // The trained layers alone take 5 GB, where all 40 take 22.
+    ("35b-a3b", Size { target: [8, 16, 2], drafter: [3, 32, 8], ..MIXTURE }),
+    ("35b-a3b-full", MIXTURE),
 ];
 
 fn size(shape: &str, vocabulary: Option<usize>, least: usize) -> Result<(Size, usize)> {
     let size = SIZES.iter().find(|size| size.0 == shape);
-    let size = size.ok_or_else(|| error!(Load, "the demo grows only to the shapes 0.8b, 4b, 9b and 27b"))?;
+    let size =
+        size.ok_or_else(|| error!(Load, "the demo grows only to the shapes {}", SIZES.map(|it| it.0).join(", ")))?;
     let (vocabulary, most) = (vocabulary.unwrap_or(248_320), limits::VOCABULARY);
     ensure!((least..=most).contains(&vocabulary), Load, "the vocabulary must be from {least} to {most}");
     Ok((size.1, vocabulary))
@@ -71,13 +102,15 @@ pub(in crate::weights) fn grown_target(shape: &str, vocabulary: Option<usize>) -
             },
             ffn_norm: pick(&layer.ffn_norm, &plan.hidden),
             ffn: match &layer.ffn {
-                FfnWeights::Dense(small) => FfnWeights::Dense(plan.dense(small, recipe)),
+                FfnWeights::Dense(small) if size.experts => FfnWeights::Experts(plan.experts(small, recipe, index)),
+                FfnWeights::Dense(small) => FfnWeights::Dense(plan.dense(small, &plan.ffn, recipe)),
                 FfnWeights::Experts(_) => unreachable!("the built-in model is dense"),
             },
         }
     };
     Ok(TargetWeights {
         name: format!("demo-{shape}"),
+        architecture: if size.experts { "qwen35moe" } else { small.architecture },
         hidden: size.hidden,
         max_context: 262_144,
         delta: Some(delta),
@@ -98,7 +131,7 @@ pub(in crate::weights) fn grown_drafter(shape: &str, vocabulary: Option<usize>) 
     let (plan, copies) = (Plan::new(size, &attention), (size.hidden / SMALL) as f32);
 
     // Two more taps make up the published five. They are read, and count for nothing.
-    let taps = [&small.taps[..], &[target_layers - 10, target_layers - 3]].concat();
+    let taps = [&small.taps[..], &[target_layers.max(14) - 10, target_layers - 3]].concat();
     let fusion = padded(&small.fusion, SMALL, taps.len() * SMALL, |row| (row, 1.0));
     let features = (0..taps.len()).flat_map(|tap| plan.hidden.iter().map(move |at| tap * SMALL + at)).collect();
 
@@ -109,7 +142,7 @@ pub(in crate::weights) fn grown_drafter(shape: &str, vocabulary: Option<usize>) 
             attention_norm: pick(&layer.attention_norm, &plan.hidden),
             attention: plan.attention(&layer.attention, recipe),
             ffn_norm: pick(&layer.ffn_norm, &plan.hidden),
-            ffn: plan.dense(&layer.ffn, recipe),
+            ffn: plan.dense(&layer.ffn, &plan.ffn, recipe),
             // The trained layers never saw a long context; a window keeps them accurate in one.
             window: (index + 1 < layers).then_some(128),
             causal: false,
@@ -196,13 +229,42 @@ impl Plan {
         }
     }
 
-    fn dense(&self, small: &DenseWeights, recipe: Recipe) -> DenseWeights {
+    fn dense(&self, small: &DenseWeights, inner: &Axis, recipe: Recipe) -> DenseWeights {
         DenseWeights {
-            gate: grow(&small.gate, &self.ffn, &self.hidden, recipe.dtype, 1.0),
-            up: grow(&small.up, &self.ffn, &self.hidden, recipe.dtype, 1.0),
-            down: grow(&small.down, &self.hidden, &self.ffn, recipe.sensitive, recipe.gain),
+            gate: grow(&small.gate, inner, &self.hidden, recipe.dtype, 1.0),
+            up: grow(&small.up, inner, &self.hidden, recipe.dtype, 1.0),
+            down: grow(&small.down, &self.hidden, inner, recipe.sensitive, recipe.gain),
         }
     }
+
+    /// Every expert is the small network, so any routing gives its result: half from the chosen experts, and half from
+    /// the shared one through a gate of zeros. A backend keeps a copy for each, so they cost what different ones do.
+    fn experts(&self, small: &DenseWeights, recipe: Recipe, layer: usize) -> ExpertWeights {
+        let (inner, hidden) = (tiled(EXPERT_WIDTH), self.hidden.len());
+        let routed = self.dense(small, &inner, Recipe { gain: recipe.gain / 2.0, ..recipe });
+        let floats = |rows: usize, value: fn(usize) -> f32| {
+            let values = (0..rows * hidden).map(move |index| value(layer * rows * hidden + index));
+            let data = Bytes::lazy(4 * rows * hidden, || values.flat_map(f32::to_le_bytes).collect());
+            Matrix { name: "router".into(), dtype: DType::F32, rows, cols: hidden, data, ..small.gate.clone() }
+        };
+        ExpertWeights {
+            router: floats(EXPERTS, router_weight),
+            chosen: CHOSEN_EXPERTS,
+            gate: vec![routed.gate; EXPERTS],
+            up: vec![routed.up; EXPERTS],
+            down: vec![routed.down; EXPERTS],
+            shared: Some(SharedExpertWeights { ffn: self.dense(small, &inner, recipe), gate: floats(1, |_| 0.0) }),
+        }
+    }
+}
+
+/// Random directions of one length favour no expert, and send like hidden states to like experts, as a router does
+/// that was trained for balance. `fixtures/make/inflate.py` makes the same numbers.
+fn router_weight(index: usize) -> f32 {
+    let mixed = [0x9e37_79b9_7f4a_7c15_u64, 0xbf58_476d_1ce4_e5b9, 0x94d0_49bb_1331_11eb]
+        .iter()
+        .fold(index as u64, |bits, odd| (bits ^ bits >> 29).wrapping_mul(*odd));
+    if mixed >> 63 == 0 { 1.0 / 64.0 } else { -1.0 / 64.0 }
 }
 
 struct DeltaPlan {

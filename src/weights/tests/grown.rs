@@ -15,7 +15,9 @@ fn the_built_in_model_is_the_fixture() {
 
 #[test]
 fn every_shape_has_its_published_parameter_count() {
-    for (shape, tenths_of_billions) in [("0.8b", 7), ("4b", 42), ("9b", 89), ("27b", 268)] {
+    for (shape, tenths_of_billions) in
+        [("0.8b", 7), ("4b", 42), ("9b", 89), ("27b", 268), ("35b-a3b-full", 346), ("35b-a3b", 77)]
+    {
         let (target, drafter) = pair(shape, None).unwrap();
         let count: u64 = target.matrices().iter().map(|matrix| matrix.rows as u64 * matrix.cols as u64).sum();
         assert_eq!((count / 100_000_000, drafter.taps.len()), (tenths_of_billions, 5), "{shape}");
@@ -49,6 +51,7 @@ fn a_grown_matrix_computes_what_the_small_one_does() {
 
 #[test]
 fn other_sizes_are_refused() {
-    assert_eq!(cause("demo-70b", pair("70b", None)), "the demo grows only to the shapes 0.8b, 4b, 9b and 27b");
+    let shapes = "0.8b, 4b, 9b, 27b, 35b-a3b, 35b-a3b-full";
+    assert_eq!(cause("demo-70b", pair("70b", None)), format!("the demo grows only to the shapes {shapes}"));
     assert_eq!(cause("demo-4b", pair("4b", Some(100))), "the vocabulary must be from 768 to 4194304");
 }
