@@ -79,6 +79,12 @@ impl Bytes {
             // The call is only advice: when it fails, the pages stay.
             let _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.len()) };
         }
+        #[cfg(windows)]
+        if let Store::Mapped(_) = &*self.store {
+            // SAFETY: the range lies in the mapping. Unlocking pages that are not locked only takes them out of the
+            // working set, and reports an error that says so.
+            unsafe { windows_sys::Win32::System::Memory::VirtualUnlock(self.as_ptr().cast(), self.len()) };
+        }
     }
 }
 

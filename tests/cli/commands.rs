@@ -1,10 +1,6 @@
 //! `verify`, `bench`, `inspect` and `serve`.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::process::Command;
-
-use serde_json::json;
+use std::net::TcpListener;
 
 use crate::{OPENING, Run, STORY, on_cpu, outline};
 
@@ -72,8 +68,15 @@ fn a_plan_that_does_not_fit_is_shown_and_then_refused() {
     assert!(on_cpu(&format!("serve --port 0 {vast}")).run().exits(1).error().contains("fewer --slots"));
 }
 
+#[cfg(unix)]
 #[test]
 fn serve_answers_with_its_options_and_drains_on_sigterm() {
+    use std::io::{BufRead, BufReader, Read, Write};
+    use std::net::TcpStream;
+    use std::process::Command;
+
+    use serde_json::json;
+
     let mut child =
         on_cpu("serve --port 0 --slots 2 --model-name toy --draft 7").env("REDRAFT_API_KEY", "sesame").spawn().unwrap();
     let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);

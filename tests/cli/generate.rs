@@ -1,8 +1,5 @@
 //! `redraft generate`: its output, its input and its failures.
 
-use std::io::Read;
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
 use crate::{OPENING, Run, STORY, on_cpu, outline};
@@ -154,8 +151,12 @@ fn a_device_that_fails_gives_the_tokens_so_far_and_exit_code_1() {
     assert_eq!((&unloaded["finish_reason"], &unloaded["tokens"]), (&json!("error"), &json!([])));
 }
 
+#[cfg(unix)]
 #[test]
 fn text_reaches_a_pipe_as_it_is_produced() {
+    use std::io::Read;
+    use std::time::Duration;
+
     // Nobody reads the logits, so the command stalls in the middle of its first line.
     let mut child = on_cpu("generate --dump-logits /dev/stderr").arg(STORY).spawn().unwrap();
     let (mut stdout, (sender, receiver)) = (child.stdout.take().unwrap(), std::sync::mpsc::channel());

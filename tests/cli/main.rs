@@ -7,6 +7,8 @@ mod first_contact;
 mod generate;
 mod hub;
 mod public_api;
+// These need util-linux's `script`.
+#[cfg(target_os = "linux")]
 mod terminal;
 mod usage;
 

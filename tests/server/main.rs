@@ -3,7 +3,8 @@
 mod answers;
 mod faults;
 mod http;
-#[cfg(unix)]
+// These need signals, and HAProxy.
+#[cfg(target_os = "linux")]
 mod processes;
 mod refusals;
 mod scripted;

@@ -1,6 +1,7 @@
 //! The loader, the instance and the validation layer.
 
 use std::ffi::{CStr, c_void};
+use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 use ash::{ext, khr, vk};
@@ -11,16 +12,25 @@ use crate::error::{ensure, error};
 
 const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
 
-/// macOS does not search Homebrew's folders, and MoltenVK also works with no loader in front of it.
-const OTHER_LOADERS: &[&str] = if cfg!(target_os = "macos") {
-    &[
-        "/opt/homebrew/lib/libvulkan.1.dylib",
-        "/usr/local/lib/libvulkan.1.dylib",
-        "/opt/homebrew/lib/libMoltenVK.dylib",
-        "/usr/local/lib/libMoltenVK.dylib",
-    ]
+/// macOS searches no package manager's folders, and MoltenVK also works with no loader in front of it.
+fn other_loaders() -> Vec<PathBuf> {
+    if !cfg!(target_os = "macos") {
+        return Vec::new();
+    }
+    let sdk = std::env::var_os("VULKAN_SDK").map(|sdk| PathBuf::from(sdk).join("lib"));
+    let beside = std::env::current_exe().ok().map(|program| program.with_file_name(""));
+    let packages = ["/opt/homebrew/lib", "/usr/local/lib", "/opt/local/lib"].map(PathBuf::from);
+    let folders: Vec<PathBuf> = sdk.into_iter().chain(beside).chain(packages).collect();
+    let names = ["libvulkan.1.dylib", "libMoltenVK.dylib"];
+    names.iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name))).collect()
+}
+
+const HOW_TO_INSTALL: &str = if cfg!(target_os = "macos") {
+    "; `brew install molten-vk` adds one"
+} else if cfg!(windows) {
+    "; it comes with the driver from the GPU's maker"
 } else {
-    &[]
+    ""
 };
 
 /// Opened once and never closed: drivers leave threads and exit handlers behind.
@@ -28,7 +38,8 @@ static LOADER: LazyLock<Result<ash::Entry, String>> = LazyLock::new(|| {
     // SAFETY: this runs the initialisers of the system's Vulkan loader, as every Vulkan program does.
     let usual = unsafe { ash::Entry::load() };
     // SAFETY: as above.
-    let other = |error| OTHER_LOADERS.iter().find_map(|name| unsafe { ash::Entry::load_from(name) }.ok()).ok_or(error);
+    let other =
+        |error| other_loaders().iter().find_map(|name| unsafe { ash::Entry::load_from(name) }.ok()).ok_or(error);
     usual.or_else(other).map_err(|error| error.to_string())
 });
 
@@ -47,7 +58,9 @@ pub struct Instance {
 
 impl Instance {
     pub fn new(validate: bool) -> Result<Self> {
-        let entry = LOADER.as_ref().map_err(|cause| error!(NoDevice, "no Vulkan loader is installed ({cause})"))?;
+        let entry = LOADER
+            .as_ref()
+            .map_err(|cause| error!(NoDevice, "no Vulkan loader is installed ({cause}){HOW_TO_INSTALL}"))?;
         let failed = |result: vk::Result| {
             error!(NoDevice, "no Vulkan 1.2 driver could be started ({result:?}){}", container_hint())
         };

@@ -1,0 +1,52 @@
+name: Test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_call:
+
+permissions:
+  contents: read
+
+env:
+  CARGO_INCREMENTAL: 0
+  RUSTUP_TOOLCHAIN: "1.95"
+
+jobs:
+  linux:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
+      - uses: Swatinem/rust-cache@v2
+      # With it, scripts/test takes conda-forge's software Vulkan driver, which has more of a GPU's features.
+      - uses: mamba-org/setup-micromamba@v2
+      - run: scripts/test
+
+  # These runners have no Vulkan device, so they test the CPU backend.
+  other:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-2025, macos-15]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - uses: Swatinem/rust-cache@v2
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install -r scripts/requirements.txt
+      - run: >-
+          cargo test --locked --no-fail-fast --
+          --skip vulkan --skip devices:: --skip engine::tests::faults --skip work_on_the_host --skip a_greedy_round_waits
+        env:
+          REDRAFT_TEST_PYTHON: python
+      - run: cargo run --locked -- doctor
