@@ -10,6 +10,7 @@ use std::time::UNIX_EPOCH;
 use super::checksum::Checksum;
 use super::name::{self, Pick, Selection, is_id, is_inside};
 use crate::error::{Error, Result, ensure, error};
+use crate::weights::huggingface::CONFIG;
 use crate::weights::{Opened, locate};
 
 const FOLDER_PREFIX: &str = "models--";
@@ -150,7 +151,15 @@ impl Snapshot {
             ensure!(self.folder.join(&file).exists(), Load, "{file} has not been downloaded");
             ensure!(!self.is_damaged(&file), Load, "{file} is damaged: its SHA-256 is not the one that the hub gave");
         }
-        Ok(Found { opened: locate::open(&self.folder.join(selection.path()))?, selection, is_certain })
+        Ok(Found { opened: self.load(&selection)?, selection, is_certain })
+    }
+
+    /// A folder is opened by its config, since it may also hold a GGUF file.
+    pub fn load(&self, selection: &Selection) -> Result<Opened> {
+        locate::open(&self.folder.join(match selection {
+            Selection::Safetensors { prefix, given: None } => format!("{prefix}{CONFIG}"),
+            other => other.path(),
+        }))
     }
 
     /// Reads a file only if it has changed since it was last checked, or never was.

@@ -69,24 +69,26 @@ impl Client {
     pub fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T, Fault>) -> Result<T> {
         let mut failures = 0;
         loop {
-            let (error, asked, most) = match attempt() {
+            let (error, asked) = match attempt() {
                 Ok(value) => return Ok(value),
                 Err(Fault::Lasting(error)) => return Err(error),
-                Err(Fault::Unreachable(error)) if self.agents.borrow().is_empty() => {
-                    (error, None, RETRIES_OF_A_FIRST_CONTACT)
+                Err(Fault::Unreachable(error))
+                    if failures == RETRIES_OF_A_FIRST_CONTACT && self.agents.borrow().is_empty() =>
+                {
+                    return Err(error!(Load, "{error}; check the network, HF_ENDPOINT and any proxy"));
                 }
-                Err(Fault::Unreachable(error)) => (error, None, RETRIES),
-                Err(Fault::Passing(error, asked)) => (error, asked, RETRIES),
+                Err(Fault::Unreachable(error)) => (error, None),
+                Err(Fault::Passing(error, asked)) => (error, asked),
                 Err(Fault::Interrupted(error)) => {
                     failures = 0;
-                    (error, None, RETRIES)
+                    (error, None)
                 }
             };
             let pause = asked.unwrap_or_default().max(FIRST_PAUSE * 2_u32.pow(failures));
             if pause > LONGEST_PAUSE {
                 return Err(error!(Load, "{error}; try again in {} minutes", pause.as_secs().div_ceil(60)));
             }
-            if failures >= most {
+            if failures == RETRIES {
                 return Err(error!(Load, "{error}; try again later, and what was fetched so far will be kept"));
             }
             tracing::warn!("{error}; trying again in {pause:.1?}");

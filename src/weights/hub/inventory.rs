@@ -50,7 +50,7 @@ fn models(repository_name: &str, repository: &Repository) -> Vec<Cached> {
             if seen.insert(weights) {
                 let inner = selection.path().trim_end_matches('/').to_owned();
                 let path = snapshot.folder.join(&inner);
-                let opened = locate::open(&path);
+                let opened = snapshot.load(&selection);
                 all.push(Cached {
                     name: name(&revision, if inner.is_empty() { Pick::Only } else { Pick::Path(inner) }),
                     architecture: opened.as_ref().ok().map(Opened::architecture),

@@ -120,10 +120,14 @@ impl Hub {
         let name = Name::parse(name).ok()?;
         let repository = self.repository(&name.repository);
         let snapshot = repository.snapshot(&name.revision);
-        let asked =
-            || (!self.client.environment.offline).then(|| Remote::list(self, &name, &repository, progress).ok())?;
+        let asked = || {
+            let remote =
+                (!self.client.environment.offline).then(|| Remote::list(self, &name, &repository, progress))?.ok()?;
+            remote.snapshot.note_listing(&remote.files);
+            Some(remote.files)
+        };
         let files = (snapshot.as_ref().and_then(|snapshot| snapshot.listing()))
-            .or_else(|| Some(asked()?.files))
+            .or_else(asked)
             .or_else(|| Some(snapshot?.files()))?;
         let is_drafter = |file: &String| locate::is_gguf_network(file) && locate::is_named_as_drafter(file);
         let mut candidates: Vec<String> = files.into_iter().filter(is_drafter).collect();
@@ -143,7 +147,7 @@ impl Hub {
 fn fetch(remote: &Remote, selection: &Selection, recheck: bool) -> Result<(PathBuf, Opened)> {
     remote.fetch(selection, recheck)?;
     let path: PathBuf = remote.snapshot.folder.join(selection.path()).components().collect();
-    let opened = locate::open(&path).map_err(|error| error.context(path.display()))?;
+    let opened = remote.snapshot.load(selection).map_err(|error| error.context(path.display()))?;
     Ok((path, opened))
 }
 

@@ -93,6 +93,16 @@ fn a_bare_name_has_one_answer_whatever_the_cache_holds() {
 }
 
 #[test]
+fn a_cached_gguf_does_not_stand_in_for_the_repositorys_safetensors() {
+    let mut both = files_of(fixture("models/llama"));
+    both.extend(files([("x.gguf", QWEN3)]));
+    let setup = Setup::new(both);
+    assert_is(setup.open("me/tiny/x.gguf"), QWEN3);
+    assert_is(setup.open("me/tiny"), "models/llama");
+    assert_eq!(setup.hub(&[]).unwrap().list().len(), 2);
+}
+
+#[test]
 fn an_outline_has_the_shapes_and_costs_only_the_headers() {
     let shapes = |it: &TargetWeights| it.matrices().iter().map(|it| (it.dtype, it.rows, it.cols)).collect::<Vec<_>>();
     let long_header = Gguf::read(LLAMA).set(&json!({"general.description": "words ".repeat(10_000)})).bytes();
