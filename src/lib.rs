@@ -15,6 +15,7 @@
 #![warn(missing_docs)]
 
 mod backend;
+mod constraint;
 mod draft;
 mod engine;
 mod error;
@@ -35,16 +36,17 @@ pub mod fuzz {
     pub use crate::weights::fuzz::{config, gguf, safetensors};
 }
 
+pub use constraint::{TokenSet, ToolChoice};
 pub use draft::{Draft, Drafter};
 #[doc(hidden)]
 pub use engine::diagnostics;
 pub use engine::{
-    AsyncStream, Backend, Device, DrafterType, Engine, EngineBuilder, Event, FinishReason, Info, KvType, MemoryItem,
-    MemoryPlan, Progress, Quantization, Reply, Request, Status, Stream, devices, testing,
+    AsyncStream, Backend, Canceller, Device, DrafterType, Engine, EngineBuilder, Event, FinishReason, Info, KvType,
+    MemoryItem, MemoryPlan, Progress, Quantization, Reply, Request, Status, Stream, devices, testing,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use speculate::{DraftLen, Logprobs, Origin, Rollback, Round, SpeculativeConfig, Stats, Token};
-pub use text::{Message, Role, ToolCall};
+pub use text::{Effort, Message, Role, ToolCall};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -74,6 +74,7 @@ pub(crate) enum Op {
     Combine(Combine),
     BlockConv(BlockConv),
     Adjust(Adjust),
+    Forbid(Forbid),
     Rank(Rank),
     Select(Select),
 }
@@ -334,6 +335,25 @@ pub(crate) struct Adjust {
     /// Four words each: a word index into `logits` (all different), then the f32s `positive`, `negative` and `bias`.
     /// The logit x becomes `fma(x, if x > 0 { positive } else { negative }, bias)`.
     pub entries: Span,
+}
+
+/// The logit of a token that may not be chosen. It is finite at every temperature, and its exponential is 0.
+pub(crate) const FORBIDDEN: f32 = -1e30;
+
+/// Sets the logits of forbidden tokens to [`FORBIDDEN`], in place. One that is not finite stays, so that [`Rank`]
+/// reports it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Forbid {
+    pub logits: Buffer,
+    pub vocabulary: usize,
+    /// [`Forbid::mask_words`] each: a row (all different), then a bit for each token, lowest first, set if it is allowed.
+    pub masks: Span,
+}
+
+impl Forbid {
+    pub fn mask_words(&self) -> usize {
+        1 + self.vocabulary.div_ceil(32)
+    }
 }
 
 /// For each query, the `keep` tokens of one row with the highest `fma(logit, scale, noise)`: best first, ties to the

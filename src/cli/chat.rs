@@ -5,16 +5,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::Thread;
 
-use redraft::{AsyncStream, Engine, ErrorKind, Event, Message};
+use redraft::{AsyncStream, Engine, ErrorKind, Event, Message, Request};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
+use super::conversation::{Conversation, Next};
 use super::failure::{Failure, Outcome};
 use super::options::{ChatOptions, ModelOptions, ReplyOptions};
 use super::terminal::{note, remark};
 use super::transcript::{Transcript, legend, summary};
 
-const HELP: &str = "Ctrl-C stops a reply. /clear starts afresh. /exit or Ctrl-D leaves. A final \\ continues a line.";
+const HELP: &str = "Ctrl-C stops a reply. /clear starts afresh. /exit or Ctrl-D leaves. A final \\ continues a line. \
+                    /help lists all commands.";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,20 +39,16 @@ pub fn run(args: Args) -> Outcome {
     let mut editor =
         DefaultEditor::new().map_err(|error| Failure::Failed(format!("cannot use the terminal: {error}")))?;
     let interrupt = Interrupt::install()?;
-    let mut turns = Vec::new();
+    let mut conversation = Conversation::new(args.chat, args.reply.drafts.speculation());
     while let Some(line) = read_turn(&mut editor)? {
-        match line.trim() {
-            "" => {}
-            "/exit" | "/quit" => break,
-            "/help" => remark(HELP),
-            "/clear" => turns.clear(),
-            _ => {
-                turns.push(Message::user(line));
-                match answer(&args, &engine, &turns, &interrupt)? {
-                    Some(answer) => turns.push(answer),
-                    None => drop(turns.pop()),
-                }
+        match conversation.take(line) {
+            Ok(Next::Ask(request)) => {
+                let request = conversation.adjust(args.reply.apply(*request));
+                conversation.answered(answer(&engine, request, args.reply.show_drafts, &interrupt)?);
             }
+            Ok(Next::Read) => {}
+            Ok(Next::Leave) => break,
+            Err(failure) => drop(failure.report()),
         }
     }
     Ok(())
@@ -78,15 +76,20 @@ fn read_turn(editor: &mut DefaultEditor) -> Outcome<Option<String>> {
 }
 
 /// Shows the reply and returns it, or `None` if the question should be forgotten.
-fn answer(args: &Args, engine: &Engine, turns: &[Message], interrupt: &Arc<Interrupt>) -> Outcome<Option<Message>> {
-    let mut stream = match engine.stream(args.reply.apply(args.chat.request(turns))) {
+fn answer(
+    engine: &Engine,
+    request: Request,
+    show_drafts: bool,
+    interrupt: &Arc<Interrupt>,
+) -> Outcome<Option<Message>> {
+    let mut stream = match engine.stream(request) {
         Err(error) if error.kind() == ErrorKind::TooLong => {
             Failure::Failed(format!("{error}; /clear starts afresh, and --context sets the size")).report();
             return Ok(None);
         }
         stream => stream?.into_async(),
     };
-    let (mut transcript, mut answer) = (Transcript::new(args.reply.show_drafts), Message::assistant(""));
+    let (mut transcript, mut answer) = (Transcript::new(show_drafts), Message::assistant(""));
     let mut closing = "stopped".to_owned();
     let outcome = interrupt.read(&mut stream, |event| {
         transcript.show(&event)?;

@@ -1,6 +1,6 @@
 //! `redraft generate`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use redraft::{Engine, Event, FinishReason, Reply, Request};
 use serde_json::{Value, json};
@@ -30,6 +30,43 @@ pub struct Args {
     form: PromptOptions,
     #[command(flatten)]
     reply: ReplyOptions,
+    #[command(flatten)]
+    constraint: ConstraintOptions,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Constraint")]
+#[group(multiple = false)]
+struct ConstraintOptions {
+    /// Answer with JSON that fits this schema, given as JSON or as a file
+    #[arg(long, value_name = "JSON|FILE")]
+    json_schema: Option<String>,
+    /// Answer with text that this regular expression matches whole
+    #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
+    regex: Option<String>,
+    /// Answer in this Lark grammar, given as text or as a file
+    #[arg(long, value_name = "LARK|FILE")]
+    grammar: Option<String>,
+}
+
+impl ConstraintOptions {
+    fn apply(&self, mut request: Request) -> Outcome<Request> {
+        if let Some(schema) = &self.json_schema {
+            let schema = serde_json::from_str(&text_or_file(schema, '{')?);
+            request = request
+                .json_schema(schema.map_err(|error| Failure::Usage(format!("the schema is not JSON: {error}")))?);
+        }
+        if let Some(grammar) = &self.grammar {
+            request = request.lark(text_or_file(grammar, ':')?);
+        }
+        Ok(self.regex.iter().fold(request, Request::regex))
+    }
+}
+
+/// Any text of the kind wanted has `sign` in it, so without that it is the name of a file, even of a missing one.
+fn text_or_file(value: &str, sign: char) -> Outcome<String> {
+    let path = Path::new(value);
+    if value.contains(sign) && !path.exists() { Ok(value.into()) } else { input::read_file(path) }
 }
 
 pub fn run(args: Args) -> Outcome {
@@ -67,7 +104,7 @@ fn request(args: &Args) -> Outcome<Request> {
         },
         (None, _) => args.form.text_request(&input::read_prompt()?)?,
     };
-    Ok(args.reply.apply(request))
+    args.constraint.apply(args.reply.apply(request))
 }
 
 /// Leaves in `reply` as much as was generated.
@@ -126,6 +163,7 @@ fn report(engine: Option<&Engine>, reply: &Reply, error: Option<&str>) -> Value 
         "draft_ms": milliseconds(stats.draft_time),
         "verify_ms": milliseconds(stats.verify_time),
         "rollback_ms": milliseconds(stats.rollback_time),
+        "mask_ms": milliseconds(stats.mask_time),
         "rounds": rounds.collect::<Vec<_>>(),
     })
 }

@@ -53,6 +53,17 @@ fn waiting_bytes() -> u64 {
     file.and_then(|file| file.metadata()).map_or(0, |metadata| metadata.len())
 }
 
+/// A small text file that an option names.
+pub fn read_file(path: &std::path::Path) -> Outcome<String> {
+    let (mut bytes, name) = (Vec::new(), path.display());
+    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    read.map_err(|error| Failure::Failed(format!("cannot read {name}: {error}")))?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(Failure::Failed(format!("{name} is larger than the limit of {} MiB", MAX_BYTES >> 20)));
+    }
+    decode(&bytes).map_err(|cause| Failure::Failed(format!("{name} {cause}; save it as UTF-8")))
+}
+
 /// Takes UTF-8 or UTF-16, drops a byte order mark, and makes every line end in a newline alone.
 fn decode(bytes: &[u8]) -> Result<String, String> {
     // A byte order mark overrides this guess, which is for UTF-16 without one: its first character has a zero byte.

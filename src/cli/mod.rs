@@ -2,6 +2,7 @@
 
 mod bench;
 mod chat;
+mod conversation;
 mod devices;
 mod doctor;
 mod failure;

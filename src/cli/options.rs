@@ -197,7 +197,7 @@ impl CapacityOptions {
 pub struct ChatOptions {
     /// A system message
     #[arg(long, value_name = "TEXT")]
-    system: Option<String>,
+    pub system: Option<String>,
     /// Ask a reasoning model to answer at once
     #[arg(long)]
     no_thinking: bool,

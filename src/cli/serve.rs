@@ -1,6 +1,7 @@
 //! `redraft serve`.
 
 use std::net::TcpListener;
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
@@ -18,7 +19,7 @@ pub struct Args {
     /// The port; 0 takes a free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// Require `Authorization: Bearer KEY` on every route but /health
+    /// Require `Authorization: Bearer KEY` or `x-api-key: KEY` on every route but /health and the page
     #[arg(long, value_name = "KEY", env = "REDRAFT_API_KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,
@@ -34,6 +35,21 @@ pub struct Args {
     /// How long open requests may run after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = ServerConfig::default().drain_timeout.as_secs())]
     drain_timeout: u64,
+    /// Let web pages from this origin, such as https://example.com, call the server; * is any; may be repeated
+    #[arg(long, value_name = "ORIGIN", value_parser = origin)]
+    cors_origin: Vec<String>,
+    /// Treat special tokens in messages as text, so that they cannot pose as a turn
+    #[arg(long)]
+    escape_special_tokens: bool,
+    /// The temperature of requests that give none [default: the model's own, or 0]
+    #[arg(long, value_name = "T", value_parser = temperature, allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// The most tokens for requests that set no limit
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroUsize>,
+    /// Ask a reasoning model to answer at once, unless a request asks for reasoning
+    #[arg(long)]
+    no_thinking: bool,
     #[command(flatten)]
     capacity: CapacityOptions,
     #[command(flatten)]
@@ -43,6 +59,17 @@ pub struct Args {
 }
 
 const DEFAULT_SLOTS: usize = 4;
+
+fn origin(text: &str) -> Result<String, &'static str> {
+    let host = text.trim_end_matches('/').split_once("://").map(|(_, host)| host);
+    let is_origin = text == "*" || host.is_some_and(|host| !host.is_empty() && !host.contains(['/', '*', ' ', ',']));
+    is_origin.then(|| text.into()).ok_or("an origin is a scheme and a host, such as http://localhost:3000")
+}
+
+/// Out of range, it would fail every request.
+fn temperature(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=100.0).contains(value)).ok_or("it must be a number from 0 to 100")
+}
 
 pub fn run(args: Args) -> Outcome {
     // A port that is taken should not come to light only after a long load.
@@ -60,6 +87,9 @@ pub fn run(args: Args) -> Outcome {
     let mut config = ServerConfig::default();
     (config.api_key, config.model_name) = (args.api_key, args.model_name);
     (config.body_limit, config.drain_timeout) = (args.body_limit, Duration::from_secs(args.drain_timeout));
+    (config.temperature, config.max_tokens) = (args.temperature, args.max_tokens.map(NonZeroUsize::get));
+    (config.no_thinking, config.escape_special_tokens) = (args.no_thinking, args.escape_special_tokens);
+    config.cors_origins = args.cors_origin;
     config.speculation = args.drafts.speculation();
     note!("listening on http://{address} with {} slots of {} tokens", engine.info().slots, engine.info().context);
     // Whatever stops a running server is a failure, and not bad usage.

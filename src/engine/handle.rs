@@ -7,20 +7,18 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 
 use super::job::Job;
+use super::prepare::Preparer;
 use super::queue::Queue;
-use super::request::Prompt;
 use super::worker::Worker;
 use super::{Backend, EngineBuilder, MemoryPlan, Reply, Request, Stream};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::speculate::Decoder;
-use crate::text::{Parsing, Text};
+use crate::text::Text;
 use crate::weights::{SamplingDefaults, Source};
 
-/// Far above any token, so that a longer prompt can be refused without tokenizing it.
-const MAX_BYTES_PER_TOKEN: usize = 256;
-const MAX_STOPS: usize = 64;
-const MAX_STOP_BYTES: usize = 4096;
+const MAX_BATCH_REPLIES: usize = 1024;
+const MAX_BATCH_TOKENS: usize = 4 << 20;
 
 /// A loaded model that serves requests. Clones share it, and it stops when the last clone and stream are dropped.
 ///
@@ -41,7 +39,7 @@ pub struct Engine(Arc<Inner>);
 struct Inner {
     info: Info,
     text: Arc<Text>,
-    sampling: SamplingDefaults,
+    preparer: Preparer,
     queue: Arc<Queue>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -119,7 +117,8 @@ impl Engine {
         let worker = Worker::new(decoder, text.clone(), queue.clone());
         let thread = std::thread::Builder::new().name("redraft".into()).spawn(move || worker.run());
         let thread = thread.map_err(|cause| error!(Internal, "the engine's thread did not start: {cause}"))?;
-        Ok(Self(Arc::new(Inner { info, text, sampling, queue, thread: Mutex::new(Some(thread)) })))
+        let preparer = Preparer::new(text.clone(), sampling, &info);
+        Ok(Self(Arc::new(Inner { info, text, preparer, queue, thread: Mutex::new(Some(thread)) })))
     }
 
     /// Generates a whole reply. An error carries the tokens produced before it.
@@ -127,61 +126,52 @@ impl Engine {
         self.stream(request)?.wait()
     }
 
-    /// Checks and tokenizes a request on this thread, and queues it.
+    /// Checks and tokenizes a request on this thread, compiles its constraint there, and queues it.
     pub fn stream(&self, request: Request) -> Result<Stream> {
-        self.health()?;
-        let request = request.with_seed();
-        let Info { vocabulary, context, .. } = self.0.info;
-        let sampling = request.sampling(self.0.sampling);
-        sampling.validate(vocabulary)?;
-        ensure!(request.max_tokens > 0, InvalidInput, "max_tokens must be at least 1");
-        ensure!(request.stops.len() <= MAX_STOPS, InvalidInput, "there may be at most {MAX_STOPS} stop strings");
-        let is_valid = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
-        ensure!(
-            request.stops.iter().all(is_valid),
-            InvalidInput,
-            "a stop string must have 1 to {MAX_STOP_BYTES} bytes"
-        );
-
-        let (ids, parsing) = self.prompt(&request)?;
-        ensure!(!ids.is_empty(), InvalidInput, "the prompt is empty");
-        ensure!(
-            ids.len() < context,
-            TooLong,
-            "the prompt has {} tokens, and the context holds {context} including the reply",
-            ids.len()
-        );
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
-            return Err(error!(InvalidInput, "the prompt has token {id}; the vocabulary has {vocabulary}"));
-        }
-        let (sender, stream) = Stream::new(self.clone(), ids.clone());
-        self.0.queue.submit(Job::new(&request, (ids, parsing), sampling, context, sender))?;
-        Ok(stream)
+        Ok(self.stream_batch([request], 1)?.remove(0))
     }
 
-    fn prompt(&self, request: &Request) -> Result<(Vec<u32>, Parsing)> {
-        let (text, context) = (&self.0.text, self.0.info.context);
-        let encode = |prompt: &str, add_bos| {
-            let bytes = prompt.len();
+    /// Queues `choices` replies to each request, or none if one is refused. The streams are in that order, and a
+    /// request's choices have consecutive seeds. The queue needs only one free place for them all.
+    pub fn stream_batch(&self, requests: impl IntoIterator<Item = Request>, choices: usize) -> Result<Vec<Stream>> {
+        self.health()?;
+        let (mut jobs, mut streams, mut tokens) = (Vec::new(), Vec::new(), 0);
+        for request in requests {
+            let fits = choices <= MAX_BATCH_REPLIES - jobs.len();
+            ensure!(fits, InvalidInput, "a batch may have at most {MAX_BATCH_REPLIES} replies");
+            let prepared = self.0.preparer.prepare(request)?;
+            tokens += prepared.ids.len() * choices;
             ensure!(
-                bytes / MAX_BYTES_PER_TOKEN < context,
-                TooLong,
-                "the prompt's {bytes} bytes exceed {context} tokens"
+                tokens <= MAX_BATCH_TOKENS,
+                InvalidInput,
+                "a batch may have at most {MAX_BATCH_TOKENS} prompt tokens"
             );
-            text.encode(prompt, add_bos)
-        };
-        Ok(match &request.prompt {
-            Prompt::Tokens(ids) => (ids.clone(), Parsing::Plain),
-            Prompt::Text(prompt) => (encode(prompt, true)?, Parsing::Plain),
-            Prompt::Chat => {
-                ensure!(!request.chat.messages.is_empty(), InvalidInput, "the chat has no messages");
-                let prompt = text.render(&request.chat)?;
-                let tools = if request.parse_tool_calls { &request.chat.tools[..] } else { &[] };
-                let parsing = if request.parse_reasoning { Parsing::chat(&prompt, tools) } else { Parsing::Plain };
-                // A template writes its own first token, as in transformers.
-                (encode(&prompt, false)?, parsing)
+            for choice in 0..choices {
+                let (sender, stream) = Stream::new(self.clone(), prepared.ids.clone());
+                jobs.push(Job::new(&prepared, choice, sender));
+                streams.push(stream);
             }
-        })
+        }
+        self.0.queue.submit(jobs)?;
+        Ok(streams)
+    }
+
+    /// A request's prompt as text, without running it: for a chat, what the template makes of it.
+    ///
+    /// ```
+    /// # use redraft::{Engine, Message, Request};
+    /// let (engine, request) = (Engine::demo().build()?, Request::chat([Message::user("Hello")]));
+    /// assert_eq!(engine.render(&request)?, "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n");
+    /// assert_eq!(engine.tokenize(&request)?, engine.generate(request.max_tokens(1))?.prompt_ids);
+    /// # Ok::<(), redraft::Error>(())
+    /// ```
+    pub fn render(&self, request: &Request) -> Result<String> {
+        self.0.preparer.render(request)
+    }
+
+    /// The tokens that the model would see for a request, without running it. They need not fit the context.
+    pub fn tokenize(&self, request: &Request) -> Result<Vec<u32>> {
+        self.0.preparer.tokenize(request)
     }
 
     /// The token ids of a text, with nothing added.
@@ -197,6 +187,11 @@ impl Engine {
     /// One token's bytes, which may be part of a character. Empty for an id without text.
     pub fn token_bytes(&self, id: u32) -> &[u8] {
         self.0.text.token_bytes(id)
+    }
+
+    /// Whether a reply's text leaves this token out, as it does end tokens and the marks of turns.
+    pub fn is_special(&self, id: u32) -> bool {
+        self.0.text.is_special(id) || self.0.text.end_ids().contains(&id)
     }
 
     /// What is loaded, and where.
@@ -219,6 +214,21 @@ impl Engine {
     /// Refuses new requests, serves those already taken, and frees the device. It returns when that is done.
     pub fn shutdown(&self) {
         self.0.stop();
+    }
+
+    /// The same, but it returns at once. [`status`](Self::status) tells when nothing is left.
+    pub fn close(&self) {
+        self.0.queue.close();
+    }
+
+    /// Refuses new requests, and ends those already taken with [`ShutDown`](crate::ErrorKind::ShutDown) and their
+    /// output so far. It returns at once; the device is freed after the pass under way.
+    pub fn abort(&self) {
+        self.0.queue.fail(&error!(ShutDown, "the engine has shut down"));
+    }
+
+    pub(super) fn queue(&self) -> &Arc<Queue> {
+        &self.0.queue
     }
 
     /// Runs `task` on the engine's thread when no request is running, after emptying the prefix cache.

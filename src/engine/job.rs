@@ -3,52 +3,60 @@
 use std::time::{Duration, Instant};
 
 use super::cache::CheckpointPlan;
+use super::prepare::Prepared;
 use super::stream::Sender;
-use super::{Event, FinishReason, Reply, Request};
+use super::{Event, FinishReason, Reply};
 use crate::Error;
+use crate::constraint::Matcher;
 use crate::sampling::Sampling;
 use crate::speculate::{SpeculativeConfig, Token};
-use crate::text::{Output, Parsing, Piece, Text};
+use crate::text::{Output, Piece, Text};
 
 pub(super) struct Job {
     pub speculation: SpeculativeConfig,
     pub sampling: Sampling,
     pub wants_logits: bool,
+    pub scores_prompt: bool,
+    /// Until its sequence takes it.
+    pub matcher: Option<Matcher>,
     pub cache: bool,
     /// The most tokens, prompt included.
     pub limit: usize,
     /// When it began to wait, to prefill or to decode, whichever it is doing.
     since: Instant,
+    /// Its place among all requests, in the order in which they came.
+    pub arrival: u64,
     /// Tells its checkpoints from those of other requests.
     pub number: u64,
     pub checkpoints: CheckpointPlan,
     pub reply: Reply,
     pub sender: Sender,
     ignore_eos: bool,
+    one_call: bool,
     output: Output,
 }
 
 impl Job {
-    pub fn new(
-        request: &Request,
-        (prompt_ids, parsing): (Vec<u32>, Parsing),
-        sampling: Sampling,
-        context: usize,
-        sender: Sender,
-    ) -> Self {
+    /// Each `choice` of one request has a seed of its own.
+    pub fn new(prepared: &Prepared, choice: usize, sender: Sender) -> Self {
+        let Prepared { request, ids, sampling, parsing, limit, .. } = prepared;
         Self {
             speculation: request.speculation,
-            sampling,
+            sampling: Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() },
             wants_logits: request.logits,
-            cache: request.cache,
-            limit: prompt_ids.len().saturating_add(request.max_tokens).min(context),
+            scores_prompt: request.prompt_logprobs,
+            matcher: prepared.matcher(),
+            cache: request.cache && !request.prompt_logprobs,
+            limit: *limit,
+            arrival: 0,
             since: Instant::now(),
             number: 0,
             checkpoints: CheckpointPlan::default(),
-            reply: Reply { prompt_ids, ..Reply::default() },
+            reply: Reply { prompt_ids: ids.clone(), ..Reply::default() },
             sender,
             ignore_eos: request.ignore_eos,
-            output: Output::new(&request.stops, parsing),
+            one_call: request.rules.one_call,
+            output: Output::new(&request.stops, parsing.clone()),
         }
     }
 
@@ -67,13 +75,18 @@ impl Job {
             events.push(Event::Token(token));
 
             let is_end = !self.ignore_eos && text.end_ids().contains(&id);
-            let shown = self.ignore_eos || !text.is_special(id);
-            if is_end || (shown && self.output.push(text.token_bytes(id), &mut pieces)) {
+            let (bytes, was_reasoning) = (text.token_bytes(id), self.output.is_reasoning());
+            let has_stopped = match self.ignore_eos || !(is_end || text.is_special(id)) {
+                true => self.output.push(bytes, &mut pieces),
+                false => self.output.push_hidden(bytes, &mut pieces),
+            };
+            self.reply.reasoning_tokens += usize::from(was_reasoning || self.output.is_reasoning());
+            if is_end || has_stopped {
                 ending = Some(FinishReason::Stop);
             } else if self.reply.prompt_ids.len() + self.reply.tokens.len() >= self.limit {
                 ending = Some(FinishReason::Length);
             }
-            events.extend(pieces.drain(..).map(|piece| self.keep(piece)));
+            events.extend(pieces.drain(..).filter_map(|piece| self.keep(piece)));
             if ending.is_some() {
                 break;
             }
@@ -82,8 +95,8 @@ impl Job {
         (self.reply.tokens[before..].to_vec(), ending)
     }
 
-    fn keep(&mut self, piece: Piece) -> Event {
-        match piece {
+    fn keep(&mut self, piece: Piece) -> Option<Event> {
+        Some(match piece {
             Piece::Text(text) => {
                 self.reply.text += &text;
                 Event::Text(text)
@@ -92,19 +105,20 @@ impl Job {
                 self.reply.reasoning += &text;
                 Event::Reasoning(text)
             }
+            Piece::ToolCall(_) if self.one_call && !self.reply.tool_calls.is_empty() => return None,
             Piece::ToolCall(call) => {
                 self.reply.tool_calls.push(call.clone());
                 Event::ToolCall(call)
             }
-        }
+        })
     }
 
     pub fn finish(mut self, finish_reason: FinishReason) {
         let mut pieces = Vec::new();
         self.output.finish(&mut pieces);
-        let events: Vec<Event> = pieces.into_iter().map(|piece| self.keep(piece)).collect();
+        let events: Vec<Event> = pieces.into_iter().filter_map(|piece| self.keep(piece)).collect();
         self.sender.send(events);
-        self.sender.finish(Reply { finish_reason, ..self.reply });
+        self.sender.finish(Reply { finish_reason, stop: self.output.stop().map(Into::into), ..self.reply });
     }
 
     /// Text that was held back stays so: it may be the start of a stop string.

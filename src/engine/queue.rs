@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::FinishReason;
 use super::job::Job;
 use crate::error::{ensure, error};
 use crate::speculate::Decoder;
@@ -25,6 +26,7 @@ pub(super) struct State {
     pub tasks: VecDeque<Task>,
     pub active: usize,
     pub checkpoints: usize,
+    arrivals: u64,
     /// No more requests are taken; those already taken are served.
     pub closing: bool,
     /// Why nothing more is served.
@@ -41,7 +43,9 @@ impl State {
     }
 
     pub fn drop_cancelled(&mut self) {
-        self.waiting.retain(|job| !job.sender.is_cancelled());
+        while let Some(index) = self.waiting.iter().position(|job| job.sender.is_cancelled()) {
+            self.waiting.remove(index).into_iter().for_each(|job| job.finish(FinishReason::Cancelled));
+        }
     }
 }
 
@@ -50,7 +54,8 @@ impl Queue {
         Self { state: Mutex::default(), changed: Condvar::new(), most_requests }
     }
 
-    pub fn submit(&self, job: Job) -> Result<()> {
+    /// Takes all of `jobs` if there is a place for one, so that a batch is never cut.
+    pub fn submit(&self, jobs: Vec<Job>) -> Result<()> {
         let mut state = self.state.lock();
         state.health()?;
         state.drop_cancelled();
@@ -60,7 +65,11 @@ impl Queue {
             Busy,
             "the queue is full: {active} running and {waiting} waiting"
         );
-        state.waiting.push_back(job);
+        for mut job in jobs {
+            state.arrivals += 1;
+            job.arrival = state.arrivals;
+            state.waiting.push_back(job);
+        }
         self.changed.notify_all();
         Ok(())
     }
@@ -73,10 +82,12 @@ impl Queue {
     /// Ends the engine's service, and with it every waiting request.
     pub fn fail(&self, error: &Error) {
         let mut state = self.state.lock();
+        state.closing = true;
         state.failure.get_or_insert_with(|| error.clone());
         state.tasks.clear();
         let waiting = std::mem::take(&mut state.waiting);
         drop(state);
+        self.changed.notify_all();
         waiting.into_iter().for_each(|job| job.fail(error.clone()));
     }
 }

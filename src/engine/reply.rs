@@ -1,5 +1,7 @@
 //! What comes back.
 
+use serde::{Deserialize, Serialize};
+
 use crate::speculate::{Logprobs, Stats, Token};
 use crate::text::ToolCall;
 
@@ -13,7 +15,8 @@ use crate::text::ToolCall;
 /// assert_eq!((reply.tokens.len(), reply.finish_reason), (5, FinishReason::Length));
 /// # Ok::<(), redraft::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Reply {
     /// The answer, without reasoning, tool calls, a stop string or the end token.
@@ -28,6 +31,12 @@ pub struct Reply {
     pub tokens: Vec<u32>,
     /// One per token, if they were asked for.
     pub logprobs: Vec<Logprobs>,
+    /// One per token of the prompt but the first, if they were [asked for](crate::Request::prompt_logprobs).
+    pub prompt_logprobs: Vec<Logprobs>,
+    /// How many of `tokens` were reasoning, its tags included.
+    pub reasoning_tokens: usize,
+    /// The stop string that ended it, if one did.
+    pub stop: Option<String>,
     /// Why it ended.
     pub finish_reason: FinishReason,
     /// Rounds, acceptance and times.
@@ -35,7 +44,8 @@ pub struct Reply {
 }
 
 /// Why a [`Reply`] ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
     /// At an end token or a stop string.
@@ -45,6 +55,8 @@ pub enum FinishReason {
     /// It did not finish. Only a stream's [`partial_reply`](crate::Stream::partial_reply) has this.
     #[default]
     Error,
+    /// A [`Canceller`](crate::Canceller) ended it.
+    Cancelled,
 }
 
 /// One item of a [`Stream`](crate::Stream).
@@ -64,7 +76,8 @@ pub enum FinishReason {
 /// }
 /// # Ok::<(), redraft::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
     /// The request has a slot, or another part of its prompt is in. The first count is what the prefix cache held.
@@ -75,6 +88,8 @@ pub enum Event {
         /// Prompt tokens in all.
         total: usize,
     },
+    /// The reply's [`prompt_logprobs`](Reply::prompt_logprobs), before its first token.
+    PromptLogprobs(Vec<Logprobs>),
     /// A token. The text that it completes, if any, follows.
     Token(Token),
     /// More of the answer.

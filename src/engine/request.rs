@@ -1,12 +1,15 @@
 //! What to generate.
 
 use std::hash::{BuildHasher, RandomState};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use serde_json::Value;
 
+use crate::constraint::{Rules, Shape, TokenSet, ToolChoice, UserMask};
 use crate::sampling::Sampling;
 use crate::speculate::SpeculativeConfig;
-use crate::text::{Chat, Message};
+use crate::text::{Chat, Effort, Message};
 use crate::weights::SamplingDefaults;
 
 /// A prompt, and how to continue it. Without further settings it is greedy and ends at an end token.
@@ -35,6 +38,8 @@ pub struct Request {
     pub(super) parse_reasoning: bool,
     pub(super) parse_tool_calls: bool,
     pub(super) logits: bool,
+    pub(super) prompt_logprobs: bool,
+    pub(super) rules: Rules,
     pub(super) cache: bool,
     pub(super) speculation: SpeculativeConfig,
     /// The settings that a model's files may also give.
@@ -62,6 +67,8 @@ impl Request {
             parse_reasoning: true,
             parse_tool_calls: true,
             logits: false,
+            prompt_logprobs: false,
+            rules: Rules::default(),
             cache: true,
             speculation: SpeculativeConfig::default(),
             chosen: SamplingDefaults::default(),
@@ -107,9 +114,89 @@ impl Request {
         Self { speculation, ..self }
     }
 
-    /// Offers tools to a chat, as OpenAI's `{"type": "function", "function": {...}}` objects.
+    /// Offers tools to a chat, as OpenAI's `{"type": "function", "function": {...}}` objects. A function with
+    /// `"strict": true` can be called only with arguments that fit its schema.
     pub fn tools(mut self, tools: impl IntoIterator<Item = Value>) -> Self {
         self.chat.tools = tools.into_iter().collect();
+        self
+    }
+
+    /// Makes the model call a tool, with its required parameters and their types. Reasoning stays free.
+    pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
+        self.rules.tool_choice = choice;
+        self
+    }
+
+    /// With `false`, a reply has at most one call.
+    pub fn parallel_tool_calls(mut self, parallel: bool) -> Self {
+        self.rules.one_call = !parallel;
+        self
+    }
+
+    /// Makes the answer JSON that fits `schema`, unless it calls a tool. Reasoning stays free. A keyword that cannot
+    /// be enforced is refused by name. This takes the place of a regular expression or a grammar.
+    ///
+    /// ```
+    /// # use redraft::{Engine, Message, Request};
+    /// let schema = serde_json::json!({"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2});
+    /// let reply = Engine::demo().build()?.generate(Request::chat([Message::user("Yes or no?")]).json_schema(schema))?;
+    /// assert!(serde_json::from_str::<[bool; 2]>(&reply.text).is_ok());
+    /// # Ok::<(), redraft::Error>(())
+    /// ```
+    pub fn json_schema(self, schema: Value) -> Self {
+        self.shape(Shape::JsonSchema(schema))
+    }
+
+    /// Makes the whole answer match `pattern`, in the syntax of the `regex` crate.
+    pub fn regex(self, pattern: impl Into<String>) -> Self {
+        self.shape(Shape::Regex(pattern.into()))
+    }
+
+    /// Makes the answer follow a grammar, in `llguidance`'s dialect of Lark.
+    pub fn lark(self, grammar: impl Into<String>) -> Self {
+        self.shape(Shape::Lark(grammar.into()))
+    }
+
+    fn shape(mut self, shape: Shape) -> Self {
+        self.rules.shape = Some(shape);
+        self
+    }
+
+    /// Lets `mask` narrow the tokens that may follow the reply so far, reasoning included.
+    ///
+    /// It runs on the engine's thread, for drafts too, so it should be quick and must depend on its arguments alone. If
+    /// it leaves one token, that is drafted; if it leaves none or panics, the request fails.
+    ///
+    /// ```
+    /// # use redraft::{Engine, Request};
+    /// let never_twice = Request::text("Ada").max_tokens(3).token_mask(|reply, allowed| {
+    ///     allowed.keep_only([70, 71, 72]);
+    ///     reply.iter().for_each(|&id| allowed.remove(id));
+    /// });
+    /// assert_eq!(Engine::demo().build()?.generate(never_twice)?.tokens.iter().sum::<u32>(), 70 + 71 + 72);
+    /// # Ok::<(), redraft::Error>(())
+    /// ```
+    pub fn token_mask(mut self, mask: impl Fn(&[u32], &mut TokenSet) + Send + Sync + 'static) -> Self {
+        self.rules.mask = Some(UserMask(AssertUnwindSafe(Arc::new(mask))));
+        self
+    }
+
+    /// Sets the template's `reasoning_effort` to this level, or to the nearest that it knows. [`Effort::None`] sets
+    /// `enable_thinking` to false. A [`template_arg`](Self::template_arg) of either name wins.
+    pub fn reasoning_effort(mut self, effort: Effort) -> Self {
+        self.chat.effort = Some(effort);
+        self
+    }
+
+    /// With `true`, the reply is the rest of the chat's last message, which must be the assistant's.
+    pub fn continue_final_message(mut self, continues: bool) -> Self {
+        self.chat.continues = continues;
+        self
+    }
+
+    /// With `true`, a special token's name in a chat's messages or tools is ordinary text, and cannot pose as a turn.
+    pub fn escape_special_tokens(mut self, escapes: bool) -> Self {
+        self.chat.escapes_special_tokens = escapes;
         self
     }
 
@@ -192,6 +279,12 @@ impl Request {
     pub fn logprobs(mut self, top: usize) -> Self {
         self.others.logprobs = Some(top);
         self
+    }
+
+    /// Reports the log-probabilities of the prompt's tokens too, with as many alternatives as
+    /// [`logprobs`](Self::logprobs) asks for. Such a prompt goes past the prefix cache.
+    pub fn prompt_logprobs(self, prompt_logprobs: bool) -> Self {
+        Self { prompt_logprobs, ..self }
     }
 
     /// Sends the whole row of logits with each [`Token`](crate::Token) of a stream. That is slow, and meant for checks.

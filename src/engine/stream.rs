@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::queue::Queue;
 use super::{Engine, Event, Reply};
 use crate::error::error;
 use crate::{Error, Result};
@@ -87,13 +88,13 @@ pub struct Stream {
     channel: Arc<Channel>,
     prompt_ids: Vec<u32>,
     /// Keeps the engine running for as long as someone reads.
-    _engine: Engine,
+    engine: Engine,
 }
 
 impl Stream {
     pub(super) fn new(engine: Engine, prompt_ids: Vec<u32>) -> (Sender, Self) {
         let channel = Arc::<Channel>::default();
-        (Sender(channel.clone()), Self { channel, prompt_ids, _engine: engine })
+        (Sender(channel.clone()), Self { channel, prompt_ids, engine })
     }
 
     /// The prompt as the model sees it.
@@ -106,6 +107,11 @@ impl Stream {
         self.channel.state.lock().partial.clone()
     }
 
+    /// A handle that ends the reply from another thread.
+    pub fn canceller(&self) -> Canceller {
+        Canceller { channel: Arc::downgrade(&self.channel), queue: Arc::downgrade(self.engine.queue()) }
+    }
+
     /// Waits for the rest, and returns the whole reply.
     pub fn wait(self) -> Result<Reply> {
         self.filter_map(last).next().unwrap_or_else(already_read)
@@ -114,6 +120,34 @@ impl Stream {
     /// The same events for async code, under any runtime.
     pub fn into_async(self) -> AsyncStream {
         AsyncStream(self)
+    }
+}
+
+/// Ends a reply early and keeps what there is of it. It does not keep the engine alive.
+///
+/// ```
+/// use redraft::{Engine, FinishReason, Request};
+///
+/// let stream = Engine::demo().build()?.stream(Request::text("Ada the fox").ignore_eos(true))?;
+/// let canceller = stream.canceller();
+/// std::thread::spawn(move || canceller.cancel());
+/// assert_eq!(stream.wait()?.finish_reason, FinishReason::Cancelled);
+/// # Ok::<(), redraft::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Canceller {
+    channel: Weak<Channel>,
+    queue: Weak<Queue>,
+}
+
+impl Canceller {
+    /// Returns at once. After the pass under way, the stream ends with the reply so far as
+    /// [`Cancelled`](crate::FinishReason::Cancelled). A reply that has ended stays as it is.
+    pub fn cancel(&self) {
+        if let Some((channel, queue)) = self.channel.upgrade().zip(self.queue.upgrade()) {
+            channel.state.lock().cancelled = true;
+            queue.state.lock().drop_cancelled();
+        }
     }
 }
 
@@ -191,6 +225,11 @@ impl AsyncStream {
     /// After an error: the reply and its figures as far as they had come.
     pub fn partial_reply(&self) -> Option<Reply> {
         self.0.partial_reply()
+    }
+
+    /// A handle that ends the reply from another task.
+    pub fn canceller(&self) -> Canceller {
+        self.0.canceller()
     }
 }
 

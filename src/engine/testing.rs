@@ -142,7 +142,7 @@ fn describe(plain: Option<&Token>, drafted: Option<&Token>) -> Option<String> {
 #[track_caller]
 pub fn assert_drafted_equals_plain(engine: &Engine, mut request: Request) -> Comparison {
     if request.speculation.draft_len == DraftLen::Auto {
-        request.speculation.draft_len = DraftLen::Fixed(engine.info().max_drafts);
+        request.speculation.draft_len = DraftLen::Fixed(usize::MAX);
     }
     match compare(engine, request, |_, _| {}).and_then(|comparison| comparison.check().map(|()| comparison)) {
         Ok(comparison) => comparison,

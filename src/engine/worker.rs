@@ -1,5 +1,6 @@
 //! The engine's thread: continuous batching over the slots.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -47,7 +48,7 @@ impl Worker {
             // What was recorded may not have run, so no state can be trusted.
             self.decoder.model.program.clear();
             self.cache.clear(&mut self.decoder.model);
-            (0..self.jobs.len()).rev().for_each(|index| self.release(index, Some(Err(error.clone()))));
+            (0..self.jobs.len()).rev().for_each(|index| self.release(index, Err(error.clone())));
             if is_final {
                 return;
             }
@@ -57,8 +58,11 @@ impl Worker {
     /// One round for every running request. `false` when the engine has closed and has nothing left to do.
     fn step(&mut self) -> Result<bool> {
         while let Some(index) = self.jobs.iter().position(|job| job.sender.is_cancelled()) {
-            self.release(index, None);
+            self.release(index, Ok(FinishReason::Cancelled));
         }
+        // That of an abort.
+        let failure = self.queue.state.lock().failure.clone();
+        failure.map_or(Ok(()), Err)?;
         if !self.admit()? {
             return Ok(false);
         }
@@ -81,7 +85,7 @@ impl Worker {
         // From the back, so that a release moves no request that is still to come.
         for (index, ending) in endings.into_iter().enumerate().rev() {
             self.checkpoint(index, &ending)?;
-            if ending.is_some() {
+            if let Some(ending) = ending {
                 self.release(index, ending);
             }
         }
@@ -99,7 +103,7 @@ impl Worker {
         while let Some(slot) = self.free_slot() {
             let mut state = queue.state.lock();
             state.drop_cancelled();
-            if let Some(job) = state.waiting.pop_front_if(|job| self.has_pages_for(job)) {
+            if let Some(job) = self.next_to_run(&state.waiting).and_then(|index| state.waiting.remove(index)) {
                 state.active += 1;
                 drop(state);
                 self.seat(slot, job)?;
@@ -119,16 +123,24 @@ impl Worker {
         Ok(true)
     }
 
-    /// Always, unless the device's buffers cannot hold a full context for every slot.
-    fn has_pages_for(&self, job: &Job) -> bool {
-        self.decoder.model.capacity.holds(self.jobs.iter().chain([job]).map(|job| job.limit))
+    /// The first in line, unless the device's buffers cannot hold a full context for every slot and it has to wait for
+    /// pages. Smaller requests then pass it, but only while it is waiting for earlier ones anyway, so it cannot starve.
+    fn next_to_run(&self, waiting: &VecDeque<Job>) -> Option<usize> {
+        let fits_beside = |job: &Job, before: u64| {
+            let running = self.jobs.iter().filter(|running| running.arrival < before);
+            self.decoder.model.capacity.holds(running.chain([job]).map(|job| job.limit))
+        };
+        let first = waiting.front()?;
+        let candidates = if fits_beside(first, first.arrival) { 1 } else { waiting.len() };
+        waiting.iter().take(candidates).position(|job| fits_beside(job, u64::MAX))
     }
 
     fn seat(&mut self, slot: usize, mut job: Job) -> Result<()> {
         let caching = job.cache && self.decoder.model.capacity.checkpoints > 0;
         let (prompt, settings) = (job.reply.prompt_ids.clone(), (job.speculation, job.sampling.clone()));
         let mut sequence = self.decoder.open(slot, prompt, job.limit, settings, caching);
-        sequence.wants_logits = job.wants_logits;
+        (sequence.wants_logits, sequence.scores_prompt) = (job.wants_logits, job.scores_prompt);
+        sequence.matcher = job.matcher.take();
         sequence.stats.queue_time = job.lap();
         job.number = self.cache.next_request();
         let (job, sequence) = (self.jobs.push_mut(job), self.sequences.push_mut(sequence));
@@ -148,9 +160,16 @@ impl Worker {
             self.jobs.iter().zip(&mut self.sequences).partition(|(_, sequence)| sequence.is_decoding());
         let most =
             if decoding.is_empty() { capacity.rows } else { SHARED_PREFILL_ROWS.min(capacity.rows - decoding.len()) };
+        // Each row of a prompt that is scored has logits, and every other request may need one such row.
+        let scoring = self.jobs.iter().filter(|job| job.scores_prompt).count().max(1);
+        let most_scored = 1 + (capacity.logit_rows - self.jobs.len()) / scoring;
         let wanted = prefilling.iter().map(|(job, sequence)| {
             let end = job.checkpoints.next().unwrap_or(sequence.prompt_len);
-            (end - sequence.state.position()).min(capacity.prefill_chunk)
+            (end - sequence.state.position()).min(capacity.prefill_chunk).min(if job.scores_prompt {
+                most_scored
+            } else {
+                usize::MAX
+            })
         });
         let shares = spread(wanted, capacity.prefill_chunk.min(most).max(prefilling.len()));
         prefilling.into_iter().zip(shares).for_each(|((_, sequence), rows)| sequence.prefill_rows = rows);
@@ -171,7 +190,7 @@ impl Worker {
     }
 
     /// Frees a request's slot, and only then tells its reader, who may at once ask for it again.
-    fn release(&mut self, index: usize, ending: Option<Result<FinishReason>>) {
+    fn release(&mut self, index: usize, ending: Result<FinishReason>) {
         let (mut job, sequence) = (self.jobs.remove(index), self.sequences.remove(index));
         let (decoding, time) = (sequence.is_decoding(), job.lap());
         job.reply.stats = self.decoder.close(sequence);
@@ -180,9 +199,8 @@ impl Worker {
         (state.active, state.checkpoints) = (state.active - 1, self.cache.len());
         drop(state);
         match ending {
-            Some(Ok(reason)) => job.finish(reason),
-            Some(Err(error)) => job.fail(error),
-            None => {}
+            Ok(reason) => job.finish(reason),
+            Err(error) => job.fail(error),
         }
     }
 }
@@ -194,6 +212,8 @@ fn report_prefill(job: &mut Job, sequence: &mut Sequence, gave_a_token: bool) {
         job.sender.send([Event::Prefill { done, total: sequence.prompt_len }]);
         if gave_a_token {
             sequence.stats.prefill_time = job.lap();
+            job.reply.prompt_logprobs = std::mem::take(&mut sequence.prompt_logprobs);
+            job.sender.send(job.scores_prompt.then(|| Event::PromptLogprobs(job.reply.prompt_logprobs.clone())));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::loader::{Loader, Use};
 use crate::Result;
-use crate::backend::{Adjust, Buffer, MAX_RANKED, Op, Program, Rank, Results, Side, Ticket};
+use crate::backend::{Adjust, Buffer, Forbid, MAX_RANKED, Op, Program, Rank, Results, Side, Ticket};
 
 /// How to rank one row of logits. See [`Rank`].
 #[derive(Clone, Copy, Debug)]
@@ -98,6 +98,14 @@ impl Logits {
         if !entries.is_empty() {
             let entries = program.add_words(entries);
             program.push(Op::Adjust(Adjust { logits: self.buffer, entries }));
+        }
+    }
+
+    /// Applies the masks of a [`Forbid`], if there are any.
+    pub fn forbid(&self, program: &mut Program, masks: Vec<u32>) {
+        if !masks.is_empty() {
+            let masks = program.add_words(masks);
+            program.push(Op::Forbid(Forbid { logits: self.buffer, vocabulary: self.vocabulary, masks }));
         }
     }
 

@@ -40,6 +40,7 @@ impl Model {
         self.record_forward(&mut inputs.collect::<Vec<_>>())?;
         let (logits, queries) = (self.logits, (0..capacity.logit_rows).map(Query::greedy).collect::<Vec<_>>());
         logits.adjust(&mut self.program, vec![0; 4]);
+        logits.forbid(&mut self.program, vec![0; 1 + logits.vocabulary.div_ceil(32)]);
         logits.rank_and_read(&mut self.program, logits.best, &queries);
         logits.rank_and_read(&mut self.program, logits.leading, &queries.repeat(2));
         Ok(())

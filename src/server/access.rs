@@ -7,7 +7,7 @@ use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::http::{HeaderMap, StatusCode, header};
 use futures_util::StreamExt;
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::error::{ApiError, ApiResult};
 
@@ -21,13 +21,13 @@ const LARGE_BODY: usize = 256 << 10;
 const SMALL_AT_ONCE: usize = 4;
 
 pub(super) fn check_key(headers: &HeaderMap, key: &str) -> ApiResult<()> {
-    let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-    match given {
-        Some((scheme, given)) if scheme.eq_ignore_ascii_case(b"bearer ") && given.ct_eq(key.as_bytes()).into() => {
-            Ok(())
-        }
-        _ => Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or wrong")),
+    let authorization = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+    let bearer = authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, given)| given);
+    let mut given = bearer.into_iter().chain(headers.get("x-api-key").map(|value| value.as_bytes()));
+    if given.any(|given| given.ct_eq(key.as_bytes()).into()) {
+        return Ok(());
     }
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or wrong"))
 }
 
 /// Reads the rest of a refused body for a while. A client that is still sending would otherwise see only a reset.
@@ -38,23 +38,42 @@ pub(super) fn discard(rest: BodyDataStream) {
 pub(super) struct Intake {
     body_limit: usize,
     arriving: Semaphore,
-    small: Arc<Semaphore>,
-    large: Arc<Semaphore>,
+    /// Small and large bodies, and then the same with a grammar to compile, which so holds up no other request.
+    lanes: [[Arc<Semaphore>; 2]; 2],
+}
+
+/// A request whose body is in, until the engine has it.
+pub(super) struct Arrival<'a> {
+    intake: &'a Intake,
+    is_large: bool,
+    _place: SemaphorePermit<'a>,
+}
+
+impl Arrival<'_> {
+    /// Runs `work` in its turn, on a thread that may block.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        compiles: bool,
+        work: impl FnOnce() -> ApiResult<T> + Send + 'static,
+    ) -> ApiResult<T> {
+        let turn = self.intake.lanes[usize::from(compiles)][usize::from(self.is_large)].clone().acquire_owned().await;
+        let work = tokio::task::spawn_blocking(move || {
+            // The work goes on if the client leaves, so it holds the turn itself.
+            let _turn = turn;
+            work()
+        });
+        work.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
+    }
 }
 
 impl Intake {
     pub fn new(body_limit: usize) -> Self {
-        let lane = |width| Arc::new(Semaphore::new(width));
-        Self { body_limit, arriving: Semaphore::new(MAX_ARRIVING), small: lane(SMALL_AT_ONCE), large: lane(1) }
+        let lanes = [(); 2].map(|()| [SMALL_AT_ONCE, 1].map(|width| Arc::new(Semaphore::new(width))));
+        Self { body_limit, arriving: Semaphore::new(MAX_ARRIVING), lanes }
     }
 
-    /// Receives the body, and runs `prepare` on it on a thread that may block.
-    pub async fn take<T: Send + 'static>(
-        &self,
-        body: Body,
-        prepare: impl FnOnce(&[u8]) -> ApiResult<T> + Send + 'static,
-    ) -> ApiResult<T> {
-        let Ok(_place) = self.arriving.try_acquire() else {
+    pub async fn take(&self, body: Body) -> ApiResult<(Arrival<'_>, Vec<u8>)> {
+        let Ok(place) = self.arriving.try_acquire() else {
             discard(body.into_data_stream());
             let message = format!("{MAX_ARRIVING} other requests are arriving");
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
@@ -63,15 +82,7 @@ impl Intake {
             let message = format!("the body did not arrive within {BODY_TIMEOUT:?}");
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
         })??;
-        let turn = if bytes.len() > LARGE_BODY { &self.large } else { &self.small }.clone().acquire_owned().await;
-        let work = tokio::task::spawn_blocking(move || {
-            // The work goes on if the client leaves, so it holds the turn itself.
-            let _turn = turn;
-            prepare(&bytes)
-        });
-        work.await.map_err(|_| {
-            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "the request could not be prepared")
-        })?
+        Ok((Arrival { intake: self, is_large: bytes.len() > LARGE_BODY, _place: place }, bytes))
     }
 
     async fn receive(&self, body: Body) -> ApiResult<Vec<u8>> {

@@ -1,4 +1,4 @@
-//! Errors in OpenAI's shape.
+//! Errors in OpenAI's shape, and in Anthropic's.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -9,13 +9,16 @@ use crate::{Error, ErrorKind};
 
 pub(super) type ApiResult<T> = Result<T, ApiError>;
 
+/// On this code, Anthropic's clients go on without a stored thread.
+pub(super) const NO_THREADS: &str = "thread_unsupported_request";
+
 /// The message may quote the request, so it goes to the client and never to the log.
 #[derive(Debug)]
 pub(super) struct ApiError {
     pub status: StatusCode,
     pub code: &'static str,
-    message: String,
-    param: Option<String>,
+    pub message: String,
+    pub param: Option<String>,
     /// What was generated before the failure.
     partial_text: String,
 }
@@ -23,6 +26,10 @@ pub(super) struct ApiError {
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self { status, code, message: message.into(), param: None, partial_text: String::new() }
+    }
+
+    pub fn internal(message: &str) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
     }
 
     /// A 400 that names the parameter.
@@ -43,6 +50,37 @@ impl ApiError {
             error["partial_text"] = json!(self.partial_text);
         }
         json!({"error": error})
+    }
+
+    pub fn anthropic_json(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        // Claude Code shortens its conversation on these words.
+        let cue = if self.code == "context_length_exceeded" { "prompt is too long: " } else { "" };
+        let mut error = json!({"type": kind, "message": format!("{cue}{}", self.message)});
+        if self.code == NO_THREADS {
+            error["details"] = json!({"error_code": self.code});
+        }
+        json!({"type": "error", "error": error})
+    }
+
+    /// The response in the shape that the clients of `path` know.
+    pub fn respond(self, path: &str) -> Response {
+        let body = if path.starts_with("/v1/messages") { self.anthropic_json() } else { self.json() };
+        let mut response = (self.status, Json(body)).into_response();
+        let (name, value) = match self.status {
+            StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
+            StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
+            _ => return response,
+        };
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
     }
 }
 
@@ -69,13 +107,6 @@ impl From<Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.json())).into_response();
-        let (name, value) = match self.status {
-            StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
-            StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
-            _ => return response,
-        };
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
-        response
+        self.respond("")
     }
 }

@@ -1,108 +1,199 @@
-//! One request that the engine has taken: its events as an HTTP response, its metrics and its log line.
+//! One call that the engine has taken: its events as an HTTP response, its metrics and its log line.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::Json;
-use axum::response::sse::{self, KeepAlive, Sse};
+use axum::body::{Body, Bytes};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::stream::{self, SelectAll};
+use futures_util::{Stream, StreamExt, future};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::task::{spawn_blocking, yield_now};
 
-use super::error::ApiError;
+use super::backlog::{Backlog, Bounded};
+use super::call::{Frames, Writer};
+use super::error::{ApiError, ApiResult};
 use super::metrics::Metrics;
-use super::response::{Responder, finish_reason};
-use crate::{AsyncStream, Event, Result};
+use super::openai::finish_reason;
+use crate::{Event, Reply, Result};
 
-/// A client that leaves drops this, and with it the engine's stream.
+/// The most events that are written before other connections get their turn.
+const EVENTS_AT_ONCE: usize = 16;
+
+type Events = std::pin::Pin<Box<dyn Stream<Item = (usize, Result<Event>)> + Send>>;
+
+/// A client that leaves drops this, and with it the engine's streams.
 pub(super) struct Generation {
-    events: AsyncStream,
-    responder: Responder,
+    events: SelectAll<Events>,
+    writer: Box<dyn Writer>,
+    backlog: Backlog,
+    record: Record,
+}
+
+/// What the metrics and the log say of a call.
+struct Record {
+    id: String,
     metrics: Arc<Metrics>,
     arrived: Instant,
-    /// The prompt's tokens, and how many of them were cached. Known once the request has a slot.
-    prompt: Option<(usize, usize)>,
+    /// For each reply, whether it has had a slot.
+    is_seated: Vec<bool>,
+    unfinished: usize,
+    prompt: usize,
+    cached: usize,
     generated: usize,
     outcome: &'static str,
 }
 
 impl Generation {
-    pub fn new(events: AsyncStream, responder: Responder, metrics: Arc<Metrics>, arrived: Instant) -> Self {
-        Self { events, responder, metrics, arrived, prompt: None, generated: 0, outcome: "cancelled" }
+    pub fn new(
+        streams: Vec<crate::Stream>,
+        writer: Box<dyn Writer>,
+        backlog: Backlog,
+        (metrics, arrived): (Arc<Metrics>, Instant),
+    ) -> Self {
+        let (id, is_seated, unfinished) = (writer.id().into(), vec![false; streams.len()], streams.len());
+        let record = Record {
+            id,
+            metrics,
+            arrived,
+            is_seated,
+            unfinished,
+            prompt: 0,
+            cached: 0,
+            generated: 0,
+            outcome: "cancelled",
+        };
+        let number = |(index, stream): (usize, crate::Stream)| stream.into_async().map(move |it| (index, it)).boxed();
+        Self { events: stream::select_all(streams.into_iter().enumerate().map(number)), writer, backlog, record }
     }
 
-    pub async fn respond(self, keep_alive: Duration) -> Response {
-        if self.responder.delivery.stream { self.streamed(keep_alive) } else { self.whole().await }
-    }
-
-    async fn whole(mut self) -> Response {
-        loop {
-            match self.events.next_event().await.map(|event| self.observe(event)) {
-                Some(Ok(Event::Done(reply))) => return Json(self.responder.whole(*reply)).into_response(),
-                Some(Err(error)) => return error.into_response(),
-                Some(Ok(_)) => {}
-                None => unreachable!("a stream ends with a reply or an error"),
+    pub async fn whole(self) -> ApiResult<Response> {
+        let Self { mut events, mut writer, backlog, mut record } = self;
+        let mut replies = vec![Reply::default(); record.unfinished];
+        while let Some((index, event)) = events.next().await {
+            if let Event::Done(reply) = record.observe(index, event)? {
+                replies[index] = *reply;
             }
         }
-    }
-
-    /// Every event is one line of JSON, in which a model's line breaks are escaped. A failure gets no `[DONE]`.
-    fn streamed(mut self, keep_alive: Duration) -> Response {
-        let opening = self.responder.opening().map(|chunk| chunk.to_string());
-        let rest = stream::unfold(self, async |mut this| {
-            let event = this.events.next_event().await?;
-            let lines: Vec<String> = match this.observe(event) {
-                Ok(event) => {
-                    let done = matches!(event, Event::Done(_)).then(|| "[DONE]".into());
-                    this.responder.chunks(event).iter().map(ToString::to_string).chain(done).collect()
-                }
-                Err(error) => vec![error.json().to_string()],
-            };
-            Some((stream::iter(lines), this))
+        // With log-probabilities it can be megabytes, which would hold up every other connection of this thread.
+        let written = spawn_blocking(move || {
+            let mut body = Bounded(Vec::new(), backlog.room());
+            writer.whole(&replies, &mut body).map_err(|_| backlog.refusal())?;
+            backlog.hold(body.0)
         });
-        let lines = stream::iter(opening).chain(rest.flatten());
-        let events = Sse::new(lines.map(|line| Ok::<_, Infallible>(sse::Event::default().data(line))));
-        // The header keeps nginx from collecting the stream.
-        ([("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(keep_alive))).into_response()
+        let body = written.await.unwrap_or_else(|_| Err(ApiError::internal("the reply could not be written")));
+        Ok(([(header::CONTENT_TYPE, "application/json")], body.inspect_err(|error| record.fail(error))?)
+            .into_response())
     }
 
-    fn observe(&mut self, event: Result<Event>) -> Result<Event, ApiError> {
+    /// A task of its own writes the events as they come, so that what the client has not read is counted.
+    pub fn streamed(self, keep_alive: Duration) -> Response {
+        let (sender, receiver) = unbounded_channel();
+        tokio::spawn(async move {
+            future::select(pin!(self.write_events(&sender)), pin!(sender.closed())).await;
+        });
+        let chunks = stream::unfold(receiver, move |mut receiver| async move {
+            let comment = Some(Bytes::from_static(b":\n\n"));
+            let chunk = tokio::time::timeout(keep_alive, receiver.recv()).await.unwrap_or(comment)?;
+            Some((Ok::<_, Infallible>(chunk), receiver))
+        });
+        // The last header keeps nginx from collecting the stream.
+        let headers =
+            [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+        (headers, Body::from_stream(chunks)).into_response()
+    }
+
+    async fn write_events(self, sender: &UnboundedSender<Bytes>) {
+        let Self { events, mut writer, backlog, mut record } = self;
+        let (mut batches, mut out, mut failure) = (events.ready_chunks(EVENTS_AT_ONCE), Frames::default(), None);
+        writer.open(&mut out);
+        while failure.is_none() && record.unfinished > 0 {
+            if !out.0.is_empty() {
+                match backlog.hold(std::mem::take(&mut out.0)) {
+                    // A client that has left is noticed by the caller.
+                    Ok(bytes) => drop(sender.send(bytes)),
+                    Err(error) => {
+                        record.fail(failure.insert(error));
+                        break;
+                    }
+                }
+            }
+            yield_now().await;
+            for (index, event) in batches.next().await.unwrap_or_default() {
+                match record.observe(index, event) {
+                    // The only event that can be large.
+                    Ok(event @ Event::PromptLogprobs(_)) => {
+                        let written = spawn_blocking(move || {
+                            writer.event(index, event, &mut out);
+                            (writer, out)
+                        });
+                        let Ok(returned) = written.await else { return };
+                        (writer, out) = returned;
+                    }
+                    Ok(event) => writer.event(index, event, &mut out),
+                    Err(error) => {
+                        failure = Some(error);
+                        break;
+                    }
+                }
+            }
+        }
+        match &failure {
+            Some(error) => writer.fail(error, &mut out),
+            None => writer.close(&mut out),
+        }
+        // The figures are complete before the client learns that its reply is.
+        drop(record);
+        drop(sender.send(backlog.hold_anyway(out.0)));
+    }
+}
+
+impl Record {
+    fn observe(&mut self, index: usize, event: Result<Event>) -> ApiResult<Event> {
+        let event = event.map_err(ApiError::from).inspect_err(|error| self.fail(error))?;
         let metrics = &self.metrics;
         match &event {
-            &Ok(Event::Prefill { done: cached, total }) if self.prompt.is_none() => {
-                self.prompt = Some((total, cached));
+            &Event::Prefill { done: cached, total } if !self.is_seated[index] => {
+                (self.is_seated[index], self.prompt, self.cached) = (true, self.prompt + total, self.cached + cached);
                 metrics.prompt_tokens.inc_by(total as u64);
                 metrics.cached_tokens.inc_by(cached as u64);
                 metrics.cache_hits.inc_by((cached > 0).into());
             }
-            Ok(Event::Token(_)) => {
+            Event::Token(_) => {
                 if self.generated == 0 {
                     metrics.first_token_seconds.observe(self.arrived.elapsed().as_secs_f64());
                 }
                 self.generated += 1;
                 metrics.generated_tokens.inc();
             }
-            Ok(Event::Done(reply)) => {
-                self.outcome = finish_reason(reply);
+            Event::Done(reply) => {
+                self.unfinished -= 1;
+                self.outcome = if self.unfinished == 0 { finish_reason(reply) } else { self.outcome };
                 metrics.drafted_tokens.inc_by(reply.stats.drafted() as u64);
                 metrics.accepted_tokens.inc_by(reply.stats.accepted() as u64);
             }
-            Ok(_) => {}
-            Err(error) => {
-                self.outcome = "error";
-                tracing::error!(id = %self.responder.id, cause = ?error.to_string(), "generation failed");
-            }
+            _ => {}
         }
-        Ok(event?)
+        Ok(event)
+    }
+
+    fn fail(&mut self, error: &ApiError) {
+        self.outcome = "error";
+        // The message of a constraint that failed may quote it.
+        let cause = if error.status.is_server_error() { &*error.message } else { error.code };
+        tracing::error!(id = %self.id, ?cause, "generation failed");
     }
 }
 
-impl Drop for Generation {
+impl Drop for Record {
     fn drop(&mut self) {
-        let (elapsed, (prompt, cached)) = (self.arrived.elapsed(), self.prompt.unwrap_or_default());
+        let elapsed = self.arrived.elapsed();
         self.metrics.request_seconds.observe(elapsed.as_secs_f64());
         self.metrics.count_request(self.outcome);
-        let (id, ms) = (&self.responder.id, elapsed.as_millis());
-        tracing::info!(%id, outcome = %self.outcome, prompt, cached, generated = self.generated, ms, "request ended");
+        let Self { id, outcome, prompt, cached, generated, .. } = &*self;
+        tracing::info!(%id, %outcome, prompt, cached, generated, ms = elapsed.as_millis(), "request ended");
     }
 }

@@ -1,19 +1,20 @@
 //! A server's life: connections, signals and the drain.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use axum::Router;
-use axum::http::StatusCode;
 use axum::serve::Listener;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
-use super::error::ApiError;
-use super::{ServerConfig, router};
+use super::socket::Socket;
+use super::{ServerConfig, routes};
 use crate::error::error;
 use crate::{Engine, ErrorKind, Result};
 
@@ -22,12 +23,14 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(75);
 const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a failed server goes on answering 503, so that health checks learn the cause.
 const FAILURE_NOTICE: Duration = Duration::from_secs(2);
-/// How long clients get to read what is left once the engine has stopped.
+/// The least time that idle connections get to close.
+const CLOSE_GRACE: Duration = Duration::from_secs(1);
+/// How long clients get to read what is left once the engine has failed.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Serves `engine` on `listener` until SIGTERM or Ctrl-C, or until the engine stops. It has its own runtime.
 ///
-/// On a signal the engine is shut down: `/health` and new requests get 503, and open requests are served to their end.
+/// On a signal the engine is shut down: `/health` and new requests get 503, and open requests are served and read.
 /// A second signal or [`ServerConfig::drain_timeout`] cuts them off, which is an error. If the engine fails, open
 /// requests get its error, `/health` reports it for two seconds, and then it is returned.
 ///
@@ -58,8 +61,7 @@ pub fn serve(engine: Engine, config: ServerConfig, listener: std::net::TcpListen
 
 async fn run(engine: Engine, config: ServerConfig, mut listener: TcpListener, mut signals: Signals) -> Result<()> {
     let drain_timeout = config.drain_timeout;
-    let app = router(engine.clone(), config)
-        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "unknown_url", "there is no such route"));
+    let app = routes::new(engine.clone(), config, true);
     let (close, _) = watch::channel(());
     let accept = async {
         loop {
@@ -68,56 +70,74 @@ async fn run(engine: Engine, config: ServerConfig, mut listener: TcpListener, mu
             tokio::spawn(connection(socket, app.clone(), close.subscribe()));
         }
     };
-    tokio::select! {
+    let began = tokio::select! {
         drained = supervise(&engine, &mut signals, drain_timeout) => drained?,
         never = accept => never,
-    }
+    };
     drop(listener);
     close.send_replace(());
-    if tokio::time::timeout(CLOSE_TIMEOUT, close.closed()).await.is_err() {
-        tracing::warn!(connections = close.receiver_count(), "closing connections whose clients have stalled");
-    }
-    failure(&engine)
+    let left = if failure(&engine).is_ok() { drain_timeout.saturating_sub(began.elapsed()) } else { CLOSE_TIMEOUT };
+    let read = tokio::select! {
+        () = close.closed() => Ok(()),
+        () = signals.next() => Err(error!(ShutDown, "a second signal cut unread replies off")),
+        () = sleep(left.max(CLOSE_GRACE)) => Err(error!(ShutDown, "unread replies were cut off after {drain_timeout:?}")),
+    };
+    failure(&engine).and(read)
 }
 
 fn failure(engine: &Engine) -> Result<()> {
     engine.health().or_else(|error| if error.kind() == ErrorKind::ShutDown { Ok(()) } else { Err(error) })
 }
 
-/// Returns once the engine has stopped and has ended every request that it took.
-async fn supervise(engine: &Engine, signals: &mut Signals, drain_timeout: Duration) -> Result<()> {
+/// Returns once the engine has stopped and has ended every request that it took, with the time at which it stopped.
+async fn supervise(engine: &Engine, signals: &mut Signals, drain_timeout: Duration) -> Result<Instant> {
     while engine.health().is_ok() {
         tokio::select! {
             () = signals.next() => break,
             () = sleep(HEALTH_INTERVAL) => {}
         }
     }
-    let (status, handle) = (engine.status(), engine.clone());
+    engine.close();
+    let (began, status, handle) = (Instant::now(), engine.status(), engine.clone());
+    // With no request open, there is nothing to cut off while the device is freed.
+    let limit = if status.active + status.queued > 0 { drain_timeout } else { drain_timeout.max(CLOSE_TIMEOUT) };
     tracing::info!(active = status.active, queued = status.queued, "draining");
     tokio::select! {
         _ = tokio::task::spawn_blocking(move || handle.shutdown()) => {}
         () = signals.next() => return Err(error!(ShutDown, "a second signal cut open requests off")),
-        () = sleep(drain_timeout) => return Err(error!(ShutDown, "open requests were cut off after {drain_timeout:?}")),
+        () = sleep(limit) => return Err(error!(ShutDown, "open requests were cut off after {drain_timeout:?}")),
     }
     if failure(engine).is_err() {
         sleep(FAILURE_NOTICE).await;
     }
-    Ok(())
+    Ok(began)
 }
 
 /// `axum::serve` would wait for a request's head for ever.
 async fn connection(socket: TcpStream, app: Router, mut close: watch::Receiver<()>) {
-    // Without this a stream is only slower.
-    let _ = socket.set_nodelay(true);
+    let (socket, app, is_used) = (Socket::new(socket), TowerToHyperService::new(app), AtomicBool::new(false));
+    let mut hung_up = std::pin::pin!(socket.hung_up());
+    let service = service_fn(|request| {
+        is_used.store(true, Relaxed);
+        app.call(request)
+    });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
-    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(socket), TowerToHyperService::new(app)));
+    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(socket), service));
+    // A connection's errors are its client's affair.
     tokio::select! {
+        biased;
         _ = connection.as_mut() => return,
+        () = hung_up.as_mut() => return,
         _ = close.changed() => connection.as_mut().graceful_shutdown(),
     }
-    // A connection's errors are its client's affair.
-    let _ = connection.await;
+    // One that has not asked for anything is owed nothing.
+    if is_used.load(Relaxed) {
+        tokio::select! {
+            _ = connection => {}
+            () = hung_up => {}
+        }
+    }
 }
 
 #[cfg(unix)]

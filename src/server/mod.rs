@@ -1,16 +1,23 @@
-//! OpenAI's chat and completion routes over an [`Engine`], with `/health` and Prometheus' `/metrics`.
+//! OpenAI's and Anthropic's routes over an [`Engine`], with `/health` and Prometheus' `/metrics`.
 //!
 //! [`serve`] is a whole server. [`router`] gives the routes alone, to mount in a server of your own.
 
 mod access;
+mod anthropic;
+mod backlog;
+mod body;
+mod call;
 mod error;
 mod fields;
 mod generation;
 mod listen;
 mod metrics;
-mod request;
-mod response;
+mod openai;
+mod responses;
 mod routes;
+mod settings;
+mod socket;
+mod tokens;
 
 use std::time::Duration;
 
@@ -30,7 +37,7 @@ use crate::{Engine, SpeculativeConfig};
 pub struct ServerConfig {
     /// The name in responses and in `/v1/models`. The default is the model's own.
     pub model_name: Option<String>,
-    /// If set, every route but `/health` needs `Authorization: Bearer KEY`.
+    /// If set, every route but `/health` and the page needs `Authorization: Bearer KEY` or `x-api-key: KEY`.
     pub api_key: Option<String>,
     /// The most bytes in a request's body: 8 MiB by default.
     pub body_limit: usize,
@@ -40,6 +47,18 @@ pub struct ServerConfig {
     pub drain_timeout: Duration,
     /// How requests draft. Their `draft` field overrides the length.
     pub speculation: SpeculativeConfig,
+    /// The temperature of requests that give none, in place of the model's own.
+    pub temperature: Option<f32>,
+    /// The most tokens for requests that set no limit.
+    pub max_tokens: Option<usize>,
+    /// Asks a reasoning model to answer at once, unless a request asks for reasoning.
+    pub no_thinking: bool,
+    /// Applies [`Request::escape_special_tokens`](crate::Request::escape_special_tokens) to every chat.
+    pub escape_special_tokens: bool,
+    /// The origins whose pages may call the server, such as `https://example.com`, or `*` for all. None by default.
+    pub cors_origins: Vec<String>,
+    /// The most bytes that wait for clients to read them, beyond 1 MiB for each: 128 MiB by default.
+    pub unread_limit: usize,
 }
 
 impl Default for ServerConfig {
@@ -51,6 +70,12 @@ impl Default for ServerConfig {
             keep_alive: Duration::from_secs(10),
             drain_timeout: Duration::from_secs(300),
             speculation: SpeculativeConfig::default(),
+            temperature: None,
+            max_tokens: None,
+            no_thinking: false,
+            escape_special_tokens: false,
+            cors_origins: Vec::new(),
+            unread_limit: 128 << 20,
         }
     }
 }
@@ -61,7 +86,7 @@ impl std::fmt::Debug for ServerConfig {
     }
 }
 
-/// The routes, with no fallback, so that they can be merged or nested. They need a Tokio runtime with timers.
+/// The routes, with no fallback and nothing at `/`, so that they can be merged or nested. They need a Tokio runtime with timers.
 ///
 /// ```
 /// use axum::{Router, routing::get};
@@ -73,5 +98,5 @@ impl std::fmt::Debug for ServerConfig {
 /// # Ok::<(), redraft::Error>(())
 /// ```
 pub fn router(engine: Engine, config: ServerConfig) -> axum::Router {
-    routes::new(engine, config)
+    routes::new(engine, config, false)
 }

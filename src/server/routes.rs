@@ -1,72 +1,114 @@
 //! The routes and what they share.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::ServerConfig;
 use super::access::{self, Intake};
+use super::backlog::Backlog;
+use super::call::{Call, Context, unix_time};
 use super::error::{ApiError, ApiResult};
+use super::fields::Fields;
 use super::generation::Generation;
 use super::metrics::{self, Metrics};
-use super::request::{self, Route};
-use super::response::{Responder, unix_time};
+use super::{ServerConfig, anthropic, openai, responses, tokens};
 use crate::Engine;
 
+const MAX_LOGGED_NAME: usize = 80;
+/// The page may run its own script and ask its own server, and nothing else.
+const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
+                           connect-src 'self'; img-src data:; frame-ancestors 'none'";
+
 struct Server {
-    engine: Engine,
-    config: ServerConfig,
-    model: String,
+    context: Context,
     started: u64,
     intake: Intake,
+    unread_bytes: Arc<AtomicUsize>,
     metrics: Arc<Metrics>,
 }
 
 type Shared = State<Arc<Server>>;
+/// What a route makes of its body.
+type Translate<T> = fn(Fields, &Context) -> ApiResult<T>;
 
-pub(super) fn new(engine: Engine, config: ServerConfig) -> Router {
+/// A server that `stands_alone` also has the page, and answers for unknown routes.
+pub(super) fn new(engine: Engine, config: ServerConfig, stands_alone: bool) -> Router {
     let model = config.model_name.clone().unwrap_or_else(|| engine.info().model.clone());
-    let (intake, metrics) = (Intake::new(config.body_limit), Arc::new(Metrics::new()));
-    let server = Arc::new(Server { engine, config, model, started: unix_time(), intake, metrics });
-    let generate_on = |route| post(move |State(server): Shared, body: Body| generate(server, route, body));
-    Router::new()
-        .route("/v1/chat/completions", generate_on(Route::Chat))
-        .route("/v1/completions", generate_on(Route::Completion))
+    let (intake, metrics, cors) = (Intake::new(config.body_limit), Arc::new(Metrics::new()), cors(&config));
+    let context = Context { engine, config, model };
+    let server = Arc::new(Server { context, started: unix_time(), intake, unread_bytes: Arc::default(), metrics });
+    let generates = |route| post(move |State(server): Shared, uri: Uri, body: Body| generate(server, route, uri, body));
+    let answers = |route| post(move |State(server): Shared, uri: Uri, body: Body| answer(server, route, uri, body));
+    let mut router = Router::new()
+        .route("/v1/chat/completions", generates(openai::chat))
+        .route("/v1/completions", generates(openai::completion))
+        .route("/v1/responses", generates(responses::create))
+        .route("/v1/messages", generates(anthropic::create))
+        .route("/v1/messages/count_tokens", answers(anthropic::count_tokens))
+        .route("/tokenize", answers(tokens::tokenize))
+        .route("/detokenize", answers(tokens::detokenize))
+        .route("/apply-template", answers(tokens::apply_template))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model_by_name))
         .route("/metrics", get(metrics_page))
         .route_layer(middleware::from_fn_with_state(server.clone(), authorize))
-        .route("/health", get(health))
-        .method_not_allowed_fallback(async || {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "this route takes another method")
-        })
-        .with_state(server)
+        .route("/health", get(health));
+    if stands_alone {
+        let page = ([(header::CONTENT_SECURITY_POLICY, PAGE_POLICY)], Html(include_str!("page.html")));
+        router = router.route("/", get(page)).fallback(async |State(server): Shared, uri: Uri| {
+            server.refuse(ApiError::new(StatusCode::NOT_FOUND, "unknown_url", "there is no such route"), &uri)
+        });
+    }
+    let router = router.method_not_allowed_fallback(async |State(server): Shared, uri: Uri| {
+        let error =
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "this route takes another method");
+        server.refuse(error, &uri)
+    });
+    cors.into_iter().fold(router.with_state(server), Router::layer)
+}
+
+fn cors(config: &ServerConfig) -> Option<CorsLayer> {
+    let origins: Vec<String> = config.cors_origins.iter().map(|it| it.trim_end_matches('/').to_lowercase()).collect();
+    let is_wanted = !origins.is_empty();
+    let is_named = move |origin: &HeaderValue, _: &_| origins.iter().any(|named| named == "*" || origin == named);
+    let layer =
+        CorsLayer::new().allow_origin(AllowOrigin::predicate(is_named)).allow_methods([Method::GET, Method::POST]);
+    is_wanted.then(|| layer.allow_headers(AllowHeaders::mirror_request()).expose_headers([header::RETRY_AFTER]))
+}
+
+/// A route or a parameter as the log may have it. The client chose it, so anything but a plain name is left out.
+fn loggable(name: &str) -> &str {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/_-.[]".contains(&byte));
+    if is_plain && name.len() <= MAX_LOGGED_NAME { name } else { "(unusual)" }
 }
 
 impl Server {
-    fn refuse(&self, error: ApiError) -> Response {
+    fn refuse(&self, error: ApiError, uri: &Uri) -> Response {
         self.metrics.count_refusal(error.code);
-        tracing::info!(status = error.status.as_u16(), code = %error.code, "request refused");
-        error.into_response()
+        let (route, param) = (loggable(uri.path()), error.param.as_deref().map(loggable));
+        tracing::info!(status = error.status.as_u16(), code = %error.code, route, param, "request refused");
+        error.respond(uri.path())
     }
 
     fn model_json(&self) -> Value {
-        let (id, context) = (&self.model, self.engine.info().context);
+        let (id, context) = (&self.context.model, self.context.engine.info().context);
         json!({"id": id, "object": "model", "created": self.started, "owned_by": "redraft", "max_model_len": context})
     }
 
     /// Whatever has ended the engine's service, it is a 503: another replica can answer.
     fn health(&self) -> ApiResult<()> {
-        self.engine.health().map_err(|error| {
+        self.context.engine.health().map_err(|error| {
             let mut error = ApiError::from(error);
             error.status = StatusCode::SERVICE_UNAVAILABLE;
             error
@@ -75,26 +117,46 @@ impl Server {
 }
 
 async fn authorize(State(server): Shared, request: Request, next: Next) -> Response {
-    if let Some(Err(error)) = server.config.api_key.as_ref().map(|key| access::check_key(request.headers(), key)) {
+    let key = server.context.config.api_key.as_ref();
+    if let Some(Err(error)) = key.map(|key| access::check_key(request.headers(), key)) {
+        let response = server.refuse(error, request.uri());
         access::discard(request.into_body().into_data_stream());
-        return server.refuse(error);
+        return response;
     }
     next.run(request).await
 }
 
-async fn generate(server: Arc<Server>, route: Route, body: Body) -> Response {
-    let (arrived, shared) = (Instant::now(), server.clone());
-    let queued = server.intake.take(body, move |body| {
-        shared.health()?;
-        let (request, delivery) = request::parse(route, body, shared.config.speculation)?;
-        Ok((shared.engine.stream(request)?.into_async(), delivery))
-    });
+async fn generate(server: Arc<Server>, translate: Translate<Call>, uri: Uri, body: Body) -> Response {
+    let arrived = Instant::now();
+    let queued = async {
+        let (arrival, body) = server.intake.take(body).await?;
+        server.health()?;
+        let shared = server.clone();
+        let call = arrival.run(false, move || translate(Fields::parse(&body)?, &shared.context)).await?;
+        let (Call { requests, choices, stream, is_constrained, writer }, engine) =
+            (call, server.context.engine.clone());
+        let streams = arrival.run(is_constrained, move || Ok(engine.stream_batch(requests, choices)?)).await?;
+        let backlog = Backlog::new(server.context.config.unread_limit, server.unread_bytes.clone());
+        Ok((Generation::new(streams, writer, backlog, (server.metrics.clone(), arrived)), stream))
+    };
     match queued.await {
-        Ok((events, delivery)) => {
-            let responder = Responder::new(server.engine.clone(), server.model.clone(), delivery);
-            Generation::new(events, responder, server.metrics.clone(), arrived).respond(server.config.keep_alive).await
-        }
-        Err(error) => server.refuse(error),
+        Ok((generation, true)) => generation.streamed(server.context.config.keep_alive),
+        Ok((generation, false)) => generation.whole().await.unwrap_or_else(|error| error.respond(uri.path())),
+        Err(error) => server.refuse(error, &uri),
+    }
+}
+
+async fn answer(server: Arc<Server>, translate: Translate<Value>, uri: Uri, body: Body) -> Response {
+    let answered = async {
+        let ((arrival, body), shared) = (server.intake.take(body).await?, server.clone());
+        let backlog = Backlog::new(server.context.config.unread_limit, server.unread_bytes.clone());
+        arrival
+            .run(false, move || backlog.hold(translate(Fields::parse(&body)?, &shared.context)?.to_string().into()))
+            .await
+    };
+    match answered.await {
+        Ok(body) => ([(header::CONTENT_TYPE, "application/json")], body).into_response(),
+        Err(error) => server.refuse(error, &uri),
     }
 }
 
@@ -103,10 +165,14 @@ async fn models(State(server): Shared) -> Json<Value> {
 }
 
 async fn model_by_name(State(server): Shared, name: Result<Path<String>, PathRejection>) -> ApiResult<Json<Value>> {
-    if name.is_ok_and(|name| *name == server.model) {
+    if name.is_ok_and(|name| *name == server.context.model) {
         return Ok(Json(server.model_json()));
     }
-    Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", format!("this server has only {:?}", server.model)))
+    Err(ApiError::new(
+        StatusCode::NOT_FOUND,
+        "model_not_found",
+        format!("this server has only {:?}", server.context.model),
+    ))
 }
 
 async fn health(State(server): Shared) -> ApiResult<Json<Value>> {
@@ -114,5 +180,5 @@ async fn health(State(server): Shared) -> ApiResult<Json<Value>> {
 }
 
 async fn metrics_page(State(server): Shared) -> Response {
-    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], server.metrics.page(&server.engine)).into_response()
+    ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], server.metrics.page(&server.context.engine)).into_response()
 }

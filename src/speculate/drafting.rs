@@ -163,8 +163,8 @@ impl Decoder {
     pub(super) fn settle(&mut self, sequences: &[Sequence], taken: &[Vec<u32>]) {
         let Some((load, seconds)) = self.unsettled.take().filter(|(load, _)| load.anchors > 0) else { return };
         let drafted = sequences.iter().zip(taken).filter(|(sequence, _)| sequence.source == Some(Source::Drafter));
-        let verified = drafted.clone().map(|(sequence, _)| sequence.drafts().len()).sum();
-        let accepted = drafted.map(|(sequence, taken)| sequence.accepted_among(taken)).sum();
+        let verified = drafted.clone().map(|(sequence, _)| sequence.proposed).sum();
+        let accepted = drafted.map(|(sequence, taken)| sequence.proposed_among(taken)).sum();
         self.policy.settle(load, seconds, verified, accepted);
     }
 

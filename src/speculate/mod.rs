@@ -2,10 +2,12 @@
 
 mod acceptance;
 mod config;
+mod constraining;
 mod credit;
 mod drafting;
 mod policy;
 mod round;
+mod scoring;
 mod sequence;
 mod stats;
 mod timings;

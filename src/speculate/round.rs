@@ -5,10 +5,11 @@
 use std::time::{Duration, Instant};
 
 use super::acceptance::Acceptance;
+use super::constraining::{FORCED, constrain};
 use super::drafting::{BySource, Source};
 use super::policy::{Load, Policy};
 use super::verification::{self, Choice, Verdict};
-use super::{DraftLen, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token};
+use super::{DraftLen, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token, scoring};
 use crate::backend::{Devices, Op};
 use crate::draft::Proposer;
 use crate::error::error;
@@ -61,9 +62,12 @@ impl Decoder {
             (sequence.rows, sequence.source) = (certain.to_vec(), None);
         }
         let (capacity, count) = (self.model.capacity, sequences.len());
-        let room = (capacity.logit_rows - count).min(capacity.rows - count_rows(sequences));
+        let (scored, certain) = (sequences.iter().map(Sequence::scored_rows).sum::<usize>(), count_rows(sequences));
+        let room = capacity.logit_rows.saturating_sub(count + scored).min(capacity.rows - certain);
         let mut decoding: Vec<_> = sequences.iter_mut().filter(|sequence| sequence.is_decoding()).collect();
-        self.add_drafts(&mut decoding, room)
+        self.add_drafts(&mut decoding, room)?;
+        constrain(sequences, room + certain - count_rows(sequences));
+        Ok(())
     }
 
     /// Step 2. Runs the target over all rows in one pass, and returns its verdict on each row that has logits.
@@ -73,12 +77,15 @@ impl Decoder {
         let drafter_ran = self.catch_up(sequences.iter_mut().filter(outruns))?;
 
         let inputs = sequences.iter_mut().map(|sequence| {
-            let (tentative, logits) = (!sequence.drafts().is_empty(), sequence.logit_rows());
+            let (tentative, logits) = (!sequence.drafts().is_empty(), sequence.scored_rows() + sequence.logit_rows());
             Input { state: &mut sequence.state, tokens: &sequence.rows, tentative, logits }
         });
         self.model.record_forward(&mut inputs.collect::<Vec<_>>())?;
         let tickets = verification::record_ranking(&mut self.model, sequences);
-        let mut verdicts = tickets.verdicts(self.model.run(&mut self.devices)?, sequences);
+        let scores = scoring::record(&mut self.model, sequences);
+        let results = self.model.run(&mut self.devices)?;
+        scores.hand_out(results, sequences);
+        let mut verdicts = tickets.verdicts(results, sequences);
         verification::settle_from_whole_rows(&mut self.model, &mut self.devices, sequences, &mut verdicts)?;
 
         let time = began.elapsed().saturating_sub(self.take_rollback_time(sequences.iter_mut()));
@@ -116,9 +123,15 @@ impl Decoder {
         if sequence.is_decoding() {
             // Drafts past the end of the reply were neither kept nor rejected.
             let draft = drafts[..if accepted == taken.len() { accepted } else { drafts.len() }].to_vec();
-            let drafter = sequence.source.filter(|_| !draft.is_empty()).and_then(|source| self.kind_of(source));
+            let drafter = sequence.source.map_or(Some(FORCED), |source| self.kind_of(source));
+            let drafter = drafter.filter(|_| !draft.is_empty());
             sequence.rolling_back = !drafts.is_empty();
             sequence.stats.rounds.push(Round { anchor: sequence.state.position(), draft, accepted, drafter });
+        }
+        if let Some(matcher) = &mut sequence.matcher {
+            let began = Instant::now();
+            matcher.commit(taken);
+            sequence.stats.mask_time += began.elapsed();
         }
         for &token in taken {
             sequence.tokens.push(token);
@@ -127,7 +140,7 @@ impl Decoder {
             sequence.acceptance.copy.observe(token);
         }
         if let Some(drafter) = self.drafters.drafter.as_mut().filter(|_| !taken.is_empty()) {
-            let own = if sequence.source == Some(Source::Drafter) { accepted } else { 0 };
+            let own = if sequence.source == Some(Source::Drafter) { sequence.proposed_among(taken) } else { 0 };
             drafter.commit(sequence.state.slot(), taken, own);
         }
         self.watch_acceptance(sequence);
@@ -190,12 +203,13 @@ impl Decoder {
 
 /// Step 3. Takes the longest prefix of the drafts that the target agrees with, and the target's own next token.
 pub(crate) fn accept(sequence: &Sequence, verdicts: Vec<Verdict>) -> Outcome {
-    let mut outcome = Outcome::default();
+    let mut outcome = Outcome { tokens: Vec::new(), error: failure(sequence) };
+    if outcome.error.is_some() {
+        return outcome;
+    }
     for (index, verdict) in verdicts.into_iter().enumerate() {
         let Choice::Token(id, logit) = verdict.choice else {
-            let position = sequence.tokens.len() + index;
-            let cause = "the model's file is damaged, or the device computes wrongly";
-            outcome.error = Some(error!(NonFinite, "the logits for position {position} are not finite: {cause}"));
+            outcome.error = Some(not_finite(sequence.tokens.len() + index));
             break;
         };
         let origin = match sequence.drafts().get(index) {
@@ -210,6 +224,18 @@ pub(crate) fn accept(sequence: &Sequence, verdicts: Vec<Verdict>) -> Outcome {
         }
     }
     outcome
+}
+
+/// Why the round under way can give this sequence no token, whatever its rows say.
+fn failure(sequence: &Sequence) -> Option<Error> {
+    let scores = &sequence.prompt_logprobs;
+    let faulty = (scores.len() - sequence.scored_rows()..scores.len()).find(|&at| scores[at].logprob.is_nan());
+    faulty.map(|at| not_finite(at + 1)).or_else(|| sequence.matcher.as_ref()?.failure().cloned())
+}
+
+fn not_finite(position: usize) -> Error {
+    let cause = "the model's file is damaged, or the device computes wrongly";
+    error!(NonFinite, "the logits for position {position} are not finite: {cause}")
 }
 
 fn count_rows(sequences: &[Sequence]) -> usize {

@@ -2,7 +2,8 @@
 
 use super::acceptance::Acceptance;
 use super::drafting::{BySource, Source};
-use super::{SpeculativeConfig, Stats};
+use super::{Logprobs, SpeculativeConfig, Stats};
+use crate::constraint::Matcher;
 use crate::draft::Ask;
 use crate::model::SequenceState;
 use crate::sampling::{Penalties, Sampling};
@@ -17,6 +18,10 @@ pub(crate) struct Sequence {
     /// While the prompt is going in: how many of its tokens the next pass takes.
     pub prefill_rows: usize,
     pub wants_logits: bool,
+    pub scores_prompt: bool,
+    /// Those of its tokens after the first, as far as they are in.
+    pub prompt_logprobs: Vec<Logprobs>,
+    pub matcher: Option<Matcher>,
     pub stats: Stats,
     pub(super) config: SpeculativeConfig,
     pub(super) sampling: Sampling,
@@ -26,6 +31,8 @@ pub(crate) struct Sequence {
     pub(super) rows: Vec<u32>,
     /// Whose drafts those are.
     pub(super) source: Option<Source>,
+    /// How many of them that source made. The others are forced by the constraint.
+    pub(super) proposed: usize,
     /// Whether its recurrent state is moved at the start of the next submission.
     pub(super) rolling_back: bool,
 }
@@ -45,6 +52,9 @@ impl Sequence {
             limit,
             prefill_rows: 0,
             wants_logits: false,
+            scores_prompt: false,
+            prompt_logprobs: Vec::new(),
+            matcher: None,
             stats: Stats::default(),
             config,
             penalties: Penalties::new(&sampling, &prompt),
@@ -53,6 +63,7 @@ impl Sequence {
             tokens: prompt,
             rows: Vec::new(),
             source: None,
+            proposed: 0,
             rolling_back: false,
         }
     }
@@ -84,6 +95,16 @@ impl Sequence {
     /// How many of its drafts are at the start of `tokens`.
     pub(super) fn accepted_among(&self, tokens: &[u32]) -> usize {
         self.drafts().iter().zip(tokens).take_while(|(draft, token)| draft == token).count()
+    }
+
+    /// The same, of those that its source made.
+    pub(super) fn proposed_among(&self, tokens: &[u32]) -> usize {
+        self.accepted_among(tokens).min(self.proposed)
+    }
+
+    /// The rows of the round under way that have logits only to score the prompt. They come before those that choose.
+    pub(super) fn scored_rows(&self) -> usize {
+        if self.scores_prompt && !self.is_decoding() { self.rows.len() - self.logit_rows() } else { 0 }
     }
 
     /// The rows of the round under way that choose a token.

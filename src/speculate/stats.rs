@@ -2,8 +2,13 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::backend::FORBIDDEN;
+use crate::model::Candidates;
+
 /// One generated token. See [`Event`](crate::Event) for an example.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Token {
     /// Its id in the vocabulary.
@@ -17,7 +22,8 @@ pub struct Token {
 }
 
 /// How a [`Token`] came about. It is the same token either way.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Origin {
     /// The target chose it where there was no draft.
@@ -28,7 +34,7 @@ pub enum Origin {
     Corrected,
 }
 
-/// Natural logarithms of probabilities, after penalties and bias and before temperature and truncation.
+/// Natural logarithms of probabilities, after penalties, bias and a constraint, and before temperature and truncation.
 ///
 /// ```
 /// # use redraft::{Engine, Request};
@@ -37,7 +43,7 @@ pub enum Origin {
 /// assert_eq!(reply.logprobs[0].top[0], (reply.tokens[0], reply.logprobs[0].logprob));
 /// # Ok::<(), redraft::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Logprobs {
     /// Of the chosen token.
@@ -46,8 +52,16 @@ pub struct Logprobs {
     pub top: Vec<(u32, f32)>,
 }
 
+impl Logprobs {
+    pub(super) fn new(Candidates { tokens, log_sum }: &Candidates, chosen_logit: f32, count: usize) -> Self {
+        let logprob = |logit: f32| (logit - log_sum).clamp(f32::MIN, 0.0);
+        let possible = tokens.iter().take(count).filter(|(_, logit)| *logit > FORBIDDEN);
+        Self { logprob: logprob(chosen_logit), top: possible.map(|&(id, logit)| (id, logprob(logit))).collect() }
+    }
+}
+
 /// One pass of the target over an anchor and its drafts. A plain step has no drafts. See [`Stats`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Round {
     /// The position of the first row.
@@ -56,8 +70,28 @@ pub struct Round {
     pub draft: Vec<u32>,
     /// How many of them were kept.
     pub accepted: usize,
-    /// Whose they were: `dflash`, `mtp`, `model`, `copy` or `custom`. `None` without drafts.
+    /// Whose they were: `dflash`, `mtp`, `model`, `copy`, `custom`, or `forced` by a constraint. `None` without drafts.
     pub drafter: Option<&'static str>,
+}
+
+/// Derived, it could read only text that lives for ever.
+impl<'de> Deserialize<'de> for Round {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        const DRAFTERS: [&str; 6] = ["dflash", "mtp", "model", "copy", "custom", super::constraining::FORCED];
+        #[derive(Deserialize)]
+        struct Stored {
+            anchor: usize,
+            draft: Vec<u32>,
+            accepted: usize,
+            drafter: Option<String>,
+        }
+        let Stored { anchor, draft, accepted, drafter } = Stored::deserialize(deserializer)?;
+        let known = |name: String| {
+            let known = DRAFTERS.into_iter().find(|known| *known == name);
+            known.ok_or_else(|| serde::de::Error::unknown_variant(&name, &DRAFTERS))
+        };
+        Ok(Self { anchor, draft, accepted, drafter: drafter.map(known).transpose()? })
+    }
 }
 
 /// How one reply was produced. A pass that serves several requests counts in full for each.
@@ -72,7 +106,8 @@ pub struct Round {
 /// assert_eq!(stats.acceptance_by_position().len(), 7);
 /// # Ok::<(), redraft::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Stats {
     /// Every round after the prompt, in order.
@@ -91,6 +126,8 @@ pub struct Stats {
     pub verify_time: Duration,
     /// The part of `decode_time` spent bringing the recurrent state to the last accepted token.
     pub rollback_time: Duration,
+    /// The part of `decode_time` spent finding the tokens that a constraint allows.
+    pub mask_time: Duration,
 }
 
 impl Stats {

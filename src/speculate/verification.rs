@@ -1,6 +1,6 @@
 //! From the target's logits to its choice of a token at each row.
 //!
-//! The device applies penalties and ranks each row. Without truncation its best token is the choice. With it, the host
+//! The device applies penalties and masks, and ranks each row. Without truncation its best token is the choice. With it, the host
 //! cuts and draws among the leading tokens, and reads whole rows only if the cut might lie beyond those.
 
 use super::{Logprobs, Sequence};
@@ -32,10 +32,7 @@ pub(super) enum Choice {
 
 impl Verdict {
     pub(super) fn logprobs(&self, chosen_logit: f32, count: usize) -> Option<Logprobs> {
-        let Candidates { tokens, log_sum } = self.likeliest.as_ref()?;
-        let logprob = |logit: f32| (logit - log_sum).min(0.0);
-        let top = tokens.iter().take(count).map(|&(id, logit)| (id, logprob(logit))).collect();
-        Some(Logprobs { logprob: logprob(chosen_logit), top })
+        Some(Logprobs::new(self.likeliest.as_ref()?, chosen_logit, count))
     }
 }
 
@@ -53,17 +50,22 @@ fn draws_on_device(sampling: &Sampling, logits: &Logits) -> bool {
     !sampling.truncates() || sampling.top_k > logits.leading.keep
 }
 
-/// Records the penalties and the ranking of every row that has logits.
+/// Records the penalties, the mask and the ranking of every row that chooses a token.
 pub(super) fn record_ranking(model: &mut Model, sequences: &[Sequence]) -> Tickets {
     let (program, logits) = (&mut model.program, model.logits);
     let (mut best, mut leading, mut penalties, mut raw_rows) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    let mut row = 0;
+    let (mut masks, mut row) = (Vec::new(), 0);
     for sequence in sequences {
+        row += sequence.scored_rows();
         let (sampling, rows) = (&sequence.sampling, sequence.logit_rows());
         raw_rows.push((sequence.wants_logits && rows > 0).then(|| logits.read(program, row, rows)));
         for index in 0..rows {
             let position = sequence.tokens.len() + index;
             sequence.penalties.add_entries(&sequence.drafts()[..index], row, logits.vocabulary, &mut penalties);
+            if let Some(allowed) = sequence.matcher.as_ref().and_then(|it| it.allowed(&sequence.drafts()[..index])) {
+                masks.push(row as u32);
+                masks.extend_from_slice(allowed.words());
+            }
             best.extend(draws_on_device(sampling, &logits).then(|| sampling.draw_query(row, position)));
             leading.extend(sampling.truncates().then(|| sampling.leading_query(row)));
             leading.extend(sampling.logprobs.map(|_| Query::greedy(row)));
@@ -71,6 +73,7 @@ pub(super) fn record_ranking(model: &mut Model, sequences: &[Sequence]) -> Ticke
         }
     }
     logits.adjust(program, penalties);
+    logits.forbid(program, masks);
     let best = logits.rank_and_read(program, logits.best, &best);
     let leading = logits.rank_and_read(program, logits.leading, &leading);
     Tickets { logits, best, leading, raw_rows }
@@ -83,6 +86,7 @@ impl Tickets {
         let (vocabulary, mut row, mut all) = (self.logits.vocabulary, 0, Vec::new());
         for (sequence, raw_rows) in sequences.iter().zip(self.raw_rows) {
             let (sampling, mut verdicts) = (&sequence.sampling, Vec::new());
+            row += sequence.scored_rows();
             for index in 0..sequence.logit_rows() {
                 let drawn = draws_on_device(sampling, &self.logits).then(|| best.next()).flatten();
                 let to_cut = sampling.truncates().then(|| leading.next()).flatten();

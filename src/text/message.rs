@@ -1,6 +1,9 @@
 //! The parts of a conversation.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+use super::lenient;
 
 /// Who wrote a [`Message`].
 ///
@@ -9,7 +12,8 @@ use serde_json::{Map, Value};
 ///
 /// assert_eq!(Message::user("Hello").role, Role::User);
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Role {
     /// Instructions for the model.
@@ -32,18 +36,22 @@ pub enum Role {
 /// let conversation = [Message::user("Is it cold in Oslo?"), turn, Message::tool("3 degrees")];
 /// assert_eq!(conversation[2].content, "3 degrees");
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Message {
     /// Who wrote it.
     pub role: Role,
     /// The text, without reasoning or tool calls.
+    #[serde(default)]
     pub content: String,
     /// The assistant's reasoning. The chat template decides whether the model sees it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
     /// The calls that the assistant made in this turn.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's message answers. Only some chat templates use it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
 }
 
@@ -79,25 +87,76 @@ impl Message {
 /// let call = redraft::ToolCall::new("weather", serde_json::json!({"days": 2}));
 /// assert_eq!(call.arguments["days"], 2);
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ToolCall {
     /// The caller's name for this call. Calls read from a reply have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
     /// The function's name as the model wrote it, which need not be one of the tools offered.
     pub name: String,
     /// A JSON object. A value has the type that the tool's schema gives it, or is a string if it does not fit.
+    /// So is a number with too many digits for a [`Value`]; [`arguments_json`](Self::arguments_json) has it as a number.
     pub arguments: Value,
+    /// The arguments as text, if they hold such a number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) exact_arguments: Option<String>,
 }
 
 impl ToolCall {
     /// A call without an id.
     pub fn new(name: impl Into<String>, arguments: Value) -> Self {
-        Self { id: None, name: name.into(), arguments }
+        Self { id: None, name: name.into(), arguments, exact_arguments: None }
+    }
+
+    /// A call from arguments as a client sends them back. Text that is no JSON object, such as one that was cut off,
+    /// becomes the one argument `raw_arguments`.
+    pub fn from_json(name: impl Into<String>, arguments: &str) -> Self {
+        match lenient::parse(if arguments.trim().is_empty() { "{}" } else { arguments }) {
+            Some(object @ Value::Object(_)) => Self::settled(name, object),
+            Some(Value::Null) => Self::new(name, Map::new().into()),
+            _ => Self::new(name, serde_json::json!({"raw_arguments": arguments})),
+        }
+    }
+
+    /// From arguments whose numbers are still as [`lenient::parse`] leaves them.
+    pub(super) fn settled(name: impl Into<String>, arguments: Value) -> Self {
+        let (arguments, exact_arguments) = lenient::settle(arguments);
+        Self { exact_arguments, ..Self::new(name, arguments) }
+    }
+
+    /// The arguments as JSON text, in which every number has all the digits that the model wrote.
+    pub fn arguments_json(&self) -> String {
+        let is_current = |text: &&String| {
+            serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
+                && lenient::parse(text).is_some_and(|it| lenient::settle(it).0 == self.arguments)
+        };
+        self.exact_arguments.as_ref().filter(is_current).cloned().unwrap_or_else(|| self.arguments.to_string())
     }
 }
 
-/// Everything that a chat template reads.
+/// How long a model is asked to reason. See [`Request::reasoning_effort`](crate::Request::reasoning_effort).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Effort {
+    /// Not at all.
+    None,
+    /// The least.
+    Minimal,
+    /// Briefly.
+    Low,
+    /// Moderately.
+    Medium,
+    /// At length.
+    High,
+    /// At great length.
+    XHigh,
+    /// The most.
+    Max,
+}
+
+/// Everything that goes into a chat's prompt.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Chat {
     pub messages: Vec<Message>,
@@ -105,4 +164,8 @@ pub(crate) struct Chat {
     pub tools: Vec<Value>,
     /// Further template variables, such as `enable_thinking`.
     pub template_args: Map<String, Value>,
+    pub effort: Option<Effort>,
+    /// Whether the reply is the rest of the last message, and not a new turn.
+    pub continues: bool,
+    pub escapes_special_tokens: bool,
 }

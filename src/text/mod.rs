@@ -1,7 +1,10 @@
 //! Tokenizer, chat template, streamed decoding, and the parsing of reasoning and tool calls.
 
+mod lenient;
+pub(crate) mod markup;
 mod message;
 mod output;
+mod prompt;
 mod python;
 mod spec;
 mod template;
@@ -11,10 +14,11 @@ mod tests;
 mod vocabulary;
 
 pub(crate) use message::Chat;
-pub use message::{Message, Role, ToolCall};
+pub use message::{Effort, Message, Role, ToolCall};
 #[cfg(fuzzing)]
 pub use output::fuzz_streams;
-pub(crate) use output::{Output, Parsing, Piece};
+pub(crate) use output::{Output, Parsing, Piece, Section};
+pub(crate) use prompt::Prompt;
 pub(crate) use spec::{TextSpec, VocabularySpec};
 pub use terminal::printable;
 
@@ -62,8 +66,22 @@ impl Text {
     }
 
     /// The prompt that asks for the assistant's next turn.
-    pub fn render(&self, chat: &Chat) -> Result<String> {
-        self.template.as_ref().map_err(Clone::clone)?.render(chat)
+    pub fn prompt(&self, chat: Chat) -> Result<Prompt> {
+        prompt::build(self.template.as_ref().map_err(Clone::clone)?, &self.vocabulary, chat)
+    }
+
+    /// A template writes its own first token, as in transformers.
+    pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        if prompt.has_breaks { self.vocabulary.encode_broken(&prompt.text) } else { self.encode(&prompt.text, false) }
+    }
+
+    pub fn call_format(&self) -> markup::CallFormat {
+        self.template.as_ref().map(|template| template.call_format).unwrap_or_default()
+    }
+
+    /// The token that is exactly this text.
+    pub fn id(&self, token: &str) -> Option<u32> {
+        self.vocabulary.id(token)
     }
 
     pub fn end_ids(&self) -> &[u32] {
@@ -80,8 +98,10 @@ impl Text {
         self.vocabulary.bytes(id)
     }
 
+    /// Whether a reply's text leaves the token out. Some files mark tags as special that have to be read.
     pub fn is_special(&self, id: u32) -> bool {
-        self.vocabulary.is_special(id)
+        let tags = [markup::THINK, markup::END_THINK, markup::CALL, markup::END_CALL];
+        self.vocabulary.is_special(id) && !tags.iter().any(|tag| tag.as_bytes() == self.token_bytes(id))
     }
 
     /// The text of `ids`, special tokens included.

@@ -1,13 +1,17 @@
 //! Chat templates, rendered as transformers renders them.
 
+use std::sync::OnceLock;
+
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind as JinjaErrorKind, Value};
 use serde_json::{Map, Value as Json, json};
 
-use super::{Chat, MAX_PROMPT_BYTES, Message, Role, python};
+use super::markup::CallFormat;
+use super::{Chat, Effort, MAX_PROMPT_BYTES, Message, Role, python};
 use crate::error::{Error, Result, ensure, error};
 
 const NAME: &str = "chat template";
+const EFFORT: &str = "reasoning_effort";
 /// Published templates are under 20 KiB.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// One step is an instruction or 64 bytes of data, so this bounds both time and memory.
@@ -20,6 +24,21 @@ pub(super) struct Template {
     environment: Environment<'static>,
     /// Without this, the model would answer as if it had no tools.
     reads_tools: bool,
+    pub call_format: CallFormat,
+    /// The levels of `reasoning_effort` that it knows, once they have been needed.
+    efforts: OnceLock<Vec<Effort>>,
+}
+
+pub(super) enum Failure {
+    /// The template itself gave up, and might take the conversation in another shape.
+    Refused(Error),
+    Other(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
 }
 
 /// Marks the errors that a template raises on purpose.
@@ -50,22 +69,65 @@ impl Template {
             environment.add_global(name, token.map_or(Value::UNDEFINED, Value::from));
         }
         environment.add_template_owned(NAME, plain_jinja(&source)).map_err(broken)?;
-        Ok(Self { environment, reads_tools: source.contains("tools") })
+        let (reads_tools, call_format) = (source.contains("tools"), CallFormat::of_template(&source));
+        Ok(Self { environment, reads_tools, call_format, efforts: OnceLock::new() })
+    }
+
+    /// Sets the variables for `effort`, or for the nearest level that the template knows. Those given stay as they are.
+    pub fn set_effort(&self, effort: Effort, variables: &mut Map<String, Json>) {
+        let known = self.efforts.get_or_init(|| self.find_efforts());
+        if effort == Effort::None {
+            variables.entry("enable_thinking").or_insert(false.into());
+        }
+        let levels = known.iter().copied().filter(|&level| (level == Effort::None) == (effort == Effort::None));
+        // Of two that are equally near, the one further from medium is what was meant.
+        let distance = |level: Effort, from: Effort| (level as i8 - from as i8).abs();
+        let nearest = levels.min_by_key(|&level| (distance(level, effort), -distance(level, Effort::Medium)));
+        if let Some(level) = nearest.or((effort != Effort::None).then_some(effort)) {
+            variables.entry(EFFORT).or_insert(json!(level));
+        }
+    }
+
+    /// A template refuses a level that it lacks, or treats it as it does a made-up one.
+    fn find_efforts(&self) -> Vec<Effort> {
+        use Effort::*;
+        let Ok(template) = self.environment.get_template(NAME) else { return Vec::new() };
+        let render = |level: &Json| {
+            let template_args = Map::from_iter([(EFFORT.into(), level.clone())]);
+            self.render(&Chat { messages: vec![Message::user("?")], template_args, ..Chat::default() }).ok()
+        };
+        let Some(made_up) = template.source().contains(EFFORT).then(|| render(&"unknown".into())) else {
+            return Vec::new();
+        };
+        let is_known = |level: &Effort| {
+            let name = json!(level);
+            let quoted = [name.to_string(), name.to_string().replace('"', "'")];
+            let is_named = *level != None && quoted.iter().any(|it| template.source().contains(it));
+            render(&name).is_some_and(|prompt| is_named || made_up.as_ref() != Some(&prompt))
+        };
+        [None, Minimal, Low, Medium, High, XHigh, Max].into_iter().filter(is_known).collect()
     }
 
     pub fn render(&self, chat: &Chat) -> Result<String> {
+        self.try_render(chat).map_err(|(Failure::Refused(error) | Failure::Other(error))| error)
+    }
+
+    fn variables(&self, chat: &Chat) -> Result<Value> {
         ensure!(self.reads_tools || chat.tools.is_empty(), InvalidInput, "the model's chat template takes no `tools`");
         let mut variables = Map::new();
         variables.insert("messages".into(), chat.messages.iter().map(message_json).collect());
         variables.insert("tools".into(), json!((!chat.tools.is_empty()).then_some(&chat.tools)));
-        variables.insert("add_generation_prompt".into(), true.into());
+        variables.insert("add_generation_prompt".into(), (!chat.continues).into());
         for (name, value) in &chat.template_args {
             let is_new = variables.insert(name.clone(), value.clone()).is_none();
             ensure!(is_new, InvalidInput, "`{name}` cannot be set as a template argument");
         }
         variables.entry("documents").or_insert(Json::Null);
+        Ok(python::from_json(&Json::Object(variables)))
+    }
 
-        let variables = python::from_json(&Json::Object(variables));
+    pub fn try_render(&self, chat: &Chat) -> Result<String, Failure> {
+        let variables = self.variables(chat)?;
         let render = || self.environment.get_template(NAME)?.render(&variables);
         let prompt = std::thread::scope(|scope| {
             match std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, render) {
@@ -76,7 +138,9 @@ impl Template {
         })?
         .map_err(render_error)?;
         let size = prompt.len();
-        ensure!(size <= MAX_PROMPT_BYTES, TooLong, "the chat has {size} bytes; the limit is {MAX_PROMPT_BYTES}");
+        if size > MAX_PROMPT_BYTES {
+            return Err(error!(TooLong, "the chat has {size} bytes; the limit is {MAX_PROMPT_BYTES}").into());
+        }
         Ok(prompt)
     }
 }
@@ -120,13 +184,14 @@ fn message_json(message: &Message) -> Json {
     object
 }
 
-fn render_error(error: minijinja::Error) -> Error {
+fn render_error(error: minijinja::Error) -> Failure {
     let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
     if let Some(refusal) = causes.find_map(|cause| cause.downcast_ref::<Refusal>()) {
-        error!(InvalidInput, "the chat template refuses this conversation: {refusal}")
+        Failure::Refused(error!(InvalidInput, "the chat template refuses this conversation: {refusal}"))
     } else if error.kind() == JinjaErrorKind::OutOfFuel {
         error!(InvalidInput, "the chat template needs more than the limit of {MAX_STEPS} steps for this conversation")
+            .into()
     } else {
-        error!(InvalidInput, "the chat template fails on this conversation: {error}")
+        error!(InvalidInput, "the chat template fails on this conversation: {error}").into()
     }
 }

@@ -9,13 +9,19 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::digits::Digits;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{AddedToken, DecoderWrapper, ModelWrapper, PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer};
+use tokenizers::{
+    AddedToken, DecoderWrapper, Model, ModelWrapper, OffsetType, PreTokenizer, PreTokenizerWrapper,
+    SplitDelimiterBehavior, Tokenizer,
+};
 
 use super::VocabularySpec;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 /// The largest published vocabularies have 2^18 tokens.
 const MAX_TOKENS: usize = 1 << 22;
+
+/// A noncharacter that keeps the text around it from being read as one added token, and is then dropped.
+pub(super) const BREAK: char = '\u{fdd0}';
 
 // GGUF's token types.
 const UNKNOWN: i32 = 2;
@@ -136,6 +142,31 @@ impl Vocabulary {
         let encoding = guarded(ErrorKind::InvalidInput, || self.tokenizer.encode_fast(text, false))
             .map_err(|error| error.context("the prompt cannot be tokenized"))?;
         Ok(encoding.get_ids().iter().map(|&id| self.model_id(id)).collect())
+    }
+
+    /// Encodes a text that holds [`BREAK`]s.
+    pub fn encode_broken(&self, text: &str) -> Result<Vec<u32>> {
+        let tokenizer = &self.tokenizer;
+        let encoding = guarded(ErrorKind::InvalidInput, || {
+            let mut pieces = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
+            pieces.normalize(|piece| {
+                piece.filter(|c| c != BREAK);
+                Ok(())
+            })?;
+            tokenizer.get_pre_tokenizer().map_or(Ok(()), |splitter| splitter.pre_tokenize(&mut pieces))?;
+            pieces.tokenize(|piece| tokenizer.get_model().tokenize(piece.get()))?;
+            pieces.into_encoding(None, 0, OffsetType::None)
+        });
+        let encoding = encoding.map_err(|error| error.context("the prompt cannot be tokenized"))?;
+        Ok(encoding.get_ids().iter().map(|&id| self.model_id(id)).collect())
+    }
+
+    /// The first two characters of the special tokens, and unless `only_special` of added tags such as `<tool_call>`.
+    pub fn marker_starts(&self, only_special: bool) -> Vec<(char, char)> {
+        let tokens = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().values();
+        let markers = tokens.filter(|token| token.special || !only_special && token.content.starts_with(['<', '[']));
+        let starts = markers.filter_map(|token| token.content.chars().zip(token.content.chars().skip(1)).next());
+        starts.collect::<HashSet<_>>().into_iter().collect()
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {

@@ -180,3 +180,20 @@ fn a_closed_pipe_ends_every_command_quietly() {
         assert!(!finished.stderr.contains("error") && !finished.stderr.contains("panic"), "{finished:#?}");
     }
 }
+
+#[test]
+fn a_reply_follows_a_schema_a_pattern_or_a_grammar() {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    std::io::Write::write_all(&mut file, b"\xef\xbb\xbf{\"const\":\r\n 42}").unwrap();
+    let path = file.path().to_str().unwrap();
+    for option in [
+        ["--json-schema", path],
+        ["--json-schema", "{\"enum\": [42]}"],
+        ["--regex", "42"],
+        ["--grammar", "start: \"42\""],
+    ] {
+        assert_eq!(on_cpu("generate").arg(STORY).args(option).run().exits(0).stdout, "42\n");
+    }
+    assert!(on_cpu("generate a --json-schema {\"not\":{}}").run().exits(2).error().contains("\"not\""));
+    assert!(on_cpu("generate a --grammar missing.lark").run().exits(1).error().contains("missing.lark"));
+}

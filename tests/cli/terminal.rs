@@ -54,6 +54,33 @@ fn a_chat_remembers_its_turns_until_it_is_cleared() {
 }
 
 #[test]
+fn a_chat_has_commands_and_sends_none_to_the_model() {
+    let folder = tempfile::tempdir().unwrap();
+    let (saved, other) = (folder.path().join("my chat.json"), folder.path().join("notes.txt"));
+    std::fs::write(&other, "milk").unwrap();
+    let (save, clobber) = (format!("/save {}", saved.display()), format!("/save {}", other.display()));
+    let lines = [
+        "/sytem a",
+        "/set top-p 2",
+        "/set size 1",
+        &clobber,
+        "/set max_tokens 3",
+        STORY,
+        &save,
+        "/system Be brief.",
+        "//x",
+        &save,
+    ];
+    let finished = on_cpu("chat").feed((lines.join("\n") + "\n").as_bytes()).exits(0);
+    let count = |text| finished.stderr.matches(text).count();
+    assert_eq!((count("error:"), count("reply:"), count("reply: 3 tokens")), (4, 2, 2), "{finished:#?}");
+    let messages: Vec<redraft::Message> = serde_json::from_slice(&std::fs::read(saved).unwrap()).unwrap();
+    let texts: Vec<&str> = messages.iter().map(|message| &*message.content).collect();
+    assert!(texts[..2] == ["Be brief.", STORY] && OPENING.starts_with(texts[2]) && texts[3] == "/x", "{texts:?}");
+    assert_eq!(std::fs::read_to_string(other).unwrap(), "milk");
+}
+
+#[test]
 fn a_full_context_does_not_end_a_chat() {
     let finished = on_cpu("chat --context 40").feed(format!("{STORY}\n{STORY}\n/clear\n{STORY}\n").as_bytes()).exits(0);
     assert_eq!((finished.stdout.matches(OPENING).count(), finished.stderr.matches("error:").count()), (2, 1));

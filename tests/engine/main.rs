@@ -1,6 +1,8 @@
 //! The library as its users see it, on both backends. Vulkan runs under the validation layer.
 
 mod cache;
+#[cfg(feature = "grammar")]
+mod constraints;
 mod custom;
 mod drafters;
 mod ending;
@@ -10,5 +12,6 @@ mod memory;
 mod published;
 mod reference;
 mod sampling;
+mod serving;
 mod slots;
 mod support;

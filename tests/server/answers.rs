@@ -11,13 +11,7 @@ fn the_official_python_client_works() {
     let server = Server::start(scripted_engine(|builder| builder.context(4096)), |config| {
         (config.model_name, config.api_key) = (Some("scripted".into()), Some("sesame".into()));
     });
-    let python = std::env::var("REDRAFT_TEST_PYTHON").unwrap_or("python3".into());
-    let output = std::process::Command::new(&python)
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/server/openai_client.py"))
-        .args([&format!("http://{}/v1", server.client.0), "sesame"])
-        .output()
-        .unwrap_or_else(|error| panic!("cannot run {python}; set REDRAFT_TEST_PYTHON: {error}"));
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    run_python("openai_client.py", &format!("http://{}/v1", server.client.0));
 }
 
 #[test]
@@ -66,6 +60,9 @@ fn each_sampling_field_reaches_the_engine() {
         (json!({"presence_penalty": -2}), base().presence_penalty(-2.0)),
         (json!({"frequency_penalty": -2}), base().frequency_penalty(-2.0)),
         (json!({"repetition_penalty": 0.3}), base().repetition_penalty(0.3)),
+        (json!({"repeat_penalty": 0.3}), base().repetition_penalty(0.3)),
+        (json!({"structured_outputs": {"regex": "[0-9]+"}}), base().regex("[0-9]+")),
+        (json!({"response_format": {"type": "json_object"}}), base().json_schema(json!({"type": "object"}))),
         (json!({"logit_bias": {"40": 100}}), base().logit_bias(40, 100.0)),
         (json!({"max_completion_tokens": 3}), base().max_tokens(3)),
         (json!({"stop": ["zz", "e"]}), base().stop("e")),

@@ -8,6 +8,8 @@ use serde_json::Value;
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const RESPONSES: &str = "/v1/responses";
+pub const MESSAGES: &str = "/v1/messages";
 
 /// Only there to turn a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -149,6 +151,19 @@ impl Response {
         let lines = self.body.split(['\r', '\n']).filter(|line| !line.is_empty() && !line.starts_with(':'));
         let data = lines.map(|line| line.strip_prefix("data: ").unwrap_or_else(|| panic!("stray line {line:?}")));
         data.map(|data| if data == "[DONE]" { data.into() } else { serde_json::from_str(data).unwrap() }).collect()
+    }
+
+    /// The same for a stream whose events are named, each by its `type`.
+    #[track_caller]
+    pub fn named_events(&self) -> Vec<Value> {
+        assert_eq!((self.status, self.header("content-type")), (200, Some("text/event-stream")), "{}", self.body);
+        let read = |event: &str| {
+            let (name, data) = event.strip_prefix("event: ").unwrap().split_once("\ndata: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(data["type"], name);
+            data
+        };
+        self.body.split_terminator("\n\n").filter(|event| *event != ":").map(read).collect()
     }
 
     /// One string of the first choice, joined over all events.

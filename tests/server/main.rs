@@ -1,6 +1,8 @@
 //! The server as its clients see it, over loopback.
 
+mod agents;
 mod answers;
+mod extras;
 mod faults;
 mod http;
 // These need signals, and HAProxy.
@@ -63,6 +65,16 @@ fn build(builder: EngineBuilder) -> Engine {
 fn scripted_engine(options: impl FnOnce(EngineBuilder) -> EngineBuilder) -> Engine {
     let folder = scripted::model(json!({}));
     build(options(Engine::builder(folder.path()).context(scripted::CONTEXT)))
+}
+
+/// Runs a script of this folder against a server whose key is `sesame`.
+fn run_python(script: &str, url: &str) {
+    let python = std::env::var("REDRAFT_TEST_PYTHON").unwrap_or("python3".into());
+    let output = std::process::Command::new(&python)
+        .args([&format!("{}/tests/server/{script}", env!("CARGO_MANIFEST_DIR")), url, "sesame"])
+        .output()
+        .unwrap_or_else(|error| panic!("cannot run {python}; set REDRAFT_TEST_PYTHON: {error}"));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
 fn with(mut body: Value, fields: Value) -> Value {

@@ -87,7 +87,7 @@ class OpenAiClient(unittest.TestCase):
 
     def test_errors(self) -> None:
         with self.assertRaises(openai.BadRequestError) as forced:
-            CLIENT.chat.completions.create(**ask("Weather?", tools=TOOLS, tool_choice="required"))
+            CLIENT.chat.completions.create(**ask("Weather?", tool_choice="required"))
         self.assertEqual(forced.exception.param, "tool_choice")
         for stream in (False, True):
             with self.assertRaises(openai.BadRequestError) as overflow:

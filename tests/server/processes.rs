@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -9,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::http::{CHAT, Response, wait_until};
+use crate::http::{CHAT, Exchange, Response, wait_until};
 use crate::*;
 
 /// A child that does not outlive its test.
@@ -71,8 +72,12 @@ fn replica(arguments: &[&str]) -> (Process, Client) {
 }
 
 fn scripted_replica() -> (Process, Client) {
+    scripted_replica_with(&[])
+}
+
+fn scripted_replica_with(arguments: &[&str]) -> (Process, Client) {
     let (folder, context) = (scripted::model(json!({})), scripted::CONTEXT.to_string());
-    replica(&["--model", folder.path().to_str().unwrap(), "--slots", "1", "--context", &context])
+    replica(&[&["--model", folder.path().to_str().unwrap(), "--slots", "1", "--context", &context], arguments].concat())
 }
 
 #[test]
@@ -81,7 +86,9 @@ fn sigterm_drains_and_the_log_holds_no_request_text() {
     let secret = "secret\nERROR forged \x1b[2J";
     client.post(CHAT, &ask(secret, json!({"chat_template_kwargs": {"echo": true}}))).error(400);
     client.post(CHAT, &ask(".", json!({secret: 1}))).error(400);
-    client.get("/secret").error(404);
+    client.post(CHAT, &ask(".", json!({"unheard_of": secret}))).error(400);
+    client.get("/v1/embeddings?key=secret").error(404);
+    client.get("/secret%0Aforged").error(404);
     let mut running = client.begin(CHAT, &ask("x", json!({"stream": true})));
     running.read_until("\"x\"");
     let mut waiting =
@@ -98,6 +105,7 @@ fn sigterm_drains_and_the_log_holds_no_request_text() {
 
     let log = process.log();
     assert!(log.contains(reply.events()[0]["id"].as_str().unwrap()), "{log}");
+    assert!(log.contains("unheard_of") && log.contains("/v1/embeddings"), "{log}");
     assert!(["secret", "forged", "Cold", "\x1b"].iter().all(|text| !log.contains(text)), "{log}");
 }
 
@@ -110,6 +118,46 @@ fn a_second_signal_ends_the_drain() {
     wait_until("health turns bad", || client.get("/health").status == 503);
     process.terminate();
     assert_eq!(process.exit_code(), Some(1));
+}
+
+#[test]
+fn an_idle_server_needs_no_time_to_drain() {
+    let (mut process, client) = scripted_replica_with(&["--drain-timeout", "0"]);
+    let (_silent, mut kept_alive) = (Exchange::open(client).unwrap(), Exchange::open(client).unwrap());
+    write!(kept_alive.socket, "GET /health HTTP/1.1\r\nhost: test\r\n\r\n").unwrap();
+    kept_alive.read_until("\"ok\"");
+    process.terminate();
+    assert_eq!(process.exit_code(), Some(0));
+}
+
+#[test]
+fn an_unread_reply_is_served_until_the_drains_limit() {
+    for (limit, code) in [("300", 0), ("0", 1)] {
+        let (mut process, client) = scripted_replica_with(&["--drain-timeout", limit]);
+        // More than the sockets hold.
+        let body = ask("x", json!({"stream": true, "max_tokens": 8000, "logprobs": true, "top_logprobs": 20}));
+        let unread = client.begin(CHAT, &body);
+        wait_until("the reply has ended", || process.log().contains("request ended"));
+        process.terminate();
+        wait_until("the server stops listening", || client.try_get("/health").is_err());
+        if code == 0 {
+            assert!(unread.finish().unwrap().body.ends_with("data: [DONE]\n\n"));
+        }
+        assert_eq!(process.exit_code(), Some(code));
+    }
+}
+
+#[test]
+fn a_client_that_sends_more_than_its_body_and_leaves_frees_its_slot() {
+    let (_process, client) = scripted_replica();
+    for extra in ["\r\n", "GET /health HTTP/1.1\r\n"] {
+        let mut endless = client.begin(CHAT, &ask("x", json!({})));
+        endless.socket.write_all(extra.as_bytes()).unwrap();
+        wait_until("the request has a slot", || client.metric("slots_active") == 1.0);
+        drop(endless);
+        wait_until("the slot is free", || client.metric("slots_active") == 0.0);
+    }
+    assert_eq!(client.metric("requests_total{outcome=\"cancelled\"}"), 2.0);
 }
 
 struct Cluster {

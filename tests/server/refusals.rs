@@ -11,25 +11,25 @@ use crate::*;
 fn a_refused_parameter_is_named() {
     let server = Server::scripted();
     let message = |message| json!({"messages": [message]});
-    let call = json!({"function": {"name": "f", "arguments": "{broken"}});
+    let call = json!({"function": {"arguments": "{}"}});
     let chat = [
         (json!({"tool_choice": "required"}), "tool_choice"),
         (json!({"tool_choice": {"type": "function", "function": {"name": "f"}}}), "tool_choice"),
-        (json!({"response_format": {"type": "json_schema", "json_schema": {}}}), "response_format"),
-        (json!({"response_format": {"type": "json_object"}}), "response_format"),
-        (json!({"tools": [{"function": {"name": "f", "strict": true}}]}), "tools[0].function.strict"),
+        (json!({"response_format": {"type": "json_schema", "json_schema": {}}}), "response_format.json_schema.schema"),
+        (json!({"response_format": {"type": "yaml"}}), "response_format.type"),
+        (json!({"tools": [{"function": {"name": "f", "strict": 1}}]}), "tools[0].function.strict"),
         (json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
         (json!({"tools": [{"function": {}}]}), "tools[0].function.name"),
-        (json!({"n": 2}), "n"),
+        (json!({"n": 129}), "n"),
         (json!({"grammar": "root ::= x"}), "grammar"),
-        (json!({"reasoning_effort": "low"}), "reasoning_effort"),
+        (json!({"reasoning_effort": "vast"}), "reasoning_effort"),
         (json!({"min_tokens": 5}), "min_tokens"),
-        (json!({"repeat_penalty": 1.1}), "repeat_penalty"),
+        (json!({"repeat_penalty": "high"}), "repeat_penalty"),
         (json!({"functions": [{"name": "f"}]}), "functions"),
         (json!({"unheard_of": false}), "unheard_of"),
         (json!({"temperature": "hot"}), "temperature"),
         (json!({"max_tokens": 0}), "max_tokens"),
-        (json!({"max_tokens": -1}), "max_tokens"),
+        (json!({"max_tokens": 2.5}), "max_tokens"),
         (json!({"top_k": -2}), "top_k"),
         (json!({"seed": 0.5}), "seed"),
         (json!({"stop": [1]}), "stop"),
@@ -43,12 +43,12 @@ fn a_refused_parameter_is_named() {
         (message(json!({"role": "king", "content": ""})), "messages[0].role"),
         (message(json!({"role": "user"})), "messages[0].content"),
         (message(json!({"role": "user", "content": [{"type": "image_url"}]})), "messages[0].content[0].type"),
-        (message(json!({"role": "assistant", "tool_calls": [call]})), "messages[0].tool_calls[0].function.arguments"),
+        (message(json!({"role": "assistant", "tool_calls": [call]})), "messages[0].tool_calls[0].function.name"),
     ];
     let completions = [
-        (json!({"prompt": ["a", "b"]}), "prompt"),
+        (json!({"prompt": vec!["a"; 1025]}), "prompt"),
         (json!({"prompt": [-1]}), "prompt"),
-        (json!({"echo": true}), "echo"),
+        (json!({"echo": 1}), "echo"),
         (json!({"suffix": "x"}), "suffix"),
         (json!({"best_of": 2}), "best_of"),
         (json!({"tools": [{"function": {"name": "f"}}]}), "tools"),
@@ -85,6 +85,8 @@ fn the_engines_refusals_say_why() {
         (json!({"top_p": 2}), "top_p"),
         (json!({"logit_bias": {"99999": 1}}), "logit_bias"),
         (json!({"stop": vec!["a"; 65]}), "stop strings"),
+        (json!({"response_format": {"type": "json_object", "schema": {"uniqueItems": true}}}), "uniqueItems"),
+        (json!({"metadata": vec![0; 1 << 19]}), "524288 JSON values"),
         (json!({"prompt": ""}), "empty"),
         (json!({"prompt": [99999]}), "99999"),
         (json!({"prompt": "x".repeat(4096)}), "context_length_exceeded"),
@@ -97,10 +99,17 @@ fn the_engines_refusals_say_why() {
 }
 
 #[test]
+fn the_templates_arguments_have_a_limit() {
+    let body = ask(".", json!({"chat_template_kwargs": {"a": "x".repeat(1 << 16)}}));
+    let error = Server::scripted().client.post(CHAT, &body).error(400);
+    assert!(error["message"].as_str().unwrap().contains("the limit is 65536"), "{error}");
+}
+
+#[test]
 fn a_body_must_be_a_json_object() {
     let server = Server::scripted();
     let deep = format!("{{\"tools\": {}", "[".repeat(100_000));
-    for body in [&b""[..], b"[]", b"{\"prompt\": \"\xff\"}", b"{\"prompt\": \"\\ud800\"}", deep.as_bytes()] {
+    for body in [&b""[..], b"[]", b"{\"prompt\": \"\xff\"}", deep.as_bytes()] {
         let response = server.client.send("POST", COMPLETIONS, JSON, body).unwrap().finish().unwrap();
         assert_eq!(response.error(400)["code"], "invalid_json");
     }

@@ -42,6 +42,8 @@ pub const CONTEXT: usize = 1 << 18;
 pub fn model(generation: Value) -> TempDir {
     let mut tokens: Vec<String> = (0..=255).map(|byte| spell(&[byte])).collect();
     let mut next: Vec<usize> = (0..WIDTH).collect();
+    // So that a reply ends after a call that a constraint has led it through.
+    next[usize::from(b'>')] = END;
     for (trigger, pieces) in SCRIPTS {
         let mut previous = usize::from(trigger);
         for piece in pieces {

@@ -74,3 +74,21 @@ fn a_client_that_does_not_read_stalls_nobody() {
     assert_eq!(content(&server.client.post(CHAT, &ask(".", json!({}))).json(200)), ANSWER);
     assert_eq!(stalled.finish().unwrap().streamed("/delta/content").len(), 4000);
 }
+
+#[test]
+fn what_waits_for_slow_readers_is_bounded() {
+    let server = Server::start(scripted_engine(|builder| builder), |config| config.unread_limit = 14 << 20);
+    // 10 MB, of which the sockets take a few.
+    let large = |fields| ask("x", with(json!({"max_tokens": 8000, "logprobs": true, "top_logprobs": 20}), fields));
+    let mut unread = server.client.begin(CHAT, &large(json!({})));
+    unread.read_until("200 OK");
+    assert_eq!(server.client.post(CHAT, &large(json!({}))).error(503)["code"], "too_much_unread");
+    let stream = server.client.begin(CHAT, &large(json!({"stream": true, "max_tokens": -1})));
+    let count = "requests_total{outcome=\"error\"}";
+    wait_until("the stream is ended", || server.client.metric(count) == 2.0);
+    assert_eq!(content(&server.client.post(CHAT, &ask(".", json!({}))).json(200)), ANSWER);
+    let body = stream.finish().unwrap().body;
+    assert!(body.trim_end().lines().last().unwrap().contains("too_much_unread"));
+    assert_eq!(unread.finish().unwrap().status, 200);
+    assert_eq!(server.client.post(CHAT, &large(json!({}))).status, 200);
+}

@@ -1,9 +1,9 @@
-//! Penalties, and the ranking of logits.
+//! Penalties, masks, and the ranking of logits.
 
 use super::compare::{Expected, best, close, first_fault, log_sum_exp, pick, same_bits, widen};
 use super::rig::Rig;
 use crate::Result;
-use crate::backend::{Adjust, MAX_RANKED, Op, Rank, gumbel};
+use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Op, Rank, gumbel};
 
 pub fn adjust(rig: &mut Rig) -> Result<()> {
     for (len, count) in [(5, 1), (9000, 3001)] {
@@ -23,6 +23,40 @@ pub fn adjust(rig: &mut Rig) -> Result<()> {
         rig.pass.push(Op::Adjust(Adjust { logits: region.buffer, entries }));
         let got = rig.read(region)?;
         close(&rig.case, &got, &expected, len)?;
+    }
+    Ok(())
+}
+
+pub fn forbid(rig: &mut Rig) -> Result<()> {
+    for vocabulary in [37, 5000] {
+        rig.begin(format!("Forbid among {vocabulary} logits"));
+        let mut logits = rig.random.values(4 * vocabulary, 3.0);
+        logits[3 * vocabulary + 2] = f32::INFINITY;
+        let (mut expected, mut masks) = (logits.clone(), Vec::new());
+        // Row 1 has no mask. With three tokens allowed, whole slices of a row are forbidden.
+        for (row, count) in [(3, 1), (0, 3), (2, vocabulary / 2)] {
+            let mut mask = vec![0; vocabulary.div_ceil(32)];
+            for (place, token) in rig.random.permutation(vocabulary).into_iter().enumerate() {
+                let logit = &mut expected[row * vocabulary + token as usize];
+                mask[token as usize / 32] |= u32::from(place < count) << (token % 32);
+                if place >= count && logit.is_finite() {
+                    *logit = FORBIDDEN;
+                }
+            }
+            masks.extend([row as u32].into_iter().chain(mask));
+        }
+        let (region, masks) = (rig.filled(&logits)?, rig.pass.add_words(masks));
+        rig.pass.push(Op::Forbid(Forbid { logits: region.buffer, vocabulary, masks }));
+        let got = rig.read(region)?;
+        same_bits(&rig.case, &got, &expected, vocabulary)?;
+
+        let queries = [(0, 0.01, Some(5)), (0, 1e5, None), (2, 1.0, Some(6))];
+        let queries = queries.map(|(row, scale, noise)| Query { row, scale, noise });
+        let ranked = run(rig, &got, vocabulary, &queries, 3)?;
+        for (index, &query) in queries.iter().enumerate() {
+            let row = &expected[query.row * vocabulary..][..vocabulary];
+            check_query(&format!("{}, query {index}", rig.case), row, query, &ranked, index, 3)?;
+        }
     }
     Ok(())
 }

@@ -93,6 +93,7 @@ macro_rules! with_checks {
             experts_codebooks: experts::products(&[IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS]),
             experts_fp4: experts::products(&[MXFP4, NVFP4]),
             adjust: logits::adjust(),
+            forbid: logits::forbid(),
             rank: logits::rank(),
             block_conv: drafting::block_conv(),
             select: drafting::select(),

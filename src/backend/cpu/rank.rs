@@ -4,7 +4,7 @@ use super::context::Context;
 use super::pool::{Disjoint, span};
 use super::simd::{Floats, LANES, Lanes, Path, Simd, vectorized};
 use crate::Result;
-use crate::backend::{Adjust, MAX_RANKED, Rank, Select, gumbel, mix};
+use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Select, gumbel, mix};
 use crate::error::ensure;
 
 /// The highest scores so far, best first. Ids are offered in rising order, so ties go to the lowest.
@@ -50,6 +50,23 @@ pub(super) fn adjust(cx: &Context, op: &Adjust) -> Result<()> {
     for entry in entries {
         let (logit, [_, positive, negative, bias]) = (&mut logits[entry[0] as usize], entry.map(f32::from_bits));
         *logit = logit.mul_add(if *logit > 0.0 { positive } else { negative }, bias);
+    }
+    Ok(())
+}
+
+pub(super) fn forbid(cx: &Context, op: &Forbid) -> Result<()> {
+    let masks = cx.words(op.masks)?.chunks_exact(op.mask_words());
+    let rows = masks.clone().map(|mask| mask[0] as usize + 1).max().unwrap_or(0);
+    let mut logits = cx.buffers.write::<f32>(op.logits, rows * op.vocabulary)?;
+    let bits: [u32; 32] = std::array::from_fn(|bit| 1 << bit);
+    for mask in masks {
+        let row = &mut logits[mask[0] as usize * op.vocabulary..][..op.vocabulary];
+        for (logits, &allowed) in row.chunks_mut(32).zip(&mask[1..]).filter(|(_, allowed)| **allowed != u32::MAX) {
+            // With no branch and no shift, this vectorises on any processor.
+            for (logit, bit) in logits.iter_mut().zip(bits) {
+                *logit = if (allowed & bit == 0) & logit.is_finite() { FORBIDDEN } else { *logit };
+            }
+        }
     }
     Ok(())
 }

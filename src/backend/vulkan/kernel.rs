@@ -42,6 +42,7 @@ kernels! {
     DeltaNorm: "delta_norm",
     DeltaRecurrence: "delta_recurrence",
     Embed: "embed",
+    Mask: "mask",
     MatMul: "matmul",
     MatMulCooperative: "matmul_cooperative",
     MatMulDot: "matmul_dot",

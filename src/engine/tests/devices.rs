@@ -65,6 +65,23 @@ fn a_whole_qwen_context_fits_buffers_of_128_mib() {
 }
 
 #[test]
+fn a_small_request_passes_one_that_waits_for_pages_but_does_not_starve_it() {
+    let builder = builder(Backend::Vulkan, "models/hybrid").slots(4).context(400);
+    let engine = limited(builder, Limits { buffer_range: 320 << 10, ..Limits::default() }).build().unwrap();
+    let (sender, started) = std::sync::mpsc::channel();
+    // Two small ones fit side by side, and the large one only alone.
+    let requests =
+        [("first", 200, 4), ("large", 398, 2), ("passes", 200, 12), ("waits", 200, 4)].map(|(name, prompt, reply)| {
+            let sender = sender.clone();
+            let note_start =
+                move |reply: &[u32], _: &mut _| reply.is_empty().then(|| sender.send(name).unwrap()).unwrap_or(());
+            Request::tokens(vec![1; prompt]).max_tokens(reply).ignore_eos(true).token_mask(note_start)
+        });
+    engine.stream_batch(requests, 1).unwrap().into_iter().for_each(|stream| drop(stream.wait().unwrap()));
+    assert_eq!(Vec::from_iter(started.try_iter()), ["first", "passes", "large", "waits"]);
+}
+
+#[test]
 fn the_27b_pair_with_100k_tokens_plans_into_24_gb() {
     let card = Limits { heap_size: 24_000_000_000, ..Limits::default() };
     let builder = diagnostics::grown("27b", None).backend(Backend::Vulkan).context(100_000).kv_type(KvType::Q8_0);

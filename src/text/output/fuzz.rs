@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Output, Parsing, Piece};
+use super::{Output, Parsing, Piece, Section};
 
 /// Input bytes from 0xC0 up stand for these, so that random input reaches deep into the markup.
 const FRAGMENTS: [&str; 24] = [
@@ -35,6 +35,10 @@ const FRAGMENTS: [&str; 24] = [
 pub(super) fn tools() -> Vec<Value> {
     let properties = json!({"text": {"type": "string"}, "count": {"type": "integer"}});
     vec![json!({"type": "function", "function": {"name": "run", "parameters": {"properties": properties}}})]
+}
+
+pub(super) fn chat(start: Section, tools: &[Value]) -> Parsing {
+    Parsing::chat(start, tools, Default::default())
 }
 
 /// The pieces, with neighbours of one kind joined, and whether a stop string ended them.
@@ -83,9 +87,12 @@ pub fn fuzz_streams(data: &[u8]) {
     let tools = tools();
     let modes = [
         (Parsing::Plain, true),
-        (Parsing::chat("", &[]), !kept.contains("<think>")),
-        (Parsing::chat("", &tools), !kept.contains("<think>") && !kept.contains("<tool_call>")),
-        (Parsing::chat("<think>\n", &tools), false),
+        (chat(Section::Undecided, &[]), !kept.contains("<think>")),
+        (
+            chat(Section::Undecided, &tools),
+            ["<think>", "<tool_call>", "<function=run>", "\"run\""].iter().all(|it| !kept.contains(it)),
+        ),
+        (chat(Section::Reasoning, &tools), false),
     ];
     for (parsing, is_plain) in modes {
         let (whole, stopped) = run([&bytes[..]].into_iter(), &stops, &parsing);

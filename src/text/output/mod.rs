@@ -6,12 +6,15 @@
 mod call;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod json_call;
 mod schema;
 mod sections;
 mod stops;
+mod tagged_call;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -20,7 +23,8 @@ use super::ToolCall;
 #[cfg(any(test, fuzzing))]
 pub use fuzz::fuzz_streams;
 use schema::Schemas;
-use sections::{Section, Sections, THINK};
+pub(crate) use sections::Section;
+use sections::Sections;
 use stops::Stops;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,14 +38,14 @@ pub(crate) enum Piece {
 #[derive(Clone, Debug)]
 pub(crate) enum Parsing {
     Plain,
-    Chat { in_reasoning: bool, tools: Option<Arc<Schemas>> },
+    Chat { start: Section, tools: Option<Arc<Schemas>> },
 }
 
 impl Parsing {
-    /// Without `tools`, a tool call is text like any other.
-    pub fn chat(rendered_prompt: &str, tools: &[Value]) -> Self {
-        let in_reasoning = rendered_prompt.trim_end().ends_with(THINK);
-        Self::Chat { in_reasoning, tools: (!tools.is_empty()).then(|| Arc::new(Schemas::new(tools))) }
+    /// Without `tools`, a tool call is text like any other. `quoted` has the tools and parameters whose values are JSON
+    /// even in tags.
+    pub fn chat(start: Section, tools: &[Value], quoted: HashSet<(String, String)>) -> Self {
+        Self::Chat { start, tools: (!tools.is_empty()).then(|| Arc::new(Schemas::new(tools, quoted))) }
     }
 }
 
@@ -58,8 +62,7 @@ impl Output {
     pub fn new(stops: &[String], parsing: Parsing) -> Self {
         let sections = match parsing {
             Parsing::Plain => Sections::new(Section::Answer, None),
-            Parsing::Chat { in_reasoning: true, tools } => Sections::new(Section::Reasoning, tools),
-            Parsing::Chat { in_reasoning: false, tools } => Sections::new(Section::Undecided, tools),
+            Parsing::Chat { start, tools } => Sections::new(start, tools),
         };
         Self { partial: Vec::new(), stops: Stops::new(stops), sections }
     }
@@ -71,7 +74,23 @@ impl Output {
         let may_continue = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         self.release(self.partial.len() - if may_continue { tail.len() } else { 0 });
         pieces.append(&mut self.sections.pieces);
+        self.stops.found().is_some()
+    }
+
+    /// The same for a special token, which is left out of the text, but which a stop string may name.
+    pub fn push_hidden(&mut self, bytes: &[u8], pieces: &mut Vec<Piece>) -> bool {
+        self.stops.push_hidden(&String::from_utf8_lossy(bytes), |c| self.sections.push(c));
+        pieces.append(&mut self.sections.pieces);
+        self.stops.found().is_some()
+    }
+
+    /// The stop string that ended the text.
+    pub fn stop(&self) -> Option<&str> {
         self.stops.found()
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        self.sections.section == Section::Reasoning
     }
 
     /// Appends whatever was held back. Call it after a stop string too.

@@ -1,86 +1,258 @@
-//! Gives a tool's arguments, which the model writes as bare text, the types that the tool's schema asks for.
+//! Gives a tool's arguments, which the model may write as bare text, the types that the tool's schema asks for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-/// Schemas looked at for one parameter. References may form cycles.
-const MAX_VISITS: usize = 64;
+use crate::text::{ToolCall, lenient};
 
-/// The types of each parameter of each tool.
+/// The most work on one call, in schemas visited and bytes of their references. Beyond it types are unknown.
+const MAX_WORK: usize = 1 << 20;
+const MAX_NESTING: usize = 64;
+
+/// The tools that were offered.
 #[derive(Debug)]
-pub(crate) struct Schemas(HashMap<String, HashMap<String, Types>>);
+pub(crate) struct Schemas {
+    parameters: HashMap<String, Value>,
+    /// The tools and parameters whose strings a grammar makes the model put in quotes, although they stand in tags.
+    quoted: HashSet<(String, String)>,
+}
 
 impl Schemas {
-    pub(super) fn new(tools: &[Value]) -> Self {
+    pub(super) fn new(tools: &[Value], quoted: HashSet<(String, String)>) -> Self {
         let read = |tool: &Value| {
             let function = tool.get("function").unwrap_or(tool);
-            let root = &function["parameters"];
-            let parameters = root["properties"].as_object()?.iter();
-            let types = parameters.map(|(key, schema)| (key.clone(), Types::allowed_by(schema, root))).collect();
-            Some((function["name"].as_str()?.to_owned(), types))
+            Some((function["name"].as_str()?.to_owned(), function["parameters"].clone()))
         };
-        Self(tools.iter().filter_map(read).collect())
+        Self { parameters: tools.iter().filter_map(read).collect(), quoted }
     }
 
-    pub(super) fn types(&self, tool: &str, parameter: &str) -> Types {
-        self.0.get(tool).and_then(|parameters| parameters.get(parameter)).copied().unwrap_or(Types::UNKNOWN)
+    pub(super) fn offers(&self, tool: &str) -> bool {
+        self.parameters.contains_key(tool)
+    }
+
+    pub(super) fn typing<'a>(&'a self, tool: &'a str) -> Typing<'a> {
+        let root = self.parameters.get(tool).unwrap_or(&Value::Null);
+        Typing { schemas: self, tool, root, work: 0, visiting: Vec::new(), words: HashMap::new() }
     }
 }
 
-/// A set of JSON types.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Types(u8);
+/// A set of JSON types. A number that may have a fraction has both `INTEGER` and `FRACTION`.
+type Types = u8;
+const NULL: Types = 1;
+const BOOLEAN: Types = 2;
+const INTEGER: Types = 4;
+const FRACTION: Types = 8;
+const STRING: Types = 16;
+const ARRAY: Types = 32;
+const OBJECT: Types = 64;
+const ANY: Types = 127;
 
-impl Types {
-    const UNKNOWN: Self = Self(0);
+fn named(name: &str) -> Types {
+    match name {
+        "null" => NULL,
+        "boolean" => BOOLEAN,
+        "integer" => INTEGER,
+        "number" => INTEGER | FRACTION,
+        "string" => STRING,
+        "array" => ARRAY,
+        "object" => OBJECT,
+        _ => ANY,
+    }
+}
 
-    fn named(name: &str) -> Self {
-        let name = if name == "integer" { "number" } else { name };
-        let names = ["null", "boolean", "number", "string", "array", "object"];
-        Self(names.iter().position(|known| *known == name).map_or(0, |bit| 1 << bit))
+fn type_of(value: &Value) -> Types {
+    match value {
+        Value::Null => NULL,
+        Value::Bool(_) => BOOLEAN,
+        Value::Number(number) if !number.is_f64() => INTEGER,
+        Value::Number(_) => INTEGER | FRACTION,
+        Value::String(_) if lenient::literal(value).is_some() => INTEGER | FRACTION,
+        Value::String(_) => STRING,
+        Value::Array(_) => ARRAY,
+        Value::Object(_) => OBJECT,
+    }
+}
+
+/// One step from a value to a part of it.
+#[derive(Clone)]
+enum Step {
+    Key(String),
+    Index(usize),
+}
+
+/// Types the arguments of one call.
+pub(super) struct Typing<'a> {
+    schemas: &'a Schemas,
+    tool: &'a str,
+    root: &'a Value,
+    work: usize,
+    /// The schemas under way, each with the steps left, since references may form cycles.
+    visiting: Vec<(*const Value, usize)>,
+    /// The arguments that are text. One of them may tell which of several alternatives is meant.
+    words: HashMap<String, String>,
+}
+
+impl<'a> Typing<'a> {
+    /// Whether the schema says anything of this parameter.
+    pub fn declares(&mut self, key: &str) -> bool {
+        self.types(self.root, &[Step::Key(key.into())]).is_some()
     }
 
-    fn of(value: &Value) -> Self {
-        Self::named(match value {
-            Value::Null => "null",
-            Value::Bool(_) => "boolean",
-            Value::Number(_) => "number",
-            Value::String(_) => "string",
-            Value::Array(_) => "array",
-            Value::Object(_) => "object",
+    /// Whether `key` could be a parameter: it is declared, or the schema lists none.
+    pub fn may_take(&mut self, key: &str) -> bool {
+        let lists = ["properties", "$ref", "anyOf", "oneOf", "allOf"].iter().any(|key| self.root.get(key).is_some());
+        !lists || self.declares(key)
+    }
+
+    /// The call whose arguments came from [`lenient::parse`].
+    pub fn call_of_json(mut self, arguments: Map<String, Value>) -> ToolCall {
+        let word = |(key, value): (&String, &Value)| Some((key.clone(), value.as_str()?.to_owned()));
+        self.words = arguments.iter().filter(|(_, value)| type_of(value) == STRING).filter_map(word).collect();
+        let mut arguments = Value::Object(arguments);
+        self.conform_parts(&mut arguments, &mut Vec::new());
+        ToolCall::settled(self.tool, arguments)
+    }
+
+    /// The call whose arguments are bare text.
+    pub fn call_of_text(mut self, texts: &[(&str, &str)]) -> ToolCall {
+        self.words = texts.iter().map(|&(key, text)| (key.into(), text.trim_matches('"').into())).collect();
+        let mut arguments = Map::new();
+        for &(key, text) in texts {
+            let path = &mut vec![Step::Key(key.into())];
+            let is_quoted = self.schemas.quoted.contains(&(self.tool.into(), key.into()));
+            let types = self.types(self.root, path).unwrap_or(ANY);
+            let parsed = if is_quoted { lenient::parse(text) } else { read(text, types) };
+            let conformed = parsed.map(|mut value| {
+                self.conform(&mut value, path);
+                value
+            });
+            arguments.insert(key.into(), conformed.unwrap_or_else(|| text.into()));
+        }
+        ToolCall::settled(self.tool, Value::Object(arguments))
+    }
+
+    fn conform(&mut self, value: &mut Value, path: &mut Vec<Step>) {
+        if value.is_string() || value.is_boolean() {
+            let types = self.types(self.root, path).unwrap_or(ANY);
+            let fits = types & type_of(value) != 0;
+            if let Some(text) = value.as_str().filter(|_| type_of(value) == STRING && !fits) {
+                *value = read(text, types).unwrap_or_else(|| text.into());
+            }
+            match lenient::literal(value) {
+                Some(digits) if types & (INTEGER | FRACTION) == INTEGER => *value = whole(digits),
+                Some(digits) if !fits && types & (STRING | FRACTION) == STRING => *value = digits.into(),
+                None if value.is_boolean() && !fits && types & STRING != 0 => *value = value.to_string().into(),
+                _ => {}
+            }
+        }
+        self.conform_parts(value, path);
+    }
+
+    fn conform_parts(&mut self, value: &mut Value, path: &mut Vec<Step>) {
+        let parts: Vec<_> = match value {
+            Value::Array(items) => items.iter_mut().enumerate().map(|(at, item)| (Step::Index(at), item)).collect(),
+            Value::Object(fields) => fields.iter_mut().map(|(key, item)| (Step::Key(key.clone()), item)).collect(),
+            _ => return,
+        };
+        for (step, part) in parts {
+            path.push(step);
+            self.conform(part, path);
+            path.pop();
+        }
+    }
+
+    /// What `schema` allows at the end of `path`. `None` if it does not reach there.
+    fn types(&mut self, schema: &'a Value, path: &[Step]) -> Option<Types> {
+        let place = (std::ptr::from_ref(schema), path.len());
+        self.work += 1 + schema["$ref"].as_str().map_or(0, str::len);
+        if self.work > MAX_WORK || self.visiting.len() >= MAX_NESTING || self.visiting.contains(&place) {
+            return None;
+        }
+        self.visiting.push(place);
+        let mut all = Vec::from_iter(match path.split_first() {
+            None => self.own_types(schema),
+            Some((step, rest)) => part(schema, step).and_then(|part| self.types(part, rest)),
+        });
+        let referred = schema["$ref"].as_str().and_then(|target| self.root.pointer(target.strip_prefix('#')?));
+        all.extend(list(&schema["allOf"]).chain(referred).filter_map(|other| self.types(other, path)));
+        let conditional: Vec<_> = ["then", "else"].iter().filter_map(|key| schema.get(key)).collect();
+        for choices in [list(&schema["anyOf"]).collect(), list(&schema["oneOf"]).collect(), conditional] {
+            let at_root = self.visiting[0].1 == path.len();
+            let meant: Vec<_> = choices.into_iter().filter(|choice| !at_root || self.may_be_meant(choice)).collect();
+            all.extend(meant.into_iter().filter_map(|choice| self.types(choice, path)).reduce(|a, b| a | b));
+        }
+        self.visiting.pop();
+        let nullable = if path.is_empty() && schema["nullable"] == true { NULL } else { 0 };
+        all.into_iter().reduce(|a, b| a & b).map(|types| types | nullable)
+    }
+
+    fn own_types(&mut self, schema: &Value) -> Option<Types> {
+        self.work += list(&schema["type"]).len() + list(&schema["enum"]).len();
+        let names = list(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str).map(named);
+        let listed = list(&schema["enum"]).chain(schema.get("const")).map(type_of);
+        let is_textual = ["pattern", "minLength", "maxLength"].iter().any(|key| schema.get(key).is_some());
+        let stated = names.reduce(|a, b| a | b).or(listed.reduce(|a, b| a | b));
+        (schema.is_object() || schema == true).then_some(stated.unwrap_or(if is_textual { STRING } else { ANY }))
+    }
+
+    /// Whether no argument differs from the words that this alternative has for it.
+    fn may_be_meant(&mut self, choice: &'a Value) -> bool {
+        self.work += 1 + choice["$ref"].as_str().map_or(0, str::len);
+        if self.work > MAX_WORK {
+            return false;
+        }
+        let referred = choice["$ref"].as_str().and_then(|target| self.root.pointer(target.strip_prefix('#')?));
+        referred.unwrap_or(choice)["properties"].as_object().into_iter().flatten().all(|(key, schema)| {
+            self.work += 1 + list(&schema["enum"]).len();
+            let words: Option<Vec<_>> = list(&schema["enum"]).chain(schema.get("const")).map(Value::as_str).collect();
+            words.zip(self.words.get(key)).is_none_or(|(words, word)| words.is_empty() || words.contains(&&**word))
         })
     }
+}
 
-    fn allowed_by(schema: &Value, root: &Value) -> Self {
-        let mut bits = 0;
-        let mut pending = vec![schema];
-        for _ in 0..MAX_VISITS {
-            let Some(schema) = pending.pop() else { break };
-            let list = |key| schema[key].as_array().into_iter().flatten().take(MAX_VISITS);
-            let named = list("type").chain([&schema["type"]]).filter_map(Value::as_str).map(Self::named);
-            let listed = list("enum").chain(schema.get("const")).map(Self::of);
-            bits = named.chain(listed).fold(bits, |bits, types| bits | types.0);
-            pending.extend(["anyOf", "oneOf", "allOf"].into_iter().flat_map(list));
-            pending.extend(schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)));
+fn list(value: &Value) -> std::slice::Iter<'_, Value> {
+    value.as_array().map_or(&[][..], Vec::as_slice).iter()
+}
+
+/// The schema of a field or an item.
+fn part<'a>(schema: &'a Value, step: &Step) -> Option<&'a Value> {
+    let (own, others) = match step {
+        Step::Key(key) => (schema["properties"].get(key), "additionalProperties"),
+        Step::Index(at) => (schema["prefixItems"].get(at).or(schema["items"].get(at)), "items"),
+    };
+    own.or(schema.get(others).filter(|others| others.is_object()))
+}
+
+/// `text` as one of these types other than a string, if it is one.
+fn read(text: &str, types: Types) -> Option<Value> {
+    let value = lenient::parse(text.trim())?;
+    // Where a string would do too, only what JSON would write the same way is something else: 3.10 is a version.
+    let is_respelled =
+        |digits: &str| serde_json::from_str(digits).map(|it: Value| it.to_string()).ok().as_deref() != Some(digits);
+    let may_be_text = types & STRING != 0 && types != ANY;
+    if may_be_text
+        && lenient::literal(&value).is_some_and(|it| is_respelled(it) || it.contains('.') && types & FRACTION == 0)
+    {
+        return None;
+    }
+    // Quotes are part of the text, unless no string is wanted: then they may wrap what is.
+    match value.as_str().filter(|_| type_of(&value) == STRING) {
+        Some(inner) if types & STRING == 0 => lenient::parse(inner).filter(|inner| types & type_of(inner) != 0),
+        Some(_) => None,
+        None => Some(value).filter(|value| types & type_of(value) != 0),
+    }
+}
+
+/// A number without a fraction, if it has none: 40.0 and 4e1 are 40.
+fn whole(digits: &str) -> Value {
+    /// Floats hold every integer up to this.
+    const EXACT: f64 = (1_u64 << 53) as f64;
+    match (digits.split_once('.'), digits.parse::<f64>()) {
+        (Some((integer, fraction)), _) if fraction.bytes().all(|digit| digit == b'0') => lenient::number(integer),
+        (_, Ok(number)) if digits.contains(['e', 'E']) && number.fract() == 0.0 && number.abs() < EXACT => {
+            (number as i64).into()
         }
-        Self(bits)
-    }
-
-    pub fn excludes_strings(self) -> bool {
-        self != Self::UNKNOWN && self.0 & Self::named("string").0 == 0
-    }
-
-    /// `text` as one of these types, or else as the string that it is.
-    pub fn read(self, text: &str) -> Value {
-        // Templates show earlier calls in Python's spelling, and models copy it.
-        let parsed = match text.trim() {
-            "True" => Some(true.into()),
-            "False" => Some(false.into()),
-            "None" => Some(Value::Null),
-            json => serde_json::from_str(json).ok(),
-        };
-        let fits = |value: &Value| !value.is_string() && (self == Self::UNKNOWN || self.0 & Self::of(value).0 != 0);
-        parsed.filter(fits).unwrap_or_else(|| text.into())
+        _ => lenient::number(digits),
     }
 }

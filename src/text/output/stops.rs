@@ -4,54 +4,71 @@ use std::collections::VecDeque;
 
 pub(super) struct Stops {
     patterns: Vec<Pattern>,
-    held: VecDeque<char>,
-    found: bool,
+    /// `None` for a character of a hidden token.
+    held: VecDeque<Option<char>>,
+    /// The index of the pattern.
+    found: Option<usize>,
 }
 
 impl Stops {
     pub fn new(stops: &[String]) -> Self {
         let patterns = stops.iter().filter(|stop| !stop.is_empty()).map(|stop| Pattern::new(stop)).collect();
-        Self { patterns, held: VecDeque::new(), found: false }
+        Self { patterns, held: VecDeque::new(), found: None }
     }
 
     /// The stop string that ends first wins, and of those the longest. Nothing is released after it.
     pub fn push(&mut self, c: char, release: impl FnMut(char)) {
-        if self.found {
+        self.advance(c, true, release);
+    }
+
+    /// Only stop strings that hold all of a hidden token see it: `>` is not meant to match `<|pad|>`.
+    pub fn push_hidden(&mut self, token: &str, mut release: impl FnMut(char)) {
+        self.patterns.iter_mut().for_each(|pattern| pattern.sees_hidden = pattern.text.contains(token));
+        if self.patterns.iter().any(|pattern| pattern.sees_hidden) {
+            token.chars().for_each(|c| self.advance(c, false, &mut release));
+        }
+    }
+
+    fn advance(&mut self, c: char, is_shown: bool, release: impl FnMut(char)) {
+        if self.found.is_some() {
             return;
         }
-        self.held.push_back(c);
+        self.held.push_back(is_shown.then_some(c));
         let (mut partial, mut whole) = (0, None);
-        for pattern in &mut self.patterns {
-            pattern.matched = pattern.advance(pattern.matched, c);
+        for (index, pattern) in self.patterns.iter_mut().enumerate() {
+            pattern.matched = if is_shown || pattern.sees_hidden { pattern.advance(pattern.matched, c) } else { 0 };
             partial = partial.max(pattern.matched);
-            whole = whole.max((pattern.matched == pattern.chars.len()).then_some(pattern.matched));
+            whole = whole.max((pattern.matched == pattern.chars.len()).then_some((pattern.matched, index)));
         }
-        self.held.drain(..self.held.len() - whole.unwrap_or(partial)).for_each(release);
-        self.found = whole.is_some();
+        self.held.drain(..self.held.len() - whole.map_or(partial, |(length, _)| length)).flatten().for_each(release);
+        self.found = whole.map(|(_, index)| index);
     }
 
     pub fn finish(&mut self, release: impl FnMut(char)) {
-        if !self.found {
-            self.held.drain(..).for_each(release);
+        if self.found.is_none() {
+            self.held.drain(..).flatten().for_each(release);
         }
     }
 
-    pub fn found(&self) -> bool {
-        self.found
+    pub fn found(&self) -> Option<&str> {
+        self.found.map(|index| &*self.patterns[index].text)
     }
 }
 
 /// A Knuth-Morris-Pratt matcher.
 struct Pattern {
+    text: String,
     chars: Vec<char>,
     /// For each prefix, the length of the longest shorter prefix that also ends it.
     fallback: Vec<usize>,
     matched: usize,
+    sees_hidden: bool,
 }
 
 impl Pattern {
     fn new(stop: &str) -> Self {
-        let mut pattern = Self { chars: stop.chars().collect(), fallback: vec![0], matched: 0 };
+        let chars = stop.chars().collect();
+        let mut pattern = Self { text: stop.into(), chars, fallback: vec![0], matched: 0, sees_hidden: false };
         for (index, c) in stop.chars().skip(1).enumerate() {
             pattern.fallback.push(pattern.advance(pattern.fallback[index], c));
         }

@@ -2,10 +2,11 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::fuzz::{run, tools};
+use super::fuzz::{chat, run, tools};
 use super::*;
 
-const THINKING: &str = "<|im_start|>assistant\n<think>\n";
+const THINKING: Section = Section::Reasoning;
+const FRESH: Section = Section::Undecided;
 const TAGGED: &str = "<tool_call>\n<function=run>\n<parameter=count>\n2\n</parameter>\n</function>\n</tool_call>";
 const JSON: &str = "<tool_call>\n{\"name\": \"run\", \"arguments\": {\"count\": 2}}\n</tool_call>";
 
@@ -36,8 +37,8 @@ fn parse_with(reply: &str, stops: &[&str], parsing: &Parsing) -> Vec<Piece> {
     expected.0
 }
 
-fn parse(prompt: &str, reply: &str) -> Vec<Piece> {
-    parse_with(reply, &[], &Parsing::chat(prompt, &tools()))
+fn parse(start: Section, reply: &str) -> Vec<Piece> {
+    parse_with(reply, &[], &chat(start, &tools()))
 }
 
 #[test]
@@ -54,7 +55,7 @@ fn a_stop_string_ends_the_text_and_is_never_streamed() {
 
 #[test]
 fn text_leaves_as_soon_as_it_is_certain() {
-    let mut output = Output::new(&["END".into()], Parsing::chat("", &[]));
+    let mut output = Output::new(&["END".into()], chat(FRESH, &[]));
     let mut push = |bytes: &[u8]| {
         let mut pieces = Vec::new();
         (output.push(bytes, &mut pieces), pieces)
@@ -71,18 +72,18 @@ fn text_leaves_as_soon_as_it_is_certain() {
 fn reasoning_is_parted_from_the_answer() {
     let parted = [reasoning("Easy.\n\nYes."), text("  4\n")];
     assert_eq!(parse(THINKING, "Easy.\n\nYes.\n</think>\n\n  4\n"), parted);
-    assert_eq!(parse("", "\n<think>\nEasy.\n\nYes.\n</think>\n\n  4\n"), parted);
+    assert_eq!(parse(FRESH, "\n<think>\nEasy.\n\nYes.\n</think>\n\n  4\n"), parted);
     assert_eq!(parse(THINKING, "cut short </thi"), [reasoning("cut short </thi")]);
     assert_eq!(parse(THINKING, "\n</think>\n\n</think>"), [text("</think>")]);
-    assert_eq!(parse("<think>\n\n</think>\n\n", "Use <think> tags"), [text("Use <think> tags")]);
+    assert_eq!(parse(FRESH, "Use <think> tags"), [text("Use <think> tags")]);
 }
 
 #[test]
 fn markup_is_text_where_it_was_not_asked_for() {
     let reply = format!("<think>a</think>{TAGGED}");
     assert_eq!(parse_with(&reply, &[], &Parsing::Plain), [text(&reply)]);
-    assert_eq!(parse_with(&reply, &[], &Parsing::chat("", &[])), [reasoning("a"), text(TAGGED)]);
-    assert_eq!(parse("", "\n\n a < b <tool \n\n"), [text("\n\n a < b <tool \n\n")]);
+    assert_eq!(parse_with(&reply, &[], &chat(FRESH, &[])), [reasoning("a"), text(TAGGED)]);
+    assert_eq!(parse(FRESH, "\n\n a < b <tool \n\n"), [text("\n\n a < b <tool \n\n")]);
 }
 
 #[test]
@@ -90,11 +91,11 @@ fn calls_are_read_in_both_formats() {
     let two = call(json!({"count": 2}));
     let reply = format!("Hm.\n</think>\n\nOn it.\n\n{TAGGED}\n{JSON}\n");
     assert_eq!(parse(THINKING, &reply), [reasoning("Hm."), text("On it."), two.clone(), two.clone()]);
-    assert_eq!(parse("", &format!("A\n{JSON}\nB")), [text("A"), two, text("\nB")]);
-    assert_eq!(parse("", "<tool_call><function=run>\n</function></tool_call>"), [call(json!({}))]);
-    assert_eq!(parse("", r#"<tool_call>{"name": "run"}</tool_call>"#), [call(json!({}))]);
+    assert_eq!(parse(FRESH, &format!("A\n{JSON}\nB")), [text("A"), two, text("\nB")]);
+    assert_eq!(parse(FRESH, "<tool_call><function=run>\n</function></tool_call>"), [call(json!({}))]);
+    assert_eq!(parse(FRESH, r#"<tool_call>{"name": "run"}</tool_call>"#), [call(json!({}))]);
     let encoded = r#"<tool_call>{"name": "run", "arguments": "{\"count\": \"2\", \"text\": \"2\"}"}</tool_call>"#;
-    assert_eq!(parse("", encoded), [call(json!({"count": 2, "text": "2"}))]);
+    assert_eq!(parse(FRESH, encoded), [call(json!({"count": 2, "text": "2"}))]);
 }
 
 #[test]
@@ -117,7 +118,7 @@ fn closing_tags_inside_an_argument_are_text() {
 fn what_is_not_a_call_comes_back_as_text() {
     let cut_short = &TAGGED[..TAGGED.find("</param").unwrap()];
     for reply in ["a\n<tool_call> is a tag", "<tool_call>{oops}</tool_call>!", "<tool_call>{\"name\": \"<", cut_short] {
-        assert_eq!(parse("", reply), [text(reply)]);
+        assert_eq!(parse(FRESH, reply), [text(reply)]);
     }
     let reply = format!("Use <tool_call>{{ now\n</think>\n\n<tool_call>{TAGGED}");
     let expected = [reasoning("Use <tool_call>{ now"), text("<tool_call>"), call(json!({"count": 2}))];
@@ -127,7 +128,7 @@ fn what_is_not_a_call_comes_back_as_text() {
 #[test]
 fn a_call_may_lack_its_last_tag() {
     for markup in [TAGGED, JSON] {
-        assert_eq!(parse_with(markup, &["</tool_call>"], &Parsing::chat("", &tools())), [call(json!({"count": 2}))]);
+        assert_eq!(parse_with(markup, &["</tool_call>"], &chat(FRESH, &tools())), [call(json!({"count": 2}))]);
     }
 }
 
@@ -151,7 +152,7 @@ fn arguments_take_the_types_of_their_schema() {
     ];
     for (schema, written, expected) in cases {
         let parameters = json!({"properties": {"x": schema}, "$defs": {"name": {"type": "string"}}});
-        let parsing = Parsing::chat("", &[json!({"function": {"name": "run", "parameters": parameters}})]);
+        let parsing = chat(FRESH, &[json!({"function": {"name": "run", "parameters": parameters}})]);
         assert_eq!(parse_with(&tagged("x", written), &[], &parsing), [call(json!({"x": expected}))], "{schema}");
     }
 }
@@ -168,14 +169,170 @@ fn long_and_awkward_replies_are_read_in_one_pass() {
         ("", open),
         ("<tool_call>", " "),
         (open, "</parameter><parameter=x"),
-        (open, " </function></tool_call>"),
+        (open, " </function> a"),
+        ("", "<function=run>"),
+        ("", "{\"name\": "),
+        (open, "</parameter> "),
     ];
     for (start, unit) in cases {
         let reply = start.to_owned() + &unit.repeat((1 << 19) / unit.len());
         let stops = ["a".repeat(1 << 16) + "b"];
-        let (pieces, _) = run(reply.as_bytes().chunks(3), &stops, &Parsing::chat("", &tools()));
+        let (pieces, _) = run(reply.as_bytes().chunks(3), &stops, &chat(FRESH, &tools()));
         assert!(pieces == [text(&reply)], "{unit:?}");
     }
+}
+
+const SAVE: &str = "<tool_call>\n<function=save>\n<parameter=path>\na\n</parameter>\n\
+                    <parameter=text>\nmilk\n</parameter>\n</function>\n</tool_call>";
+
+fn parse_files(start: Section, reply: &str) -> Vec<Piece> {
+    let tool = |name, properties| json!({"function": {"name": name, "parameters": {"properties": properties}}});
+    let look = tool("look", json!({"path": {"type": "string"}, "line": {"type": "integer"}}));
+    let save = tool("save", json!({"path": {"type": "string"}, "text": {"type": "string"}}));
+    parse_with(reply, &[], &chat(start, &[look, save]))
+}
+
+fn saved() -> Piece {
+    Piece::ToolCall(ToolCall::new("save", json!({"path": "a", "text": "milk"})))
+}
+
+#[test]
+fn reasoning_that_closes_holds_no_calls() {
+    let json = r#"<tool_call>{"name": "save", "arguments": {"path": "a", "text": "milk"}}</tool_call>"#;
+    let bare = &SAVE["<tool_call>\n".len()..SAVE.len() - "\n</tool_call>".len()];
+    for markup in [SAVE, json, bare, &SAVE.replace("milk\n</parameter>", "milk")] {
+        for thought in [format!("Maybe:\n{markup}\nNo, that loses work."), markup.into()] {
+            let asked = parse_files(THINKING, &format!("{thought}\n</think>\n\nSure?"));
+            assert_eq!(asked, [reasoning(&thought), text("Sure?")]);
+            let repeated = parse_files(FRESH, &format!("<think>\n{thought}\n</think>\n\n{markup}"));
+            assert_eq!(repeated, [reasoning(&thought), saved()]);
+        }
+        let unclosed = format!("{markup}\nYes.");
+        assert_eq!(parse_files(THINKING, &unclosed), [reasoning(&unclosed), saved()]);
+    }
+    for begun in ["<tool_call>\n<function=look>\n<parameter=path>\nb, no.", "<tool_call>{\"name\": \"lo, no."] {
+        assert_eq!(parse_files(THINKING, &format!("{begun}\n</think>\n\n{SAVE}")), [reasoning(begun), saved()]);
+    }
+}
+
+#[test]
+fn a_call_survives_any_missing_or_repeated_closing_tag() {
+    let lines: Vec<&str> = SAVE.lines().collect();
+    let closers: Vec<usize> = (0..lines.len()).filter(|&at| lines[at].starts_with("</")).collect();
+    for counts in 0..3_usize.pow(4) {
+        let count = |at| closers.iter().position(|&it| it == at).map_or(1, |nth| counts / 3_usize.pow(nth as u32) % 3);
+        if count(closers[2]) + count(closers[3]) == 0 {
+            continue;
+        }
+        let written: Vec<&str> = (0..lines.len()).flat_map(|at| vec![lines[at]; count(at)]).collect();
+        for reply in [written.join("\n"), written[1..].join("\n")] {
+            assert_eq!(parse_files(FRESH, &reply), [saved()], "{reply}");
+            assert_eq!(parse_files(FRESH, &format!("{reply}\n{SAVE}")), [saved(), saved()], "{reply}");
+            assert_eq!(parse_files(FRESH, &format!("{reply}\nDone.")), [saved(), text("Done.")], "{reply}");
+        }
+    }
+}
+
+#[test]
+fn an_abandoned_call_swallows_no_later_one() {
+    for begun in ["<tool_call>\n<function=look>\n<parameter=path>\nb", "<tool_call>\n{\"name\": \"look}\n</tool_call>"]
+    {
+        assert_eq!(parse_files(FRESH, &format!("{begun}\n{SAVE}")), [text(begun), saved()]);
+    }
+    let unclear = SAVE.replace("a\n</parameter>", "a\n</parameter>\nand");
+    assert_eq!(parse_files(FRESH, &unclear), [text(&unclear)]);
+}
+
+#[test]
+fn calls_in_json_keep_their_arguments_in_any_shape() {
+    let look = || Piece::ToolCall(ToolCall::new("look", json!({"path": "a"})));
+    for object in [
+        r#"{"name": "look", "parameters": {"path": "a"}}"#,
+        r#"{"name": "look", "path": "a"}"#,
+        r#"{"name": "look", "arguments": {}, "path": "a"}"#,
+        r#"{"name": "look", "args": {"path": "a"}}"#,
+        r#"{"type": "function", "function": {"name": "look", "arguments": "{\"path\": \"a\"}"}}"#,
+        r#"{'name': 'look', 'arguments': {path: 'a',}}"#,
+        r#"{"name": "look", "arguments": {"path": "a"}}}"#,
+    ] {
+        assert_eq!(parse_files(FRESH, &format!("<tool_call>\n{object}\n</tool_call>")), [look()], "{object}");
+    }
+    let bare = r#"{"name": "look", "parameters": {"path": "a"}}"#;
+    assert_eq!(parse_files(FRESH, &format!("{bare}; {bare}")), [look(), look()]);
+    assert_eq!(parse_files(THINKING, &format!("Hm.</think>\n\n{bare}")), [reasoning("Hm."), look()]);
+    for reply in [
+        r#"<tool_call>{"name": "look", "file": "a"}</tool_call>"#,
+        r#"<tool_call>{"name": "look", "arguments": ["a"]}</tool_call>"#,
+        r#"{"name": "look"}"#,
+        r#"{"name": "Ada", "parameters": {}}"#,
+        r#"{"age": 3}"#,
+        &format!("For example: {bare}"),
+        "<function=other>\n</function>",
+        "Write <function=look> first.",
+    ] {
+        assert_eq!(parse_files(FRESH, reply), [text(reply)]);
+    }
+}
+
+fn arguments_under(parameters: Value, reply: &str) -> String {
+    let parsing = chat(FRESH, &[json!({"function": {"name": "run", "parameters": parameters}})]);
+    match &parse_with(reply, &[], &parsing)[..] {
+        [Piece::ToolCall(call)] => call.arguments_json(),
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn types_hold_in_both_formats_however_the_schema_is_composed() {
+    let long = "123456789012345678901234";
+    for (schema, written, expected) in [
+        (json!({"type": "string"}), "3.10", "\"3.10\""),
+        (json!({"allOf": [{"type": ["string", "number"]}, {"type": "string"}]}), "3", "\"3\""),
+        (json!({"type": "integer"}), "40.0", "40"),
+        (json!({"type": "integer"}), "\"40\"", "40"),
+        (json!({"type": "integer"}), "4e1", "40"),
+        (json!({"type": "integer"}), "-0", "0"),
+        (json!({"type": "integer"}), long, long),
+        (json!({"type": "number"}), "0.12345678901234567890123", "0.12345678901234567890123"),
+        (json!({"type": "array"}), "['wash', \"it's\", True, None,]", r#"["wash","it's",true,null]"#),
+        (json!({"items": {"type": "integer"}}), &format!("[1.0, -{long}]"), &format!("[1,-{long}]")),
+        (json!({"properties": {"v": {"type": "string"}}}), "{'v': 3.10}", r#"{"v":"3.10"}"#),
+    ] {
+        let plain = json!({"properties": {"x": schema}});
+        for parameters in [
+            json!({"oneOf": [{"properties": {"y": {}}}, plain]}),
+            json!({"allOf": [{"type": "object"}, {"$ref": "#/$defs/a"}], "$defs": {"a": plain}}),
+            json!({"additionalProperties": schema}),
+            plain,
+        ] {
+            let json = format!("<tool_call>{{\"name\": \"run\", \"arguments\": {{\"x\": {written}}}}}</tool_call>");
+            for reply in [tagged("x", written), json] {
+                assert_eq!(
+                    arguments_under(parameters.clone(), &reply),
+                    format!("{{\"x\":{expected}}}"),
+                    "{parameters}"
+                );
+            }
+        }
+    }
+    let kind = |name, type_name| json!({"properties": {"kind": {"const": name}, "x": {"type": type_name}}});
+    let reply = tagged("kind", "tag\n</parameter>\n<parameter=x>\n3");
+    let either = json!({"oneOf": [kind("count", "integer"), kind("tag", "string")]});
+    assert_eq!(arguments_under(either, &reply), r#"{"kind":"tag","x":"3"}"#);
+}
+
+/// Following every reference of every property would take minutes.
+#[test]
+fn a_schema_of_cycles_takes_bounded_work() {
+    let name = "n".repeat(18_000);
+    let cycle = json!({"$ref": format!("#/$defs/{name}")});
+    let properties = Value::from_iter((0..5000).map(|at| (format!("p{at}"), json!({"$ref": "#/$defs/a"}))));
+    let definitions = json!({"a": cycle, name: {"anyOf": vec![json!({"$ref": "#/$defs/a"}); 50]}});
+    let parameters = json!({"properties": properties, "$defs": definitions});
+    assert_eq!(arguments_under(parameters, &tagged("p7", "1")), r#"{"p7":1}"#);
+    let deep = "[".repeat(100_000);
+    let parsing = chat(FRESH, &tools());
+    assert_eq!(run([tagged("count", &deep).as_bytes()].into_iter(), &[], &parsing).0, [call(json!({"count": deep}))]);
 }
 
 proptest! {
@@ -202,7 +359,7 @@ proptest! {
              </function>\n</tool_call>\n<tool_call>\n{}\n</tool_call>",
             json!({"name": "run", "arguments": arguments}),
         );
-        let (pieces, _) = run(reply.as_bytes().chunks(cut), &[], &Parsing::chat(THINKING, &tools()));
+        let (pieces, _) = run(reply.as_bytes().chunks(cut), &[], &chat(THINKING, &tools()));
         prop_assert_eq!(pieces, [call(arguments.clone()), call(arguments)]);
     }
 }

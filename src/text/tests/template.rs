@@ -70,7 +70,7 @@ fn messages_reach_the_template_in_openai_form() {
 fn a_missing_or_broken_template_fails_only_when_used() {
     for (source, cause) in [(None, "no chat template"), (Some("{% if".into()), "is broken")] {
         let text = Text::new(TextSpec { chat_template: source, ..json_spec(FIXTURE) }).unwrap();
-        assert!(text.render(&Chat::default()).unwrap_err().to_string().contains(cause));
+        assert!(text.prompt(Chat::default()).err().unwrap().to_string().contains(cause));
     }
 }
 
@@ -143,7 +143,10 @@ fn published_templates_render_as_in_transformers() {
             let mut list = |key| case.remove(key).and_then(|list| list.as_array().cloned()).unwrap_or_default();
             let (messages, tools) = (list("messages").iter().map(recorded_message).collect(), list("tools"));
             let expected = case.remove("prompt").unwrap();
-            assert_eq!(render_chat(&source, &Chat { messages, tools, template_args: case }).unwrap(), expected);
+            assert_eq!(
+                render_chat(&source, &Chat { messages, tools, template_args: case, ..Chat::default() }).unwrap(),
+                expected
+            );
             checked += 1;
         }
     }

@@ -125,6 +125,10 @@ arguments! {
         reads weights, reads ids, writes embedded;
         cols: usize, rows: usize, last_id: usize, tile_words: usize, first_tile: usize, end_tile: usize, codebook: usize
     }
+    Mask for Mask {
+        writes logits;
+        masks: usize, count: usize, vocabulary: usize, forbidden: f32
+    }
     Norm for Norm {
         writes values, writes quantized, reads inputs, reads weight;
         quantize: bool, width: usize, slices: usize, gather: usize, normalise: bool, eps: f32

@@ -181,6 +181,7 @@ impl<'a> Lowering<'a> {
             Op::Combine(op) => self.combine(op),
             Op::BlockConv(op) => self.block_conv(op),
             Op::Adjust(op) => self.adjust(op),
+            Op::Forbid(op) => self.forbid(op),
             Op::Rank(op) => self.rank(op),
             Op::Select(op) => self.select(op),
         }

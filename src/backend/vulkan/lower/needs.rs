@@ -39,6 +39,7 @@ impl Needs {
                 Op::Norm(norm) => table += norm.gather.map_or(0, |_| norm.rows),
                 Op::Scatter(scatter) => table += scatter.targets.len as usize,
                 Op::Adjust(adjust) => table += adjust.entries.len as usize,
+                Op::Forbid(forbid) => table += forbid.masks.len as usize,
                 Op::Rank(rank) => {
                     table += rank.queries.len as usize;
                     let words = rank_query_words(rank);

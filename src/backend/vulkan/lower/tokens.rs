@@ -4,7 +4,7 @@ use super::{LANES, Lowering, arguments, extent, per_item};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::workspace::Area;
-use crate::backend::{Adjust, MAX_RANKED, Rank, Select};
+use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Select};
 
 /// As in `rank.glsl`.
 const SLICE: usize = 2048;
@@ -21,6 +21,14 @@ impl Lowering<'_> {
         let logits = self.buffer(op.logits, extent(entries.iter().step_by(4).copied()));
         let (count, entries) = (entries.len() / 4, self.tabulate(entries));
         self.dispatch(Kernel::Adjust, arguments::Adjust { logits, entries, count }, per_item(count, 6));
+    }
+
+    pub(super) fn forbid(&mut self, op: &Forbid) {
+        let (masks, vocabulary) = (self.pass.words(op.masks), op.vocabulary);
+        let logits = self.buffer(op.logits, extent(masks.iter().step_by(op.mask_words()).copied()) * vocabulary);
+        let (count, masks) = (masks.len() / op.mask_words() * vocabulary, self.tabulate(masks));
+        let arguments = arguments::Mask { logits, masks, count, vocabulary, forbidden: FORBIDDEN };
+        self.dispatch(Kernel::Mask, arguments, per_item(count, 4));
     }
 
     pub(super) fn rank(&mut self, op: &Rank) {

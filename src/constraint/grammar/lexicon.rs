@@ -1,0 +1,77 @@
+//! A model's vocabulary, indexed for grammars.
+
+use std::sync::Arc;
+
+use llguidance::ParserFactory;
+use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+
+use crate::Result;
+use crate::error::error;
+use crate::text::Text;
+use crate::text::markup::THINK;
+
+pub(super) struct Lexicon {
+    pub text: Arc<Text>,
+    pub vocabulary: usize,
+    pub factory: ParserFactory,
+    /// The token that opens reasoning, if one token does.
+    pub think: Option<u32>,
+    /// The tokens that are one or two newlines.
+    pub newlines: Vec<u32>,
+    /// The tokens that could end a trigger and go on: each trigger ends with one of [`TRIGGER_ENDS`].
+    pub straddlers: Vec<u32>,
+}
+
+pub(super) const TRIGGER_ENDS: [u8; 3] = *b">=\"";
+
+struct Tokens {
+    text: Arc<Text>,
+    trie: TokTrie,
+}
+
+impl TokenizerEnv for Tokens {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    /// Text that a grammar forces gets the tokens that the model knows it by, unless those spell something else: a
+    /// tokenizer normalises, and takes the names of special tokens for those tokens.
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        self.trie.tokenize_with_greedy_fallback(bytes, |text| {
+            let ids = self.text.encode(text, false).ok().filter(|ids| self.trie.decode_raw(ids) == text.as_bytes());
+            ids.unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()))
+        })
+    }
+}
+
+impl Lexicon {
+    pub fn new(text: Arc<Text>, vocabulary: usize) -> Result<Self> {
+        let ids = || 0..vocabulary as u32;
+        let ends: Vec<u32> = text.end_ids().iter().copied().filter(|&id| (id as usize) < vocabulary).collect();
+        let first_end =
+            ends.first().ok_or_else(|| error!(InvalidInput, "a constraint needs a model with an end token"))?;
+        let is_marked = |id: u32| text.is_special(id) || ends.contains(&id);
+        let word = |id: u32| {
+            let marker = is_marked(id).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            marker.into_iter().chain(text.token_bytes(id).iter().copied()).collect()
+        };
+        let words: Vec<Vec<u8>> = ids().map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, *first_end), &words).with_eos_tokens(&ends);
+
+        let tokens: TokEnv = Arc::new(Tokens { text: text.clone(), trie });
+        let mut factory = ParserFactory::new_simple(&tokens)
+            .map_err(|cause| error!(Internal, "the vocabulary could not be indexed: {cause}"))?;
+        factory.quiet().limits_mut().verbose_errors = false;
+
+        let those =
+            |holds: fn(&[u8]) -> bool| ids().filter(|&id| !is_marked(id) && holds(&words[id as usize])).collect();
+        let newlines = those(|word| matches!(word, b"\n" | b"\n\n"));
+        let straddlers = those(|word| word.iter().rev().skip(1).any(|byte| TRIGGER_ENDS.contains(byte)));
+        Ok(Self { think: text.id(THINK), text, vocabulary, factory, newlines, straddlers })
+    }
+
+    /// Any tokens that spell these bytes.
+    pub fn spell(&self, bytes: &[u8]) -> Vec<u32> {
+        self.factory.tok_env().tok_trie().greedy_tokenize(bytes)
+    }
+}

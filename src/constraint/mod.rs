@@ -1,0 +1,35 @@
+//! Which tokens may come next: by a JSON schema, a regular expression, a grammar, a choice of tools or a user's mask.
+//!
+//! The allowed tokens depend on the reply so far and on nothing else, so a constrained reply too is the same with
+//! drafts and without.
+
+#[cfg(feature = "grammar")]
+mod grammar;
+mod matcher;
+mod rules;
+mod token_set;
+
+#[cfg(feature = "grammar")]
+pub(crate) use grammar::Compiler;
+pub(crate) use matcher::{Guide, Matcher};
+pub use rules::ToolChoice;
+pub(crate) use rules::{Compiled, Rules, Setting, Shape, UserMask};
+pub use token_set::TokenSet;
+
+/// Stands in for the compiler where the feature is off.
+#[cfg(not(feature = "grammar"))]
+pub(crate) struct Compiler;
+
+#[cfg(not(feature = "grammar"))]
+impl Compiler {
+    pub fn new(_: std::sync::Arc<crate::text::Text>, _: usize) -> Self {
+        Self
+    }
+
+    pub fn compile(&self, _: &Rules, _: Setting) -> crate::Result<Compiled> {
+        Err(crate::error::error!(
+            InvalidInput,
+            "schemas, grammars and forced or strict tools need the feature `grammar`"
+        ))
+    }
+}

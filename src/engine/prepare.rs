@@ -1,0 +1,133 @@
+//! What happens to a request on its caller's thread: checks, the template, the tokenizer and the grammar.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::request::Prompt;
+use super::{Info, Request};
+use crate::Result;
+use crate::constraint::{Compiled, Compiler, Guide, Matcher, Setting};
+use crate::error::{ensure, error};
+use crate::sampling::Sampling;
+use crate::text::{Parsing, Section, Text};
+use crate::weights::SamplingDefaults;
+
+/// Far above any token, so that a longer prompt can be refused without tokenizing it.
+const MAX_BYTES_PER_TOKEN: usize = 256;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 4096;
+
+pub(super) struct Preparer {
+    text: Arc<Text>,
+    compiler: Compiler,
+    sampling: SamplingDefaults,
+    vocabulary: usize,
+    context: usize,
+}
+
+/// A request that is ready to become jobs.
+pub(super) struct Prepared<'a> {
+    pub request: Request,
+    pub ids: Vec<u32>,
+    pub sampling: Sampling,
+    pub parsing: Parsing,
+    /// The most tokens, prompt included.
+    pub limit: usize,
+    guide: Option<Box<dyn Guide>>,
+    preparer: &'a Preparer,
+}
+
+/// Where a chat's reply begins, for its parser and for its constraint.
+#[derive(Clone, Copy)]
+struct Start {
+    parser: Section,
+    constraint: Section,
+}
+
+impl Preparer {
+    pub fn new(text: Arc<Text>, sampling: SamplingDefaults, &Info { vocabulary, context, .. }: &Info) -> Self {
+        Self { compiler: Compiler::new(text.clone(), vocabulary), text, sampling, vocabulary, context }
+    }
+
+    pub fn render(&self, request: &Request) -> Result<String> {
+        Ok(match &request.prompt {
+            Prompt::Tokens(ids) => self.text.decode(ids),
+            Prompt::Text(prompt) => prompt.clone(),
+            Prompt::Chat => self.text.prompt(request.chat.clone())?.into_text(),
+        })
+    }
+
+    pub fn tokenize(&self, request: &Request) -> Result<Vec<u32>> {
+        Ok(self.encode(request, usize::MAX)?.0)
+    }
+
+    fn encode(&self, request: &Request, context: usize) -> Result<(Vec<u32>, Option<Start>)> {
+        let check_size = |bytes: usize| {
+            ensure!(
+                bytes / MAX_BYTES_PER_TOKEN < context,
+                TooLong,
+                "the prompt's {bytes} bytes exceed {context} tokens"
+            );
+            Ok(())
+        };
+        match &request.prompt {
+            Prompt::Tokens(ids) => Ok((ids.clone(), None)),
+            Prompt::Text(prompt) => check_size(prompt.len()).and_then(|()| Ok((self.text.encode(prompt, true)?, None))),
+            Prompt::Chat => {
+                let prompt = self.text.prompt(request.chat.clone())?;
+                check_size(prompt.len())?;
+                let constraint = if prompt.skips_reasoning { Section::Answer } else { prompt.section };
+                Ok((self.text.encode_prompt(&prompt)?, Some(Start { parser: prompt.section, constraint })))
+            }
+        }
+    }
+
+    pub fn prepare(&self, request: Request) -> Result<Prepared<'_>> {
+        let (request, Self { vocabulary, context, .. }) = (request.with_seed(), self);
+        let sampling = request.sampling(self.sampling);
+        sampling.validate(*vocabulary)?;
+        ensure!(request.max_tokens > 0, InvalidInput, "max_tokens must be at least 1");
+        ensure!(request.stops.len() <= MAX_STOPS, InvalidInput, "there may be at most {MAX_STOPS} stop strings");
+        let is_valid = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+        ensure!(
+            request.stops.iter().all(is_valid),
+            InvalidInput,
+            "a stop string must have 1 to {MAX_STOP_BYTES} bytes"
+        );
+
+        let (ids, start) = self.encode(&request, *context)?;
+        ensure!(!ids.is_empty(), InvalidInput, "the prompt is empty");
+        ensure!(
+            ids.len() < *context,
+            TooLong,
+            "the prompt has {} tokens, and the context holds {context} including the reply",
+            ids.len()
+        );
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= *vocabulary) {
+            return Err(error!(InvalidInput, "the prompt has token {id}; the vocabulary has {vocabulary}"));
+        }
+
+        let tools = if start.is_some() { &request.chat.tools[..] } else { &[] };
+        let setting = Setting { tools, start: start.map_or(Section::Answer, |start| start.constraint) };
+        let compiled = request.rules.needs_grammar(tools).then(|| self.compiler.compile(&request.rules, setting));
+        let (guide, quoted) = match compiled.transpose()? {
+            Some(Compiled { guide, quoted }) => (Some(guide), quoted),
+            None => (None, HashSet::new()),
+        };
+        let parsing = match start.filter(|_| request.parse_reasoning) {
+            Some(start) => Parsing::chat(start.parser, if request.parse_tool_calls { tools } else { &[] }, quoted),
+            None => Parsing::Plain,
+        };
+        let limit = ids.len().saturating_add(request.max_tokens).min(*context);
+        Ok(Prepared { request, ids, sampling, parsing, limit, guide, preparer: self })
+    }
+}
+
+impl Prepared<'_> {
+    /// A matcher for one reply, if it is constrained.
+    pub fn matcher(&self) -> Option<Matcher> {
+        let (guide, mask) = (self.guide.as_ref().map(|guide| guide.fork()), self.request.rules.mask.clone());
+        let Preparer { text, vocabulary, .. } = self.preparer;
+        (guide.is_some() || mask.is_some()).then(|| Matcher::new(guide, mask, *vocabulary, text.end_ids()))
+    }
+}

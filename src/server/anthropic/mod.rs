@@ -1,0 +1,6 @@
+//! Anthropic's Messages route.
+
+mod request;
+mod writer;
+
+pub(super) use request::{count_tokens, create};

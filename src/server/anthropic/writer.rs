@@ -1,0 +1,162 @@
+//! From the engine's events to a message's content blocks, and the events that build them.
+
+use std::io::Write;
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use crate::server::call::{Context, Frames, Writer, joined, unique_id};
+use crate::server::error::ApiError;
+use crate::{Event, FinishReason, Reply, ToolCall};
+
+const TEXT: &str = "text";
+const THINKING: &str = "thinking";
+/// Clients send back only thinking that has a signature. Nothing checks it.
+const SIGNATURE: &str = "unsigned";
+
+pub(super) struct BlockWriter {
+    id: String,
+    model: String,
+    has_started: bool,
+    /// The blocks that have been stopped, and the type of the next if it is open.
+    index: usize,
+    open: Option<&'static str>,
+}
+
+/// A block whose `input` keeps the digits of its numbers.
+#[derive(Serialize)]
+struct Block {
+    #[serde(flatten)]
+    fields: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input: Option<Box<RawValue>>,
+}
+
+#[derive(Serialize)]
+struct Body {
+    #[serde(flatten)]
+    fields: Value,
+    content: Vec<Block>,
+}
+
+fn text_block(kind: &str, text: &str, signature: &str) -> Value {
+    joined(json!({"type": kind, kind: text}), json!((kind == THINKING).then(|| json!({"signature": signature}))))
+}
+
+fn call_block(call: &ToolCall) -> Value {
+    json!({"type": "tool_use", "id": unique_id("toolu_"), "name": call.name})
+}
+
+/// `input_tokens` leaves out those that were cached.
+fn usage(prompt: usize, cached: usize, output: usize) -> Value {
+    json!({
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": output,
+    })
+}
+
+fn final_usage(reply: &Reply) -> Value {
+    usage(reply.prompt_ids.len(), reply.stats.cached_tokens, reply.tokens.len())
+}
+
+fn ending(reply: &Reply) -> Value {
+    let reason = match reply.finish_reason {
+        FinishReason::Length => "max_tokens",
+        _ if !reply.tool_calls.is_empty() => "tool_use",
+        _ if reply.stop.is_some() => "stop_sequence",
+        _ => "end_turn",
+    };
+    json!({"stop_reason": reason, "stop_sequence": reply.stop.as_ref().filter(|_| reason == "stop_sequence")})
+}
+
+impl BlockWriter {
+    pub fn new(context: &Context) -> Self {
+        Self { id: unique_id("msg_"), model: context.model.clone(), has_started: false, index: 0, open: None }
+    }
+
+    fn message(&self, usage: Value, more: Value) -> Value {
+        joined(
+            json!({"id": self.id, "type": "message", "role": "assistant", "model": self.model, "usage": usage}),
+            more,
+        )
+    }
+
+    fn start_block(&mut self, kind: &'static str, block: Value, out: &mut Frames) {
+        self.stop_block(out);
+        out.typed("content_block_start", json!({"index": self.index, "content_block": block}));
+        self.open = Some(kind);
+    }
+
+    fn delta(&self, kind: &str, key: &str, text: &str, out: &mut Frames) {
+        let delta = json!({"type": format!("{kind}_delta"), key: text});
+        out.typed("content_block_delta", json!({"index": self.index, "delta": delta}));
+    }
+
+    fn stop_block(&mut self, out: &mut Frames) {
+        let Some(kind) = self.open.take() else { return };
+        if kind == THINKING {
+            self.delta("signature", "signature", SIGNATURE, out);
+        }
+        out.typed("content_block_stop", json!({"index": self.index}));
+        self.index += 1;
+    }
+
+    fn add_text(&mut self, kind: &'static str, text: &str, out: &mut Frames) {
+        if self.open != Some(kind) {
+            self.start_block(kind, text_block(kind, "", ""), out);
+        }
+        self.delta(kind, kind, text, out);
+    }
+}
+
+impl Writer for BlockWriter {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn whole(&mut self, replies: &[Reply], out: &mut dyn Write) -> serde_json::Result<()> {
+        let reply = &replies[0];
+        let texts =
+            [(THINKING, &reply.reasoning), (TEXT, &reply.text)].into_iter().filter(|(_, text)| !text.is_empty());
+        let mut content: Vec<_> =
+            texts.map(|(kind, text)| Block { fields: text_block(kind, text, SIGNATURE), input: None }).collect();
+        for call in &reply.tool_calls {
+            content
+                .push(Block { fields: call_block(call), input: Some(RawValue::from_string(call.arguments_json())?) });
+        }
+        serde_json::to_writer(out, &Body { fields: self.message(final_usage(reply), ending(reply)), content })
+    }
+
+    fn event(&mut self, _: usize, event: Event, out: &mut Frames) {
+        match event {
+            // Only now is it known how much was cached.
+            Event::Prefill { done, total, .. } if !self.has_started => {
+                let empty = json!({"content": [], "stop_reason": null, "stop_sequence": null});
+                out.typed("message_start", json!({"message": self.message(usage(total, done, 0), empty)}));
+                self.has_started = true;
+            }
+            // Clients give up on a stream without events, and a long prompt takes minutes.
+            Event::Prefill { done, total, .. } if done < total => out.typed("ping", Value::Null),
+            Event::Reasoning(text) => self.add_text(THINKING, &text, out),
+            Event::Text(text) => self.add_text(TEXT, &text, out),
+            Event::ToolCall(call) => {
+                self.start_block("tool_use", joined(call_block(&call), json!({"input": {}})), out);
+                self.delta("input_json", "partial_json", &call.arguments_json(), out);
+                self.stop_block(out);
+            }
+            Event::Done(reply) => {
+                self.stop_block(out);
+                out.typed("message_delta", json!({"delta": ending(&reply), "usage": final_usage(&reply)}));
+                out.typed("message_stop", Value::Null);
+            }
+            _ => {}
+        }
+    }
+
+    fn fail(&mut self, error: &ApiError, out: &mut Frames) {
+        out.typed("error", error.anthropic_json());
+    }
+}

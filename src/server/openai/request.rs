@@ -1,0 +1,245 @@
+//! From the bodies of chat and completion requests to a [`Call`].
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value, json};
+
+use super::writer::{ChoiceWriter, Delivery, Echo};
+use crate::server::call::{Call, Context, Conversation, NOT_TEXT, THINKING};
+use crate::server::error::{ApiError, ApiResult};
+use crate::server::fields::Fields;
+use crate::server::settings;
+use crate::{Effort, Message, Request, ToolCall, ToolChoice};
+
+const MAX_TOP_LOGPROBS: usize = 20;
+const MAX_CHOICES: usize = 128;
+const MAX_PROMPTS: usize = 1024;
+const MAX_SETTINGS_BYTES: usize = 4 << 20;
+
+/// What is not implemented, each with the value at which it changes nothing. Clients send these unasked, and some
+/// send those of vLLM and llama.cpp too.
+fn neutral_values() -> Value {
+    json!({
+        "best_of": 1, "echo": false, "suffix": "", "modalities": ["text"], "verbosity": "medium", "tools": [],
+        "functions": [], "function_call": "none", "add_generation_prompt": true, "continue_final_message": false,
+        "skip_special_tokens": true, "include_stop_str_in_output": false, "stop_token_ids": [], "min_tokens": 0,
+        "use_beam_search": false, "length_penalty": 1, "typical_p": 1, "top_a": 0, "mirostat": 0, "grammar": "",
+    })
+}
+
+pub(in crate::server) fn chat(mut fields: Fields, context: &Context) -> ApiResult<Call> {
+    let conversation = conversation(&mut fields)?;
+    let constrains_calls = conversation.constrains_calls();
+    let request = conversation.request(&context.config);
+    let request = match (fields.optional("logprobs")?, top_logprobs(&mut fields, "top_logprobs")?) {
+        (Some(true), top) => request.logprobs(top.unwrap_or(0)),
+        (_, None | Some(0)) => request,
+        _ => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
+    };
+    let call = call(fields, context, vec![request], Delivery { is_chat: true, ..Delivery::default() })?;
+    Ok(Call { is_constrained: call.is_constrained || constrains_calls, ..call })
+}
+
+pub(in crate::server) fn completion(mut fields: Fields, context: &Context) -> ApiResult<Call> {
+    let prompts = match fields.required("prompt")? {
+        Value::Array(batch) if batch.first().is_some_and(|first| !first.is_number()) => batch,
+        prompt => vec![prompt],
+    };
+    if prompts.len() > MAX_PROMPTS {
+        return Err(fields.invalid("prompt", &format!("may hold at most {MAX_PROMPTS} prompts")));
+    }
+    let (top, echoes) = (top_logprobs(&mut fields, "logprobs")?, fields.optional("echo")? == Some(true));
+    let read = |prompt| {
+        let request = match prompt {
+            Value::String(text) => Request::text(text),
+            ids => Request::tokens(fields.convert::<Vec<u32>>("prompt", ids)?),
+        };
+        Ok(top.into_iter().fold(request, Request::logprobs).prompt_logprobs(echoes && top.is_some()))
+    };
+    let requests: Vec<Request> = prompts.into_iter().map(read).collect::<ApiResult<_>>()?;
+    // The engine always generates a token, which is then left out.
+    let only_prompt = echoes && fields.replace("max_tokens", json!(0), json!(1));
+    let echo = |request| Ok(Echo { text: context.engine.render(request)?, ids: context.engine.tokenize(request)? });
+    let echoes = requests.iter().filter(|_| echoes).map(echo).collect::<ApiResult<_>>()?;
+    call(fields, context, requests, Delivery { echoes, only_prompt, scores: top.is_some(), ..Delivery::default() })
+}
+
+/// Reads what both routes share.
+fn call(mut fields: Fields, context: &Context, requests: Vec<Request>, mut delivery: Delivery) -> ApiResult<Call> {
+    delivery.choices = fields.optional("n")?.unwrap_or(1);
+    if !(1..=MAX_CHOICES).contains(&delivery.choices) {
+        return Err(fields.invalid("n", &format!("must be from 1 to {MAX_CHOICES}")));
+    }
+    delivery.replies = requests.len() * delivery.choices;
+    delivery.stream = fields.optional("stream")? == Some(true);
+    if let Some(mut options) = fields.object("stream_options")? {
+        delivery.include_usage = options.optional("include_usage")? == Some(true);
+    }
+    delivery.timings = fields.optional("timings_per_token")? == Some(true);
+    delivery.shows_special = fields.optional("ignore_eos")? == Some(true);
+    fields.optional::<bool>("parallel_tool_calls")?;
+
+    // Each prompt gets the same settings, so each reads its own copy of them.
+    fields.ignore(&["metadata", "user", "prediction"]);
+    if requests.len() > 1 && requests.len() * fields.bytes() > MAX_SETTINGS_BYTES {
+        let problem = format!("has so many prompts that their settings are over {MAX_SETTINGS_BYTES} bytes");
+        return Err(fields.invalid("prompt", &problem));
+    }
+    let (mut settled, mut is_constrained) = (Vec::new(), false);
+    for request in requests {
+        let (mut fields, request) = (fields.clone(), request.ignore_eos(delivery.shows_special));
+        let shaped = shape(&mut fields, request, &mut is_constrained)?;
+        settled.push(settings::apply(&mut fields, shaped, &context.config)?);
+        settings::finish(fields, neutral_values())?;
+        if is_constrained && delivery.replies > delivery.choices {
+            return Err(ApiError::parameter("invalid_value", "prompt".into(), "must be one prompt under a constraint"));
+        }
+    }
+    let (choices, stream) = (delivery.choices, delivery.stream);
+    Ok(Call {
+        requests: settled,
+        choices,
+        stream,
+        is_constrained,
+        writer: Box::new(ChoiceWriter::new(context, delivery)),
+    })
+}
+
+/// Reads `response_format`, and vLLM's `structured_outputs`.
+fn shape(fields: &mut Fields, mut request: Request, is_constrained: &mut bool) -> ApiResult<Request> {
+    let schema = settings::format_schema(fields.object("response_format")?)?;
+    let outputs = fields.object("structured_outputs")?;
+    *is_constrained = schema.is_some() || outputs.is_some();
+    if let Some(mut outputs) = outputs {
+        request = outputs.value("json").into_iter().fold(request, Request::json_schema);
+        request = outputs.optional::<String>("regex")?.into_iter().fold(request, Request::regex);
+        request = outputs.optional::<String>("grammar")?.into_iter().fold(request, Request::lark);
+        outputs.finish()?;
+    }
+    Ok(schema.into_iter().fold(request, Request::json_schema))
+}
+
+/// Reads all that goes into a chat's prompt.
+pub(in crate::server) fn conversation(fields: &mut Fields) -> ApiResult<Conversation> {
+    let messages = fields.required("messages")?;
+    let messages = fields.each("messages", messages, message)?;
+    let tools: Vec<Value> = fields.optional("tools")?.unwrap_or_default();
+    fields.each("tools", tools.clone(), |mut fields| tool(&mut function(&mut fields)?))?;
+    let mut conversation = Conversation {
+        messages,
+        tools,
+        effort: fields.optional("reasoning_effort")?,
+        thinking: fields.optional(THINKING)?,
+        template_args: fields.optional("chat_template_kwargs")?.unwrap_or_default(),
+        continues: fields.optional("continue_final_message")? == Some(true),
+        ..Conversation::default()
+    };
+    tool_choice(fields, &mut conversation)?;
+    // OpenRouter's and Ollama's spelling.
+    if let Some(mut reasoning) = fields.object("reasoning")? {
+        conversation.effort = conversation.effort.or(reasoning.optional::<Effort>("effort")?);
+        conversation.thinking = conversation.thinking.or(reasoning.optional("enabled")?);
+    }
+    if conversation.continues {
+        fields.ignore(&["add_generation_prompt"]);
+    }
+    Ok(conversation)
+}
+
+/// Reads `tool_choice` and `parallel_tool_calls`, as the chat route and the Responses route have them.
+pub(in crate::server) fn tool_choice(fields: &mut Fields, chat: &mut Conversation) -> ApiResult<()> {
+    let name_of = |tool: &Value| tool.get("function").unwrap_or(tool)["name"].clone();
+    let mut choice = fields.value("tool_choice").unwrap_or("auto".into());
+    if choice["type"] == "allowed_tools" {
+        let allowed = choice.get("allowed_tools").unwrap_or(&choice);
+        let names: HashSet<Value> = allowed["tools"].as_array().into_iter().flatten().map(name_of).collect();
+        chat.tools.retain(|tool| names.contains(&name_of(tool)));
+        choice = allowed["mode"].clone();
+    }
+    match (choice.as_str(), name_of(&choice)) {
+        (Some("auto"), _) => {}
+        // A model that is not shown the tools does not call them.
+        (Some("none"), _) => chat.tools.clear(),
+        (Some("required"), _) if !chat.tools.is_empty() => chat.tool_choice = ToolChoice::Required,
+        (None, Value::String(name)) if chat.tools.iter().any(|tool| name_of(tool) == name) => {
+            chat.tool_choice = ToolChoice::Named(name);
+        }
+        _ => return Err(fields.invalid("tool_choice", "must be auto or none, or be required or name one of the tools")),
+    }
+    chat.one_call = fields.optional("parallel_tool_calls")? == Some(false);
+    Ok(())
+}
+
+/// Clients send back whole replies with fields of their own, so unknown fields of a message are passed over.
+fn message(mut fields: Fields) -> ApiResult<Message> {
+    let role: String = fields.required("role")?;
+    let part = |part| text_part(part, role == "tool");
+    let content = match fields.value("content") {
+        None => None,
+        Some(Value::String(text)) => Some(text),
+        Some(Value::Array(parts)) => Some(fields.each("content", parts, part)?.concat()),
+        Some(_) => return Err(fields.invalid("content", "must be a string or a list of parts")),
+    };
+    let mut message = match (role.as_str(), content) {
+        ("assistant", content) => Message::assistant(content.unwrap_or_default()),
+        ("system" | "developer", Some(content)) => Message::system(content),
+        ("user", Some(content)) => Message::user(content),
+        ("tool", content) => Message::tool(content.unwrap_or_default()),
+        (_, None) => return Err(fields.invalid("content", "is required")),
+        _ => return Err(fields.invalid("role", "must be system, developer, user, assistant or tool")),
+    };
+    message.reasoning = fields.optional("reasoning_content")?.or(fields.optional("reasoning")?);
+    message.tool_call_id = fields.optional("tool_call_id")?;
+    let calls = fields.optional("tool_calls")?.unwrap_or_default();
+    message.tool_calls = fields.each("tool_calls", calls, tool_call)?;
+    fields.only("function_call", Value::Null)?;
+    fields.only("audio", Value::Null)?;
+    Ok(message)
+}
+
+fn text_part(mut fields: Fields, is_from_tool: bool) -> ApiResult<String> {
+    match fields.optional::<String>("type")?.as_deref() {
+        None | Some("text") => fields.required("text"),
+        Some("refusal") => fields.required("refusal"),
+        _ if is_from_tool => Ok(NOT_TEXT.into()),
+        _ => Err(fields.unsupported("type", "is supported only as \"text\"")),
+    }
+}
+
+/// The `function` of a tool or of a call.
+fn function(fields: &mut Fields) -> ApiResult<Fields> {
+    fields.only("type", json!("function"))?;
+    let function = fields.required("function")?;
+    fields.nested("function", function)
+}
+
+/// The tool object that a function's fields describe.
+pub(in crate::server) fn tool(function: &mut Fields) -> ApiResult<Value> {
+    let mut object = json!({"name": function.required::<String>("name")?});
+    if let Some(description) = function.value("description") {
+        object["description"] = description;
+    }
+    for name in ["parameters", "input_schema"] {
+        function.optional::<Map<_, _>>(name)?.into_iter().for_each(|schema| object["parameters"] = schema.into());
+    }
+    if function.optional("strict")? == Some(true) {
+        object["strict"] = true.into();
+    }
+    Ok(json!({"type": "function", "function": object}))
+}
+
+fn tool_call(mut fields: Fields) -> ApiResult<ToolCall> {
+    let mut function = function(&mut fields)?;
+    let mut call = ToolCall::from_json(function.required::<String>("name")?, &function.json_text("arguments"));
+    call.id = fields.optional("id")?;
+    Ok(call)
+}
+
+fn top_logprobs(fields: &mut Fields, name: &str) -> ApiResult<Option<usize>> {
+    match fields.optional(name)? {
+        Some(top) if top > MAX_TOP_LOGPROBS => {
+            Err(fields.invalid(name, &format!("must be at most {MAX_TOP_LOGPROBS}")))
+        }
+        top => Ok(top),
+    }
+}

@@ -1,0 +1,314 @@
+//! From the engine's events to the bodies and stream chunks of the chat and completion routes.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::logprobs::{Offsets, Scored, Table};
+use crate::server::call::{Context, Frames, Writer, joined, unique_id, unix_time};
+use crate::server::error::ApiError;
+use crate::{Engine, Event, FinishReason, Logprobs, Origin, Reply, ToolCall};
+
+pub(in crate::server) fn finish_reason(reply: &Reply) -> &'static str {
+    match reply.finish_reason {
+        FinishReason::Length => "length",
+        _ if reply.tool_calls.is_empty() => "stop",
+        _ => "tool_calls",
+    }
+}
+
+/// How the client wants its answer.
+#[derive(Default)]
+pub(super) struct Delivery {
+    pub is_chat: bool,
+    pub stream: bool,
+    pub include_usage: bool,
+    /// llama.cpp's `timings`, in every chunk.
+    pub timings: bool,
+    pub shows_special: bool,
+    /// For each prompt, and in all.
+    pub choices: usize,
+    pub replies: usize,
+    /// The prompts, if the choices are to start with them.
+    pub echoes: Vec<Echo>,
+    /// Whether an echo has log-probabilities, and whether nothing is to follow it.
+    pub scores: bool,
+    pub only_prompt: bool,
+}
+
+pub(super) struct Echo {
+    pub text: String,
+    pub ids: Vec<u32>,
+}
+
+/// One choice, as far as it has been written.
+#[derive(Default)]
+struct Progress {
+    calls: usize,
+    characters: usize,
+    offsets: Offsets,
+    /// Tokens whose log-probabilities go out with the next chunk.
+    scored: Vec<Scored>,
+    timings: Timings,
+}
+
+#[derive(Default)]
+struct Timings {
+    /// When the request got its slot, its prompt's tokens, and how many of them were cached.
+    start: Option<(Instant, usize, usize)>,
+    first_token: Option<Instant>,
+    tokens: usize,
+    origin: Option<Origin>,
+}
+
+#[derive(Default)]
+struct Usage {
+    prompt: usize,
+    cached: usize,
+    completion: usize,
+    reasoning: usize,
+    drafted: usize,
+    accepted: usize,
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    #[serde(flatten)]
+    fields: Value,
+    logprobs: Option<Table<'a>>,
+}
+
+#[derive(Serialize)]
+struct Body<'a> {
+    #[serde(flatten)]
+    fields: Value,
+    choices: Vec<Choice<'a>>,
+}
+
+pub(super) struct ChoiceWriter {
+    id: String,
+    delivery: Delivery,
+    engine: Engine,
+    model: String,
+    created: u64,
+    progress: Vec<Progress>,
+    usage: Usage,
+}
+
+impl ChoiceWriter {
+    pub fn new(context: &Context, delivery: Delivery) -> Self {
+        let id = unique_id(if delivery.is_chat { "chatcmpl-" } else { "cmpl-" });
+        let (engine, model) = (context.engine.clone(), context.model.clone());
+        let progress = std::iter::repeat_with(Progress::default).take(delivery.replies).collect();
+        Self { id, delivery, engine, model, created: unix_time(), progress, usage: Usage::default() }
+    }
+
+    /// Notes the tokens of the choice's prompt, and returns its text. Empty if it is not to be echoed.
+    fn echo(&mut self, index: usize, logprobs: &[Logprobs]) -> String {
+        let Some(Echo { text, ids }) = self.delivery.echoes.get(index / self.delivery.choices) else {
+            return "".into();
+        };
+        let (progress, scores) = (&mut self.progress[index], std::iter::once(None).chain(logprobs.iter().map(Some)));
+        for (at, (&id, logprobs)) in ids.iter().zip(scores).enumerate().filter(|_| self.delivery.scores) {
+            // The tokenizer may have put a token before the text.
+            let bytes = self.engine.token_bytes(id);
+            let is_added = at == 0 && self.engine.is_special(id) && !text.as_bytes().starts_with(bytes);
+            let offset = progress.offsets.push(if is_added { &[] } else { bytes });
+            progress.scored.push(Scored { id, logprobs: logprobs.cloned(), offset });
+        }
+        text.clone()
+    }
+
+    fn score(&mut self, index: usize, id: u32, logprobs: Logprobs) {
+        let is_shown = self.delivery.shows_special || !self.engine.is_special(id);
+        let offset = self.progress[index].offsets.push(if is_shown { self.engine.token_bytes(id) } else { &[] });
+        self.progress[index].scored.push(Scored { id, logprobs: Some(logprobs), offset });
+    }
+
+    /// Counts a reply that has ended, and returns why it did.
+    fn end(&mut self, index: usize, reply: &Reply) -> &'static str {
+        let (usage, stats) = (&mut self.usage, &reply.stats);
+        if index.is_multiple_of(self.delivery.choices) {
+            (usage.prompt, usage.cached) = (usage.prompt + reply.prompt_ids.len(), usage.cached + stats.cached_tokens);
+        }
+        if self.delivery.only_prompt {
+            return "length";
+        }
+        usage.completion += reply.tokens.len();
+        usage.reasoning += reply.reasoning_tokens;
+        (usage.drafted, usage.accepted) = (usage.drafted + stats.drafted(), usage.accepted + stats.accepted());
+        finish_reason(reply)
+    }
+
+    fn choice<'a>(&mut self, engine: &'a Engine, index: usize, message: Value, ending: Option<&str>) -> Choice<'a> {
+        let (progress, Delivery { is_chat, stream, .. }) = (&mut self.progress[index], &self.delivery);
+        let text = message["content"].as_str().unwrap_or_default();
+        progress.characters += text.chars().count();
+        let (key, value) = match (is_chat, stream) {
+            (true, false) => ("message", message),
+            (true, true) => ("delta", message),
+            (false, _) => ("text", json!(text)),
+        };
+        // A token whose text is held back waits for it, and one that a stop string cut off stands at the end.
+        let is_out = |token: &Scored| *is_chat || ending.is_some() || token.offset <= progress.characters;
+        let mut tokens: Vec<_> = progress.scored.drain(..progress.scored.partition_point(is_out)).collect();
+        tokens.iter_mut().for_each(|token| token.offset = token.offset.min(progress.characters));
+        let logprobs = (!tokens.is_empty()).then_some(Table { engine, tokens, is_chat: *is_chat });
+        Choice { fields: json!({"index": index, key: value, "finish_reason": ending}), logprobs }
+    }
+
+    fn body<'a>(&self, choices: Vec<Choice<'a>>, usage: Value, timings: impl FnOnce() -> Value) -> Body<'a> {
+        let object = match (self.delivery.is_chat, self.delivery.stream) {
+            (true, false) => "chat.completion",
+            (true, true) => "chat.completion.chunk",
+            (false, _) => "text_completion",
+        };
+        let mut fields = json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
+        if !self.delivery.stream || self.delivery.include_usage {
+            fields["usage"] = usage;
+        }
+        if let Some(timings) = self.delivery.timings.then(timings).filter(Value::is_object) {
+            fields["timings"] = timings;
+        }
+        Body { fields, choices }
+    }
+
+    fn chunk(&mut self, index: usize, delta: Value, reply: Option<&Reply>, out: &mut Frames) {
+        let (engine, ending) = (self.engine.clone(), reply.map(|reply| self.end(index, reply)));
+        let choice = self.choice(&engine, index, delta, ending);
+        let timings = || reply.map_or_else(|| self.progress[index].timings.so_far(), final_timings);
+        out.data(&self.body(vec![choice], Value::Null, timings));
+    }
+}
+
+impl Writer for ChoiceWriter {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn whole(&mut self, replies: &[Reply], out: &mut dyn Write) -> serde_json::Result<()> {
+        let (engine, mut choices) = (self.engine.clone(), Vec::new());
+        for (index, reply) in replies.iter().enumerate() {
+            let mut text = self.echo(index, &reply.prompt_logprobs);
+            if !self.delivery.only_prompt {
+                text += &reply.text;
+                reply.tokens.iter().zip(&reply.logprobs).for_each(|(&id, it)| self.score(index, id, it.clone()));
+            }
+            let content = Some(text).filter(|text| !text.is_empty() || reply.tool_calls.is_empty());
+            let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+            if !reply.reasoning.is_empty() {
+                message["reasoning_content"] = json!(reply.reasoning);
+            }
+            if !reply.tool_calls.is_empty() {
+                message["tool_calls"] = reply.tool_calls.iter().map(call_json).collect();
+            }
+            let ending = self.end(index, reply);
+            choices.push(self.choice(&engine, index, message, Some(ending)));
+        }
+        serde_json::to_writer(out, &self.body(choices, self.usage.json(), || final_timings(&replies[0])))
+    }
+
+    fn open(&mut self, out: &mut Frames) {
+        for index in 0..self.delivery.replies {
+            if self.delivery.is_chat {
+                self.chunk(index, json!({"role": "assistant", "content": ""}), None, out);
+            } else if !self.delivery.echoes.is_empty() && !self.delivery.scores {
+                self.event(index, Event::PromptLogprobs(Vec::new()), out);
+            }
+        }
+    }
+
+    fn event(&mut self, index: usize, event: Event, out: &mut Frames) {
+        let progress = &mut self.progress[index];
+        let delta = match event {
+            Event::Prefill { done, total, .. } => {
+                progress.timings.start.get_or_insert((Instant::now(), total, done));
+                return;
+            }
+            Event::PromptLogprobs(logprobs) => json!({"content": self.echo(index, &logprobs)}),
+            Event::Done(reply) => return self.chunk(index, json!({}), Some(&reply), out),
+            _ if self.delivery.only_prompt => return,
+            Event::Token(token) => {
+                progress.timings.first_token.get_or_insert_with(Instant::now);
+                (progress.timings.tokens, progress.timings.origin) = (progress.timings.tokens + 1, Some(token.origin));
+                return token.logprobs.into_iter().for_each(|logprobs| self.score(index, token.id, logprobs));
+            }
+            Event::Text(text) => json!({"content": text}),
+            Event::Reasoning(text) => json!({"reasoning_content": text}),
+            Event::ToolCall(call) => {
+                progress.calls += 1;
+                json!({"tool_calls": [joined(call_json(&call), json!({"index": progress.calls - 1}))]})
+            }
+        };
+        self.chunk(index, delta, None, out);
+    }
+
+    fn close(&mut self, out: &mut Frames) {
+        if self.delivery.include_usage {
+            out.data(&self.body(Vec::new(), self.usage.json(), || Value::Null));
+        }
+        out.0.extend(b"data: [DONE]\n\n");
+    }
+
+    /// A failure gets no `[DONE]`.
+    fn fail(&mut self, error: &ApiError, out: &mut Frames) {
+        out.data(&error.json());
+    }
+}
+
+fn call_json(call: &ToolCall) -> Value {
+    let function = json!({"name": call.name, "arguments": call.arguments_json()});
+    json!({"id": unique_id("call_"), "type": "function", "function": function})
+}
+
+impl Usage {
+    fn json(&self) -> Value {
+        json!({
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.completion,
+            "total_tokens": self.prompt + self.completion,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+            "completion_tokens_details": {
+                "reasoning_tokens": self.reasoning,
+                "accepted_prediction_tokens": self.accepted,
+                "rejected_prediction_tokens": self.drafted - self.accepted,
+            },
+        })
+    }
+}
+
+impl Timings {
+    fn so_far(&self) -> Value {
+        let Some(((start, prompt, cached), first_token)) = self.start.zip(self.first_token) else { return Value::Null };
+        let timings = timings((prompt, cached, first_token - start), self.tokens, first_token.elapsed());
+        joined(timings, json!({"origin": self.origin}))
+    }
+}
+
+fn final_timings(Reply { prompt_ids, tokens, stats, .. }: &Reply) -> Value {
+    let drafts = json!({
+        "draft_n": stats.drafted(),
+        "draft_n_accepted": stats.accepted(),
+        "acceptance_by_position": stats.acceptance_by_position(),
+    });
+    joined(
+        timings((prompt_ids.len(), stats.cached_tokens, stats.prefill_time), tokens.len(), stats.decode_time),
+        drafts,
+    )
+}
+
+/// The first token belongs to the prefill.
+fn timings((prompt, cached, prefill): (usize, usize, Duration), tokens: usize, decode: Duration) -> Value {
+    let per_second = |count: usize, time: Duration| count as f64 / time.as_secs_f64().max(1e-6);
+    json!({
+        "cache_n": cached,
+        "prompt_n": prompt - cached,
+        "prompt_ms": prefill.as_secs_f64() * 1e3,
+        "prompt_per_second": per_second(prompt - cached, prefill),
+        "predicted_n": tokens,
+        "predicted_ms": decode.as_secs_f64() * 1e3,
+        "predicted_per_second": per_second(tokens.saturating_sub(1), decode),
+    })
+}

@@ -1,0 +1,7 @@
+//! OpenAI's Responses route, with nothing stored: each request brings its whole conversation.
+
+mod request;
+mod tools;
+mod writer;
+
+pub(super) use request::create;

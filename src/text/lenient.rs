@@ -1,0 +1,119 @@
+//! JSON as models write it: with Python's words, single quotes or raw line breaks, and with numbers of any length.
+
+use serde_json::Value;
+
+/// A noncharacter. A string that starts with it stands for the number whose digits follow.
+const NUMBER: char = '\u{fdd0}';
+/// That of `serde_json`. `json5` has none of its own.
+const MAX_DEPTH: usize = 128;
+/// A float holds this many decimal digits, and its shortest spelling never has more than two beyond them.
+const FLOAT_DIGITS: usize = 17;
+
+/// Reads a value in which every number is still as it was written; see [`literal`] and [`settle`].
+pub(super) fn parse(text: &str) -> Option<Value> {
+    let text = normalize(text)?;
+    serde_json::from_str(&text).ok().or_else(|| json5::from_str(&text).ok())
+}
+
+/// The digits of a number from [`parse`].
+pub(super) fn literal(value: &Value) -> Option<&str> {
+    value.as_str()?.strip_prefix(NUMBER).filter(|digits| is_number(digits))
+}
+
+/// The opposite of [`literal`].
+pub(super) fn number(digits: &str) -> Value {
+    format!("{NUMBER}{digits}").into()
+}
+
+fn is_number(word: &str) -> bool {
+    word.starts_with(|c: char| c == '-' || c.is_ascii_digit())
+        && word.ends_with(|c: char| c.is_ascii_digit())
+        && serde_json::from_str::<serde::de::IgnoredAny>(word).is_ok()
+}
+
+/// Rewrites what lies between strings, word by word, and escapes the line breaks inside them.
+fn normalize(text: &str) -> Option<String> {
+    let (mut out, mut rest, mut depth) = (String::with_capacity(text.len()), text, 0_usize);
+    let in_word = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-' | '+' | '.');
+    while let Some(first) = rest.chars().next() {
+        let length = match first {
+            '"' | '\'' => string_length(rest, first)?,
+            _ if in_word(first) => rest.find(|c| !in_word(c)).unwrap_or(rest.len()),
+            // A comment, which could hide brackets or quotes from this count.
+            '/' if rest.starts_with("//") => rest.find(['\n', '\r']).unwrap_or(rest.len()),
+            '/' => rest.strip_prefix("/*")?.find("*/")? + 4,
+            _ => first.len_utf8(),
+        };
+        let word;
+        (word, rest) = rest.split_at(length);
+        match word {
+            "True" | "False" => out += &word.to_lowercase(),
+            "None" => out += "null",
+            "NaN" | "Infinity" | "-Infinity" | "+Infinity" => return None,
+            _ if first == '/' => out.push(' '),
+            _ if is_number(word) => out.extend(["\"", NUMBER.encode_utf8(&mut [0; 4]), word, "\""]),
+            _ if matches!(first, '"' | '\'') => out += &word.replace('\n', "\\n").replace('\r', "\\r"),
+            _ => out += word,
+        }
+        depth = (depth + usize::from(matches!(first, '[' | '{'))).saturating_sub(matches!(first, ']' | '}').into());
+        if depth >= MAX_DEPTH {
+            return None;
+        }
+    }
+    Some(out)
+}
+
+fn string_length(text: &str, quote: char) -> Option<usize> {
+    let mut escaped = true;
+    let closes = |&(_, c): &(usize, char)| {
+        let is_plain = !std::mem::take(&mut escaped);
+        escaped = is_plain && c == '\\';
+        is_plain && c == quote
+    };
+    text.char_indices().find(closes).map(|(at, _)| at + 1)
+}
+
+/// The number, if a [`Value`] can hold it without changing it.
+fn held_exactly(digits: &str) -> Option<Value> {
+    // `serde_json` would make a float of the integer -0.
+    let value: Value = serde_json::from_str(if digits == "-0" { "0" } else { digits }).ok()?;
+    let mantissa = digits.split(['e', 'E']).next()?.replace(['-', '.'], "");
+    let is_short = mantissa.trim_matches('0').len() <= FLOAT_DIGITS;
+    (!value.is_f64() || digits.contains(['.', 'e', 'E']) && is_short).then_some(value)
+}
+
+/// Makes ordinary numbers of those in `value`. One that is too long becomes the string of its digits, and then the
+/// JSON text that has it as a number is returned too.
+pub(super) fn settle(mut value: Value) -> (Value, Option<String>) {
+    let mut text = String::new();
+    let is_exact = settle_and_write(&mut value, &mut text);
+    (value, (!is_exact).then_some(text))
+}
+
+fn settle_and_write(value: &mut Value, text: &mut String) -> bool {
+    if let Some(digits) = literal(value) {
+        *text += digits;
+        let number = held_exactly(digits);
+        let is_exact = number.is_some();
+        *value = number.unwrap_or_else(|| digits.into());
+        return is_exact;
+    }
+    let (brackets, entries): (_, Vec<_>) = match value {
+        Value::Array(items) => (['[', ']'], items.iter_mut().map(|item| (String::new(), item)).collect()),
+        Value::Object(fields) => {
+            (['{', '}'], fields.iter_mut().map(|(key, item)| (format!("{}:", Value::from(&**key)), item)).collect())
+        }
+        _ => {
+            *text += &value.to_string();
+            return true;
+        }
+    };
+    let mut is_exact = true;
+    text.push(brackets[0]);
+    for (index, (key, item)) in entries.into_iter().enumerate() {
+        text.extend([if index > 0 { "," } else { "" }, &key]);
+        is_exact &= settle_and_write(item, text);
+    }
+    text.push(brackets[1]);
+    is_exact
+}

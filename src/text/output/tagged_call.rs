@@ -1,0 +1,189 @@
+//! A call in Qwen3.5's tags.
+//!
+//! The format has no escapes, so a tag may be part of a value. And models forget closing tags, or repeat them. A call
+//! therefore ends at once only with its closing tags in order; otherwise its end is chosen when the next call begins or
+//! the reply ends.
+
+use std::ops::Range;
+
+use super::call::Progress;
+use super::schema::Schemas;
+use crate::text::ToolCall;
+use crate::text::markup::{CALL, END_CALL, END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Call,
+    Function,
+    Parameter,
+    EndParameter,
+    EndFunction,
+    EndCall,
+}
+use Kind::*;
+
+const TAGS: [(&str, Kind); 6] = [
+    (CALL, Call),
+    (FUNCTION, Function),
+    (PARAMETER, Parameter),
+    (END_PARAMETER, EndParameter),
+    (END_FUNCTION, EndFunction),
+    (END_CALL, EndCall),
+];
+
+struct Tag {
+    kind: Kind,
+    place: Range<usize>,
+    /// Only white space parts it from the tag before.
+    adjoins: bool,
+    starts_line: bool,
+    /// The first of the adjoining tags that it closes something with, or its own index.
+    run: usize,
+}
+
+impl Tag {
+    fn closes(&self) -> bool {
+        matches!(self.kind, EndParameter | EndFunction | EndCall)
+    }
+
+    /// The NAME of `<opener=NAME>`.
+    fn name<'a>(&self, text: &'a str) -> &'a str {
+        let name = text[self.place.start..self.place.end - 1].split_once('=').map_or("", |(_, name)| name);
+        name.trim().trim_matches(['"', '\''])
+    }
+}
+
+pub(super) struct TagReader {
+    /// The first is the function's.
+    tags: Vec<Tag>,
+    /// Where the tag that is being written began.
+    open: Option<usize>,
+    /// Where the first character after the last tag is that is not white space.
+    text_start: Option<usize>,
+    /// Whether the last run of closing tags closes a value, or a call without any.
+    closes_values: bool,
+    /// Where the call began that ended this one.
+    pub next_call: Option<usize>,
+}
+
+impl TagReader {
+    /// `<function=` begins at `start`.
+    pub fn new(start: usize) -> Self {
+        Self { tags: Vec::new(), open: Some(start), text_start: Some(start), closes_values: false, next_call: None }
+    }
+
+    /// `text` ends with `c`.
+    pub fn push(&mut self, text: &str, c: char, tools: &Schemas) -> Progress {
+        let at = text.len() - c.len_utf8();
+        let is_first = !c.is_whitespace() && *self.text_start.get_or_insert(at) == at;
+        let has_ended = match c {
+            '<' | '\n' if self.tags.is_empty() => true,
+            '<' | '\n' => {
+                self.open = (c == '<').then_some(at);
+                false
+            }
+            '>' => self.open.take().is_some_and(|start| self.add_tag(text, start, tools)),
+            '{' if is_first => self.meets_call(text, self.tags.len() - 1),
+            _ => false,
+        };
+        // Nothing but a tag may follow the name.
+        let is_astray = self.tags.len() == 1 && self.text_start.is_some_and(|start| self.open != Some(start));
+        if has_ended || is_astray { Progress::Ended } else { Progress::Open }
+    }
+
+    /// Whether this tag is a `<tool_call>` that opens the next call, given that a call's first sign follows it.
+    fn meets_call(&mut self, text: &str, index: usize) -> bool {
+        let tag = &self.tags[index];
+        let opens = tag.kind == Call && (tag.starts_line || tag.adjoins || text[..tag.place.start].ends_with('>'));
+        self.next_call = opens.then_some(tag.place.start);
+        opens
+    }
+
+    /// Returns whether the call ends with it.
+    fn add_tag(&mut self, text: &str, start: usize, tools: &Schemas) -> bool {
+        let Some(&(_, kind)) = TAGS.iter().find(|(tag, _)| text[start..].starts_with(tag)) else { return false };
+        let (index, adjoins) = (self.tags.len(), self.text_start.take() == Some(start));
+        let starts_line = text[..start].trim_end_matches([' ', '\t']).ends_with('\n');
+        let mut tag = Tag { kind, place: start..text.len(), adjoins, starts_line, run: index };
+        match self.tags.last().filter(|_| adjoins) {
+            Some(last) if last.closes() && tag.closes() => tag.run = last.run,
+            _ => self.closes_values = index == 1,
+        }
+        self.closes_values |= kind == EndParameter;
+        let is_offered = kind == Function && tools.offers(tag.name(text));
+        self.tags.push(tag);
+        match kind {
+            Function if index == 0 => start == 0 && !is_offered,
+            Function if adjoins && self.meets_call(text, index - 1) => true,
+            Function if is_offered && (starts_line || adjoins) => {
+                self.next_call = Some(start);
+                true
+            }
+            EndCall => self.closes_values,
+            _ => false,
+        }
+    }
+
+    /// The last tag of the call.
+    fn end(&self) -> Option<usize> {
+        let last = self.tags.len().checked_sub(1)?;
+        if self.tags[last].kind == EndCall && self.closes_values {
+            return Some(last);
+        }
+        let runs = || self.tags.chunk_by(|a, b| a.run == b.run).filter(|run| run[0].closes());
+        let has = |run: &[Tag], kind| run.iter().any(|tag| tag.kind == kind);
+        let is_orderly = |run: &&[Tag]| has(run, EndFunction) && (has(run, EndParameter) || run[0].run == 1);
+        // A reply that is cut short in a value is no call, so a tag in the middle of a line needs another beside it.
+        let is_plausible = |run: &&[Tag]| !has(run, EndParameter) && (run[0].starts_line || run.len() > 1);
+        let is_last = |run: &&[Tag]| self.tags.get(run[0].run + run.len()).is_none_or(|next| next.kind != Parameter);
+        let run = runs().filter(is_last).find(is_orderly).or_else(|| runs().filter(is_last).find(is_plausible))?;
+        Some(run[0].run + run.len() - 1)
+    }
+
+    /// The call and its length.
+    pub fn parse(&self, text: &str, tools: &Schemas) -> Option<(ToolCall, usize)> {
+        let tags = &self.tags[..=self.end()?];
+        let mut typing = tools.typing(tags[0].name(text));
+        let (mut starts, mut is_closed) = (Vec::new(), true);
+        for (index, tag) in tags.iter().enumerate().skip(1) {
+            is_closed &= tag.adjoins;
+            // After a missing `</parameter>`, only the name tells the next parameter from text.
+            let name = tag.name(text);
+            if tag.kind == Parameter && (is_closed || typing.declares(name) || tag.starts_line && typing.may_take(name))
+            {
+                starts.push(index);
+            }
+            is_closed = tag.kind == EndParameter || is_closed && tag.closes();
+        }
+        if !tags[1..starts.first().copied().unwrap_or(tags.len())].iter().all(Tag::closes) {
+            return None;
+        }
+        let ends = starts.iter().copied().skip(1).chain([tags.len()]);
+        let arguments = starts
+            .iter()
+            .zip(ends)
+            .map(|(&start, end)| Some((tags[start].name(text), value(text, &tags[start..end], tags.get(end))?)));
+        let arguments: Vec<_> = arguments.collect::<Option<_>>()?;
+        Some((typing.call_of_text(&arguments), tags.last()?.place.end))
+    }
+}
+
+/// The value of the parameter that `tags` open, up to the `next` one or to the end of the call.
+fn value<'a>(text: &'a str, tags: &[Tag], next: Option<&Tag>) -> Option<&'a str> {
+    let last = tags.last()?;
+    let is_closed = last.closes() && next.is_none_or(|next| next.adjoins);
+    let closers = &tags[tags.iter().position(|tag| is_closed && tag.run == last.run).unwrap_or(tags.len())..];
+    let is_end = |tag: &&Tag| tag.kind == EndParameter || tag.kind == EndFunction && tag.starts_line;
+    // With text between its closing tag and the next parameter, it is unclear where the value ends.
+    if !closers.iter().any(|tag| tag.kind == EndParameter) && tags.iter().any(|tag| tag.kind == EndParameter) {
+        return None;
+    }
+    let value = &text[tags[0].place.end..closers.iter().find(is_end).or(closers.first()).or(next)?.place.start];
+    match value.strip_prefix("\r\n") {
+        Some(value) => Some(value.strip_suffix("\r\n").unwrap_or(value)),
+        None => {
+            let value = value.strip_prefix('\n').unwrap_or(value);
+            Some(value.strip_suffix('\n').unwrap_or(value))
+        }
+    }
+}
