@@ -68,6 +68,7 @@ PackedHeader fetch_header(uint tile, uint lane, uint group) {
     if (DTYPE == FP8) {
         [[unroll]] for (uint i = 0; i < 2; i++) w[i] = WEIGHT(words, plane + group * 2 + i);
     }
+    if (DTYPE == NVFP4) w[4] = WEIGHT(words, plane + (cols + 255) / 256 * HEADER_WORDS * TILE);
     [[unroll]] for (uint i = 0; i < HEADER_WORDS; i++) {
         w[i] = WEIGHT(words, plane + (group * HEADER_WORDS + i) * TILE + lane);
     }
@@ -114,7 +115,7 @@ uint byte_of(uvec2 v, uint block) {
     return (block < 4 ? v.x : v.y) >> block % 4 * 8 & 0xffu;
 }
 
-// Every product here is exact: an f16 times at most 8 bits.
+// Every product here but NVFP4's last is exact: an f16 times at most 8 bits.
 vec4 block_scales(Header header, uint block) {
     vec2 scales = header.factors.xx, offsets = vec2(0.0);
     uint own = half_of(header.scales, block);
@@ -128,7 +129,8 @@ vec4 block_scales(Header header, uint block) {
     } else if (DTYPE == MXFP4) {
         scales = vec2(uintBitsToFloat(byte_of(header.scales.xy, block) << 23) * 0.5);
     } else if (DTYPE == NVFP4) {
-        scales = unpack_fp8(own).xy * 128.0;
+        precise vec2 product = unpack_fp8(own).xy * 128.0 * uintBitsToFloat(header.offsets.x);
+        scales = product;
     } else if (PARTS == 2) {
         scales *= vec2(unpack_codes(own).xy);
     } else if (DTYPE == IQ4_XS) {

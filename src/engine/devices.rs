@@ -62,17 +62,17 @@ pub fn devices() -> Result<Vec<Device>> {
     Ok(vulkan::devices()?.into_iter().map(describe).collect())
 }
 
-pub(super) struct Opened {
+pub(super) struct Started {
     pub backend: Box<dyn backend::Backend>,
     pub kind: Backend,
     /// Under `auto`: which was taken, and why.
     pub note: Option<String>,
 }
 
-pub(super) fn open(options: &EngineBuilder) -> Result<Opened> {
+pub(super) fn open(options: &EngineBuilder) -> Result<Started> {
     let on_vulkan =
-        |note| Ok(Opened { backend: Box::new(VulkanBackend::new(&options.vulkan)?), kind: Backend::Vulkan, note });
-    let on_cpu = |note| Ok(Opened { backend: open_cpu(options)?, kind: Backend::Cpu, note });
+        |note| Ok(Started { backend: Box::new(VulkanBackend::new(&options.vulkan)?), kind: Backend::Vulkan, note });
+    let on_cpu = |note| Ok(Started { backend: open_cpu(options)?, kind: Backend::Cpu, note });
     let is_gpu = |device: &vulkan::Device| device.kind != DeviceKind::Software;
     let why_not = match options.backend {
         Backend::Cpu => return on_cpu(None),

@@ -34,7 +34,7 @@ fn prepare(options: &EngineBuilder, reach: Reach) -> Result<Prepared> {
     let is_outline = target.is_outline() || drafter.as_ref().is_some_and(Opened::is_outline);
     let target = quantized(target, options)?;
 
-    let devices::Opened { mut backend, kind, note } = devices::open(options)?;
+    let devices::Started { mut backend, kind, note } = devices::open(options)?;
     let placement = match kind {
         Backend::Vulkan => Placement::on_gpu(&target, backend.as_ref(), options.gpu_layers, options.cpu_experts),
         _ => Placement::ALL_ON_DEVICE,
@@ -125,7 +125,7 @@ fn build(options: EngineBuilder) -> Result<Engine> {
     // A large vocabulary takes a good part of a second to build, and the weights do not need it.
     let (text, networks) = std::thread::scope(|scope| {
         let text = scope.spawn(|| Text::new(spec));
-        let networks = blueprint.load(&mut Loader::new(&mut devices, capacity, &report));
+        let networks = blueprint.load(&mut Loader::new(&mut devices, capacity, options.threads, &report));
         (text.join().unwrap_or_else(|_| Err(error!(Load, "the tokenizer could not be built"))), networks)
     });
     let text = text.map_err(|error| error.context(&name))?;

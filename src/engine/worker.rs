@@ -67,8 +67,9 @@ impl Worker {
             return Ok(false);
         }
         self.share_prefill();
-        let wanted = self.sequences.iter().map(|sequence| sequence.state.pages_wanted(sequence.certain_rows()));
-        self.cache.free_pages(&mut self.decoder.model, wanted.sum());
+        let model = &mut self.decoder.model;
+        let wanted = self.sequences.iter().map(|it| model.pages_wanted(&it.state, it.certain_rows())).sum();
+        self.cache.free_pages(model, wanted);
 
         self.decoder.draft(&mut self.sequences)?;
         let verdicts = self.decoder.verify(&mut self.sequences)?;

@@ -49,17 +49,34 @@ pub(crate) struct Loader<'a> {
     pub(super) owner: Owner,
     /// What matrices of more bits become.
     quantize: Option<DType>,
+    /// Those that do that work.
+    threads: Option<usize>,
     uploads: [Pass; 2],
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(devices: &'a mut Devices, capacity: Capacity, progress: &'a dyn Fn(u64)) -> Self {
-        Self { progress: Some(progress), ..Self::dry(devices, capacity) }
+    pub fn new(
+        devices: &'a mut Devices,
+        capacity: Capacity,
+        threads: Option<usize>,
+        progress: &'a dyn Fn(u64),
+    ) -> Self {
+        Self { progress: Some(progress), threads, ..Self::dry(devices, capacity) }
     }
 
     pub fn dry(devices: &'a mut Devices, capacity: Capacity) -> Self {
         let (footprint, tally, uploads) = Default::default();
-        Self { devices, progress: None, capacity, footprint, tally, owner: Owner::Target, quantize: None, uploads }
+        Self {
+            devices,
+            progress: None,
+            capacity,
+            footprint,
+            tally,
+            owner: Owner::Target,
+            quantize: None,
+            threads: None,
+            uploads,
+        }
     }
 
     /// What follows belongs to the guest. With `quantize`, its matrices of more bits get that type.
@@ -95,7 +112,7 @@ impl<'a> Loader<'a> {
         self.count(side, Use::Weights, bytes);
         let Some(progress) = self.progress else { return Ok(Weights { id: 0, shape }) };
         for matrix in stack.iter_mut().filter(|_| quantize.is_some()) {
-            let quantized = matrix.quantized(shape.dtype);
+            let quantized = matrix.quantized(shape.dtype, self.threads);
             std::mem::replace(matrix, quantized).data.release();
         }
         let weights = self.devices.on(side).load(&stack).map_err(|error| error.context(&stack[0].name))?;

@@ -37,11 +37,6 @@ impl SequenceState {
     pub fn would_outrun_guest(&self, rows: usize, ring_rows: usize) -> bool {
         self.guest_position.is_some() && self.guest_backlog().len() + rows > ring_rows
     }
-
-    /// The pages that `rows` more, and a block after them, may take from the pool.
-    pub fn pages_wanted(&self, rows: usize) -> usize {
-        (self.position + rows + MAX_BLOCK - 1).div_ceil(PAGE).saturating_sub(self.pages.pages.len())
-    }
 }
 
 /// A sequence as it stood at one position.
@@ -85,6 +80,12 @@ impl Model {
 
     pub fn free_pages(&self) -> usize {
         self.pages.free()
+    }
+
+    /// The pages that `rows` more, and a block after them, may take from the pool.
+    pub fn pages_wanted(&self, state: &SequenceState, rows: usize) -> usize {
+        let end = (state.position + rows + MAX_BLOCK - 1).min(self.capacity.positions);
+        end.div_ceil(PAGE).saturating_sub(state.pages.pages.len())
     }
 
     /// Records one pass of the target. The logits land in the order of the inputs.

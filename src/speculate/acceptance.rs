@@ -19,7 +19,7 @@ const CLASS_WEIGHT: f32 = 3.8;
 /// The share of its misses that a drafter is assumed to avoid after a hit, and later in a chain.
 const GAIN_AFTER_HIT: f32 = 0.43;
 const GAIN_LATER: f32 = 0.096;
-/// The trials after which one counts about a third, overall and in the finer tallies.
+/// The trials after which one counts about a third, overall and in the finer records.
 const OVERALL_MEMORY: f32 = 32.0;
 const MEMORY: f32 = 83.0;
 /// A confidence without a record is trusted up to this multiple of the drafter's usual rate.
@@ -29,12 +29,12 @@ const INHERITED: f32 = 16.0;
 
 /// Recent drafts, with the older ones counting less.
 #[derive(Clone, Copy, Debug, Default)]
-struct Tally {
+struct Record {
     hits: f32,
     trials: f32,
 }
 
-impl Tally {
+impl Record {
     fn add(&mut self, hit: bool, memory: f32) {
         let kept = 1.0 - 1.0 / memory;
         *self = Self { hits: self.hits * kept + f32::from(u8::from(hit)), trials: self.trials * kept + 1.0 };
@@ -73,10 +73,10 @@ enum Place {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Acceptance {
-    overall: Tally,
-    by_place: [Tally; 3],
+    overall: Record,
+    by_place: [Record; 3],
     /// For drafts after a miss, and for all others.
-    by_confidence: [[Tally; CLASSES.len()]; 2],
+    by_confidence: [[Record; CLASSES.len()]; 2],
     /// That of the next chain's first draft.
     next: Place,
     open: Vec<Open>,
@@ -92,7 +92,7 @@ impl Acceptance {
     /// What the next request starts from. Its text may be easier or harder, but a confidence will mean the same.
     pub fn successor(&self) -> Self {
         let mut next = Self { open: Vec::new(), next: Place::AfterMiss, ..self.clone() };
-        next.by_place.iter_mut().chain([&mut next.overall]).for_each(|tally| tally.shrink(INHERITED));
+        next.by_place.iter_mut().chain([&mut next.overall]).for_each(|record| record.shrink(INHERITED));
         next
     }
 

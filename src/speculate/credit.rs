@@ -29,8 +29,9 @@ impl Default for Credit {
 }
 
 impl Credit {
+    /// A full balance covers anything, or one timing that is far too high would end the trials for good.
     pub fn covers(&self, steps: f32) -> bool {
-        self.balance >= steps
+        self.balance >= steps.min(MOST_BALANCE)
     }
 
     pub fn debt(&self) -> f32 {

@@ -6,9 +6,10 @@ use super::policy::{Load, Plan, Prospects, spread, sum};
 use super::{Decoder, DraftLen, Sequence};
 use crate::Result;
 use crate::draft::{Ask, Chain};
+use crate::model::MAX_BLOCK;
 
 /// A pair whose first drafts are right less often than one in this many is reported, once that many have been judged.
-const HOPELESS: u32 = 12;
+const LEAST_HIT_RATIO: u32 = 12;
 
 /// Where drafts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,7 +133,8 @@ impl Decoder {
         let Some(drafter) = self.drafters.get_mut(source).as_mut().filter(|_| !asked.is_empty()) else {
             return Ok((offers, 0.0));
         };
-        let may_stop = plan.filter(|_| drafter.is_stepwise() && self.waits_are_free);
+        let may_stop = plan.filter(|plan| !plan.is_trial && drafter.is_stepwise() && self.waits_are_free);
+        let has_backlog = asked.iter().any(|&index| sequences[index].state.guest_backlog().len() > MAX_BLOCK);
         let asks = sequences.iter_mut().zip(depths).filter(|(_, depth)| **depth > 0);
         let asks = asks.map(|(sequence, &depth)| match may_stop {
             Some(plan) if sequence.config.draft_len == DraftLen::Auto => {
@@ -146,9 +148,12 @@ impl Decoder {
         drop(asks);
         let time = began.elapsed().saturating_sub(self.take_rollback_time(sequences.iter_mut().map(|it| &mut **it)));
 
-        if source == Source::Drafter {
-            let made: Vec<usize> = chains.iter().map(|chain| chain.tokens.len()).collect();
-            self.policy.drafted(if may_stop.is_some() { &made } else { depths }, time.as_secs_f32());
+        let made: Vec<usize> = chains.iter().map(|chain| chain.tokens.len()).collect();
+        let (depths, mut seconds) = (if may_stop.is_some() { &made } else { depths }, time.as_secs_f32());
+        match source {
+            Source::Drafter if has_backlog => seconds = self.policy.drafted_after_backlog(depths, seconds),
+            Source::Drafter => self.policy.drafted(depths, seconds),
+            Source::Copy => {}
         }
         for (index, chain) in asked.into_iter().zip(chains) {
             sequences[index].stats.draft_time += time;
@@ -156,7 +161,7 @@ impl Decoder {
             acceptance.proposed(&chain);
             offers[index] = Offer { chances: acceptance.chances(&chain), tokens: chain.tokens };
         }
-        Ok((offers, time.as_secs_f32()))
+        Ok((offers, seconds))
     }
 
     /// Tells the policy what the drafter has earned in the round that ends with these tokens.
@@ -173,9 +178,9 @@ impl Decoder {
         let (judged, right) = std::mem::take(&mut sequence.acceptance.drafter.first_drafts);
         let Some(total) = self.first_drafts.as_mut().filter(|_| sequence.sampling.is_greedy()) else { return };
         *total = (total.0 + judged, total.1 + right);
-        if total.1 >= HOPELESS && total.1 * HOPELESS >= total.0 {
+        if total.1 >= LEAST_HIT_RATIO && total.1 * LEAST_HIT_RATIO >= total.0 {
             self.first_drafts = None;
-        } else if total.0 >= HOPELESS && total.1 * HOPELESS < total.0 {
+        } else if total.0 >= LEAST_HIT_RATIO && total.1 * LEAST_HIT_RATIO < total.0 {
             tracing::warn!(
                 "the drafter's first guess was right in {} of {} rounds, so it is not speeding anything up. The output is \
                  unaffected. Likely causes: the drafter was trained for another target or revision, the target is a \

@@ -76,7 +76,7 @@ pub(super) struct Plan {
     /// The tokens per second that this round expects: what a second spent on more rows must earn.
     rate: f32,
     /// The drafter runs on credit.
-    is_trial: bool,
+    pub is_trial: bool,
 }
 
 #[derive(Debug)]
@@ -209,6 +209,16 @@ impl Policy {
         if let (passes @ 1.., rows) = self.draft_passes(depths) {
             self.draft.record(rows, seconds / passes as f32);
         }
+    }
+
+    /// What of a drafter's `seconds` went into drafts, if it also took in a long backlog, such as the prompt. The
+    /// backlog has to go in anyway, so it must not count against drafting.
+    pub fn drafted_after_backlog(&mut self, depths: &[usize], seconds: f32) -> f32 {
+        let expected = self.draft_seconds(depths);
+        if seconds < expected && self.verify.passes() > 0 {
+            self.drafted(depths, seconds);
+        }
+        seconds.min(expected)
     }
 
     pub fn verified(&mut self, rows: usize, seconds: f32) {

@@ -3,7 +3,7 @@
 use super::files::Folder;
 use super::huggingface::{self, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER_CONFIG, shards};
 use super::tensors::Tensors;
-use super::{Bytes, DType, Opened, demo};
+use super::{Bytes, Matrix, Opened, demo};
 use crate::error::{ErrorKind, Result};
 
 /// Reads `data` as a GGUF file, then again with zeros after it, so that a header alone gets past the size check.
@@ -48,7 +48,7 @@ fn check(opened: Result<Opened>) {
     for matrix in matrices {
         assert!(matrix.cols > 0 && matrix.cols.is_multiple_of(matrix.dtype.block().0.max(32)));
         assert_eq!(matrix.data.len(), matrix.rows * matrix.dtype.row_bytes(matrix.cols));
-        assert_eq!(matrix.scales.is_empty(), matrix.dtype != DType::FP8);
+        assert_eq!(matrix.scales.len(), Matrix::scale_count(matrix.dtype, matrix.rows, matrix.cols));
         matrix.dequantize_row(matrix.rows - 1, &mut vec![0.0; matrix.cols]);
     }
 }

@@ -15,11 +15,19 @@ pub(crate) struct Matrix {
     pub rows: usize,
     pub cols: usize,
     pub data: Bytes,
-    /// FP8 only: `[ceil(rows / 128), ceil(cols / 128)]` multipliers.
+    /// Multipliers: `[ceil(rows / 128), ceil(cols / 128)]` for FP8, one for NVFP4, and none for the other types.
     pub scales: Vec<f32>,
 }
 
 impl Matrix {
+    pub fn scale_count(dtype: DType, rows: usize, cols: usize) -> usize {
+        match dtype {
+            DType::FP8 => rows.div_ceil(FP8_BLOCK) * cols.div_ceil(FP8_BLOCK),
+            DType::NVFP4 => 1,
+            _ => 0,
+        }
+    }
+
     pub fn row(&self, row: usize) -> &[u8] {
         let bytes = self.dtype.row_bytes(self.cols);
         &self.data[row * bytes..][..bytes]
@@ -27,7 +35,7 @@ impl Matrix {
 
     /// A view of the first `rows` rows.
     pub fn first_rows(&self, rows: usize) -> Self {
-        let scales = self.scales.iter().copied().take(rows.div_ceil(FP8_BLOCK) * self.cols.div_ceil(FP8_BLOCK));
+        let scales = self.scales.iter().copied().take(Self::scale_count(self.dtype, rows, self.cols));
         let data = self.data.slice(0..rows * self.dtype.row_bytes(self.cols));
         Self { name: self.name.clone(), dtype: self.dtype, rows, cols: self.cols, data, scales: scales.collect() }
     }
@@ -44,7 +52,7 @@ impl Matrix {
             }
             // Rows from different blocks cannot share a scale.
             DType::FP8 => (DType::F32, Vec::new()),
-            dtype => (dtype, Vec::new()),
+            dtype => (dtype, self.scales.clone()),
         };
         let len = rows * dtype.row_bytes(self.cols);
         let data = Bytes::lazy(len, move || {
@@ -76,6 +84,8 @@ impl Matrix {
                 let scale = self.fp8_scale(row, index * FP8_BLOCK);
                 block.iter_mut().for_each(|value| *value *= scale);
             }
+        } else if let [scale] = self.scales[..] {
+            out.iter_mut().for_each(|value| *value *= scale);
         }
     }
 }

@@ -3,8 +3,10 @@
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
+use super::huggingface::CONFIG;
+use super::opened::one_line;
 use super::{MtpWeights, Opened, TargetWeights, drafter, locate};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::text::Text;
 
 /// Only files and folders with one of these in their name are opened in the search for a drafter.
@@ -70,7 +72,14 @@ pub(super) fn find_beside(path: &Path, target: &TargetWeights) -> Option<Opened>
     let mut candidates: Vec<PathBuf> = entries.map(|entry| entry.path()).filter(is_candidate).collect();
 
     candidates.sort_by_cached_key(|candidate| rank(candidate, model));
-    candidates.iter().filter_map(|candidate| locate::open(candidate).ok()).find(|drafter| suits(drafter, target))
+    let open = |path: &PathBuf| locate::open(path).inspect_err(|error| warn_of_skipped(path.display(), error)).ok();
+    // A file such as `draft.txt` is nobody's drafter.
+    let is_network = |path: &&PathBuf| path.join(CONFIG).exists() || lower_name(path).ends_with(".gguf");
+    candidates.iter().filter(is_network).filter_map(open).find(|drafter| suits(drafter, target))
+}
+
+pub(super) fn warn_of_skipped(name: impl std::fmt::Display, error: &Error) {
+    tracing::warn!("{}", one_line(&format!("{name} is left out of the search for a drafter: {error}")));
 }
 
 /// Whether a search may take this drafter. A whole model has to be named.

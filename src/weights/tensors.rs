@@ -116,23 +116,34 @@ impl Tensors {
         let (dtype, data) = self.take(name, &[count, height, cols])?;
         let step = dtype.block().0.max(32);
         ensure!(cols.is_multiple_of(step), Load, "the tensor {name} has rows of {cols}, not a multiple of {step}");
-        let (mut all_scales, mut scales_per_row) = (Vec::new(), 0);
-        if dtype == DType::FP8 {
-            let whole_blocks = N == 1 || rows.iter().all(|rows| rows.is_multiple_of(FP8_BLOCK));
-            ensure!(whole_blocks, Load, "the parts of the FP8 tensor {name} share scales, which is not supported");
-            scales_per_row = cols.div_ceil(FP8_BLOCK);
-            let shape = [count, height.div_ceil(FP8_BLOCK), scales_per_row];
-            all_scales = self.values(&format!("{name}_scale_inv"), &shape)?;
-        }
+        let all_scales = match dtype {
+            DType::FP8 => {
+                let whole_blocks = N == 1 || rows.iter().all(|rows| rows.is_multiple_of(FP8_BLOCK));
+                ensure!(whole_blocks, Load, "the parts of the FP8 tensor {name} share scales, which is not supported");
+                let shape = [count, height.div_ceil(FP8_BLOCK), cols.div_ceil(FP8_BLOCK)];
+                self.values(&format!("{name}_scale_inv"), &shape)?
+            }
+            DType::NVFP4 => self.nvfp4_scales(name, count)?.into_iter().flat_map(|scale| [scale; N]).collect(),
+            _ => Vec::new(),
+        };
         let (mut lists, mut start, mut all_scales) = ([const { Vec::new() }; N], 0, all_scales.into_iter());
         for _ in 0..count {
             for (list, rows) in lists.iter_mut().zip(rows) {
                 let end = start + rows * dtype.row_bytes(cols);
-                let scales = all_scales.by_ref().take(rows.div_ceil(FP8_BLOCK) * scales_per_row).collect();
+                let scales = all_scales.by_ref().take(Matrix::scale_count(dtype, rows, cols)).collect();
                 list.push(Matrix { name: name.into(), dtype, rows, cols, data: data.slice(start..end), scales });
                 start = end;
             }
         }
         Ok(lists)
+    }
+
+    /// The multiplier of each matrix, which files that were converted from NVIDIA's checkpoints have.
+    fn nvfp4_scales(&mut self, name: &str, count: usize) -> Result<Vec<f32>> {
+        let stem = name.trim_end_matches(".weight");
+        // That one serves activations of 4 bits, and ours have 8.
+        self.0.remove(&format!("{stem}.input_scale"));
+        let scales = format!("{stem}.scale");
+        if self.contains(&scales) { self.values(&scales, &[count]) } else { Ok(vec![1.0; count]) }
     }
 }

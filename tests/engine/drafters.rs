@@ -152,6 +152,7 @@ fn a_shortlist_drafts_well_and_gives_way_to_a_bias() {
     let rare = 9000;
     let story = engine.generate(exactly(ask(STORY), 12).speculation(drafts(7))).unwrap();
     assert!(story.stats.tokens_per_round() > 4.0, "{:?}", story.stats);
+    assert!(story.stats.rounds.iter().flat_map(|round| &round.draft).all(|&id| id < 16384 / 8));
     let favoured = exactly(ask(STORY), 6).logit_bias(rare, 100.0).speculation(drafts(4));
     assert_eq!(engine.generate(favoured).unwrap().stats.rounds[0].draft, [rare; 4]);
 }

@@ -71,6 +71,10 @@ impl Random {
                 // The code 0x7f is NaN under either sign.
                 (0..len).map(|_| self.below(0x7f) as u8 | self.word() as u8 & 0x80).collect()
             }
+            DType::NVFP4 => {
+                scales.push(self.between(0.3, 1.7));
+                self.blocks(dtype, len)
+            }
             _ => self.blocks(dtype, len),
         };
         Matrix { name: "check".into(), dtype, rows, cols, data: data.into(), scales }

@@ -71,6 +71,7 @@ impl Product<'_> {
             }
             scratch[..len * PANEL].fill(0.0);
             self.multiply(expert, panel, &starts[..len], blocks_mut(scratch));
+            self.weights.rescale(expert, &mut scratch[..len * PANEL]);
             for (index, sums) in scratch.as_chunks::<PANEL>().0[..len].iter().enumerate() {
                 // SAFETY: the caller has this panel's columns of the row to itself.
                 let output =
@@ -156,5 +157,6 @@ pub(super) fn embed(cx: &Context, op: &Embed) -> Result<()> {
             |element| float::extract(element, panel, id % PANEL, output),
             integer::extract(table.shape.dtype, panel, id % PANEL, output)
         );
+        table.rescale(0, output);
     })
 }

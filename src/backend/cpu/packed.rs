@@ -34,7 +34,7 @@ pub(super) struct Store {
 pub(super) struct Packed<'a> {
     pub shape: WeightShape,
     bytes: &'a [u8],
-    /// FP8 only: the multipliers of each matrix in turn.
+    /// The [multipliers](Matrix::scales) of each matrix in turn.
     scales: &'a [f32],
 }
 
@@ -138,6 +138,13 @@ impl Packed<'_> {
         &self.bytes[(expert * self.panels() + panel) * self.panel_bytes()..][..self.panel_bytes()]
     }
 
+    /// Applies the multiplier of a whole matrix, for the type that has one.
+    pub fn rescale(&self, expert: usize, values: &mut [f32]) {
+        if self.shape.dtype == DType::NVFP4 {
+            values.iter_mut().for_each(|value| *value *= self.scales[expert]);
+        }
+    }
+
     /// FP8's multipliers along a panel.
     pub fn scales(&self, expert: usize, panel: usize) -> &[f32] {
         let across = self.shape.cols.div_ceil(FP8_BLOCK);
@@ -146,7 +153,7 @@ impl Packed<'_> {
 }
 
 fn scale_count(shape: WeightShape) -> usize {
-    if shape.dtype == DType::FP8 { shape.rows.div_ceil(FP8_BLOCK) * shape.cols.div_ceil(FP8_BLOCK) } else { 0 }
+    Matrix::scale_count(shape.dtype, shape.rows, shape.cols)
 }
 
 /// Fills a panel from up to 32 rows. Missing rows stay zero.

@@ -151,7 +151,8 @@ fn the_largest_codes_overflow_no_sum() {
             block.repeat(256 / block_len)
         };
         let data = [0x00, 0xff, 0x7f, 0x80].map(row).concat().into();
-        let matrix = Matrix { name: "extremes".into(), dtype, rows: 4, cols: 256, data, scales: vec![] };
+        let scales = vec![1.0; Matrix::scale_count(dtype, 4, 256)];
+        let matrix = Matrix { name: "extremes".into(), dtype, rows: 4, cols: 256, data, scales };
         let weights = backend.load(std::slice::from_ref(&matrix)).unwrap();
         for (rows, x) in [(1, 127f32), (1, -127.0), (ROWS, 127.0), (ROWS, -127.0)] {
             let (mut pass, mut results) = (Pass::default(), Results::default());

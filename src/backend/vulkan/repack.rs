@@ -4,7 +4,8 @@
 //! so that neighbouring lanes read neighbouring words:
 //! 1. the codes' low bits (or the floats), 16 bytes at a time, or 8 for 2-bit codes;
 //! 2. the codes' high bits, a block of 32 at a time;
-//! 3. a header of scales for every 256 columns, a word at a time. FP8 has one header for the whole tile.
+//! 3. a header of scales for every 256 columns, a word at a time. FP8 has one header for the whole tile, and
+//!    NVFP4's headers are followed by the matrix's multiplier.
 //!
 //! Four consecutive codes are the bytes of one word after a shift and a mask. Only headers are larger than in the file.
 //! A type with a codebook has its indices and signs in the place of the codes' bits.
@@ -104,7 +105,11 @@ impl Layout {
     }
 
     pub fn tile_words(&self) -> usize {
-        let shared_header = if self.dtype == DType::FP8 { (2 * self.groups()).next_multiple_of(4) } else { 0 };
+        let shared_header = match self.dtype {
+            DType::FP8 => (2 * self.groups()).next_multiple_of(4),
+            DType::NVFP4 => 4,
+            _ => 0,
+        };
         self.cols / 32 * (self.low_bits + self.high_bits) * TILE
             + self.groups() * self.header_words * TILE
             + shared_header
@@ -155,6 +160,8 @@ impl Layout {
         let (high, headers) = rest.split_at_mut(blocks * self.high_bits * TILE);
         if self.dtype == DType::FP8 {
             fp8_header(matrix, rows.clone(), headers);
+        } else if self.dtype == DType::NVFP4 {
+            headers[self.groups() * self.header_words * TILE..].fill(matrix.scales[0].to_bits());
         }
         let sources: Vec<&[u8]> = rows.map(|row| matrix.row(row)).collect();
         let group_bytes = self.dtype.row_bytes(GROUP);

@@ -42,7 +42,7 @@ impl MatMulBench {
         let bytes = outputs * dtype.row_bytes(width);
         // Bytes from 0x20 to 0x3f are ordinary numbers in every type.
         let data = (0..bytes).map(|at| 0x20 + (at % 31) as u8).collect::<Vec<_>>().into();
-        let scales = vec![1.0; if dtype == DType::FP8 { outputs.div_ceil(128) * width / 128 } else { 0 }];
+        let scales = vec![1.0; Matrix::scale_count(dtype, outputs, width)];
         let mut backend = devices::open(builder)?.backend;
         let weights =
             backend.load(&[Matrix { name: "benchmark".into(), dtype, rows: outputs, cols: width, data, scales }])?;

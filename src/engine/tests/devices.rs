@@ -55,6 +55,9 @@ fn a_context_may_fill_a_buffer_to_its_last_position() {
     assert_eq!(plain.tokens.len(), 10);
     // By now a checkpoint lies in the last page.
     assert_eq!(engine.generate(request.speculation(drafts(15))).unwrap().tokens, plain.tokens);
+    // The checkpoint at the reply's end holds every page, and this prompt resumes from it if it can.
+    let longer = Request::tokens([&plain.prompt_ids[..], &plain.tokens[..9]].concat()).ignore_eos(true);
+    assert_eq!(engine.generate(longer).unwrap().tokens, plain.tokens[9..]);
 }
 
 #[test]

@@ -96,7 +96,7 @@ impl World {
                 &[Prospects { expected: acceptance.expected(15), at_best: acceptance.at_best(15), copied: Vec::new() }],
             );
             let mut depth = fixed.unwrap_or(plan.depths[0]);
-            if depth > 0 && !self.recorded.is_empty() {
+            if depth > 0 && !plan.is_trial && !self.recorded.is_empty() {
                 // On a CPU the drafter goes on for as long as it is sure enough.
                 let stops = |&depth: &usize| acceptance.chance_after(&self.chain(position, depth)) < plan.least_chance;
                 depth = (1..15).find(stops).unwrap_or(15);
@@ -210,6 +210,45 @@ fn on_recorded_replies_and_costs_it_matches_the_best_fixed_length() {
         let share = world.share_of_best_fixed(reply.len());
         assert!(share >= 0.95, "{share}");
     }
+}
+
+#[test]
+fn on_recorded_replies_it_does_so_where_rows_are_dearer_too() {
+    for (verify, reply) in
+        COMPUTE_BOUND.into_iter().flat_map(|costs| RECORDED_REPLIES.lines().map(move |it| (costs, it)))
+    {
+        let world = World { verify, draft: 0.13, is_stepwise: true, recorded: reply.as_bytes(), noise: 0.15, ..CALM };
+        let share = world.share_of_best_fixed(reply.len());
+        assert!(share >= 0.95, "{share}");
+    }
+}
+
+#[test]
+fn a_drafter_that_may_stop_by_itself_but_is_sure_and_wrong_costs_under_three_percent() {
+    for verify in COMPUTE_BOUND.into_iter().chain([ROOFLINE]) {
+        let world = World { verify, draft: 0.13, is_stepwise: true, recorded: b"z", noise: 0.15, ..CALM };
+        let share = world.share_of_best_fixed(400);
+        assert!(share >= 0.97, "{share}");
+    }
+}
+
+#[test]
+fn the_time_that_a_drafter_takes_over_the_prompt_does_not_count_against_it() {
+    let (world, mut policy) =
+        (World { draft: 0.1, is_stepwise: true, chance: |_| 0.85, ..CALM }, Policy::new(16, true));
+    assert!(policy.drafted_after_backlog(&[3], 15.0) < 1.0);
+    let seconds = world.run_from(&mut policy, &mut Acceptance::default(), 300, None).seconds;
+    assert_eq!(seconds, world.run(300, None).seconds);
+}
+
+#[test]
+fn drafting_resumes_after_a_first_timing_that_was_fifty_times_too_high() {
+    let (world, mut policy) =
+        (World { draft: 0.1, is_stepwise: true, chance: |_| 0.85, ..CALM }, Policy::new(16, true));
+    policy.verified(1, 1.0);
+    policy.drafted(&[3], 15.0);
+    let run = world.run_from(&mut policy, &mut Acceptance::default(), 300, None);
+    assert!(run.seconds < 200.0, "{:?}", run.rounds);
 }
 
 #[test]

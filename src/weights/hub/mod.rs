@@ -134,12 +134,14 @@ impl Hub {
         candidates.sort_by_cached_key(|file| pairing::rank(Path::new(file), Path::new(&target.name)));
         candidates.into_iter().find_map(|file| {
             let name = Name { pick: Pick::Path(file), ..name.clone() };
-            let outline =
-                self.open_name(&name, Reach::Headers, progress).ok().filter(|it| pairing::suits(it, target))?;
+            let open = |reach| {
+                self.open_name(&name, reach, progress).inspect_err(|error| pairing::warn_of_skipped(&name, error)).ok()
+            };
+            let outline = open(Reach::Headers).filter(|it| pairing::suits(it, target))?;
             if reach == Reach::Headers || !outline.is_outline() {
                 return Some(outline);
             }
-            self.open_name(&name, reach, progress).inspect_err(|error| tracing::warn!("{name}: {error}")).ok()
+            open(reach)
         })
     }
 }

@@ -59,9 +59,8 @@ pub(crate) fn quantize_target(
             matrix.dtype
         );
     }
-    let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
     for (matrix, sensitive) in matrices {
-        *matrix = quantized(matrix, recipe.dtype(matrix.cols, sensitive), threads);
+        *matrix = matrix.quantized(recipe.dtype(matrix.cols, sensitive), threads);
     }
     Ok(target)
 }
@@ -98,9 +97,9 @@ fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<
 }
 
 impl Matrix {
-    /// This matrix in Q8_0 or Q5_0. The work is done when the data is first read, so the shape and type cost nothing.
-    pub fn quantized(&self, dtype: DType) -> Matrix {
-        quantized(self, dtype, std::thread::available_parallelism().map_or(1, usize::from))
+    /// This matrix in another type, by default on a thread for each processor.
+    pub fn quantized(&self, dtype: DType, threads: Option<usize>) -> Matrix {
+        quantized(self, dtype, threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)))
     }
 }
 

@@ -1,8 +1,9 @@
 //! Reading and writing the tensor types.
 
-use super::edit::Gguf;
+use super::edit::{Gguf, floats};
 use super::*;
 use crate::weights::dequantize::fp8;
+use crate::weights::tensors::Tensor;
 
 /// `blocks.gguf` holds random blocks, and what the Python `gguf` package reads in them.
 #[test]
@@ -18,6 +19,20 @@ fn every_type_reads_as_in_the_gguf_package() {
             assert!(got == expected || got.is_nan() && expected.is_nan(), "{dtype}[{index}]: {got} for {expected}");
         }
     }
+}
+
+#[test]
+fn an_nvfp4_matrix_takes_the_multiplier_that_lies_beside_it() {
+    let blocks = Gguf::read("expected/blocks.gguf").tensors["NVFP4"].content.clone().unwrap().1.repeat(32);
+    let key = Tensor { shape: vec![128, 256], content: Ok((DType::NVFP4, blocks.into())) };
+    let bare = Gguf::read("gguf/target-q4_k_m.gguf").with("blk.3.attn_k.weight", key);
+    let scaled =
+        bare.clone().with("blk.3.attn_k.scale", floats(&[1], 0.25)).with("blk.3.attn_k.input_scale", floats(&[1], 7.0));
+    let [bare, scaled] = [bare, scaled].map(|file| match &target(file.file()).layers[3].mixer {
+        MixerWeights::Attention(attention) => values(&attention.key),
+        MixerWeights::Delta(_) => unreachable!(),
+    });
+    assert_eq!(scaled, Vec::from_iter(bare.iter().map(|value| value / 4.0)));
 }
 
 #[test]
@@ -42,7 +57,7 @@ fn q8_0_is_within_half_a_step_and_keeps_zeros_and_faults() {
     input[40] = f32::NAN;
     let data = input.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>().into();
     let plain = Matrix { name: String::new(), dtype: DType::F32, rows: 256, cols: 768, data, scales: vec![] };
-    let output = values(&plain.quantized(DType::Q8_0));
+    let output = values(&plain.quantized(DType::Q8_0, None));
     assert_eq!(output[..32], [0.0; 32]);
     assert!(output[40].is_nan());
     for (input, output) in input.chunks(32).zip(output.chunks(32)).skip(2) {

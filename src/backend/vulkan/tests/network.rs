@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::backend::*;
-use crate::weights::{CONV_TAPS, DType, DeltaShape, FP8_BLOCK, Matrix};
+use crate::weights::{CONV_TAPS, DType, DeltaShape, Matrix};
 
 const HIDDEN: usize = 256;
 const FFN: usize = 768;
@@ -20,7 +20,7 @@ pub fn matrix(dtype: DType, rows: usize, cols: usize, seed: u32) -> Matrix {
     let words = (0..dtype.row_bytes(rows * cols).div_ceil(4) as u32).map(|index| mix(mix(seed) ^ index));
     let exponents = if dtype.is_integer() { 0x0400_0400 } else { 0x3800_3800 };
     let data: Vec<u8> = words.flat_map(|word| (word & 0x877e_877e | exponents).to_le_bytes()).collect();
-    let scales = vec![1e-2; rows.div_ceil(FP8_BLOCK) * cols.div_ceil(FP8_BLOCK)];
+    let scales = vec![1e-2; Matrix::scale_count(dtype, rows, cols)];
     Matrix { name: "random".into(), dtype, rows, cols, data: data.into(), scales }
 }
 
