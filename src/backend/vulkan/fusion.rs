@@ -14,7 +14,8 @@ impl Gated {
     pub const OPS: usize = 3;
 
     pub fn at_start_of(ops: &[Op]) -> Option<Self> {
-        let &[Op::MatMul(gate), Op::MatMul(up), Op::SwiGlu(activation), ..] = ops else { return None };
+        let &[Op::MatMul(first), Op::MatMul(second), Op::SwiGlu(activation), ..] = ops else { return None };
+        let (gate, up) = if first.output == activation.gate { (first, second) } else { (second, first) };
         let SwiGlu { rows, width, output, .. } = activation;
         let alike = gate.weights.shape == up.weights.shape && gate.input == up.input;
         let whole = [gate, up].iter().all(|one| one.rows == rows && one.weights.shape.rows == width && !one.accumulate);

@@ -157,12 +157,14 @@ impl Runtime {
         self.reserve(Needs::for_pass(pass, self.slab_words(), true))?;
         self.check_halves()?;
         // A software device takes seconds to compile a variant.
-        if self.context.adapter.device.kind != DeviceKind::Software && self.context.timestamp_bits > 0 {
-            self.time_products(pass)?;
-        }
+        let timed = self.context.adapter.device.kind != DeviceKind::Software && self.context.timestamp_bits > 0;
+        let mut warnings = if timed { self.time_products(pass)? } else { Vec::new() };
         // The check runs every width up to those of this pass, which also makes their pipelines.
-        for warning in self.self_check(pass)? {
-            tracing::warn!("{warning}");
+        warnings.extend(self.self_check(pass)?);
+        match &warnings[..] {
+            [] => {}
+            [only] => tracing::warn!("{only}"),
+            [first, rest @ ..] => tracing::warn!("{first}, with {} more; `redraft doctor` names them", rest.len()),
         }
         // The pass's tables may be placeholders, so a broken bound means nothing yet.
         let schedule = self.lower(pass)?.schedule;

@@ -31,14 +31,18 @@ impl Runtime {
                 if due.is_empty() {
                     break;
                 }
-                for variant in self.with_temporaries(|runtime| runtime.differing(tasks[0], &due))? {
-                    warnings.push(format!("{}, and is turned off", self.difference(tasks[0], variant)));
-                    self.tuning.disabled.insert(variant);
-                }
-                self.checked.extend(due);
+                warnings.extend(self.turn_off_differing(tasks[0], due)?);
             }
         }
         Ok(warnings)
+    }
+
+    pub fn turn_off_differing(&mut self, task: Task, mut due: BTreeSet<Variant>) -> Result<Vec<String>> {
+        due.retain(|variant| !self.checked.contains(variant));
+        let differing = self.with_temporaries(|runtime| runtime.differing(task, &due))?;
+        self.checked.extend(due);
+        self.tuning.disabled.extend(&differing);
+        Ok(differing.iter().map(|&variant| format!("{}, and is turned off", self.difference(task, variant))).collect())
     }
 
     /// Checks every candidate for a matrix of this type, whether it would be chosen or not.

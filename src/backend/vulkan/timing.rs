@@ -28,7 +28,8 @@ fn name(variant: &Variant) -> String {
 }
 
 impl Runtime {
-    pub fn time_products(&mut self, pass: &Pass) -> Result<()> {
+    /// Returns a warning for each candidate that gave wrong bits, and so did not take part.
+    pub fn time_products(&mut self, pass: &Pass) -> Result<Vec<String>> {
         let saved = self.cache.read_choices().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         let (mut choices, mut due): (Choices, _) = (saved.unwrap_or_default(), Vec::new());
         for task in Task::all_of(pass).into_iter().flatten() {
@@ -42,12 +43,15 @@ impl Runtime {
                 due.push((product, candidates));
             }
         }
+        let mut warnings = Vec::new();
         if due.is_empty() {
-            return Ok(());
+            return Ok(warnings);
         }
         tracing::info!("timing the kernels for this model on {}, once", self.context.adapter.device.name);
         self.queue.pipelines.make_all(due.iter().flat_map(|(_, candidates)| candidates.iter().copied()))?;
-        for (product, candidates) in due {
+        for (product, mut candidates) in due {
+            warnings.extend(self.turn_off_differing(Task::Product(product), candidates.iter().copied().collect())?);
+            candidates.retain(|variant| !self.tuning.disabled.contains(variant));
             let fastest = match self.with_temporaries(|runtime| runtime.fastest(pass, product, &candidates)) {
                 Ok(Some(fastest)) => fastest,
                 Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
@@ -58,7 +62,7 @@ impl Runtime {
             choices.insert(key(product), name(&fastest));
         }
         self.cache.write_choices(&serde_json::to_vec_pretty(&choices).unwrap_or_default());
-        Ok(())
+        Ok(warnings)
     }
 
     /// `None` if the device told no time.

@@ -6,7 +6,6 @@ use super::network::{ALL_LAYERS, Network, matrix, run};
 use super::*;
 use crate::backend::SwiGlu;
 use crate::backend::vulkan::cache::Cache;
-use crate::backend::vulkan::fusion::Gated;
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::tuning::Task;
 use crate::backend::{Activations, MatMul, Op};
@@ -69,6 +68,21 @@ fn candidates_are_timed_once_and_the_choice_is_kept() {
 }
 
 #[test]
+fn a_candidate_with_other_bits_is_not_timed() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
+    backend.runtime.cache = Cache::new(Some(folder.path()), &backend.runtime.context.adapter.properties);
+    backend.runtime.tuning.miscompiled_width = Some(2);
+    let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
+    let [values, output] = [(); 2].map(|()| backend.alloc("rows", 1, 1024).unwrap());
+    let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
+    pass.push(Op::MatMul(MatMul { weights, input, rows: 2, accumulate: false, output }));
+    let warnings = backend.runtime.time_products(&pass).unwrap();
+    assert!(!warnings.is_empty() && warnings.iter().all(|warning| warning.contains("x2 differs")), "{warnings:?}");
+    assert_eq!(backend.runtime.tuning.fastest.get(&Task::product(weights.shape, 2, false)), None);
+}
+
+#[test]
 fn a_gated_product_is_timed_fused_and_apart() {
     let folder = tempfile::tempdir().unwrap();
     let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
@@ -78,7 +92,8 @@ fn a_gated_product_is_timed_fused_and_apart() {
     let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
     let activation = SwiGlu { gate, up, rows: 1, width: 64, output: Activations { values: output, quantized: None } };
     let [gate, up] = [gate, up].map(|output| MatMul { weights, input, rows: 1, accumulate: false, output });
-    pass.ops.extend(Gated { gate, up, activation }.ops());
+    // In the order in which a model records them.
+    pass.ops.extend([Op::MatMul(up), Op::MatMul(gate), Op::SwiGlu(activation)]);
     backend.runtime.time_products(&pass).unwrap();
     let task = Task::gated(weights.shape, 1);
     let (tuning, timestamps) = (&backend.runtime.tuning, backend.runtime.context.timestamp_bits > 0);
