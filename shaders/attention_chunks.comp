@@ -66,11 +66,20 @@ uvec2 query_of(uint q) {
     return uvec2(query / ratio, (first_head + kv_head) * ratio + query % ratio);
 }
 
-// The keys that a query sees.
-uvec2 span_of(uint q) {
-    uint position = segment.position + block.first_row - segment.first_row + query_of(q).x;
+// In the segment.
+uint row_of(uint q) {
+    return block.first_row - segment.first_row + query_of(q).x;
+}
+
+// The keys that a row of this depth sees.
+uvec2 span_at(uint depth) {
+    uint position = segment.position + depth;
     uint end = causal ? position + 1 : min(segment.position + segment.rows, position + window);
     return uvec2(max(position + 1, window) - window, end);
+}
+
+uvec2 span_of(uint q) {
+    return span_at(segment.paths == NONE ? row_of(q) : table[table[segment.paths + row_of(q)]]);
 }
 
 // The keys of one of the chunk's pages that lie in `span`.
@@ -79,8 +88,12 @@ uvec2 keys_in(uint page, uvec2 span) {
     return clamp(span, start, start + PAGE) - start;
 }
 
+uint page_of(uint position) {
+    return kv_head * part_words + table[segment.pages + position / PAGE] * page_words();
+}
+
 uint page_at(uint page) {
-    return kv_head * part_words + table[segment.pages + chunk_start / PAGE + page] * page_words();
+    return page_of(chunk_start + page * PAGE);
 }
 
 vec4 unpack_halves(uvec2 words) {
@@ -91,20 +104,38 @@ vec4 unpack_scaled(uint codes, uint scales, uint key) {
     return vec4(unpack_codes(codes)) * unpack_half_pair(scales >> key % 2 * 16).x;
 }
 
+uvec4 fetch_key(uint page, uint key, uint quad) {
+    uint at = page + key_word(key, quad);
+    return Q8_0 ? uvec4(key_pairs[at / 2], key_words[page + scale_word(key, quad)], 0) : key_quads[at / 4];
+}
+
+// Eight elements.
+mat2x4 unpack_key(uvec4 words, uint key) {
+    if (Q8_0) return mat2x4(unpack_scaled(words.x, words.z, key), unpack_scaled(words.y, words.z, key));
+    return mat2x4(unpack_halves(words.xy), unpack_halves(words.zw));
+}
+
+float add_score(float sum, mat2x4 key, uint q, uint quad) {
+    return add_products(add_products(sum, key[0], tile[q * QUADS + quad]), key[1], tile[q * QUADS + quad + 1]);
+}
+
+uvec2 fetch_value(uint page, uint key) {
+    uint at = page + value_word(key, LANE);
+    return Q8_0 ? uvec2(value_words[at], value_words[page + scale_word(key, LANE)]) : value_pairs[at / 2];
+}
+
+vec4 unpack_value(uvec2 words, uint key) {
+    return Q8_0 ? unpack_scaled(words.x, words.y, key) : unpack_halves(words);
+}
+
 void score(uint page, uint key, inout vec4 scores[FOURS]) {
     [[dont_unroll]] for (uint first = 0; first < QUADS; first += 2 * AHEAD) {
         uvec4 fetched[AHEAD];
+        [[unroll]] for (uint i = 0; i < AHEAD; i++) fetched[i] = fetch_key(page, key, first + 2 * i);
         [[unroll]] for (uint i = 0; i < AHEAD; i++) {
-            uint quad = first + 2 * i, at = page + key_word(key, quad);
-            fetched[i] = Q8_0 ? uvec4(key_pairs[at / 2], key_words[page + scale_word(key, quad)], 0) : key_quads[at / 4];
-        }
-        [[unroll]] for (uint i = 0; i < AHEAD; i++) {
-            uvec4 words = fetched[i];
-            vec4 low = Q8_0 ? unpack_scaled(words.x, words.z, key) : unpack_halves(words.xy);
-            vec4 high = Q8_0 ? unpack_scaled(words.y, words.z, key) : unpack_halves(words.zw);
+            mat2x4 elements = unpack_key(fetched[i], key);
             [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-                uint at = q * QUADS + first + 2 * i;
-                scores[q / 4][q % 4] = add_products(add_products(scores[q / 4][q % 4], low, tile[at]), high, tile[at + 1]);
+                scores[q / 4][q % 4] = add_score(scores[q / 4][q % 4], elements, q, first + 2 * i);
             }
         }
     }
@@ -116,15 +147,13 @@ void add_values(uint page, uvec2 keys, bool some_masked, inout vec4 outputs[QUER
     uint start = page_at(page);
     [[dont_unroll]] for (uint first = keys.x / VALUES_AHEAD * VALUES_AHEAD; first < keys.y; first += VALUES_AHEAD) {
         uvec2 fetched[VALUES_AHEAD];
+        [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) fetched[i] = fetch_value(start, first + i);
         [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) {
-            uint at = start + value_word(first + i, LANE);
-            fetched[i] = Q8_0 ? uvec2(value_words[at], value_words[start + scale_word(first + i, LANE)]) : value_pairs[at / 2];
-        }
-        [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) {
-            vec4 value = Q8_0 ? unpack_scaled(fetched[i].x, fetched[i].y, i) : unpack_halves(fetched[i]);
+            vec4 value = unpack_value(fetched[i], i);
             [[unroll]] for (uint q = 0; q < QUERIES; q++) {
                 float weight = weights[q / 4 * CHUNK + page * PAGE + first + i][q % 4];
-                outputs[q] = mix(fma(vec4(weight), value, outputs[q]), outputs[q], bvec4(some_masked && weight == MASKED));
+                bool is_masked = some_masked && (weight == MASKED || first + i >= keys.y);
+                outputs[q] = mix(fma(vec4(weight), value, outputs[q]), outputs[q], bvec4(is_masked));
             }
         }
     }
@@ -149,6 +178,8 @@ bvec4 seen_by(uint four, uint key) {
     return seen;
 }
 
+#include "include/branches.glsl"
+
 vec4 top_of(uint four) {
     vec4 top = vec4(LOWEST);
     for (uint run = 0; run < RUNS; run++) top = max(top, run_tops[four * RUNS + run]);
@@ -164,8 +195,12 @@ void main() {
     if (first_query >= block.rows * ratio) return;
     segment = segment_of_row(row_map, block.first_row);
     chunk_start = (block.first_chunk + first_job + slot - block.first_job) * CHUNK;
-    uvec2 earliest = span_of(0), latest = span_of(QUERIES - 1);
+    bool is_tree = segment.paths != NONE;
+    uvec2 earliest = span_at(is_tree ? 0 : row_of(0)), latest = span_at(row_of(QUERIES - 1));
     uvec2 seen_by_any = uvec2(earliest.x, latest.y), seen_by_all = uvec2(latest.x, earliest.y);
+    // From where a tree begins, each query has keys of its own.
+    if (is_tree) seen_by_any.y = seen_by_all.y = segment.position;
+    bool has_branches = is_tree && segment.position < chunk_start + CHUNK;
 
     [[unroll]] for (uint i = 0; i < QUERIES / TEAMS; i++) {
         uint q = team + i * TEAMS, source = ((block.first_row + query_of(q).x) * heads + query_of(q).y) * QUADS;
@@ -183,6 +218,10 @@ void main() {
         }
     }
     barrier();
+    if (has_branches) {
+        for (uint four = team; four < FOURS; four += TEAMS) score_ancestors(four);
+        barrier();
+    }
 
     bool leads_run = team == 0 && LANE < FOURS * RUNS;
     uint run_start = LANE / RUNS * CHUNK + LANE % RUNS;
@@ -218,6 +257,7 @@ void main() {
             if (keys_in(page, seen_by_all) == uvec2(0, PAGE)) add_values(page, keys, false, outputs);
             else add_values(page, keys, true, outputs);
         }
+        if (LANE < QUADS && has_branches) add_ancestors(page, outputs);
         for (uint turn = 0; turn < TEAMS; turn++) {
             if (turn == team && LANE < QUADS) {
                 [[unroll]] for (uint q = 0; q < QUERIES; q++) {

@@ -1,5 +1,5 @@
 #version 460
-// The delta rule for 32 columns of one head's state, over a segment's rows. Prefill, verify and replay all run this.
+// The delta rule for 32 columns of one head's state, along a segment's walk. Prefill, verify and replay all run this.
 // The state stays in registers. Its rows go in slices of 32, which one team owns, or one team each; either way the
 // slices' sums are added in order.
 #include "include/common.glsl"
@@ -41,15 +41,23 @@ const uint QUADS = HEAD_DIM / 4 / TEAMS;
 // Rows alternate between two halves, so that one barrier a row is enough.
 shared vec4 exchanged[TEAMS > 1 ? 2 * TEAMS * 32 : 1];
 
-uint head, first_column, team;
+uint head, first_column, team, entry;
 Segment segment;
 vec4 state[QUADS];
 
 #include "include/delta_inputs.glsl"
 
-void advance(uint row) {
-    uint source = row % STAGED_ROWS * ROW_STRIDE;
-    vec2 of_query = factors[row % STAGED_ROWS * 2], of_key = factors[row % STAGED_ROWS * 2 + 1];
+void load_state() {
+    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = vec4(0.0);
+    if (segment.position > 0) {
+        [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = matrices[entry + i * HEAD_DIM];
+    }
+}
+
+void advance(uint index) {
+    uint visit = visit_at(segment, index), source = index % STAGED_ROWS * ROW_STRIDE;
+    if ((visit & RESTARTS) != 0) load_state();
+    vec2 of_query = factors[index % STAGED_ROWS * 2], of_key = factors[index % STAGED_ROWS * 2 + 1];
     float query_scale = of_query.x, decay = of_query.y, key_scale = of_key.x, beta = of_key.y;
     float value = staged[source + VALUES_AT + LANE / 4][LANE % 4];
     vec4 keys[QUADS];
@@ -69,7 +77,7 @@ void advance(uint row) {
         sums = slice == 0 ? own : sums + own;
     }
     if (TEAMS > 1) {
-        uint at = row % 2 * TEAMS * 32 + LANE;
+        uint at = index % 2 * TEAMS * 32 + LANE;
         exchanged[at + team * 32] = vec4(sums, 0.0);
         barrier();
         sums = exchanged[at].xyz;
@@ -78,11 +86,14 @@ void advance(uint row) {
 
     // The norms of the key and the query are applied here, once, and not to each of their elements.
     float change = beta * key_scale * fma(-decay * key_scale, sums.x, value);
-    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = fma(keys[i], vec4(change), state[i] * decay);
-    if (!replay && team == 0) {
+    if ((visit & IS_LEAF) == 0) {
+        [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = fma(keys[i], vec4(change), state[i] * decay);
+    }
+    if (!replay && team == 0 && (visit & IS_REPEAT) == 0) {
         // The new state times the query.
         float result = fma(sums.z, change, decay * sums.y) * query_scale;
-        outputs[((segment.first_row + row) * value_heads + head) * HEAD_DIM + first_column + LANE] = result;
+        uint row = segment.first_row + (visit & VISITED_ROW);
+        outputs[(row * value_heads + head) * HEAD_DIM + first_column + LANE] = result;
     }
 }
 
@@ -93,19 +104,16 @@ void main() {
     first_column = GROUP % SLICES * 32;
     team = TEAMS > 1 ? gl_LocalInvocationID.y : 0;
     segment = segment_at(segments + GROUP / SLICES / head_count * SEGMENT_WORDS);
-    uint entry = part * (part_words / 4) + (segment.state * (HEAD_DIM / 4) + team * QUADS) * HEAD_DIM + first_column + LANE;
+    entry = part * (part_words / 4) + (segment.state * (HEAD_DIM / 4) + team * QUADS) * HEAD_DIM + first_column + LANE;
 
     start_inputs();
     fetch_inputs(0);
-    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = vec4(0.0);
-    if (segment.position > 0) {
-        [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = matrices[entry + i * HEAD_DIM];
-    }
-    for (uint first = 0; first < segment.rows; first += STAGED_ROWS) {
+    load_state();
+    for (uint first = 0; first < segment.visits; first += STAGED_ROWS) {
         // With teams, the last row's own barrier came after its reads.
         if (TEAMS == 1 && first > 0) barrier();
         stage_inputs(first);
-        [[dont_unroll]] for (uint row = first; row < min(first + STAGED_ROWS, segment.rows); row++) advance(row);
+        [[dont_unroll]] for (uint index = first; index < min(first + STAGED_ROWS, segment.visits); index++) advance(index);
     }
 
     if (replay) replay_windows();

@@ -45,7 +45,7 @@ pub use engine::{
     MemoryItem, MemoryPlan, Progress, Quantization, Reply, Request, Status, Stream, devices, testing,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use speculate::{DraftLen, Logprobs, Origin, Rollback, Round, SpeculativeConfig, Stats, Token};
+pub use speculate::{DraftLen, Logprobs, Node, Origin, Rollback, Round, SpeculativeConfig, Stats, Token};
 pub use text::{Effort, Message, Role, ToolCall};
 
 #[cfg(doctest)]

@@ -27,11 +27,26 @@ struct Segment {
     uint pages;
     uint state;
     uint record;
+    // In a tree: for each row, the place of its depth, which the rows of its path follow. Otherwise `NONE`.
+    uint paths;
+    // The steps of a recurrence, or `NONE` if they are the rows in order, and their number.
+    uint walk;
+    uint visits;
 };
-const uint SEGMENT_WORDS = 6;
+const uint SEGMENT_WORDS = 9;
+
+// A visit is a row with these flags. `Visit` in `lineage.rs` explains them.
+const uint RESTARTS = 1u << 31, IS_LEAF = 1u << 30, IS_REPEAT = 1u << 29, VISITED_ROW = IS_REPEAT - 1;
 
 Segment segment_at(uint at) {
-    return Segment(table[at], table[at + 1], table[at + 2], table[at + 3], table[at + 4], table[at + 5]);
+    return Segment(table[at], table[at + 1], table[at + 2], table[at + 3], table[at + 4], table[at + 5],
+        table[at + 6], table[at + 7], table[at + 8]);
+}
+
+// Visits past the last repeat it.
+uint visit_at(Segment segment, uint index) {
+    uint own = min(index, segment.visits - 1);
+    return segment.walk == NONE ? own : table[segment.walk + own];
 }
 
 Segment segment_of_row(uint row_map, uint row) {

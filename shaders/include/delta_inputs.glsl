@@ -49,67 +49,77 @@ uint recorded_gate_at(uint row, uint which) {
     return (record_at(row) + 2 * channel_quads()) * 4 + 2 * head + which;
 }
 
-void start_inputs() {
-    [[unroll]] for (uint i = 0; i < ROW_ITEMS; i++) {
-        uint quad = quad_of(min(vector_of(i), ROW_VECTORS - 1)), window = segment.state * 3 * channel_quads() + quad;
-        taps[i] = replay ? mat4(0.0) : transpose(conv[quad]);
-        [[unroll]] for (uint tap = 0; tap < 3; tap++) earlier[i * 3 + tap] = vec4(0.0);
-        if (!replay && segment.position > 0) {
-            [[unroll]] for (uint tap = 0; tap < 3; tap++) earlier[i * 3 + tap] = windows[window + tap * channel_quads()];
-        }
+void load_window(uint item) {
+    uint window = segment.state * 3 * channel_quads() + quad_of(min(vector_of(item), ROW_VECTORS - 1));
+    [[unroll]] for (uint tap = 0; tap < 3; tap++) earlier[item * 3 + tap] = vec4(0.0);
+    if (!replay && segment.position > 0) {
+        [[unroll]] for (uint tap = 0; tap < 3; tap++) earlier[item * 3 + tap] = windows[window + tap * channel_quads()];
     }
 }
 
-// Rows past the last repeat it.
-void fetch_inputs(uint first_row) {
+void start_inputs() {
+    [[unroll]] for (uint i = 0; i < ROW_ITEMS; i++) {
+        taps[i] = replay ? mat4(0.0) : transpose(conv[quad_of(min(vector_of(i), ROW_VECTORS - 1))]);
+        load_window(i);
+    }
+}
+
+void fetch_inputs(uint first_visit) {
+    uint rows[STAGED_ROWS];
+    [[unroll]] for (uint r = 0; r < STAGED_ROWS; r++) rows[r] = visit_at(segment, first_visit + r) & VISITED_ROW;
     [[unroll]] for (uint i = 0; i < ROW_ITEMS; i++) {
         if (vector_of(i) >= ROW_VECTORS) continue;
         uint quad = quad_of(vector_of(i));
         // A replay's inputs are the record.
         uint start = replay ? record_at(0) + channel_quads() : segment.first_row * channel_quads();
         uint stride = replay ? record_words / 4 : channel_quads();
-        [[unroll]] for (uint r = 0; r < STAGED_ROWS; r++) {
-            fetched[i * STAGED_ROWS + r] = inputs[start + min(first_row + r, segment.rows - 1) * stride + quad];
-        }
+        [[unroll]] for (uint r = 0; r < STAGED_ROWS; r++) fetched[i * STAGED_ROWS + r] = inputs[start + rows[r] * stride + quad];
     }
     if (gl_LocalInvocationIndex >= 2 * STAGED_ROWS) return;
-    uint row = min(first_row + LANE / 2, segment.rows - 1), at = (segment.first_row + row) * value_heads + head;
+    uint row = visit_at(segment, first_visit + LANE / 2) & VISITED_ROW, at = (segment.first_row + row) * value_heads + head;
     if (replay) fetched_gate = recorded_floats[recorded_gate_at(row, LANE % 2)];
     else fetched_gate = LANE % 2 == 0 ? alpha[at] : beta[at];
 }
 
-vec4 convolve(uint item, vec4 x) {
+vec4 convolve(uint item, uint visit, vec4 x) {
+    if ((visit & RESTARTS) != 0) load_window(item);
     vec4 sum = vec4(0.0);
     [[unroll]] for (uint tap = 0; tap < 3; tap++) {
         sum = fma(taps[item][tap], earlier[item * 3 + tap], sum);
-        earlier[item * 3 + tap] = tap < 2 ? earlier[item * 3 + min(tap + 1, 2)] : x;
+        vec4 next = tap < 2 ? earlier[item * 3 + min(tap + 1, 2)] : x;
+        earlier[item * 3 + tap] = mix(next, earlier[item * 3 + tap], bvec4((visit & IS_LEAF) != 0));
     }
     return silu(fma(taps[item][3], x, sum));
 }
 
-bool records(uint row) {
-    return !replay && segment.record != NONE && row < segment.rows;
+bool records(uint index, uint visit) {
+    return !replay && segment.record != NONE && index < segment.visits && (visit & IS_REPEAT) == 0;
 }
 
-void stage_vectors(uint first_row) {
+void stage_vectors(uint first_visit) {
+    uint visits[STAGED_ROWS];
+    [[unroll]] for (uint r = 0; r < STAGED_ROWS; r++) visits[r] = visit_at(segment, first_visit + r);
     [[unroll]] for (uint i = 0; i < ROW_ITEMS; i++) {
         uint vector = vector_of(i);
         if (vector >= ROW_VECTORS) continue;
         vec4 mixed[STAGED_ROWS];
         [[unroll]] for (uint r = 0; r < STAGED_ROWS; r++) {
-            mixed[r] = mix(convolve(i, fetched[i * STAGED_ROWS + r]), fetched[i * STAGED_ROWS + r], bvec4(replay));
+            vec4 x = fetched[i * STAGED_ROWS + r];
+            mixed[r] = mix(convolve(i, visits[r], x), x, bvec4(replay));
             staged[r * ROW_STRIDE + vector] = mixed[r];
         }
         [[unroll]] for (uint r = 0; r < STAGED_ROWS; r++) {
-            if (!records(first_row + r) || !owns(vector)) continue;
-            record[record_at(first_row + r) + quad_of(vector)] = fetched[i * STAGED_ROWS + r];
-            record[record_at(first_row + r) + channel_quads() + quad_of(vector)] = mixed[r];
+            if (!records(first_visit + r, visits[r]) || !owns(vector)) continue;
+            uint at = record_at(visits[r] & VISITED_ROW) + quad_of(vector);
+            record[at] = fetched[i * STAGED_ROWS + r];
+            record[at + channel_quads()] = mixed[r];
         }
     }
 }
 
-void stage_factors(uint first_row) {
-    uint row = first_row + LANE / 2, of_key = LANE % 2, source = LANE / 2 * ROW_STRIDE + of_key * KEY_AT;
+void stage_factors(uint first_visit) {
+    uint index = first_visit + LANE / 2, visit = visit_at(segment, index);
+    uint of_key = LANE % 2, source = LANE / 2 * ROW_STRIDE + of_key * KEY_AT;
     vec4 squares = vec4(0.0);
     [[unroll]] for (uint i = 0; i < KEY_AT; i++) squares = fma(staged[source + i], staged[source + i], squares);
     float scale = inversesqrt((squares.x + squares.y) + (squares.z + squares.w) + 1e-6);
@@ -121,15 +131,15 @@ void stage_factors(uint first_row) {
         gate = of_key == 0 ? exp(decay[head] * (dt > 20.0 ? dt : log_1p(exp(dt)))) : sigmoid(gate);
     }
     factors[LANE] = vec2(scale, gate);
-    if (records(row) && first_column == 0) recorded_floats[recorded_gate_at(row, of_key)] = gate;
+    if (records(index, visit) && first_column == 0) recorded_floats[recorded_gate_at(visit & VISITED_ROW, of_key)] = gate;
 }
 
 // Every invocation must call this.
-void stage_inputs(uint first_row) {
-    stage_vectors(first_row);
+void stage_inputs(uint first_visit) {
+    stage_vectors(first_visit);
     barrier();
-    if (gl_LocalInvocationIndex < 2 * STAGED_ROWS) stage_factors(first_row);
-    if (first_row + STAGED_ROWS < segment.rows) fetch_inputs(first_row + STAGED_ROWS);
+    if (gl_LocalInvocationIndex < 2 * STAGED_ROWS) stage_factors(first_visit);
+    if (first_visit + STAGED_ROWS < segment.visits) fetch_inputs(first_visit + STAGED_ROWS);
     barrier();
 }
 

@@ -3,7 +3,7 @@
 
 const uint GATED_QUADS = GATED ? ROWS * GROUP_OUTPUTS / 4 : 1;
 const uint GATED_ITEMS = (GATED_QUADS + INVOCATIONS - 1) / INVOCATIONS;
-shared int gated_sums[GATED_QUADS];
+shared int gated_sums[GATED ? GATED_QUADS : 4];
 
 vec4 gated_quad(uint item) {
     return vec4(gated[4 * item], gated[4 * item + 1], gated[4 * item + 2], gated[4 * item + 3]);

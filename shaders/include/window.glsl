@@ -7,7 +7,7 @@ void move_window(Segment segment, uint quad, uint quads, uint source, uint strid
     [[unroll]] for (uint tap = 0; tap < 3; tap++) {
         uint from = segment.rows + tap;
         vec4 x = vec4(0.0);
-        if (from >= 3) x = WINDOW_SOURCE[source + (from - 3) * stride + quad];
+        if (from >= 3) x = WINDOW_SOURCE[source + (visit_at(segment, from - 3) & VISITED_ROW) * stride + quad];
         else if (segment.position > 0) x = windows[window + from * quads];
         windows[window + tap * quads] = x;
     }

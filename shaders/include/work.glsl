@@ -7,8 +7,8 @@ layout(binding = 4) readonly buffer Routing { uint routing[]; };
 
 // A gated product ends by quantising, so its workgroup takes whole blocks of 32, in turns if need be.
 const uint GROUP_OUTPUTS = GATED && OUTPUTS < 32 ? 32 : OUTPUTS;
-// Its gates, and then its activations.
-shared float gated[GATED ? ROWS * GROUP_OUTPUTS : 1];
+// Its gates, and then its activations. Unused, it still takes 16 bytes, so that the arrays behind it stay aligned.
+shared float gated[GATED ? ROWS * GROUP_OUTPUTS : 4];
 
 // The rows are numbers, or places in the routing order.
 uint first_row, row_count;

@@ -8,6 +8,7 @@ pub(crate) mod cpu;
 mod devices;
 mod host_cores;
 pub(crate) mod host_memory;
+mod lineage;
 mod op;
 mod pass;
 mod program;
@@ -16,6 +17,7 @@ pub(crate) mod vulkan;
 use std::time::Duration;
 
 pub(crate) use devices::Devices;
+pub(crate) use lineage::{MAX_TREE_ROWS, Visit};
 pub(crate) use op::*;
 pub(crate) use pass::*;
 pub(crate) use program::{Carry, Program, Side, Ticket};

@@ -61,10 +61,15 @@ pub(crate) enum Op {
     MatMul(MatMul),
     SwiGlu(SwiGlu),
     StoreKv(StoreKv),
+    /// Moves the keys and values of each segment's `path` to their positions. They have the right rotation already.
+    MoveKv {
+        cache: KvCache,
+        batch: Span,
+    },
     Attention(Attention),
     DeltaNet(DeltaNet),
-    /// Advances each segment's state and conv window over the first `rows` rows that [`DeltaNet`] recorded at `record`,
-    /// to the bits that it would have left after those rows alone. `position` is that of the first of them.
+    /// Advances each segment's state and conv window over the `rows` rows that it keeps of those which [`DeltaNet`]
+    /// recorded at `record`, to the bits that those rows alone would have left. `position` is that of the first of them.
     DeltaReplay {
         state: DeltaState,
         batch: Span,

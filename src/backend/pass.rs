@@ -20,7 +20,7 @@ impl Span {
     }
 }
 
-/// Consecutive positions of one sequence. A batch is a [`Span`] of segments, which cover its rows in order from 0.
+/// Rows of one sequence: consecutive positions, or a tree. A batch is a [`Span`] of segments, which cover its rows in order from 0.
 /// No sequence is in a batch twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Segment {
@@ -35,6 +35,12 @@ pub(crate) struct Segment {
     /// `None`: the delta net advances the state over all rows. `Some(row)`: it leaves the state as it is, and records
     /// its inputs from that row of the record on, for [`Op::DeltaReplay`].
     pub record: Option<u32>,
+    /// In `words`: for a tree, each row's parent, which is an earlier row. A row's position is then `position` plus its
+    /// depth, its place in the KV cache is `position` plus its index, and it gets the bits that its path would give as
+    /// a chain. The delta net needs a `record` for a tree, and attention must be causal.
+    pub parents: Span,
+    /// In `words`: for [`Op::DeltaReplay`] and [`Op::MoveKv`], the rows of a tree that are kept, if not its first.
+    pub path: Span,
 }
 
 /// Operations in order, with their tables. What changes from round to round is in the tables.
@@ -85,8 +91,11 @@ impl Pass {
 
     /// The position of each row of a batch.
     pub fn positions(&self, batch: Span) -> Vec<usize> {
-        let span = |segment: &Segment| segment.position as usize..(segment.position + segment.rows) as usize;
-        self.segments(batch).iter().flat_map(span).collect()
+        let positions = |segment: &Segment| {
+            let (first, lineage) = (segment.position as usize, self.lineage(segment));
+            (0..segment.rows as usize).map(move |row| first + lineage.depth(row))
+        };
+        self.segments(batch).iter().flat_map(positions).collect()
     }
 
     /// The rows that a batch covers.

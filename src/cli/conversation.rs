@@ -99,8 +99,10 @@ impl Conversation {
             ("presence-penalty", _) => number(value, -100.0..=100.0, Request::presence_penalty),
             ("frequency-penalty", _) => number(value, -100.0..=100.0, Request::frequency_penalty),
             ("max-tokens", _) => number(value, 1..=u32::MAX as usize, Request::max_tokens),
-            ("draft", "auto") => Ok(Box::new(move |it: Request| it.speculation(drafts(DraftLen::Auto))) as Change),
-            ("draft", _) => number(value, 0..=15, move |it, length| it.speculation(drafts(DraftLen::Fixed(length)))),
+            ("draft", _) => match value.parse() {
+                Ok(DraftLen::Fixed(16..)) | Err(_) => Err("auto, a number from 0 to 15, or tree:N up to 63".into()),
+                Ok(length) => Ok(Box::new(move |it: Request| it.speculation(drafts(length))) as Change),
+            },
             ("thinking", "on" | "true" | "off" | "false") => {
                 let is_on = matches!(value, "on" | "true");
                 Ok(Box::new(move |it: Request| it.template_arg("enable_thinking", is_on)) as Change)

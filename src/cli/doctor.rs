@@ -4,6 +4,7 @@ use std::env::consts::{ARCH, OS};
 use std::time::Instant;
 
 use console::style;
+use redraft::DraftLen::{Fixed, Tree};
 use redraft::{DraftLen, Engine, Event, Message, Request, Rollback, SpeculativeConfig, Stream, diagnostics, testing};
 
 use super::devices::Survey;
@@ -68,9 +69,12 @@ pub fn run(args: Args) -> Outcome {
     report.section("The built-in model, in the bits of its logits")?;
     let engine = builder()?.slots(BUILT_IN.len()).prefill_chunk(16).build()?;
     report.add("it tells the story that it knows", knows_its_story(&engine))?;
-    report.add("drafted equals plain, with replay", drafted_equals_plain(&engine, 15, Rollback::Replay, 0.0))?;
-    report.add("drafted equals plain, with redecode", drafted_equals_plain(&engine, 6, Rollback::Redecode, 0.0))?;
-    report.add("drafted equals plain, when sampling", drafted_equals_plain(&engine, 3, Rollback::Replay, 2.0))?;
+    report.add("drafted equals plain, with replay", drafted_equals_plain(&engine, Fixed(15), Rollback::Replay, 0.0))?;
+    report
+        .add("drafted equals plain, with redecode", drafted_equals_plain(&engine, Fixed(6), Rollback::Redecode, 0.0))?;
+    report
+        .add("drafted equals plain, when sampling", drafted_equals_plain(&engine, Fixed(3), Rollback::Replay, 2.0))?;
+    report.add("drafted equals plain, with trees", drafted_equals_plain(&engine, Tree(20), Rollback::Replay, 2.0))?;
     report.add("requests together equal each alone", together_equals_alone(&engine))?;
 
     let Report { failures, checks, .. } = report;
@@ -92,15 +96,15 @@ fn knows_its_story(engine: &Engine) -> Outcome {
     if text.starts_with(STORY_OPENING) { Ok(()) } else { Err(Failure::Failed(format!("it began {text:?}"))) }
 }
 
-fn drafted_equals_plain(engine: &Engine, drafts: usize, rollback: Rollback, temperature: f32) -> Outcome {
-    let speculation = SpeculativeConfig { draft_len: DraftLen::Fixed(drafts), rollback };
+fn drafted_equals_plain(engine: &Engine, draft_len: DraftLen, rollback: Rollback, temperature: f32) -> Outcome {
+    let speculation = SpeculativeConfig { draft_len, rollback };
     let request = ask(STORY).speculation(speculation).temperature(temperature).seed(1);
     Ok(testing::compare(engine, request, |_, _| {})?.check()?)
 }
 
 /// Sharing the passes also cuts the prompts into other chunks.
 fn together_equals_alone(engine: &Engine) -> Outcome {
-    let speculation = SpeculativeConfig { draft_len: DraftLen::Fixed(4), ..Default::default() };
+    let speculation = SpeculativeConfig { draft_len: Fixed(4), ..Default::default() };
     let start =
         |prompt| engine.stream(ask(prompt).max_tokens(TOKENS / 3).speculation(speculation).logits(true).cache(false));
     let streams = BUILT_IN.iter().map(|(_, prompt)| start(prompt)).collect::<Result<Vec<_>, _>>()?;

@@ -143,9 +143,6 @@ fn stream(
 
 fn report(engine: Option<&Engine>, reply: &Reply, error: Option<&str>) -> Value {
     let (info, stats) = (engine.map(Engine::info), &reply.stats);
-    let rounds = stats.rounds.iter();
-    let rounds =
-        rounds.map(|round| json!({ "anchor": round.anchor, "draft": round.draft, "accepted": round.accepted, "drafter": round.drafter }));
     json!({
         "text": reply.text,
         "prompt_ids": reply.prompt_ids,
@@ -164,6 +161,6 @@ fn report(engine: Option<&Engine>, reply: &Reply, error: Option<&str>) -> Value 
         "verify_ms": milliseconds(stats.verify_time),
         "rollback_ms": milliseconds(stats.rollback_time),
         "mask_ms": milliseconds(stats.mask_time),
-        "rounds": rounds.collect::<Vec<_>>(),
+        "rounds": stats.rounds,
     })
 }

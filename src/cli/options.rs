@@ -33,10 +33,12 @@ pub fn positive() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=u64::from(u32::MAX))
 }
 
-pub fn draft_len(text: &str) -> Result<DraftLen, &'static str> {
-    match text {
-        "auto" => Ok(DraftLen::Auto),
-        number => number.parse().map(DraftLen::Fixed).map_err(|_| "expected `auto` or a number of drafts"),
+/// As much of `asked` as the engine can draft.
+pub fn within_limits(asked: DraftLen, engine: &Engine) -> DraftLen {
+    match asked {
+        DraftLen::Fixed(drafts) => DraftLen::Fixed(drafts.min(engine.info().max_drafts)),
+        DraftLen::Tree(drafts) => DraftLen::Tree(drafts.min(engine.info().max_tree_drafts)),
+        other => other,
     }
 }
 
@@ -97,9 +99,12 @@ pub struct ModelOptions {
     /// Let the drafter see only the last N tokens
     #[arg(long, value_name = "N", value_parser = positive())]
     draft_window: Option<usize>,
-    /// Under `--draft auto`, do not let drafts copied from the context compete with the drafter's
+    /// Under `--draft auto` and in trees, do not let drafts copied from the context compete with the drafter's
     #[arg(long)]
     no_copy: bool,
+    /// Keep `--draft auto` to chains, and every round to 15 drafts, which saves a little memory
+    #[arg(long)]
+    no_trees: bool,
     /// The most tokens in one request [default: the model's limit, at most 32768]
     #[arg(long, value_name = "N", value_parser = positive())]
     context: Option<usize>,
@@ -131,7 +136,7 @@ impl ModelOptions {
     /// Applies the options over a command's own defaults in `builder`.
     pub fn apply(&self, builder: EngineBuilder) -> Outcome<EngineBuilder> {
         let builder = builder.drafter_type(self.drafter_type).kv_type(self.kv).cpu_experts(self.cpu_experts);
-        let builder = builder.copy_drafts(!self.no_copy);
+        let builder = builder.copy_drafts(!self.no_copy).trees(!self.no_trees);
         let builder = self.quantize.into_iter().fold(builder, EngineBuilder::quantize);
         let builder = self.chat_template_file.iter().fold(builder, EngineBuilder::chat_template_file);
         let builder = self.drafter.iter().fold(builder, EngineBuilder::drafter);
@@ -246,8 +251,8 @@ impl PromptOptions {
 #[derive(Args)]
 #[command(next_help_heading = "Drafts")]
 pub struct DraftOptions {
-    /// Drafts per round; 0 is plain decoding
-    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = draft_len)]
+    /// Drafts per round: a chain of N, where 0 is plain decoding, or a tree of up to 63
+    #[arg(long, value_name = "auto|N|tree:N", default_value = "auto")]
     draft: DraftLen,
     /// How rejected drafts leave the recurrent state; it cannot change the output
     #[arg(long, value_name = "METHOD", default_value = "replay", value_parser = rollback())]
@@ -261,12 +266,11 @@ impl DraftOptions {
 
     /// Says so if the engine cannot draft as much as was asked.
     pub fn mention_limit(&self, engine: &Engine) {
-        match (self.draft, engine.info().max_drafts) {
-            (DraftLen::Fixed(1..), 0) => remark("nothing will be drafted: add -d DRAFTER, or -d copy"),
-            (DraftLen::Fixed(asked), most) if asked > most => {
-                remark(&format!("the drafter gives at most {most} drafts a round"))
-            }
-            _ => {}
+        match within_limits(self.draft, engine) {
+            possible if possible == self.draft => {}
+            DraftLen::Fixed(most @ 1..) => remark(&format!("the drafter gives at most {most} drafts a round")),
+            DraftLen::Tree(most @ 1..) => remark(&format!("a tree has at most {most} drafts here")),
+            _ => remark("nothing will be drafted: add -d DRAFTER, or -d copy"),
         }
     }
 }

@@ -43,7 +43,7 @@ struct Case {
 
 pub fn run(args: Args) -> Outcome {
     let speculation = args.reply.drafts.speculation();
-    if !args.model.has_drafter() || speculation.draft_len == DraftLen::Fixed(0) {
+    if !args.model.has_drafter() || speculation.draft_len.is_plain() {
         let message = "there is nothing to compare without drafts: give -d DRAFTER or -d copy, and a --draft above 0";
         return Err(Failure::Usage(message.into()));
     }

@@ -1,8 +1,12 @@
 //! From a drafter's logits to its drafts, by the request's own sampling: the same noise, cuts, penalties and bias.
 
-use super::{Ask, Chain};
+use super::tree::Options;
+use super::{Ask, Tree};
 use crate::backend::Program;
-use crate::model::{Candidates, Logits, TopKTicket};
+use crate::model::{Candidates, Logits, Query, TopK, TopKTicket};
+
+/// The most children of a node.
+const WIDTH: usize = 8;
 
 /// What a row of logits is for: a sequence, and the index of a draft in its chain.
 pub(super) type Row<'a> = (&'a Ask<'a>, usize);
@@ -21,28 +25,63 @@ pub(super) fn penalize(program: &mut Program, logits: Logits, rows: &[Row]) {
     logits.adjust(program, entries);
 }
 
-/// Reads back each row's candidates. If the device can choose for all rows, its choices are in `logits.best`.
-pub(super) fn rank(program: &mut Program, logits: Logits, rows: &[Row]) -> TopKTicket {
+fn queries(rows: &[Row]) -> Vec<Query> {
     let query = |(row, (ask, index)): (usize, &Row)| match ask.sampling.truncates() {
         true => ask.sampling.leading_query(row),
         false => ask.sampling.draw_query(row, ask.tokens.len() + index),
     };
-    let top_k = if rows.iter().all(|(ask, _)| device_can_choose(ask)) { logits.best } else { logits.leading };
-    logits.rank_and_read(program, top_k, &rows.iter().enumerate().map(query).collect::<Vec<_>>())
+    rows.iter().enumerate().map(query).collect()
+}
+
+/// Reads back each row's candidates. With `feeds_next`, which needs the device to be able to choose for all rows, its
+/// choices are also left in `logits.best`.
+pub(super) fn rank(program: &mut Program, logits: Logits, rows: &[Row], feeds_next: bool) -> TopKTicket {
+    let needs = |(ask, _): &Row| match device_can_choose(ask) {
+        true if ask.branches == 0 => 1,
+        true => WIDTH,
+        false => usize::MAX,
+    };
+    let (keep, queries) = (rows.iter().map(needs).fold(1, usize::max).min(logits.leading.keep), queries(rows));
+    if feeds_next && keep > 1 {
+        logits.rank(program, logits.best, &queries);
+    }
+    logits.rank_and_read(program, if keep == 1 { logits.best } else { TopK { keep, ..logits.leading } }, &queries)
 }
 
 /// Adds the candidate that the target would choose from the same logits.
-pub(super) fn extend(chain: &mut Chain, ask: &Ask, mut candidates: Candidates, vocabulary: usize) {
-    let (sampling, position) = (ask.sampling, ask.tokens.len() + chain.tokens.len());
-    let mut choice = None;
+pub(super) fn extend(chain: &mut Tree, ask: &Ask, candidates: &Candidates, vocabulary: usize) {
+    let (sampling, position) = (ask.sampling, ask.tokens.len() + chain.len());
+    let (mut candidates, mut choice) = (candidates.clone(), None);
     if !device_can_choose(ask) {
-        count_drafts(&mut candidates, ask, &chain.tokens);
+        count_drafts(&mut candidates, ask, &chain.tokens().collect::<Vec<_>>());
         let truncated = sampling.truncates().then(|| sampling.draw_truncated(&candidates, vocabulary, position));
         // Where the cut lies beyond the candidates, one of them is guess enough.
         choice = truncated.flatten().or_else(|| sampling.draw_among(&candidates.tokens, position));
     }
     let (token, logit) = choice.unwrap_or(candidates.tokens[0]);
     chain.push(token, (logit * sampling.scale() - candidates.log_sum).exp());
+}
+
+/// The candidates that the target is likeliest to choose after the drafts of `path`.
+pub(super) fn options(ask: &Ask, path: &[u32], candidates: &Candidates) -> Options {
+    let mut candidates = candidates.clone();
+    if !device_can_choose(ask) {
+        count_drafts(&mut candidates, ask, path);
+    }
+    let mut options = match ask.sampling.is_greedy() {
+        true => candidates.tokens.iter().map(|&(id, logit)| (id, (logit - candidates.log_sum).exp())).collect(),
+        false => softmax(ask.sampling.noisy_scores(&candidates, ask.tokens.len() + path.len())),
+    };
+    options.truncate(WIDTH);
+    options
+}
+
+/// From scores to probabilities, best first.
+pub(super) fn softmax(mut scores: Vec<(u32, f32)>) -> Options {
+    scores.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let top = scores.first().map_or(0.0, |&(_, score)| score);
+    let total: f32 = scores.iter().map(|(_, score)| (score - top).exp()).sum();
+    scores.into_iter().map(|(id, score)| (id, (score - top).exp() / total)).collect()
 }
 
 /// Penalises the candidates that the chain already holds, and sorts all by their logits.

@@ -1,6 +1,6 @@
 //! Drafts that are copied from earlier in the context.
 
-use super::{Ask, Chain, MAX_DRAFTS, Proposer, last};
+use super::{Ask, MAX_DRAFTS, MAX_TREE_DRAFTS, Proposer, Tree, last};
 use crate::Result;
 use crate::backend::Devices;
 use crate::model::Model;
@@ -27,12 +27,16 @@ impl Proposer for Copier {
         MAX_DRAFTS
     }
 
-    fn propose(&mut self, _: &mut Model, _: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
+    fn max_depth(&self) -> usize {
+        MAX_TREE_DRAFTS
+    }
+
+    fn propose(&mut self, _: &mut Model, _: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         Ok(asks.iter().map(|ask| copy(last(ask.tokens, self.window), ask.depth)).collect())
     }
 }
 
-fn copy(context: &[u32], depth: usize) -> Chain {
+fn copy(context: &[u32], depth: usize) -> Tree {
     let (mut matched, mut source) = (0, context.len());
     for end in (1..context.len()).rev() {
         let pairs = context[..end].iter().rev().zip(context.iter().rev());
@@ -45,7 +49,7 @@ fn copy(context: &[u32], depth: usize) -> Chain {
         }
     }
     // The longer a copy has run, the likelier it is to go on: about even after three tokens.
-    let mut chain = Chain::default();
+    let mut chain = Tree::default();
     for (&token, run) in context[source..].iter().cycle().take(depth).zip(matched..) {
         let odds = (run as f32).powf(1.5) / 5.0;
         chain.push(token, odds / (1.0 + odds));
@@ -59,9 +63,9 @@ mod tests {
 
     #[test]
     fn copies_after_the_longest_match_and_then_the_latest() {
-        assert_eq!(copy(&[1, 2, 3, 4, 9, 2, 5, 1, 2], 2).tokens, [3, 4]);
-        assert_eq!(copy(&[2, 3, 2, 5, 8, 2], 2).tokens, [5, 8]);
-        assert_eq!(copy(&[7, 1, 2, 1, 2], 5).tokens, [1, 2, 1, 2, 1]);
-        assert!(copy(&[1, 2, 3], 4).tokens.is_empty());
+        assert!(copy(&[1, 2, 3, 4, 9, 2, 5, 1, 2], 2).tokens().eq([3, 4]));
+        assert!(copy(&[2, 3, 2, 5, 8, 2], 2).tokens().eq([5, 8]));
+        assert!(copy(&[7, 1, 2, 1, 2], 5).tokens().eq([1, 2, 1, 2, 1]));
+        assert!(copy(&[1, 2, 3], 4).is_empty());
     }
 }

@@ -2,7 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::{Ask, Chain, MAX_DRAFTS, Proposer, last};
+use super::tree::probability;
+use super::{Ask, MAX_DRAFTS, MAX_TREE_DRAFTS, Proposer, Tree, last};
 use crate::Result;
 use crate::backend::Devices;
 use crate::model::{MAX_SLOTS, Model};
@@ -60,16 +61,19 @@ pub trait Drafter: Send + 'static {
 /// The guesses of one round. See [`Drafter`].
 #[derive(Clone, Debug)]
 pub struct Draft {
-    chain: Chain,
+    tree: Tree,
+    /// The last guess of the chain.
+    end: Option<usize>,
     request: u64,
     room: usize,
+    branch_room: usize,
     vocabulary: usize,
 }
 
 impl Draft {
-    /// An empty draft for `room` tokens of a vocabulary of this size, to test a drafter with.
+    /// An empty draft for `room` tokens, and as many in branches, of a vocabulary of this size, to test a drafter with.
     pub fn new(room: usize, vocabulary: usize) -> Self {
-        Self { chain: Chain::default(), request: 0, room, vocabulary }
+        Self { tree: Tree::default(), end: None, request: 0, room, branch_room: room, vocabulary }
     }
 
     /// The request that these guesses are for. See [`Drafter::begin`].
@@ -77,17 +81,17 @@ impl Draft {
         self.request
     }
 
-    /// The guesses so far.
+    /// The chain of guesses so far, without any branches.
     pub fn tokens(&self) -> impl Iterator<Item = u32> {
-        self.chain.tokens.iter().copied()
+        self.tree.path(self.end).into_iter()
     }
 
-    /// How many more tokens are wanted.
+    /// How many more tokens are wanted in the chain.
     pub fn room(&self) -> usize {
         self.room
     }
 
-    /// Adds a guess. `confidence`, from 0 to 1, is its chance of being right if those before it are; the engine
+    /// Adds a guess to the chain. `confidence`, from 0 to 1, is its chance of being right if those before it are; the engine
     /// corrects it from experience. A token outside the vocabulary ends the draft, and tokens past the end are ignored.
     pub fn push(&mut self, token: u32, confidence: f32) {
         if self.room == 0 || token as usize >= self.vocabulary {
@@ -95,7 +99,44 @@ impl Draft {
             return;
         }
         self.room -= 1;
-        self.chain.push(token, confidence);
+        let known = self.tree.child(self.end, token);
+        self.end = known.or_else(|| Some(self.tree.add(self.end, token, probability(confidence))));
+    }
+
+    /// How many more tokens are wanted in branches. It is 0 in a round that verifies a chain.
+    pub fn branch_room(&self) -> usize {
+        self.branch_room
+    }
+
+    /// Offers another continuation of the context: its tokens, each with its confidence. Those that it shares with the
+    /// chain or an earlier branch take no room. The engine verifies the likeliest paths, so push the chain first.
+    ///
+    /// ```
+    /// let mut draft = redraft::Draft::new(3, 768);
+    /// draft.push(5, 0.9);
+    /// draft.push(6, 0.5);
+    /// draft.branch([(5, 0.9), (7, 0.4), (8, 0.9)]);
+    /// assert!(draft.tokens().eq([5, 6]) && draft.branch_room() == 1);
+    /// assert!(draft.paths().eq([vec![5, 6], vec![5, 7, 8]]));
+    /// ```
+    pub fn branch(&mut self, guesses: impl IntoIterator<Item = (u32, f32)>) {
+        let mut parent = None;
+        for (token, confidence) in guesses {
+            parent = match self.tree.child(parent, token) {
+                Some(known) => Some(known),
+                None if self.branch_room == 0 || token as usize >= self.vocabulary => return,
+                None => {
+                    self.branch_room -= 1;
+                    Some(self.tree.add(parent, token, probability(confidence)))
+                }
+            };
+        }
+    }
+
+    /// The tokens of each whole path through the guesses so far.
+    pub fn paths(&self) -> impl Iterator<Item = Vec<u32>> {
+        let leaves = (0..self.tree.len()).filter(|&node| self.tree.children(Some(node)).next().is_none());
+        leaves.map(|leaf| self.tree.path(Some(leaf)))
     }
 }
 
@@ -135,11 +176,16 @@ impl Proposer for Custom {
         if self.drafter.is_some() { MAX_DRAFTS } else { 0 }
     }
 
-    fn propose(&mut self, model: &mut Model, _: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
+    fn max_depth(&self) -> usize {
+        if self.drafter.is_some() { MAX_TREE_DRAFTS } else { 0 }
+    }
+
+    fn propose(&mut self, model: &mut Model, _: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         let propose = |ask: &Ask| {
             let (request, context) = (self.requests[ask.state.slot()], last(ask.tokens, self.window));
-            let mut draft = Draft { request, ..Draft::new(ask.depth, model.logits.vocabulary) };
-            if self.call(|drafter| drafter.propose(context, &mut draft)) { draft.chain } else { Chain::default() }
+            let mut draft =
+                Draft { request, branch_room: ask.branches, ..Draft::new(ask.depth, model.logits.vocabulary) };
+            if self.call(|drafter| drafter.propose(context, &mut draft)) { draft.tree } else { Tree::default() }
         };
         Ok(asks.iter().map(propose).collect())
     }
@@ -172,6 +218,7 @@ mod tests {
         for token in [1, 10, 2] {
             draft.push(token, f32::NAN);
         }
-        assert_eq!((draft.chain.tokens, draft.chain.confidences), (vec![1], vec![0.0]));
+        draft.branch([(3, 2.0), (10, 1.0), (4, 1.0)]);
+        assert!(draft.tree.nodes.iter().map(|node| (node.token, node.estimate)).eq([(1, 0.0), (3, 1.0)]));
     }
 }

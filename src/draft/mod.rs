@@ -10,34 +10,43 @@ mod mtp;
 mod rehearsal;
 mod small_model;
 mod steps;
+mod tree;
 
 pub(crate) use copy::Copier;
 pub(crate) use custom::Custom;
 pub use custom::{Draft, Drafter};
 pub(crate) use load::DraftNetwork;
+pub(crate) use tree::Tree;
 
 use crate::Result;
-use crate::backend::Devices;
+use crate::backend::{Devices, MAX_TREE_ROWS};
 use crate::model::{MAX_BLOCK, Model, SequenceState};
 use crate::sampling::{Penalties, Sampling};
 
 /// A verified block also holds the anchor.
 const MAX_DRAFTS: usize = MAX_BLOCK - 1;
+const MAX_TREE_DRAFTS: usize = MAX_TREE_ROWS - 1;
 
 /// A drafter, as the round sees it. One that has a network is the model's guest.
 pub(crate) trait Proposer: Send {
     /// Its name in a [`Round`](crate::Round).
     fn kind(&self) -> &'static str;
 
+    /// In a chain.
     fn max_drafts(&self) -> usize;
+
+    /// How deep it can go in a tree.
+    fn max_depth(&self) -> usize {
+        self.max_drafts()
+    }
 
     /// Whether it takes a pass for each draft, and not one for them all.
     fn is_stepwise(&self) -> bool {
         false
     }
 
-    /// A chain for each sequence, of at most its `depth`, which is at least 1.
-    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>>;
+    /// For each sequence, a trunk of at most its `depth`, which is at least 1, and at most its `branches` other nodes.
+    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>>;
 
     /// Records what brings its memory to each sequence's position: before a checkpoint, or before the target would
     /// outrun it.
@@ -66,34 +75,21 @@ pub(crate) struct Ask<'a> {
     pub tokens: &'a [u32],
     pub sampling: &'a Sampling,
     pub penalties: &'a Penalties,
-    /// The most drafts wanted.
+    /// The most first choices wanted.
     pub depth: usize,
+    /// The most drafts wanted beside those.
+    pub branches: usize,
     /// Lets a stepwise drafter stop short of `depth`. The host then waits for each draft, to ask this.
     pub wants_more: Option<WantsMore<'a>>,
 }
 
 /// Whether a chain is worth another draft.
-pub(crate) type WantsMore<'a> = Box<dyn Fn(&Chain) -> bool + 'a>;
+pub(crate) type WantsMore<'a> = Box<dyn Fn(&Tree) -> bool + 'a>;
 
 impl Ask<'_> {
     /// The last token of the reply, which the target has not taken in yet.
     fn anchor(&self) -> u32 {
         self.tokens[self.state.position()]
-    }
-}
-
-/// Drafts, each of which follows the one before.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Chain {
-    pub tokens: Vec<u32>,
-    /// The drafter's own estimate, from 0 to 1, that each is right if those before it are.
-    pub confidences: Vec<f32>,
-}
-
-impl Chain {
-    pub fn push(&mut self, token: u32, confidence: f32) {
-        self.tokens.push(token);
-        self.confidences.push(if confidence > 0.0 { confidence.min(1.0) } else { 0.0 });
     }
 }
 

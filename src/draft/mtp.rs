@@ -5,7 +5,7 @@
 
 use super::head::Head;
 use super::steps::{self, Stepper};
-use super::{Ask, Chain, MAX_DRAFTS, Proposer, rehearsal};
+use super::{Ask, MAX_DRAFTS, Proposer, Tree, rehearsal};
 use crate::Result;
 use crate::backend::{Activations, Buffer, Devices, Op, Side, Span, Weights};
 use crate::model::{GuestBatch, Layer, Loader, Model, Recorder, Ring, Scratch, Tokens, input_for};
@@ -170,7 +170,7 @@ impl Proposer for Mtp {
         true
     }
 
-    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
+    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         self.catch_up(model, asks)?;
         steps::draft(self, model, devices, asks, self.head.for_asks(asks))
     }

@@ -6,7 +6,7 @@ use crate::model::Model;
 use crate::sampling::{Penalties, Sampling};
 
 /// Calls `record` with a full sequence in every slot, each with this `backlog`: once for drafts that the device
-/// chooses, and once for those that the host does.
+/// chooses, and once for those that the host does, with branches.
 pub(super) fn with_backlog(
     model: &mut Model,
     backlog: usize,
@@ -22,6 +22,7 @@ pub(super) fn with_backlog(
             sampling,
             penalties,
             depth: MAX_DRAFTS,
+            branches: sampling.top_k,
             wants_more: None,
         });
         record(model, &mut asks.collect::<Vec<_>>())?;

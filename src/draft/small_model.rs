@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::steps::{self, Stepper};
-use super::{Ask, Chain, MAX_DRAFTS, Proposer, rehearsal};
+use super::{Ask, MAX_DRAFTS, Proposer, Tree, rehearsal};
 use crate::Result;
 use crate::backend::{Devices, Span, Weights};
 use crate::model::{GuestBatch, Loader, MAX_BLOCK, Model, Network, Placement, Recorder, Tokens};
@@ -108,20 +108,20 @@ impl Proposer for SmallModel {
         true
     }
 
-    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
+    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         // A short backlog goes in with the anchors, which spares a pass.
         let rows: usize = asks.iter().map(|ask| self.unseen(ask).len() + 1).sum();
         if rows > model.capacity.logit_rows {
             self.catch_up(model, asks)?;
         }
-        let chains = steps::draft(self, model, devices, asks, self.network.head)?;
-        for (ask, chain) in asks.iter_mut().zip(&chains) {
+        let trees = steps::draft(self, model, devices, asks, self.network.head)?;
+        for (ask, tree) in asks.iter_mut().zip(&trees) {
             model.guest_caught_up(ask.state);
             // The last draft is never an input.
-            let drafts_seen = if self.network.is_recurrent() { 0 } else { chain.tokens.len() - 1 };
-            self.ahead[ask.state.slot()] = [&[ask.anchor()], &chain.tokens[..drafts_seen]].concat();
+            let drafts_seen = if self.network.is_recurrent() { 0 } else { tree.trunk().count() - 1 };
+            self.ahead[ask.state.slot()] = [ask.anchor()].into_iter().chain(tree.tokens().take(drafts_seen)).collect();
         }
-        Ok(chains)
+        Ok(trees)
     }
 
     fn catch_up(&mut self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {

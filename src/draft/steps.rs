@@ -1,14 +1,14 @@
 //! Drafting one token at a time, for all sequences together.
 //!
 //! Where the device can choose each draft, the id goes straight into the next step's embedding, and all steps are one
-//! submission. Otherwise the host chooses, and waits once a step.
+//! submission. Otherwise the host chooses, and waits once a step. A step's other candidates become leaves of the tree.
 
 use std::cmp::Reverse;
 
-use super::{Ask, Chain, choice};
+use super::{Ask, Tree, choice};
 use crate::Result;
 use crate::backend::{Devices, Weights};
-use crate::model::{Model, Tokens, TopKTicket};
+use crate::model::{Candidates, Model, Tokens, TopKTicket};
 
 /// A network that predicts one token a pass.
 pub(super) trait Stepper {
@@ -24,17 +24,36 @@ pub(super) trait Stepper {
     ) -> Result<()>;
 }
 
+/// A chain in the making, with the candidates of each step.
+#[derive(Clone, Default)]
+struct Steps {
+    chain: Tree,
+    candidates: Vec<Candidates>,
+}
+
+impl Steps {
+    fn into_tree(self, ask: &Ask) -> Tree {
+        let Self { chain: mut tree, candidates } = self;
+        let trunk: Vec<u32> = tree.tokens().collect();
+        tree.branch_out(ask.branches, |path| match candidates.get(path.len()) {
+            Some(candidates) if trunk.starts_with(path) => choice::options(ask, path, candidates),
+            _ => Vec::new(),
+        });
+        tree
+    }
+}
+
 pub(super) fn draft(
     stepper: &impl Stepper,
     model: &mut Model,
     devices: &mut Devices,
     asks: &mut [Ask],
     head: Weights,
-) -> Result<Vec<Chain>> {
-    let mut chains = vec![Chain::default(); asks.len()];
-    let (mut open_chains, mut open_asks): (Vec<&mut Chain>, Vec<&mut Ask>) = {
+) -> Result<Vec<Tree>> {
+    let mut all = vec![Steps::default(); asks.len()];
+    let (mut open, mut open_asks): (Vec<&mut Steps>, Vec<&mut Ask>) = {
         // Deepest first, so that the sequences still drafting are always the first rows of the step before.
-        let mut pairs: Vec<_> = chains.iter_mut().zip(asks).collect();
+        let mut pairs: Vec<_> = all.iter_mut().zip(&mut *asks).collect();
         pairs.sort_by_key(|(_, ask)| Reverse(ask.depth));
         pairs.into_iter().unzip()
     };
@@ -43,22 +62,23 @@ pub(super) fn draft(
         let tickets = if on_device {
             record_all(stepper, model, &mut open_asks, head)?
         } else {
-            let last = |(chain, ask): (&&mut Chain, &&mut Ask)| chain.tokens.last().copied().unwrap_or(ask.anchor());
-            let previous = Tokens::Listed(open_chains.iter().zip(&open_asks).map(last).collect());
-            vec![record_one(stepper, model, &mut open_asks, open_chains[0].tokens.len(), previous, head)?]
+            let last = |(steps, ask): (&&mut Steps, &&mut Ask)| steps.chain.tokens().last().unwrap_or(ask.anchor());
+            let previous = Tokens::Listed(open.iter().zip(&open_asks).map(last).collect());
+            vec![record_one(stepper, model, &mut open_asks, (open[0].chain.len(), previous), head, false)?]
         };
         let results = model.run(devices)?;
         for ticket in tickets {
-            for ((chain, ask), candidates) in open_chains.iter_mut().zip(&open_asks).zip(ticket.candidates(results)) {
-                choice::extend(chain, ask, candidates, head.shape.rows);
+            for ((steps, ask), candidates) in open.iter_mut().zip(&open_asks).zip(ticket.candidates(results)) {
+                choice::extend(&mut steps.chain, ask, &candidates, head.shape.rows);
+                steps.candidates.push(candidates);
             }
         }
-        let goes_on = |(chain, ask): &(&mut Chain, &mut Ask)| {
-            chain.tokens.len() < ask.depth && ask.wants_more.as_ref().is_none_or(|wants_more| wants_more(chain))
+        let goes_on = |(steps, ask): &(&mut Steps, &mut Ask)| {
+            steps.chain.len() < ask.depth && ask.wants_more.as_ref().is_none_or(|wants_more| wants_more(&steps.chain))
         };
-        (open_chains, open_asks) = open_chains.into_iter().zip(open_asks).filter(goes_on).unzip();
+        (open, open_asks) = open.into_iter().zip(open_asks).filter(goes_on).unzip();
     }
-    Ok(chains)
+    Ok(all.into_iter().zip(asks).map(|(steps, ask)| steps.into_tree(ask)).collect())
 }
 
 /// Records every step of these sequences, which must come deepest first.
@@ -75,7 +95,7 @@ pub(super) fn record_all(
             _ => Tokens::Chosen(model.logits.best.ids),
         };
         let drafting = asks.partition_point(|ask| ask.depth > index);
-        record_one(stepper, model, &mut asks[..drafting], index, previous, head)
+        record_one(stepper, model, &mut asks[..drafting], (index, previous), head, index + 1 < steps)
     };
     (0..steps).map(step).collect()
 }
@@ -84,13 +104,13 @@ fn record_one(
     stepper: &impl Stepper,
     model: &mut Model,
     asks: &mut [&mut Ask],
-    index: usize,
-    previous: Tokens,
+    (index, previous): (usize, Tokens),
     head: Weights,
+    feeds_next: bool,
 ) -> Result<TopKTicket> {
     stepper.record_step(model, asks, index, previous, head)?;
     let rows: Vec<_> = asks.iter().map(|ask| (&**ask, index)).collect();
     let logits = model.logits.narrowed(head.shape.rows);
     choice::penalize(&mut model.program, logits, &rows);
-    Ok(choice::rank(&mut model.program, logits, &rows))
+    Ok(choice::rank(&mut model.program, logits, &rows, feeds_next))
 }

@@ -112,6 +112,7 @@ pub struct EngineBuilder {
     pub(super) drafter_type: DrafterType,
     pub(super) draft_window: Option<usize>,
     pub(super) copy_drafts: bool,
+    pub(super) trees: bool,
     pub(super) backend: Backend,
     pub(super) vulkan: vulkan::Options,
     pub(super) threads: Option<usize>,
@@ -137,6 +138,7 @@ impl EngineBuilder {
             drafter_type: DrafterType::default(),
             draft_window: None,
             copy_drafts: true,
+            trees: true,
             backend: Backend::default(),
             vulkan: vulkan::Options::default(),
             threads: None,
@@ -192,10 +194,16 @@ impl EngineBuilder {
         Self { draft_window: Some(tokens), ..self }
     }
 
-    /// Under [`DraftLen::Auto`](crate::DraftLen::Auto), drafts copied from the context compete with the drafter's.
-    /// `false` stops that.
+    /// Under [`DraftLen::Auto`](crate::DraftLen::Auto) and in trees, drafts copied from the context compete with the
+    /// drafter's. `false` stops that.
     pub fn copy_drafts(self, copy_drafts: bool) -> Self {
         Self { copy_drafts, ..self }
+    }
+
+    /// `false` keeps [`DraftLen::Auto`](crate::DraftLen::Auto) to chains, and every round to 15 drafts. That saves the
+    /// memory for wider passes.
+    pub fn trees(self, trees: bool) -> Self {
+        Self { trees, ..self }
     }
 
     /// Where the model runs.

@@ -60,6 +60,8 @@ pub struct Info {
     pub drafter: Option<String>,
     /// The most drafts in a round; 0 without a drafter.
     pub max_drafts: usize,
+    /// The most drafts in a tree; 0 without a drafter.
+    pub max_tree_drafts: usize,
     /// [`Backend::Vulkan`] or [`Backend::Cpu`].
     pub backend: Backend,
     /// The device's name.

@@ -137,11 +137,12 @@ fn build(options: EngineBuilder) -> Result<Engine> {
     );
     let (model, network) = networks?;
     let drafters = BySource { drafter: network.or(custom.map(boxed)), copy: copier.map(boxed) };
-    let decoder = Decoder::new(model, devices, drafters, plan.backend == Backend::Cpu);
+    let decoder = Decoder::new(model, devices, drafters, plan.backend == Backend::Cpu, options.trees);
     let info = Info {
         model: name,
         drafter: drafter_name,
         max_drafts: decoder.max_drafts(),
+        max_tree_drafts: decoder.max_tree_drafts(),
         backend: plan.backend,
         device: plan.device.clone(),
         vocabulary,

@@ -1,6 +1,7 @@
 //! What a model will take of the device's and the host's memory.
 
 use super::blueprint::Blueprint;
+use super::drafter::DrafterChoice;
 use super::{Backend, EngineBuilder, KvType};
 use crate::Result;
 use crate::backend::{Devices, KvFormat, PAGE, Side};
@@ -124,7 +125,8 @@ pub(super) fn plan(
     };
     let memory = devices.on(Side::Device).capabilities().memory_bytes;
     let cache_bytes = options.cache_bytes.unwrap_or((memory / 8).min(DEFAULT_CACHE_BYTES));
-    let mut requested = Requested { slots, context, prefill_chunk, kv_format, cache_bytes };
+    let trees = options.trees && !matches!(options.drafter, DrafterChoice::None);
+    let mut requested = Requested { slots, context, prefill_chunk, kv_format, cache_bytes, trees };
     let footprint = blueprint.footprint(devices, kv_format)?;
     loop {
         let planned = dry_run(blueprint, &footprint, requested, devices, backend);

@@ -68,7 +68,7 @@ impl Worker {
         }
         self.share_prefill();
         let model = &mut self.decoder.model;
-        let wanted = self.sequences.iter().map(|it| model.pages_wanted(&it.state, it.certain_rows())).sum();
+        let wanted = self.sequences.iter().map(|it| model.pages_wanted(&it.state, it.most_rows(&model.capacity))).sum();
         self.cache.free_pages(model, wanted);
 
         self.decoder.draft(&mut self.sequences)?;

@@ -20,7 +20,7 @@ pub(crate) struct Attention {
     head_norms: [Option<Buffer>; 2],
     shape: AttentionShape,
     pub mask: Mask,
-    cache: KvCache,
+    pub(super) cache: KvCache,
 }
 
 impl Attention {

@@ -17,7 +17,7 @@ pub(crate) struct Batch {
 impl Batch {
     /// Fills in the segment's first row and pages.
     pub fn add(&mut self, pass: &mut Pass, pages: &[u32], segment: Segment) -> Segment {
-        let used = ((segment.position + segment.rows) as usize).div_ceil(PAGE).min(pages.len());
+        let used = (segment.position as usize + pass.reach(&segment)).div_ceil(PAGE).min(pages.len());
         let pages = pass.add_words(pages[..used].iter().copied());
         let segment = Segment { first_row: self.rows as u32, pages, ..segment };
         self.rows += segment.rows as usize;

@@ -3,10 +3,10 @@
 use super::scratch::Widths;
 use super::store::{Entry, Store};
 use crate::Result;
-use crate::backend::{KvFormat, PAGE};
+use crate::backend::{KvFormat, MAX_TREE_ROWS, PAGE};
 use crate::error::ensure;
 
-/// The most rows that one sequence verifies at once.
+/// The most rows of a drafter's block, and of a verified chain unless it is copied. Every sequence can verify so many.
 pub(crate) const MAX_BLOCK: usize = 16;
 const MAX_PASS_ROWS: usize = 512;
 pub(crate) const MAX_SLOTS: usize = 64;
@@ -26,6 +26,8 @@ pub(crate) struct Requested {
     pub prefill_chunk: usize,
     pub kv_format: KvFormat,
     pub cache_bytes: u64,
+    /// Whether a sequence may verify more than [`MAX_BLOCK`] rows.
+    pub trees: bool,
 }
 
 /// What the layers need for each row, page and state. They add to it as they load, so a dry run at
@@ -55,6 +57,8 @@ pub(crate) struct Capacity {
     /// The most rows in a pass, and the most of them that get logits.
     pub rows: usize,
     pub logit_rows: usize,
+    /// The most rows that one sequence verifies at once.
+    pub tree_rows: usize,
     /// How far a guest may fall behind the target, and so the rows of each slot's ring.
     pub ring_rows: usize,
     pub pages: usize,
@@ -74,6 +78,7 @@ impl Capacity {
             prefill_chunk: 1,
             rows: 1,
             logit_rows: 1,
+            tree_rows: 1,
             ring_rows: 1,
             pages: 1,
             window_pages: 1,
@@ -88,13 +93,13 @@ impl Capacity {
         let Requested { slots, context, kv_format, .. } = requested;
         let Footprint { window, widths, .. } = *footprint;
         let mut capacity = Self { slots, context, window, widths, ..Self::minimal(kv_format) };
-        capacity.fit_rows(footprint, requested.prefill_chunk, max_part_bytes / 4)?;
+        capacity.fit_rows(footprint, requested, max_part_bytes / 4)?;
         capacity.fit_caches(footprint, requested.cache_bytes, max_part_bytes / 4)?;
         Ok(capacity)
     }
 
-    fn fit_rows(&mut self, footprint: &Footprint, prefill_chunk: usize, max_words: usize) -> Result<()> {
-        let slots = self.slots;
+    fn fit_rows(&mut self, footprint: &Footprint, requested: Requested, max_words: usize) -> Result<()> {
+        let Requested { slots, prefill_chunk, trees, .. } = requested;
         let scratch_rows = max_words / footprint.widths.widest();
         let most_rows = MAX_PASS_ROWS.min(scratch_rows / MAX_BLOCK * MAX_BLOCK);
         let most_logit_rows = MAX_LOGIT_ROWS.min(max_words / footprint.vocabulary).min(most_rows);
@@ -105,11 +110,13 @@ impl Capacity {
             "the device's buffers, of at most {} bytes, are too small for this model with {slots} slots",
             4 * max_words
         );
-        self.logit_rows = most_logit_rows.min(slots * MAX_BLOCK);
+        let block_rows = most_logit_rows.min(slots * MAX_BLOCK);
+        self.tree_rows = if trees { MAX_TREE_ROWS.min(most_logit_rows).min(most_ring_rows) } else { MAX_BLOCK };
+        self.logit_rows = block_rows.max(self.tree_rows);
         self.prefill_chunk = prefill_chunk.min(most_rows).min(most_ring_rows).min(self.context);
-        self.ring_rows = self.prefill_chunk.max(MAX_BLOCK);
+        self.ring_rows = self.prefill_chunk.max(self.tree_rows);
         // The fullest pass has one slot's prompt chunk, and a block from each of the others.
-        self.rows = (self.prefill_chunk + self.logit_rows - MAX_BLOCK).clamp(self.logit_rows, most_rows);
+        self.rows = (self.prefill_chunk + block_rows - MAX_BLOCK).clamp(self.logit_rows, most_rows);
         Ok(())
     }
 

@@ -20,6 +20,14 @@ impl Model {
         }
     }
 
+    /// Reads back the ring's rows that a guest has yet to take in.
+    pub fn read_ring(&mut self, state: &SequenceState) {
+        let Some(ring) = &self.ring else { return };
+        for position in state.guest_backlog() {
+            self.program.read(ring.buffer, 0, ring.row(state, position) as usize * ring.width, ring.width);
+        }
+    }
+
     /// Scratch and rollback records. What has been recorded so far still runs first.
     pub fn poison_scratch(&mut self) {
         let scratch = &self.scratch[0];

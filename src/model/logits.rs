@@ -34,7 +34,7 @@ pub(crate) struct TopK {
     pub keep: usize,
     pub ids: Buffer,
     pub values: Buffer,
-    log_sums: Buffer,
+    pub log_sums: Buffer,
 }
 
 /// Finds the [`Candidates`] of a list of queries in the results.

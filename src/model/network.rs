@@ -168,6 +168,16 @@ impl Network {
         }
     }
 
+    /// Moves the keys and values of the kept rows of trees to their positions.
+    pub(super) fn move_kv(&self, program: &mut Program, batch: Span) {
+        for layer in &self.layers {
+            if let Mixer::Attention(attention) = &layer.mixer {
+                program.switch(layer.mixer_side, None);
+                program.push(Op::MoveKv { cache: attention.cache, batch });
+            }
+        }
+    }
+
     pub fn is_recurrent(&self) -> bool {
         self.delta_layers().next().is_some()
     }

@@ -19,7 +19,7 @@ impl Model {
             let kept = states.iter_mut().map(|state| {
                 let (position, rows) = (state.position as u32, end - state.position);
                 state.pending = Some(Segment { position, rows: u32::MAX, record: Some(0), ..Segment::default() });
-                Kept { state, tokens: &tokens[..rows], redecode }
+                Kept { state, tokens: &tokens[..rows], path: &tokens[..rows], redecode }
             });
             self.commit(&mut kept.collect::<Vec<_>>());
             self.program.push(Op::Mark);
@@ -31,11 +31,8 @@ impl Model {
         }
 
         let mut states = self.full_sequences(|slot| share(capacity.rows, slot), 0);
-        let inputs = states.iter_mut().enumerate().map(|(slot, state)| Input {
-            state,
-            tokens: &tokens[..share(capacity.rows, slot)],
-            tentative: false,
-            logits: share(capacity.logit_rows, slot),
+        let inputs = states.iter_mut().enumerate().map(|(slot, state)| {
+            Input::certain(state, &tokens[..share(capacity.rows, slot)], share(capacity.logit_rows, slot))
         });
         self.record_forward(&mut inputs.collect::<Vec<_>>())?;
         let (logits, queries) = (self.logits, (0..capacity.logit_rows).map(Query::greedy).collect::<Vec<_>>());

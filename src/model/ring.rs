@@ -3,7 +3,7 @@
 use super::loader::{Loader, Use};
 use super::{Recorder, SequenceState};
 use crate::Result;
-use crate::backend::{Buffer, Op, Scatter, Side, Span};
+use crate::backend::{Buffer, Op, Program, Scatter, Side, Span};
 
 #[derive(Clone)]
 pub(crate) struct Ring {
@@ -11,6 +11,7 @@ pub(crate) struct Ring {
     pub buffer: Buffer,
     layers: Vec<usize>,
     rows_per_slot: usize,
+    pub(super) width: usize,
 }
 
 impl Ring {
@@ -18,11 +19,19 @@ impl Ring {
         let (slots, rows_per_slot, width) = (loader.capacity.slots, loader.capacity.ring_rows, layers.len() * hidden);
         loader.footprint.ring_width = width;
         let buffer = loader.buffer(Side::Device, Use::Ring, 1, slots * rows_per_slot * width)?;
-        Ok(Self { buffer, layers, rows_per_slot })
+        Ok(Self { buffer, layers, rows_per_slot, width })
     }
 
     pub fn row(&self, state: &SequenceState, position: usize) -> u32 {
         (state.slot() * self.rows_per_slot + position % self.rows_per_slot) as u32
+    }
+
+    /// Moves these rows of a tree, which begins at the sequence's position, to their positions.
+    pub(super) fn move_path(&self, program: &mut Program, state: &SequenceState, path: &[u32]) {
+        for (depth, &row) in path.iter().enumerate().filter(|&(depth, &row)| depth != row as usize) {
+            let [from, to] = [row as usize, depth].map(|at| self.row(state, state.position + at) as usize * self.width);
+            program.push(Op::Copy { buffer: self.buffer, from, to, len: self.width });
+        }
     }
 
     /// Copies the output of `layer` to the rows in `targets`, if that layer is tapped.

@@ -2,9 +2,9 @@
 
 use super::pages::PageTable;
 use super::store::Entry;
-use super::{Batch, MAX_BLOCK, Model, Tokens};
+use super::{Batch, Model, Tokens};
 use crate::Result;
-use crate::backend::{PAGE, Segment, Side};
+use crate::backend::{PAGE, Segment, Side, Span};
 
 /// One slot's place in a text. The target's KV cache and recurrent state, and the ring, all stand at `position`.
 pub(crate) struct SequenceState {
@@ -51,16 +51,27 @@ pub(crate) struct Checkpoint {
 pub(crate) struct Input<'a> {
     pub state: &'a mut SequenceState,
     pub tokens: &'a [u32],
+    /// For a tree, the row that each row follows. It is empty for a chain.
+    pub parents: &'a [u32],
     /// Some of the tokens may be rejected, so the recurrent state stays as it is: it is the snapshot.
     pub tentative: bool,
     /// How many rows, at the end, get logits.
     pub logits: usize,
 }
 
-/// The start of its last input that a sequence keeps.
+impl<'a> Input<'a> {
+    /// Tokens that follow each other, and will all be kept.
+    pub fn certain(state: &'a mut SequenceState, tokens: &'a [u32], logits: usize) -> Self {
+        Self { state, tokens, parents: &[], tentative: false, logits }
+    }
+}
+
+/// What a sequence keeps of its last input.
 pub(crate) struct Kept<'a> {
     pub state: &'a mut SequenceState,
     pub tokens: &'a [u32],
+    /// The rows of those tokens, or nothing if they are the first.
+    pub path: &'a [u32],
     /// After a rejection, run the tokens through the whole target again and not only through the recurrence.
     pub redecode: bool,
 }
@@ -82,9 +93,9 @@ impl Model {
         self.pages.free()
     }
 
-    /// The pages that `rows` more, and a block after them, may take from the pool.
+    /// The pages that `rows` more may take from the pool.
     pub fn pages_wanted(&self, state: &SequenceState, rows: usize) -> usize {
-        let end = (state.position + rows + MAX_BLOCK - 1).min(self.capacity.positions);
+        let end = (state.position + rows).min(self.capacity.positions);
         end.div_ceil(PAGE).saturating_sub(state.pages.pages.len())
     }
 
@@ -92,7 +103,7 @@ impl Model {
     pub fn record_forward(&mut self, inputs: &mut [Input]) -> Result<()> {
         let (mut batch, mut recorded) = (Batch::default(), 0);
         let (mut ring_rows, mut logit_rows) = (Vec::new(), Vec::new());
-        for Input { state, tokens, tentative, logits } in inputs.iter_mut() {
+        for Input { state, tokens, parents, tentative, logits } in inputs.iter_mut() {
             let (position, rows) = (state.position, tokens.len());
             self.pages.reserve(&mut state.pages, position + rows)?;
             let record = tentative.then_some(recorded);
@@ -102,6 +113,7 @@ impl Model {
                 position: position as u32,
                 state: state.slot,
                 record,
+                parents: self.program.add_words(parents.iter().copied()),
                 ..Segment::default()
             };
             state.pending = Some(batch.add(&mut self.program, &state.pages.pages, segment));
@@ -131,24 +143,35 @@ impl Model {
         Ok(())
     }
 
-    /// Moves each sequence past the rows that it keeps, and records what brings its recurrent state there.
+    /// Moves each sequence past the rows that it keeps, and records what brings its memory there.
     /// Rejected rows need no undoing in the KV cache or the ring: nothing reads past the position.
     pub fn commit(&mut self, kept: &mut [Kept]) {
         let recurrent = self.target.is_recurrent();
         let (mut replayed, mut redecoded, mut redecoded_tokens) = (Batch::default(), Batch::default(), Vec::new());
-        for Kept { state, tokens, redecode } in kept {
+        let mut moved = Batch::default();
+        for Kept { state, tokens, path, redecode } in kept {
             let Some(pending) = state.pending.take() else { continue };
-            let segment = Segment { rows: tokens.len() as u32, ..pending };
+            if let Some(ring) = self.ring.as_ref().filter(|_| state.guest_position.is_some()) {
+                ring.move_path(&mut self.program, state, path);
+            }
             state.position += tokens.len();
-            if pending.record.is_none() || !recurrent {
+            let chain = Segment { rows: tokens.len() as u32, parents: Span::default(), ..pending };
+            if recurrent && *redecode && chain.rows < pending.rows {
+                redecoded.add(&mut self.program, &state.pages.pages, Segment { record: None, ..chain });
+                redecoded_tokens.extend_from_slice(tokens);
                 continue;
             }
-            if *redecode && segment.rows < pending.rows {
-                redecoded.add(&mut self.program, &state.pages.pages, Segment { record: None, ..segment });
-                redecoded_tokens.extend_from_slice(tokens);
-            } else {
+            let segment = Segment { path: self.program.add_words(path.iter().copied()), ..chain };
+            if !path.is_empty() {
+                moved.add(&mut self.program, &state.pages.pages, segment);
+            }
+            if recurrent && pending.record.is_some() {
                 replayed.add(&mut self.program, &[], segment);
             }
+        }
+        if moved.rows > 0 {
+            let batch = moved.finish(&mut self.program);
+            self.target.move_kv(&mut self.program, batch);
         }
         if replayed.rows > 0 {
             let batch = replayed.finish(&mut self.program);

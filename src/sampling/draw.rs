@@ -26,9 +26,21 @@ impl Sampling {
 
     /// Draws among these (id, logit) pairs, with no cut.
     pub fn draw_among(&self, tokens: &[(u32, f32)], position: usize) -> Option<(u32, f32)> {
-        let Query { scale, noise, .. } = self.draw_query(0, position);
-        let score = |&(id, logit): &(u32, f32)| logit.mul_add(scale, noise.map_or(0.0, |key| gumbel(key, id)));
+        let score = self.score_at(position);
         tokens.iter().copied().max_by(|a, b| score(a).total_cmp(&score(b)).then(b.0.cmp(&a.0)))
+    }
+
+    /// From an id and its logit to the score, of which the highest is drawn.
+    fn score_at(&self, position: usize) -> impl Fn(&(u32, f32)) -> f32 {
+        let Query { scale, noise, .. } = self.draw_query(0, position);
+        move |&(id, logit)| logit.mul_add(scale, noise.map_or(0.0, |key| gumbel(key, id)))
+    }
+
+    /// The scores of those leading tokens that would pass the cuts if there were no others.
+    pub fn noisy_scores(&self, leading: &Candidates, position: usize) -> Vec<(u32, f32)> {
+        let top_k = if self.top_k == 0 { usize::MAX } else { self.top_k };
+        let (tokens, score) = (&leading.tokens[..top_k.min(leading.tokens.len())], self.score_at(position));
+        self.cut(tokens, None).iter().map(|token| (token.0, score(token))).collect()
     }
 
     /// Applies top-k, top-p and min-p to the leading tokens, and draws among those left.

@@ -106,7 +106,9 @@ fn ending(fields: &mut Fields, mut request: Request) -> ApiResult<Request> {
 fn draft_len(fields: &mut Fields) -> ApiResult<Option<DraftLen>> {
     match fields.value("draft") {
         None => Ok(None),
-        Some(value) if value == "auto" => Ok(Some(DraftLen::Auto)),
+        Some(Value::String(text)) => {
+            text.parse().map(Some).map_err(|error| fields.invalid("draft", &format!("is not valid: {error}")))
+        }
         Some(value) => Ok(Some(DraftLen::Fixed(fields.convert("draft", value)?))),
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use crate::draft::Chain;
+use crate::draft::Tree;
 
 /// The classes of confidence: where each ends, and the rate that it is first assumed to have.
 const CLASSES: [(f32, f32); 7] =
@@ -24,6 +24,8 @@ const OVERALL_MEMORY: f32 = 32.0;
 const MEMORY: f32 = 83.0;
 /// A confidence without a record is trusted up to this multiple of the drafter's usual rate.
 const TRUST: f32 = 1.3;
+/// The hits that the trust in a drafter's other choices counts for at first.
+const ALTERNATIVES_WEIGHT: f32 = 4.0;
 /// The most trials that a request hands on to the next.
 const INHERITED: f32 = 16.0;
 
@@ -36,8 +38,12 @@ struct Record {
 
 impl Record {
     fn add(&mut self, hit: bool, memory: f32) {
+        self.add_weighted(hit, 1.0, memory);
+    }
+
+    fn add_weighted(&mut self, hit: bool, trials: f32, memory: f32) {
         let kept = 1.0 - 1.0 / memory;
-        *self = Self { hits: self.hits * kept + f32::from(u8::from(hit)), trials: self.trials * kept + 1.0 };
+        *self = Self { hits: self.hits * kept + f32::from(u8::from(hit)), trials: self.trials * kept + trials };
     }
 
     /// The rate of hits, with an assumed rate that counts for `weight` trials.
@@ -54,9 +60,21 @@ impl Record {
 /// Drafts that are right so far, and not all judged yet.
 #[derive(Clone, Debug)]
 struct Open {
-    drafts: VecDeque<(u32, f32)>,
+    drafts: VecDeque<FirstChoice>,
     /// That of the first.
     place: Place,
+}
+
+#[derive(Clone, Debug)]
+struct FirstChoice {
+    token: u32,
+    confidence: f32,
+    /// Its siblings, with their shares of the confidence that it leaves.
+    alternatives: Vec<(u32, f32)>,
+}
+
+fn share(confidence: f32, of_first_choice: f32) -> f32 {
+    (confidence / (1.0 - of_first_choice).max(f32::EPSILON)).min(1.0)
 }
 
 /// What came before a draft. Hits and misses come in runs, as easy and hard passages do.
@@ -77,6 +95,8 @@ pub(super) struct Acceptance {
     by_place: [Record; 3],
     /// For drafts after a miss, and for all others.
     by_confidence: [[Record; CLASSES.len()]; 2],
+    /// After a first choice has missed: the hits among its siblings, and as trials the hits that they promised.
+    alternatives: Record,
     /// That of the next chain's first draft.
     next: Place,
     open: Vec<Open>,
@@ -96,8 +116,14 @@ impl Acceptance {
         next
     }
 
-    pub fn proposed(&mut self, chain: &Chain) {
-        let drafts: VecDeque<_> = chain.tokens.iter().copied().zip(chain.confidences.iter().copied()).collect();
+    pub fn proposed(&mut self, tree: &Tree) {
+        let first_choice = |node: usize| {
+            let first = tree.nodes[node];
+            let siblings = tree.children(first.parent).skip(1).map(|sibling| tree.nodes[sibling]);
+            let alternatives = siblings.map(|it| (it.token, share(it.estimate, first.estimate))).collect();
+            FirstChoice { token: first.token, confidence: first.estimate, alternatives }
+        };
+        let drafts: VecDeque<_> = tree.trunk().map(first_choice).collect();
         if !drafts.is_empty() {
             self.open.push(Open { drafts, place: self.next });
         }
@@ -106,8 +132,12 @@ impl Acceptance {
     /// Judges the open drafts by the next real token.
     pub fn observe(&mut self, token: u32) {
         self.open.retain_mut(|Open { drafts, place }| {
-            let Some((draft, confidence)) = drafts.pop_front() else { return false };
+            let Some(FirstChoice { token: draft, confidence, alternatives }) = drafts.pop_front() else { return false };
             let (hit, place) = (draft == token, std::mem::replace(place, Place::Later));
+            if !hit && !alternatives.is_empty() {
+                let is_among = alternatives.iter().any(|&(other, _)| other == token);
+                self.alternatives.add_weighted(is_among, alternatives.iter().map(|(_, share)| share).sum(), MEMORY);
+            }
             self.overall.add(hit, OVERALL_MEMORY);
             self.by_place[place as usize].add(hit, MEMORY);
             self.by_confidence[usize::from(place != Place::AfterMiss)][class(confidence)].add(hit, MEMORY);
@@ -137,24 +167,45 @@ impl Acceptance {
 
     /// The same, should the drafter turn out to be sure of them all.
     pub fn at_best(&self, count: usize) -> Vec<f32> {
-        self.chances(&Chain { tokens: Vec::new(), confidences: vec![1.0; count] })
+        self.chances(std::iter::repeat_n(1.0, count)).collect()
+    }
+
+    /// The chance that a first choice is right if its parent is.
+    fn calibrated(&self, confidence: f32, place: Place) -> f32 {
+        let (class, usual) = (class(confidence), self.rate(place));
+        let assumed = CLASSES[class].1.min(usual * TRUST);
+        self.by_confidence[usize::from(place != Place::AfterMiss)][class].rate(assumed, CLASS_WEIGHT)
     }
 
     /// For each draft of a chain, the chance that it is accepted.
-    pub fn chances(&self, chain: &Chain) -> Vec<f32> {
-        let (mut place, mut chance) = (self.next, 1.0);
-        let each = |&confidence: &f32| {
-            let (class, usual) = (class(confidence), self.rate(place));
-            let assumed = CLASSES[class].1.min(usual * TRUST);
-            chance *= self.by_confidence[usize::from(place != Place::AfterMiss)][class].rate(assumed, CLASS_WEIGHT);
-            place = Place::Later;
-            chance
-        };
-        chain.confidences.iter().map(each).collect()
+    fn chances(&self, confidences: impl Iterator<Item = f32>) -> impl Iterator<Item = f32> {
+        confidences.scan((self.next, 1.0), |(place, chance), confidence| {
+            *chance *= self.calibrated(confidence, std::mem::replace(place, Place::Later));
+            Some(*chance)
+        })
     }
 
-    /// The chance that one more draft after these would be accepted.
-    pub fn chance_after(&self, chain: &Chain) -> f32 {
-        self.chances(chain).last().map_or(self.rate(self.next), |chance| chance * self.rate(Place::Later))
+    /// For each draft of a tree, the chance that it is accepted if its parent is.
+    pub fn rates(&self, tree: &Tree) -> Vec<f32> {
+        let (trust, mut rates) = (self.alternatives.rate(1.0, ALTERNATIVES_WEIGHT), Vec::<f32>::new());
+        let first_child = |parent| tree.children(parent).next().unwrap_or(0);
+        for (index, node) in tree.nodes.iter().enumerate() {
+            let place = match node.parent {
+                None => self.next,
+                Some(parent) if first_child(tree.nodes[parent].parent) == parent => Place::Later,
+                Some(_) => Place::AfterMiss,
+            };
+            rates.push(match first_child(node.parent) {
+                first if first == index => self.calibrated(node.estimate, place),
+                first => (1.0 - rates[first]) * (trust * share(node.estimate, tree.nodes[first].estimate)).min(1.0),
+            });
+        }
+        rates
+    }
+
+    /// The chance that one more draft after this chain would be accepted.
+    pub fn chance_after(&self, chain: &Tree) -> f32 {
+        let chance = self.chances(chain.nodes.iter().map(|node| node.estimate)).last();
+        chance.map_or(self.rate(self.next), |chance| chance * self.rate(Place::Later))
     }
 }

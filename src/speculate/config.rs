@@ -1,5 +1,12 @@
 //! The settings of speculation. None of them can change the output.
 
+use std::fmt;
+use std::str::FromStr;
+
+use crate::Error;
+use crate::backend::MAX_TREE_ROWS;
+use crate::error::error;
+
 /// How a request speculates.
 ///
 /// ```
@@ -25,11 +32,53 @@ impl SpeculativeConfig {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DraftLen {
-    /// Chosen each round for the most expected tokens per measured millisecond, down to zero.
+    /// Chosen each round for the most expected tokens per measured millisecond: a tree, a chain or none.
     #[default]
     Auto,
     /// This many, or as many as the drafter gives (at most 15) and the pass has room for. 0 is plain decoding.
     Fixed(usize),
+    /// A tree of this many, at most 63: the likeliest paths of the drafter, and a draft copied from the context.
+    Tree(usize),
+}
+
+impl DraftLen {
+    /// Whether it asks for no drafts.
+    pub fn is_plain(self) -> bool {
+        matches!(self, Self::Fixed(0) | Self::Tree(0))
+    }
+}
+
+/// `auto`, `7` or `tree:31`.
+impl fmt::Display for DraftLen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.pad("auto"),
+            Self::Fixed(drafts) => f.pad(&drafts.to_string()),
+            Self::Tree(drafts) => f.pad(&format!("tree:{drafts}")),
+        }
+    }
+}
+
+/// ```
+/// use redraft::DraftLen;
+///
+/// assert_eq!("tree:31".parse::<DraftLen>()?, DraftLen::Tree(31));
+/// assert!("tree:64".parse::<DraftLen>().is_err());
+/// # Ok::<(), redraft::Error>(())
+/// ```
+impl FromStr for DraftLen {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parsed = match text.strip_prefix("tree:") {
+            Some(number) => number.parse().ok().filter(|&drafts| drafts < MAX_TREE_ROWS).map(Self::Tree),
+            None if text == "auto" => Some(Self::Auto),
+            None => text.parse().ok().map(Self::Fixed),
+        };
+        let most = MAX_TREE_ROWS - 1;
+        parsed
+            .ok_or_else(|| error!(InvalidInput, "expected `auto`, a number of drafts, or `tree:N` with N up to {most}"))
+    }
 }
 
 /// How the recurrent state gets from the snapshot to the last accepted token. See [`SpeculativeConfig`].

@@ -2,55 +2,65 @@
 
 use std::time::Instant;
 
+use super::offer::{Estimate, Offer};
 use super::{DraftLen, Sequence};
 use crate::constraint::Matcher;
-use crate::model::MAX_BLOCK;
+use crate::model::{Capacity, MAX_BLOCK};
 
 /// The name, in a [`Round`](super::Round), of drafts that only the constraint made.
 pub(super) const FORCED: &str = "forced";
 
 /// The pass has room for `spare_rows` more.
-pub(super) fn constrain(sequences: &mut [Sequence], mut spare_rows: usize) {
-    for sequence in sequences {
-        sequence.proposed = sequence.drafts().len();
-        let (began, is_decoding) = (Instant::now(), sequence.is_decoding());
-        let longest = match sequence.config.draft_len {
+pub(super) fn constrain(sequences: &mut [Sequence], capacity: &Capacity, mut spare_rows: usize) {
+    for sequence in sequences.iter_mut().filter(|sequence| sequence.logit_rows() > 0) {
+        let (began, is_decoding, offered) = (Instant::now(), sequence.is_decoding(), sequence.drafts.len());
+        let wanted = match sequence.config.draft_len {
             _ if !is_decoding => 0,
+            DraftLen::Auto => offered.max(MAX_BLOCK - 1),
             DraftLen::Fixed(length) => length.min(MAX_BLOCK - 1),
-            _ => MAX_BLOCK - 1,
+            DraftLen::Tree(size) => size,
         };
-        let most = longest.min(sequence.room()).min(sequence.proposed + spare_rows);
-        let (offer, chooses) = (sequence.drafts().to_vec(), sequence.logit_rows() > 0);
-        let Some(matcher) = sequence.matcher.as_mut().filter(|_| chooses) else { continue };
-        let drafts = fit(matcher, &offer, most);
+        let (most, deepest) = (wanted.min(sequence.most_drafts(capacity)).min(offered + spare_rows), sequence.room());
+        let Some(matcher) = &mut sequence.matcher else { continue };
+        let mut fitting = Fitting { matcher, offer: &sequence.drafts, most, deepest, kept: Offer::default() };
+        fitting.go_on(&[], None, sequence.drafts.children(None).collect());
         if is_decoding {
-            spare_rows = spare_rows + offer.len() - drafts.len();
-            sequence.proposed = offer.iter().zip(&drafts).take_while(|(offered, draft)| offered == draft).count();
-            sequence.source = sequence.source.filter(|_| sequence.proposed > 0);
-            sequence.rows.splice(1.., drafts);
+            let kept = fitting.kept;
+            spare_rows = spare_rows + offered - kept.len();
+            sequence.set_drafts(kept);
             sequence.stats.mask_time += began.elapsed();
         }
     }
 }
 
-/// The offer up to its first forbidden token, and then the tokens that are forced, which cannot fail.
-fn fit(matcher: &mut Matcher, offer: &[u32], most: usize) -> Vec<u32> {
-    let mut path = Vec::new();
-    loop {
-        let Ok(allowed) = matcher.explore(&path) else {
-            // A row without its mask could give a token that plain decoding would not.
-            path.pop();
-            return path;
-        };
-        let offered = offer.get(path.len()).copied().filter(|_| offer.starts_with(&path));
-        let next = match allowed {
-            Some(allowed) => allowed.only().or(offered.filter(|&token| allowed.contains(token))),
-            None => offered,
-        };
-        // An end token needs no row after it.
-        match next.filter(|&token| path.len() < most && !matcher.is_end(token)) {
-            Some(token) => path.push(token),
-            None => return path,
+/// Keeps each path of an offer up to its first forbidden token, and adds the tokens that are forced, which cannot fail.
+struct Fitting<'a> {
+    matcher: &'a mut Matcher,
+    offer: &'a Offer,
+    most: usize,
+    deepest: usize,
+    kept: Offer,
+}
+
+impl Fitting<'_> {
+    /// `path` leads to the kept node `parent`, after which the offer has the nodes `offered`.
+    fn go_on(&mut self, path: &[u32], parent: Option<usize>, offered: Vec<usize>) {
+        let Ok(allowed) = self.matcher.explore(path) else { return };
+        let offered = offered.into_iter().map(|node| (self.offer.nodes[node].token, Some(node)));
+        let mut next: Vec<_> = offered.filter(|&(token, _)| allowed.is_none_or(|it| it.contains(token))).collect();
+        if next.is_empty() {
+            next.extend(allowed.and_then(|allowed| allowed.only()).map(|forced| (forced, None)));
+        }
+        for (token, node) in next {
+            let path = [path, &[token]].concat();
+            // An end token needs no row after it, and a row without its mask could give another token than plain decoding.
+            let has_room = self.kept.len() < self.most && path.len() <= self.deepest;
+            if !has_room || self.matcher.is_end(token) || self.matcher.explore(&path).is_err() {
+                continue;
+            }
+            let estimate = node.map_or(Estimate { rate: 1.0, source: None }, |node| self.offer.nodes[node].estimate);
+            let added = self.kept.add(parent, token, estimate);
+            self.go_on(&path, Some(added), node.iter().flat_map(|&node| self.offer.children(Some(node))).collect());
         }
     }
 }

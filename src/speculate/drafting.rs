@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
-use super::policy::{Load, Plan, Prospects, spread, sum};
+use super::offer::Offer;
+use super::policy::{Load, Plan, Prospects, spread};
 use super::{Decoder, DraftLen, Sequence};
 use crate::Result;
-use crate::draft::{Ask, Chain};
+use crate::draft::{Ask, Tree};
 use crate::model::MAX_BLOCK;
 
 /// A pair whose first drafts are right less often than one in this many is reported, once that many have been judged.
@@ -37,18 +38,25 @@ impl<T> BySource<T> {
     }
 }
 
-/// A chain that could be verified.
-#[derive(Clone, Default)]
-struct Offer {
-    tokens: Vec<u32>,
-    /// That each draft is accepted.
-    chances: Vec<f32>,
+/// What one sequence asks of a source.
+#[derive(Clone, Copy, Default)]
+struct Wish {
+    depth: usize,
+    branches: usize,
 }
 
 impl Decoder {
-    /// The most drafts in a round of a fixed length; 0 without a drafter.
+    /// The most drafts in a chain of a fixed length; 0 without a drafter.
     pub fn max_drafts(&self) -> usize {
         self.most_from(self.fixed_source())
+    }
+
+    pub fn max_tree_drafts(&self) -> usize {
+        if self.max_drafts() > 0 { self.model.capacity.tree_rows - 1 } else { 0 }
+    }
+
+    fn deepest_from(&self, source: Source) -> usize {
+        self.drafters.get(source).as_ref().map_or(0, |drafter| drafter.max_depth())
     }
 
     fn fixed_source(&self) -> Source {
@@ -65,58 +73,81 @@ impl Decoder {
 
     /// Appends drafts to the rows of these decoding sequences, at most `room` in all.
     pub(super) fn add_drafts(&mut self, sequences: &mut [&mut Sequence], room: usize) -> Result<()> {
+        let capacity = self.model.capacity;
         // A fixed length is drafted in full to the end, since a shorter block would give other drafts.
-        let fixed_depth = |sequence: &&mut Sequence| match sequence.config.draft_len {
-            DraftLen::Fixed(length) if sequence.room() > 0 => {
-                let with_pages = self.model.capacity.positions - sequence.tokens.len();
-                length.min(self.max_drafts()).min(sequence.penalties.most_drafts()).min(with_pages)
-            }
-            _ => 0,
+        let fixed_size = |sequence: &&mut Sequence| match sequence.config.draft_len {
+            DraftLen::Fixed(length) => length.min(self.max_drafts()).min(sequence.most_drafts(&capacity)),
+            DraftLen::Tree(size) => size.min(self.max_tree_drafts()).min(sequence.most_drafts(&capacity)),
+            DraftLen::Auto => 0,
         };
-        let fixed = spread(sequences.iter().map(fixed_depth), room);
+        let fixed = spread(sequences.iter().map(fixed_size), room);
         let fixed_drafts = fixed.iter().sum();
         let load = Load { anchors: sequences.len(), fixed_drafts, room: room - fixed_drafts };
-        let most = BySource { drafter: self.most_from(Source::Drafter), copy: self.most_from(Source::Copy) };
-        let auto_depth = |sequence: &Sequence, most: usize| match sequence.config.draft_len {
-            DraftLen::Auto => most.min(sequence.room()),
-            DraftLen::Fixed(_) => 0,
+        let auto_depth = |sequence: &Sequence, most: usize| match sequence.is_auto() {
+            true => most.min(sequence.room()).min(sequence.most_drafts(&capacity)),
+            false => 0,
         };
-        let fixed_source = self.fixed_source();
-        let fixed_from = |source, index: usize| if source == fixed_source { fixed[index] } else { 0 };
 
-        let depth = |index: usize| auto_depth(sequences[index], most.copy) + fixed_from(Source::Copy, index);
-        let depths: Vec<usize> = (0..sequences.len()).map(depth).collect();
-        let (copied, _) = self.propose(Source::Copy, sequences, &depths, None)?;
+        let to_copy = |(sequence, &fixed): (&&mut Sequence, &usize)| match sequence.config.draft_len {
+            DraftLen::Auto => auto_depth(sequence, load.room),
+            DraftLen::Fixed(_) if self.fixed_source() != Source::Copy => 0,
+            _ => fixed,
+        };
+        let wishes: Vec<_> =
+            sequences.iter().zip(&fixed).map(to_copy).map(|depth| Wish { depth, branches: 0 }).collect();
+        let (copied, _) = self.propose(Source::Copy, sequences, &wishes, None)?;
 
+        let most = self.most_from(Source::Drafter);
         let prospects = sequences.iter().zip(&copied).map(|(sequence, copied)| Prospects {
-            expected: sequence.acceptance.drafter.expected(auto_depth(sequence, most.drafter)),
-            at_best: sequence.acceptance.drafter.at_best(auto_depth(sequence, most.drafter)),
-            copied: copied.chances[..copied.chances.len().min(auto_depth(sequence, most.copy))].to_vec(),
+            expected: sequence.acceptance.drafter.expected(auto_depth(sequence, most)),
+            at_best: sequence.acceptance.drafter.at_best(auto_depth(sequence, most)),
+            copied: if sequence.is_auto() { copied.chances() } else { Vec::new() },
         });
         let plan = self.policy.plan(load, &prospects.collect::<Vec<_>>());
-        let depth = |index: usize| plan.depths[index] + fixed_from(Source::Drafter, index);
-        let depths: Vec<usize> = (0..sequences.len()).map(depth).collect();
-        let (drafted, seconds) = self.propose(Source::Drafter, sequences, &depths, Some(&plan))?;
-        self.unsettled = sequences.iter().all(|it| it.config.draft_len == DraftLen::Auto).then_some((load, seconds));
+        let wish = |index: usize| match (sequences[index].config.draft_len, fixed[index]) {
+            (DraftLen::Auto, _) => {
+                let branches = if self.auto_trees && !plan.is_trial { load.room } else { 0 };
+                Wish { depth: plan.depths[index], branches: branches.min(sequences[index].most_drafts(&capacity)) }
+            }
+            (DraftLen::Fixed(_), depth) => Wish { depth, branches: 0 },
+            (DraftLen::Tree(_), size) => Wish { depth: size.min(self.deepest_from(Source::Drafter)), branches: size },
+        };
+        let wishes: Vec<_> = (0..sequences.len()).map(wish).collect();
+        let (drafted, seconds) = self.propose(Source::Drafter, sequences, &wishes, Some(&plan))?;
+        self.unsettled = sequences.iter().all(|sequence| sequence.is_auto()).then_some((load, seconds));
 
-        let better = drafted.into_iter().zip(copied).map(|(drafted, copied)| {
-            let is_better = drafted.tokens.is_empty() || sum(&copied.chances) > sum(&drafted.chances);
-            if is_better { (Source::Copy, copied) } else { (Source::Drafter, drafted) }
-        });
-        self.append_what_pays(sequences, better.collect(), load, &plan);
+        let combine = |((mut drafted, copied), wish): ((Offer, Offer), &Wish)| {
+            if wish.branches > 0 {
+                drafted.graft(&copied);
+            } else if drafted.is_empty() || copied.worth() > drafted.worth() {
+                return copied;
+            }
+            drafted
+        };
+        let offers: Vec<_> = drafted.into_iter().zip(copied).zip(&wishes).map(combine).collect();
+        self.append_what_pays(sequences, &offers, &fixed, (load, &plan));
         Ok(())
     }
 
-    /// Appends the whole offer at a fixed length, and under `auto` as much of it as pays for its rows.
-    fn append_what_pays(&self, sequences: &mut [&mut Sequence], offers: Vec<(Source, Offer)>, load: Load, plan: &Plan) {
-        let is_auto = |sequence: &Sequence| sequence.config.draft_len == DraftLen::Auto;
-        let each = sequences.iter().zip(&offers);
-        let chances = each.map(|(sequence, (_, offer))| if is_auto(sequence) { &offer.chances[..] } else { &[] });
-        let lengths = self.policy.lengths(load, plan, &chances.collect::<Vec<_>>());
-        for ((sequence, (source, offer)), length) in sequences.iter_mut().zip(offers).zip(lengths) {
-            let length = if is_auto(sequence) { length } else { sequence.room() };
-            sequence.rows.extend(offer.tokens.into_iter().take(length));
-            sequence.source = Some(source).filter(|_| !sequence.drafts().is_empty());
+    /// Appends the likeliest drafts of each offer: a fixed number, or under `auto` as many as pay for their rows.
+    fn append_what_pays(
+        &self,
+        sequences: &mut [&mut Sequence],
+        offers: &[Offer],
+        fixed: &[usize],
+        round: (Load, &Plan),
+    ) {
+        let ranked: Vec<_> =
+            sequences.iter().zip(offers).map(|(sequence, offer)| offer.ranked(sequence.room())).collect();
+        let chances = |(sequence, ranked): (&&mut Sequence, &Vec<(usize, f32)>)| -> Vec<f32> {
+            let most = if sequence.is_auto() { sequence.most_drafts(&self.model.capacity) } else { 0 };
+            ranked.iter().take(most).map(|&(_, chance)| chance).collect()
+        };
+        let chances: Vec<_> = sequences.iter().zip(&ranked).map(chances).collect();
+        let paying = self.policy.lengths(round.0, round.1, &chances.iter().map(Vec::as_slice).collect::<Vec<_>>());
+        for (index, sequence) in sequences.iter_mut().enumerate() {
+            let count = (paying[index] + fixed[index]).min(ranked[index].len());
+            sequence.set_drafts(offers[index].only(&ranked[index][..count]));
         }
     }
 
@@ -125,41 +156,47 @@ impl Decoder {
         &mut self,
         source: Source,
         sequences: &mut [&mut Sequence],
-        depths: &[usize],
+        wishes: &[Wish],
         plan: Option<&Plan>,
     ) -> Result<(Vec<Offer>, f32)> {
         let mut offers = vec![Offer::default(); sequences.len()];
-        let asked: Vec<usize> = (0..depths.len()).filter(|&index| depths[index] > 0).collect();
+        let asked: Vec<usize> = (0..wishes.len()).filter(|&index| wishes[index].depth > 0).collect();
         let Some(drafter) = self.drafters.get_mut(source).as_mut().filter(|_| !asked.is_empty()) else {
             return Ok((offers, 0.0));
         };
         let may_stop = plan.filter(|plan| !plan.is_trial && drafter.is_stepwise() && self.waits_are_free);
         let has_backlog = asked.iter().any(|&index| sequences[index].state.guest_backlog().len() > MAX_BLOCK);
-        let asks = sequences.iter_mut().zip(depths).filter(|(_, depth)| **depth > 0);
-        let asks = asks.map(|(sequence, &depth)| match may_stop {
-            Some(plan) if sequence.config.draft_len == DraftLen::Auto => {
-                ask_while_it_pays(sequence, drafter.max_drafts(), plan.least_chance)
-            }
-            _ => sequence.ask(depth),
+        let asks = sequences.iter_mut().zip(wishes).filter(|(_, wish)| wish.depth > 0);
+        let asks = asks.map(|(sequence, &Wish { depth, branches })| {
+            let ask = match may_stop {
+                Some(plan) if sequence.is_auto() => {
+                    ask_while_it_pays(sequence, drafter.max_drafts(), plan.least_chance)
+                }
+                _ => sequence.ask(depth),
+            };
+            Ask { branches, ..ask }
         });
         let mut asks: Vec<Ask> = asks.collect();
         let began = Instant::now();
-        let chains = drafter.propose(&mut self.model, &mut self.devices, &mut asks)?;
+        let trees = drafter.propose(&mut self.model, &mut self.devices, &mut asks)?;
         drop(asks);
         let time = began.elapsed().saturating_sub(self.take_rollback_time(sequences.iter_mut().map(|it| &mut **it)));
 
-        let made: Vec<usize> = chains.iter().map(|chain| chain.tokens.len()).collect();
-        let (depths, mut seconds) = (if may_stop.is_some() { &made } else { depths }, time.as_secs_f32());
+        let depths: Vec<usize> = match may_stop {
+            Some(_) => trees.iter().map(|tree| tree.trunk().count()).collect(),
+            None => wishes.iter().map(|wish| wish.depth).collect(),
+        };
+        let mut seconds = time.as_secs_f32();
         match source {
-            Source::Drafter if has_backlog => seconds = self.policy.drafted_after_backlog(depths, seconds),
-            Source::Drafter => self.policy.drafted(depths, seconds),
+            Source::Drafter if has_backlog => seconds = self.policy.drafted_after_backlog(&depths, seconds),
+            Source::Drafter => self.policy.drafted(&depths, seconds),
             Source::Copy => {}
         }
-        for (index, chain) in asked.into_iter().zip(chains) {
+        for (index, tree) in asked.into_iter().zip(trees) {
             sequences[index].stats.draft_time += time;
             let acceptance = sequences[index].acceptance.get_mut(source);
-            acceptance.proposed(&chain);
-            offers[index] = Offer { chances: acceptance.chances(&chain), tokens: chain.tokens };
+            acceptance.proposed(&tree);
+            offers[index] = Offer::of(&tree, acceptance.rates(&tree), source);
         }
         Ok((offers, seconds))
     }
@@ -167,9 +204,12 @@ impl Decoder {
     /// Tells the policy what the drafter has earned in the round that ends with these tokens.
     pub(super) fn settle(&mut self, sequences: &[Sequence], taken: &[Vec<u32>]) {
         let Some((load, seconds)) = self.unsettled.take().filter(|(load, _)| load.anchors > 0) else { return };
-        let drafted = sequences.iter().zip(taken).filter(|(sequence, _)| sequence.source == Some(Source::Drafter));
-        let verified = drafted.clone().map(|(sequence, _)| sequence.proposed).sum();
-        let accepted = drafted.map(|(sequence, taken)| sequence.proposed_among(taken)).sum();
+        let (mut verified, mut accepted) = (0, 0);
+        for (sequence, taken) in sequences.iter().zip(taken) {
+            let is_drafted = |node: &usize| sequence.source_of(*node) == Some(Source::Drafter);
+            verified += (0..sequence.drafts.len()).filter(is_drafted).count();
+            accepted += sequence.drafts.follow(taken).into_iter().filter(is_drafted).count();
+        }
         self.policy.settle(load, seconds, verified, accepted);
     }
 
@@ -197,6 +237,6 @@ impl Decoder {
 /// Lets a stepwise drafter go on for as long as its confidence says that another draft pays.
 fn ask_while_it_pays(sequence: &mut Sequence, most_drafts: usize, least_chance: f32) -> Ask<'_> {
     let (depth, acceptance) = (most_drafts.min(sequence.room()), sequence.acceptance.drafter.clone());
-    let wants_more = move |chain: &Chain| acceptance.chance_after(chain) >= least_chance;
+    let wants_more = move |chain: &Tree| acceptance.chance_after(chain) >= least_chance;
     Ask { wants_more: Some(Box::new(wants_more)), ..sequence.ask(depth) }
 }

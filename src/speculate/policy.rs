@@ -161,7 +161,7 @@ impl Policy {
         }
     }
 
-    /// How many of each sequence's drafts to verify, given their chances of acceptance.
+    /// How many of each sequence's drafts to verify, given their chances of acceptance, likeliest first.
     pub fn lengths(&self, load: Load, plan: &Plan, chances: &[&[f32]]) -> Vec<usize> {
         let load = self.limited(load);
         let lengths = self.paying_lengths(load, plan.rate, chances);
@@ -247,7 +247,7 @@ impl Policy {
     }
 }
 
-pub(super) fn sum(chances: &[f32]) -> f32 {
+fn sum(chances: &[f32]) -> f32 {
     chances.iter().sum()
 }
 

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use super::acceptance::Acceptance;
 use super::constraining::{FORCED, constrain};
 use super::drafting::{BySource, Source};
+use super::offer::Offer;
 use super::policy::{Load, Policy};
 use super::verification::{self, Choice, Verdict};
-use super::{DraftLen, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token, scoring};
+use super::{DraftLen, Node, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token, scoring};
 use crate::backend::{Devices, Op};
 use crate::draft::Proposer;
 use crate::error::error;
@@ -24,6 +25,8 @@ pub(crate) struct Decoder {
     pub drafters: BySource<Option<Box<dyn Proposer>>>,
     /// Whether the host can look at each draft as it is made, for nothing.
     pub(super) waits_are_free: bool,
+    /// Whether `auto` may verify branches.
+    pub(super) auto_trees: bool,
     pub(super) policy: Policy,
     /// What the policy books when the round under way is committed: its load, and the seconds that the drafter took.
     pub(super) unsettled: Option<(Load, f32)>,
@@ -48,25 +51,26 @@ impl Decoder {
         devices: Devices,
         drafters: BySource<Option<Box<dyn Proposer>>>,
         waits_are_free: bool,
+        auto_trees: bool,
     ) -> Self {
         let is_stepwise = drafters.drafter.as_ref().is_some_and(|drafter| drafter.is_stepwise());
         let policy = Policy::new(model.capacity.logit_rows, is_stepwise);
         let (first_drafts, acceptance) = (model.has_guest().then_some((0, 0)), BySource::default());
-        Self { model, devices, drafters, waits_are_free, policy, unsettled: None, acceptance, first_drafts }
+        Self { model, devices, drafters, waits_are_free, auto_trees, policy, unsettled: None, acceptance, first_drafts }
     }
 
     /// Step 1. Gives each sequence its rows: a chunk of the prompt, or the anchor and the drafts worth verifying.
     pub fn draft(&mut self, sequences: &mut [Sequence]) -> Result<()> {
         for sequence in sequences.iter_mut() {
             let certain = &sequence.tokens[sequence.state.position()..][..sequence.certain_rows()];
-            (sequence.rows, sequence.source) = (certain.to_vec(), None);
+            (sequence.rows, sequence.drafts) = (certain.to_vec(), Offer::default());
         }
         let (capacity, count) = (self.model.capacity, sequences.len());
         let (scored, certain) = (sequences.iter().map(Sequence::scored_rows).sum::<usize>(), count_rows(sequences));
         let room = capacity.logit_rows.saturating_sub(count + scored).min(capacity.rows - certain);
         let mut decoding: Vec<_> = sequences.iter_mut().filter(|sequence| sequence.is_decoding()).collect();
         self.add_drafts(&mut decoding, room)?;
-        constrain(sequences, room + certain - count_rows(sequences));
+        constrain(sequences, &capacity, room + certain - count_rows(sequences));
         Ok(())
     }
 
@@ -76,9 +80,10 @@ impl Decoder {
         let outruns = |sequence: &&mut Sequence| sequence.state.would_outrun_guest(sequence.rows.len(), ring_rows);
         let drafter_ran = self.catch_up(sequences.iter_mut().filter(outruns))?;
 
-        let inputs = sequences.iter_mut().map(|sequence| {
-            let (tentative, logits) = (!sequence.drafts().is_empty(), sequence.scored_rows() + sequence.logit_rows());
-            Input { state: &mut sequence.state, tokens: &sequence.rows, tentative, logits }
+        let parents: Vec<_> = sequences.iter().map(Sequence::parent_rows).collect();
+        let inputs = sequences.iter_mut().zip(&parents).map(|(sequence, parents)| {
+            let (tentative, logits) = (!sequence.drafts.is_empty(), sequence.scored_rows() + sequence.logit_rows());
+            Input { state: &mut sequence.state, tokens: &sequence.rows, parents, tentative, logits }
         });
         self.model.record_forward(&mut inputs.collect::<Vec<_>>())?;
         let tickets = verification::record_ranking(&mut self.model, sequences);
@@ -102,13 +107,16 @@ impl Decoder {
     /// recorded, and opens the next submission.
     pub fn commit(&mut self, sequences: &mut [Sequence], taken: &[Vec<u32>]) {
         self.settle(sequences, taken);
+        let paths: Vec<_> =
+            sequences.iter().zip(taken).map(|(sequence, taken)| displaced_rows(sequence, taken)).collect();
         let mut kept = Vec::new();
-        for (sequence, taken) in sequences.iter_mut().zip(taken) {
+        for ((sequence, taken), path) in sequences.iter_mut().zip(taken).zip(&paths) {
             // The last token taken is the next anchor, and enters the state in the next round.
             let rows = if sequence.is_decoding() { taken.len().max(1) } else { sequence.rows.len() };
             self.append(sequence, taken);
-            let redecode = sequence.config.rollback == Rollback::Redecode;
-            kept.push(Kept { state: &mut sequence.state, tokens: &sequence.rows[..rows], redecode });
+            let (tokens, redecode) =
+                (&sequence.tokens[sequence.state.position()..][..rows], sequence.config.rollback == Rollback::Redecode);
+            kept.push(Kept { state: &mut sequence.state, tokens, path, redecode });
         }
         let recorded = self.model.program.ops.len();
         self.model.commit(&mut kept);
@@ -119,14 +127,11 @@ impl Decoder {
 
     /// Adds tokens to a reply, and tells all who keep count of them.
     fn append(&mut self, sequence: &mut Sequence, taken: &[u32]) {
-        let (drafts, accepted) = (sequence.drafts(), sequence.accepted_among(taken));
+        let accepted = sequence.drafts.follow(taken);
         if sequence.is_decoding() {
-            // Drafts past the end of the reply were neither kept nor rejected.
-            let draft = drafts[..if accepted == taken.len() { accepted } else { drafts.len() }].to_vec();
-            let drafter = sequence.source.map_or(Some(FORCED), |source| self.kind_of(source));
-            let drafter = drafter.filter(|_| !draft.is_empty());
-            sequence.rolling_back = !drafts.is_empty();
-            sequence.stats.rounds.push(Round { anchor: sequence.state.position(), draft, accepted, drafter });
+            sequence.rolling_back = !sequence.drafts.is_empty();
+            let round = self.describe_round(sequence, &accepted, taken);
+            sequence.stats.rounds.push(round);
         }
         if let Some(matcher) = &mut sequence.matcher {
             let began = Instant::now();
@@ -140,10 +145,27 @@ impl Decoder {
             sequence.acceptance.copy.observe(token);
         }
         if let Some(drafter) = self.drafters.drafter.as_mut().filter(|_| !taken.is_empty()) {
-            let own = if sequence.source == Some(Source::Drafter) { sequence.proposed_among(taken) } else { 0 };
+            let own = accepted.iter().take_while(|&&node| sequence.source_of(node) == Some(Source::Drafter)).count();
             drafter.commit(sequence.state.slot(), taken, own);
         }
         self.watch_acceptance(sequence);
+    }
+
+    fn describe_round(&self, sequence: &Sequence, accepted: &[usize], taken: &[u32]) -> Round {
+        let drafts = &sequence.drafts;
+        // Drafts past the end of the reply were neither kept nor rejected.
+        let rejected = drafts.first_choices(accepted.last().copied()).filter(|_| accepted.len() < taken.len());
+        let chain: Vec<usize> = accepted.iter().copied().chain(rejected).collect();
+        let source = accepted.iter().rev().chain(&chain).find_map(|&node| sequence.source_of(node));
+        let is_tree = !drafts.is_chain() || matches!(sequence.config.draft_len, DraftLen::Tree(_));
+        let nodes = drafts.nodes.iter().map(|node| Node { token: node.token, parent: node.parent });
+        Round {
+            anchor: sequence.state.position(),
+            draft: drafts.path(chain.last().copied()),
+            accepted: accepted.len(),
+            drafter: source.map_or(Some(FORCED), |source| self.kind_of(source)).filter(|_| !chain.is_empty()),
+            nodes: if is_tree { nodes.collect() } else { Vec::new() },
+        }
     }
 
     /// An empty sequence in `slot`. With `checkpoints`, the drafter follows it even if it drafts nothing, since another
@@ -156,10 +178,12 @@ impl Decoder {
         (config, sampling): (SpeculativeConfig, Sampling),
         checkpoints: bool,
     ) -> Sequence {
-        let state = self.model.open(slot, checkpoints || config.draft_len != DraftLen::Fixed(0));
+        let state = self.model.open(slot, checkpoints || !config.draft_len.is_plain());
         self.drafters.drafter.iter_mut().for_each(|drafter| drafter.begin(slot, &prompt));
         self.policy.welcome_request();
-        Sequence::new(state, prompt, limit, config, sampling, self.acceptance.clone())
+        // A tree of a fixed size takes no shape from earlier requests, so that its rounds can be repeated.
+        let acceptance = if config.draft_len == DraftLen::Auto { self.acceptance.clone() } else { BySource::default() };
+        Sequence::new(state, prompt, limit, config, sampling, acceptance)
     }
 
     /// `None` if every checkpoint is taken.
@@ -170,7 +194,7 @@ impl Decoder {
 
     pub fn close(&mut self, sequence: Sequence) -> Stats {
         self.drafters.drafter.iter_mut().for_each(|drafter| drafter.end(sequence.state.slot()));
-        if sequence.config.draft_len == DraftLen::Auto && !sequence.stats.rounds.is_empty() {
+        if sequence.is_auto() && !sequence.stats.rounds.is_empty() {
             let BySource { drafter, copy } = &sequence.acceptance;
             self.acceptance = BySource { drafter: drafter.successor(), copy: copy.successor() };
         }
@@ -201,29 +225,38 @@ impl Decoder {
     }
 }
 
-/// Step 3. Takes the longest prefix of the drafts that the target agrees with, and the target's own next token.
+/// Step 3. Takes the longest path of drafts that the target agrees with, and the target's own next token.
 pub(crate) fn accept(sequence: &Sequence, verdicts: Vec<Verdict>) -> Outcome {
     let mut outcome = Outcome { tokens: Vec::new(), error: failure(sequence) };
     if outcome.error.is_some() {
         return outcome;
     }
-    for (index, verdict) in verdicts.into_iter().enumerate() {
+    let mut next = Some(0);
+    for (row, verdict) in verdicts.into_iter().enumerate() {
+        if next != Some(row) {
+            continue;
+        }
         let Choice::Token(id, logit) = verdict.choice else {
-            outcome.error = Some(not_finite(sequence.tokens.len() + index));
+            outcome.error = Some(not_finite(sequence.tokens.len() + outcome.tokens.len()));
             break;
         };
-        let origin = match sequence.drafts().get(index) {
-            Some(&draft) if draft == id => Origin::Drafted,
-            Some(_) => Origin::Corrected,
+        next = sequence.row_after(row, id);
+        let origin = match next {
+            Some(_) => Origin::Drafted,
+            None if sequence.drafts.children(row.checked_sub(1)).next().is_some() => Origin::Corrected,
             None => Origin::Target,
         };
         let logprobs = sequence.sampling.logprobs.and_then(|count| verdict.logprobs(logit, count));
         outcome.tokens.push(Token { id, origin, logprobs, logits: verdict.logits });
-        if origin != Origin::Drafted {
-            break;
-        }
     }
     outcome
+}
+
+/// The rows that a sequence keeps if it takes these tokens, or nothing if they are its first rows.
+fn displaced_rows(sequence: &Sequence, taken: &[u32]) -> Vec<u32> {
+    let nodes = sequence.drafts.follow(&taken[..taken.len().saturating_sub(1)]);
+    let rows = [0].into_iter().chain(nodes.iter().map(|&node| node as u32 + 1));
+    if nodes.iter().copied().eq(0..nodes.len()) { Vec::new() } else { rows.collect() }
 }
 
 /// Why the round under way can give this sequence no token, whatever its rows say.

@@ -2,10 +2,11 @@
 
 use super::acceptance::Acceptance;
 use super::drafting::{BySource, Source};
-use super::{Logprobs, SpeculativeConfig, Stats};
+use super::offer::Offer;
+use super::{DraftLen, Logprobs, SpeculativeConfig, Stats};
 use crate::constraint::Matcher;
 use crate::draft::Ask;
-use crate::model::SequenceState;
+use crate::model::{Capacity, MAX_BLOCK, SequenceState};
 use crate::sampling::{Penalties, Sampling};
 
 pub(crate) struct Sequence {
@@ -29,10 +30,8 @@ pub(crate) struct Sequence {
     pub(super) acceptance: BySource<Acceptance>,
     /// The rows of the round under way: part of the prompt, or the anchor and its drafts.
     pub(super) rows: Vec<u32>,
-    /// Whose drafts those are.
-    pub(super) source: Option<Source>,
-    /// How many of them that source made. The others are forced by the constraint.
-    pub(super) proposed: usize,
+    /// Node n is row n + 1.
+    pub(super) drafts: Offer,
     /// Whether its recurrent state is moved at the start of the next submission.
     pub(super) rolling_back: bool,
 }
@@ -62,8 +61,7 @@ impl Sequence {
             acceptance,
             tokens: prompt,
             rows: Vec::new(),
-            source: None,
-            proposed: 0,
+            drafts: Offer::default(),
             rolling_back: false,
         }
     }
@@ -77,29 +75,60 @@ impl Sequence {
         if self.is_decoding() { 1 } else { self.prefill_rows }
     }
 
+    /// The most positions that the next round may write to, the drafter's included.
+    pub fn most_rows(&self, capacity: &Capacity) -> usize {
+        let drafts = if self.is_decoding() { self.most_drafts(capacity) } else { 0 };
+        self.certain_rows() + drafts.max(MAX_BLOCK - 1)
+    }
+
     /// The sequence as a drafter sees it.
     pub fn ask(&mut self, depth: usize) -> Ask<'_> {
         let Self { state, tokens, sampling, penalties, .. } = self;
-        Ask { state, tokens, sampling, penalties, depth, wants_more: None }
+        Ask { state, tokens, sampling, penalties, depth, branches: 0, wants_more: None }
     }
 
-    /// The most drafts worth verifying: the target adds a token of its own to them.
+    /// The most drafts on one path that are worth verifying: the target adds a token of its own to them.
     pub(super) fn room(&self) -> usize {
         self.limit.saturating_sub(self.tokens.len() + 1).min(self.penalties.most_drafts())
     }
 
-    pub(super) fn drafts(&self) -> &[u32] {
-        if self.is_decoding() { &self.rows[1..] } else { &[] }
+    /// The most drafts that it has rows and pages for. Its pages reach a block past its limit.
+    pub(super) fn most_drafts(&self, capacity: &Capacity) -> usize {
+        if self.room() == 0 || self.config.draft_len.is_plain() {
+            return 0;
+        }
+        let with_pages = (self.limit + MAX_BLOCK).min(capacity.positions) - self.tokens.len();
+        with_pages.min(capacity.tree_rows - 1).min(self.penalties.most_drafts())
     }
 
-    /// How many of its drafts are at the start of `tokens`.
-    pub(super) fn accepted_among(&self, tokens: &[u32]) -> usize {
-        self.drafts().iter().zip(tokens).take_while(|(draft, token)| draft == token).count()
+    pub(super) fn is_auto(&self) -> bool {
+        self.config.draft_len == DraftLen::Auto
     }
 
-    /// The same, of those that its source made.
-    pub(super) fn proposed_among(&self, tokens: &[u32]) -> usize {
-        self.accepted_among(tokens).min(self.proposed)
+    /// Makes these the rows after the anchor.
+    pub(super) fn set_drafts(&mut self, drafts: Offer) {
+        self.rows.splice(1.., drafts.tokens());
+        self.drafts = drafts;
+    }
+
+    pub(super) fn source_of(&self, node: usize) -> Option<Source> {
+        self.drafts.nodes[node].estimate.source
+    }
+
+    /// The drafts on the way to a row that chooses a token, its own included.
+    pub(super) fn path_to(&self, row: usize) -> Vec<u32> {
+        self.drafts.path(row.checked_sub(1))
+    }
+
+    /// The row of the draft that follows `row` with this token.
+    pub(super) fn row_after(&self, row: usize, token: u32) -> Option<usize> {
+        self.drafts.child(row.checked_sub(1), token).map(|node| node + 1)
+    }
+
+    /// The row that each row follows, or nothing if that is the one before.
+    pub(super) fn parent_rows(&self) -> Vec<u32> {
+        let parents = self.drafts.nodes.iter().map(|node| node.parent.map_or(0, |parent| parent as u32 + 1));
+        if self.drafts.is_chain() { Vec::new() } else { [0].into_iter().chain(parents).collect() }
     }
 
     /// The rows of the round under way that have logits only to score the prompt. They come before those that choose.

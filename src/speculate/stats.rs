@@ -66,31 +66,48 @@ impl Logprobs {
 pub struct Round {
     /// The position of the first row.
     pub anchor: usize,
-    /// The drafts that were verified, up to the end of the reply.
+    /// The drafts that were verified, up to the end of the reply. Of a tree: the kept path, and the likeliest drafts
+    /// that followed it.
     pub draft: Vec<u32>,
     /// How many of them were kept.
     pub accepted: usize,
-    /// Whose they were: `dflash`, `mtp`, `model`, `copy`, `custom`, or `forced` by a constraint. `None` without drafts.
+    /// Whose they were: `dflash`, `dspark`, `mtp`, `model`, `copy`, `custom`, or `forced` by a constraint. `None` without
+    /// drafts. If a path has drafts of two, it is the maker of the last that was kept.
     pub drafter: Option<&'static str>,
+    /// All the drafts of a tree, parents first. It is empty for a chain, unless a tree was asked for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<Node>,
+}
+
+/// One draft of a tree. See [`Round`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Node {
+    /// Its id in the vocabulary.
+    pub token: u32,
+    /// The index of the draft that it follows. `None` if it follows the anchor.
+    pub parent: Option<usize>,
 }
 
 /// Derived, it could read only text that lives for ever.
 impl<'de> Deserialize<'de> for Round {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        const DRAFTERS: [&str; 6] = ["dflash", "mtp", "model", "copy", "custom", super::constraining::FORCED];
+        const DRAFTERS: [&str; 7] = ["dflash", "dspark", "mtp", "model", "copy", "custom", super::constraining::FORCED];
         #[derive(Deserialize)]
         struct Stored {
             anchor: usize,
             draft: Vec<u32>,
             accepted: usize,
             drafter: Option<String>,
+            #[serde(default)]
+            nodes: Vec<Node>,
         }
-        let Stored { anchor, draft, accepted, drafter } = Stored::deserialize(deserializer)?;
+        let Stored { anchor, draft, accepted, drafter, nodes } = Stored::deserialize(deserializer)?;
         let known = |name: String| {
             let known = DRAFTERS.into_iter().find(|known| *known == name);
             known.ok_or_else(|| serde::de::Error::unknown_variant(&name, &DRAFTERS))
         };
-        Ok(Self { anchor, draft, accepted, drafter: drafter.map(known).transpose()? })
+        Ok(Self { anchor, draft, accepted, drafter: drafter.map(known).transpose()?, nodes })
     }
 }
 
@@ -133,7 +150,7 @@ pub struct Stats {
 impl Stats {
     /// The drafts that were verified.
     pub fn drafted(&self) -> usize {
-        self.rounds.iter().map(|round| round.draft.len()).sum()
+        self.rounds.iter().map(|round| round.draft.len().max(round.nodes.len())).sum()
     }
 
     /// The drafts that were kept.
@@ -143,7 +160,7 @@ impl Stats {
 
     /// The rounds that rejected a draft.
     pub fn rollbacks(&self) -> usize {
-        self.rounds.iter().filter(|round| round.accepted < round.draft.len()).count()
+        self.rounds.iter().filter(|round| round.accepted < round.draft.len().max(round.nodes.len())).count()
     }
 
     /// The accepted drafts and the target's own token, on average. 1 is plain decoding.

@@ -3,6 +3,8 @@
 //! The device applies penalties and masks, and ranks each row. Without truncation its best token is the choice. With it, the host
 //! cuts and draws among the leading tokens, and reads whole rows only if the cut might lie beyond those.
 
+use std::collections::BTreeMap;
+
 use super::{Logprobs, Sequence};
 use crate::Result;
 use crate::backend::{Devices, Results, Ticket};
@@ -60,9 +62,10 @@ pub(super) fn record_ranking(model: &mut Model, sequences: &[Sequence]) -> Ticke
         let (sampling, rows) = (&sequence.sampling, sequence.logit_rows());
         raw_rows.push((sequence.wants_logits && rows > 0).then(|| logits.read(program, row, rows)));
         for index in 0..rows {
-            let position = sequence.tokens.len() + index;
-            sequence.penalties.add_entries(&sequence.drafts()[..index], row, logits.vocabulary, &mut penalties);
-            if let Some(allowed) = sequence.matcher.as_ref().and_then(|it| it.allowed(&sequence.drafts()[..index])) {
+            let path = sequence.path_to(index);
+            let position = sequence.tokens.len() + path.len();
+            sequence.penalties.add_entries(&path, row, logits.vocabulary, &mut penalties);
+            if let Some(allowed) = sequence.matcher.as_ref().and_then(|it| it.allowed(&path)) {
                 masks.push(row as u32);
                 masks.extend_from_slice(allowed.words());
             }
@@ -91,7 +94,8 @@ impl Tickets {
                 let drawn = draws_on_device(sampling, &self.logits).then(|| best.next()).flatten();
                 let to_cut = sampling.truncates().then(|| leading.next()).flatten();
                 let likeliest = sampling.logprobs.and_then(|_| leading.next());
-                let choice = choose(sampling, drawn, to_cut, (row, sequence.tokens.len() + index), vocabulary);
+                let position = sequence.tokens.len() + sequence.path_to(index).len();
+                let choice = choose(sampling, drawn, to_cut, (row, position), vocabulary);
                 let logits = raw_rows.map(|rows| floats(&results[rows][index * vocabulary..][..vocabulary]).to_vec());
                 verdicts.push(Verdict { choice, logits, likeliest });
                 row += 1;
@@ -129,32 +133,36 @@ pub(super) fn settle_from_whole_rows(
     sequences: &[Sequence],
     verdicts: &mut [Vec<Verdict>],
 ) -> Result<()> {
-    let mut open = Vec::new();
-    for (sequence, verdicts) in sequences.iter().zip(verdicts) {
-        for (index, Verdict { choice, .. }) in verdicts.iter_mut().enumerate() {
-            match *choice {
-                Choice::Open { row, log_sum } => {
-                    open.push((sequence, index, choice, log_sum, model.logits.read(&mut model.program, row, 1)));
+    let mut tickets = BTreeMap::new();
+    for (sequence, verdicts) in sequences.iter().zip(&*verdicts).filter(|(_, verdicts)| !verdicts.is_empty()) {
+        let mut reachable = vec![0_usize];
+        while let Some(index) = reachable.pop() {
+            match verdicts[index].choice {
+                Choice::Open { row, .. } => {
+                    tickets.insert(row, model.logits.read(&mut model.program, row, 1));
+                    reachable.extend(sequence.drafts.children(index.checked_sub(1)).map(|node| node + 1));
                 }
-                Choice::Token(id, _) if sequence.drafts().get(index) == Some(&id) => {}
-                _ => break,
+                Choice::Token(id, _) => reachable.extend(sequence.row_after(index, id)),
+                Choice::NotFinite => {}
             }
         }
     }
-    if open.is_empty() {
+    if tickets.is_empty() {
         return Ok(());
     }
-    let (results, mut rejected_in) = (model.run(devices)?, None);
-    for (sequence, index, choice, log_sum, ticket) in open {
-        // Sorting a row is slow, and those after a rejected draft are not needed.
-        if rejected_in == Some(sequence.state.slot()) {
-            continue;
-        }
-        let whole = rank_on_host(floats(&results[ticket]), sequence.sampling.top_k, log_sum);
-        let token = sequence.sampling.draw_truncated(&whole, model.logits.vocabulary, sequence.tokens.len() + index);
-        *choice = token.map_or(Choice::NotFinite, |(id, logit)| Choice::Token(id, logit));
-        if token.map(|(id, _)| id) != sequence.drafts().get(index).copied() {
-            rejected_in = Some(sequence.state.slot());
+    let results = model.run(devices)?;
+    for (sequence, verdicts) in sequences.iter().zip(verdicts) {
+        // Sorting a row is slow, so only those on the accepted path are.
+        let (mut next, mut position) = (Some(0), sequence.tokens.len());
+        while let Some((index, Verdict { choice, .. })) = next.and_then(|index| Some((index, verdicts.get_mut(index)?)))
+        {
+            if let Choice::Open { row, log_sum } = *choice {
+                let whole = rank_on_host(floats(&results[tickets[&row]]), sequence.sampling.top_k, log_sum);
+                let token = sequence.sampling.draw_truncated(&whole, model.logits.vocabulary, position);
+                *choice = token.map_or(Choice::NotFinite, |(id, logit)| Choice::Token(id, logit));
+            }
+            next = if let Choice::Token(id, _) = *choice { sequence.row_after(index, id) } else { None };
+            position += 1;
         }
     }
     Ok(())

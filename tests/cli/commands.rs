@@ -26,7 +26,7 @@ fn verify_json() {
 
 #[test]
 fn bench_json() {
-    let report = on_cpu("bench --json --repeats 1 -n 12 --draft 3,auto --streams 2").run().exits(0).json();
+    let report = on_cpu("bench --json --repeats 1 -n 12 --draft 3,tree:7,auto --streams 2").run().exits(0).json();
     assert!(report["drafts"]["3"]["tokens_per_round"].as_f64() > Some(2.0), "{report}");
     insta::assert_snapshot!(outline(&report));
 }
@@ -41,6 +41,10 @@ fn bench_runs_only_the_parts_asked_for() {
 
     let text = on_cpu("bench --only drafts --draft 7 -n 8 --depth 200 --prompt hello").run().exits(0).stdout;
     assert!(text.contains("by draft length") && text.contains("prompt 1") && !text.contains("Prefill"), "{text}");
+    let advice = text.split_once("\nAdvice\n").unwrap().1;
+    assert!(
+        ["% verifying", "kept by position, with --draft 7", "Best: --draft"].iter().all(|part| advice.contains(part))
+    );
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn drafted_equals_plain_under_any_constraint(backend: Backend) {
             let request = sampling(request.clone()).seed(nth as u64).max_tokens(48);
             let (expected, mut accepted) = (plain(&engine, request.clone()), 0);
             // Side by side, so that one pass holds the masks of two replies.
-            let streams = [drafts(7), SpeculativeConfig::default()]
+            let streams = [drafts(7), tree(15), SpeculativeConfig::default()]
                 .map(|config| engine.stream(request.clone().speculation(config).logits(true)).unwrap());
             for drafted in streams.map(collect) {
                 assert_same(&drafted, &expected, &format!("constraint {index}, sampling {nth}"));

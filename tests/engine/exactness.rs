@@ -39,14 +39,14 @@ fn every_draft_length_with_redecode(backend: Backend) {
     every_draft_length(backend, redecoding, QUESTIONS[3]);
 }
 
-/// The ring has as many rows as a chunk, and at least 16, so here it wraps up to 25 times.
+/// Without trees the ring has as many rows as a chunk, and at least 16, so here it wraps up to 25 times.
 fn every_prefill_chunk_and_a_wrapping_ring(backend: Backend) {
     let engine = pair(backend).build().unwrap();
     let story = whole(&engine.generate(exactly(ask(STORY), 120)).unwrap());
     let request = exactly(Request::tokens(story), 260).speculation(drafts(15));
     let (expected, drafted) = (plain(&engine, request.clone()), run(&engine, request.clone()));
     for chunk in [1, 3, 64, 65] {
-        let actual = run(&pair(backend).prefill_chunk(chunk).build().unwrap(), request.clone());
+        let actual = run(&pair(backend).trees(false).prefill_chunk(chunk).build().unwrap(), request.clone());
         assert_same(&actual, &expected, &format!("chunks of {chunk}"));
         assert_eq!(actual.reply.stats.rounds, drafted.reply.stats.rounds, "the ring lost a row");
     }

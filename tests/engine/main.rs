@@ -15,3 +15,4 @@ mod sampling;
 mod serving;
 mod slots;
 mod support;
+mod trees;

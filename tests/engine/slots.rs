@@ -81,7 +81,8 @@ fn random_traffic_equals_cold_plain_runs(backend: Backend) {
                 _ => request,
             };
             let auto = SpeculativeConfig { draft_len: DraftLen::Auto, ..Default::default() };
-            let config = [auto, drafts(0), drafts(1 + rng.below(15)), redecoding(1 + rng.below(15))][rng.below(4)];
+            let (length, size) = (1 + rng.below(15), 1 + rng.below(40));
+            let config = [auto, drafts(0), drafts(length), redecoding(length), tree(size), tree(length)][rng.below(6)];
             let request = request.speculation(config);
             open.push(((request.clone(), config), engine.stream(request.logits(true)).unwrap()));
             while !open.is_empty() && rng.below(2) == 0 {

@@ -84,6 +84,10 @@ pub fn drafts(length: usize) -> SpeculativeConfig {
     SpeculativeConfig { draft_len: DraftLen::Fixed(length), ..Default::default() }
 }
 
+pub fn tree(size: usize) -> SpeculativeConfig {
+    SpeculativeConfig { draft_len: DraftLen::Tree(size), ..Default::default() }
+}
+
 pub fn redecoding(length: usize) -> SpeculativeConfig {
     SpeculativeConfig { rollback: Rollback::Redecode, ..drafts(length) }
 }

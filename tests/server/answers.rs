@@ -18,7 +18,7 @@ fn the_official_python_client_works() {
 fn every_draft_length_gives_the_librarys_reply() {
     let Server { client, engine, .. } = &Server::demo();
     let expected = engine.generate(Request::chat([Message::user(STORY)])).unwrap();
-    for draft in [json!(0), json!(3), json!(15), json!("auto")] {
+    for draft in [json!(0), json!(3), json!(15), json!("tree:31"), json!("auto")] {
         let reply = client.post(CHAT, &ask(STORY, json!({"draft": draft}))).json(200);
         assert_eq!((content(&reply), &reply["choices"][0]["finish_reason"]), (&*expected.text, &json!("stop")));
         let usage = &reply["usage"];
@@ -28,7 +28,7 @@ fn every_draft_length_gives_the_librarys_reply() {
             |kind: &str| usage["completion_tokens_details"][format!("{kind}_prediction_tokens")].as_u64().unwrap();
         if draft == 0 {
             assert_eq!((drafts("accepted"), drafts("rejected")), (0, 0));
-        } else if draft.is_number() {
+        } else if draft != "auto" {
             assert!(drafts("accepted") as usize > expected.tokens.len() / 2 && drafts("rejected") > 0, "{usage}");
         }
 

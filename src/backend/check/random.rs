@@ -10,6 +10,22 @@ pub struct Random {
     counter: u32,
 }
 
+/// Each row's parent, as a segment lists them.
+pub struct RandomTree {
+    pub parents: Vec<u32>,
+}
+
+impl RandomTree {
+    /// The rows from the first to each leaf.
+    pub fn paths(&self) -> impl Iterator<Item = Vec<usize>> {
+        let leaves = (0..self.parents.len()).filter(|&row| !self.parents[1..].contains(&(row as u32)));
+        leaves.map(|leaf| {
+            let back = std::iter::successors(Some(leaf), |&row| (row > 0).then(|| self.parents[row] as usize));
+            back.collect::<Vec<_>>().into_iter().rev().collect()
+        })
+    }
+}
+
 impl Random {
     pub fn word(&mut self) -> u32 {
         self.counter = self.counter.wrapping_add(0x9e37_79b9);
@@ -55,6 +71,15 @@ impl Random {
             order.swap(last, self.below(last + 1));
         }
         order
+    }
+
+    /// A chain in which `forks` rows follow some earlier row instead.
+    pub fn tree(&mut self, rows: usize, forks: usize) -> RandomTree {
+        let mut parents: Vec<u32> = (0..rows as u32).map(|row| row.saturating_sub(1)).collect();
+        for row in self.permutation(rows - 2).into_iter().take(forks).map(|row| row as usize + 2) {
+            parents[row] = self.below(row - 1) as u32;
+        }
+        RandomTree { parents }
     }
 
     /// Any codes at all, under scales of the size that real files have.

@@ -85,6 +85,8 @@ fn wrong_maths_is_caught() {
     caught!("block_conv", "side 1", |_| Op::BlockConv(op) => op.side = 0);
     caught!("select", "Select among", |_| Op::Select(op) => op.predecessors = op.successors);
     caught!("delta_replay", "DeltaReplay of 2 rows", |_| op @ Op::DeltaReplay { .. } => *op = Op::Mark);
+    caught!("attention_trees_f16", "after MoveKv", |_| op @ Op::MoveKv { .. } => *op = Op::Mark);
+    caught!("delta_trees", "DeltaReplay against", |_| op @ Op::DeltaReplay { .. } => *op = Op::Mark);
 }
 
 #[test]
@@ -100,4 +102,7 @@ fn bits_that_depend_on_the_batch_are_caught() {
     caught!("attention_bits_f16", "the bits of", |pass| Op::Attention(op) if pass.rows(op.batch) > 16
         => op.transform.eps *= 2.0);
     caught!("delta_net_bits", "the bits of", |pass| Op::DeltaNet(op) if pass.rows(op.batch) > 16 => op.eps *= 1.001);
+    caught!("attention_trees_q8_0", "] against a chain", |pass| Op::Attention(op) if pass.rows(op.batch) == 15
+        => op.transform.eps *= 2.0);
+    caught!("delta_trees", "] against a chain", |pass| Op::DeltaNet(op) if pass.rows(op.batch) == 15 => op.eps *= 1.001);
 }

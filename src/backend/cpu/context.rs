@@ -29,7 +29,10 @@ impl<'a> Context<'a> {
     }
 
     pub fn segments(&self, span: Span) -> Result<&'a [Segment]> {
-        self.pass.segments.get(span.range()).ok_or_else(|| error!(Internal, "{span:?} is outside the pass's segments"))
+        let segments = self.pass.segments.get(span.range());
+        let segments = segments.ok_or_else(|| error!(Internal, "{span:?} is outside the pass's segments"))?;
+        ensure!(segments.iter().all(|segment| self.pass.has_sound_lineage(segment)), Internal, "a tree is malformed");
+        Ok(segments)
     }
 
     /// Segments that cover their rows in order, and the number of those rows.

@@ -17,7 +17,7 @@ use super::pool::{Disjoint, span};
 use super::rows::rms_norm;
 use super::simd::{Path, Simd, vectorized};
 use crate::Result;
-use crate::backend::{HeadTransform, KvCache, KvFormat, PAGE, Segment, StoreKv};
+use crate::backend::{HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv};
 use crate::error::ensure;
 
 pub(super) const MAX_HEAD_DIM: usize = 256;
@@ -132,6 +132,59 @@ pub(super) fn store(cx: &Context, op: &StoreKv) -> Result<()> {
             }
         }
     })
+}
+
+pub(super) fn move_path(cx: &Context, cache: &KvCache, batch: Span) -> Result<()> {
+    let (segments, layout, pass) = (cx.segments(batch)?, Layout::new(cx, cache)?, cx.pass);
+    let (format, blocks, mut moves) = (cache.format, cache.head_dim / BLOCK, Vec::new());
+    for segment in segments {
+        let position = segment.position as usize;
+        layout.check(cx, segment, span(position, pass.reach(segment)))?;
+        // The page, and the panel and the slot in it.
+        let place = |row: usize| {
+            let at = position + row;
+            (pass.words(segment.pages)[at / PAGE] as usize * layout.page, at % PAGE / PANEL, at % PANEL)
+        };
+        let displaced = pass.kept_rows(segment).enumerate().filter(|(depth, row)| depth != row);
+        moves.extend(displaced.map(|(depth, row)| [place(row), place(depth)]));
+    }
+    let (keys, values) =
+        (&mut *cx.buffers.whole_mut::<u8>(cache.keys)?, &mut *cx.buffers.whole_mut::<u8>(cache.values)?);
+    for head in (0..cache.kv_heads).map(|head| head * layout.head) {
+        for (&places, block) in moves.iter().flat_map(|places| (0..blocks).map(move |block| (places, block))) {
+            let [from, to] = places.map(|(page, panel, slot)| {
+                key_bytes(format, head + page + (panel * blocks + block) * layout.square, slot)
+            });
+            from.zip(to).for_each(|(from, to)| keys.copy_within(from, to.start));
+            let [from, to] = places.map(|(page, panel, slot)| {
+                value_bytes(format, head + page + (block * PAGE / PANEL + panel) * layout.square, slot)
+            });
+            from.into_iter().zip(to).for_each(|(from, to)| values.copy_within(from, to.start));
+        }
+    }
+    Ok(())
+}
+
+/// The sizes of a scale and of an element.
+fn sizes(format: KvFormat) -> (usize, usize) {
+    match format {
+        KvFormat::F16 => (0, 2),
+        KvFormat::Q8_0 => (2, 1),
+    }
+}
+
+/// What one position has in the square of keys that starts at `square`.
+fn key_bytes(format: KvFormat, square: usize, slot: usize) -> impl Iterator<Item = Range<usize>> {
+    let (scale, element) = sizes(format);
+    let elements =
+        (0..BLOCK).map(move |index| span(square + PANEL * scale + (index * PANEL + slot) * element, element));
+    elements.chain([span(square + slot * scale, scale)])
+}
+
+/// The same in a square of values.
+pub(super) fn value_bytes(format: KvFormat, square: usize, slot: usize) -> [Range<usize>; 2] {
+    let (scale, element) = sizes(format);
+    [span(square + slot * scale, scale), span(square + PANEL * scale + slot * BLOCK * element, BLOCK * element)]
 }
 
 /// Writes 32 values to the elements `first + i * stride` of a square, and their scale, if any, to `slot`.

@@ -223,6 +223,7 @@ fn run(cx: &Context, op: &Op, results: &mut Results, marked: &mut Instant) -> Re
         Op::MatMul(op) => ("matmul", matmul::matmul(cx, op)),
         Op::SwiGlu(op) => ("swiglu", rows::swiglu(cx, op)),
         Op::StoreKv(op) => ("store kv", kv::store(cx, op)),
+        Op::MoveKv { cache, batch } => ("move kv", kv::move_path(cx, cache, *batch)),
         Op::Attention(op) => ("attention", attention::attention(cx, op)),
         Op::DeltaNet(op) => ("delta net", delta::delta_net(cx, op)),
         Op::DeltaReplay { state, batch } => ("delta replay", delta::replay(cx, state, *batch)),

@@ -48,6 +48,7 @@ kernels! {
     MatMulDot: "matmul_dot",
     MatMulTiled: "matmul_tiled",
     MatMulTiledDot: "matmul_tiled_dot",
+    MoveKv: "move_kv",
     Norm: "norm",
     RankMerge: "rank_merge",
     RankSlices: "rank_slices",
@@ -120,7 +121,7 @@ impl fmt::Display for Variant {
             }
             Embed => write!(f, " {:?}", DType::ALL[first]),
             AttentionChunks => write!(f, " {format:?} x{width}"),
-            StoreKv => write!(f, " {format:?}"),
+            StoreKv | MoveKv => write!(f, " {format:?}"),
             DeltaRecurrence => write!(f, " {first}"),
             _ => Ok(()),
         }

@@ -1,5 +1,6 @@
 //! `redraft bench`.
 
+mod advice;
 mod passes;
 mod replies;
 
@@ -44,7 +45,7 @@ pub struct Args {
     /// The tokens in the timed prefill
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = positive())]
     prefill: usize,
-    /// The widths of the timed steps, at most 16
+    /// The widths of the timed steps: at most 16, or with a drafter 64
     #[arg(long, value_name = "N,..", value_delimiter = ',', default_value = "1,2,4,8,16", value_parser = positive())]
     rows: Vec<usize>,
     /// The steps of each width, of which the fastest counts
@@ -54,8 +55,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 0)]
     depth: u32,
     /// The draft lengths to time beside plain decoding
-    #[arg(long, value_name = "auto|N,..", value_delimiter = ',', default_value = "3,7,15,auto")]
-    #[arg(value_parser = options::draft_len)]
+    #[arg(long, value_name = "auto|N|tree:N,..", value_delimiter = ',', default_value = "3,7,15,tree:15,auto")]
     draft: Vec<DraftLen>,
     /// How rejected drafts leave the recurrent state
     #[arg(long, value_name = "METHOD", default_value = "replay", value_parser = options::rollback())]
@@ -134,7 +134,12 @@ pub fn run(args: Args) -> Outcome {
     let outcome = bench.passes().and_then(|()| bench.replies());
     bench.meter.clear();
     outcome.map_err(|failure| failure.with_json(bench.args.json, bench.report.clone()))?;
-    if bench.args.json { terminal::json(&bench.report) } else { Ok(()) }
+    if bench.args.json {
+        return terminal::json(&bench.report);
+    }
+    let Some(advice) = bench.report["advice"].as_array() else { return Ok(()) };
+    say!("\nAdvice")?;
+    advice.iter().filter_map(Value::as_str).try_for_each(|line| say!("  {line}"))
 }
 
 fn cells<const N: usize>(cells: [&str; N]) -> Vec<String> {

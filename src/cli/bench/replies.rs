@@ -5,22 +5,15 @@ use std::time::Duration;
 use redraft::{DraftLen, Event, Message, Reply, Request, SpeculativeConfig, Stream};
 use serde_json::{Value, json};
 
-use super::{Args, Bench, Part, cells};
+use super::{Args, Bench, Part, advice, cells};
 use crate::cli::failure::{Failure, Outcome};
-use crate::cli::prompts;
 use crate::cli::terminal::{figure, milliseconds, remark};
 use crate::cli::transcript::{decode_speed, tokens_per_round};
+use crate::cli::{options, prompts};
 
 const PLAIN: DraftLen = DraftLen::Fixed(0);
 /// About what a chat template adds to a question and its answer.
 const TEMPLATE_TOKENS: usize = 10;
-
-fn label(draft_len: DraftLen) -> String {
-    match draft_len {
-        DraftLen::Fixed(drafts) => drafts.to_string(),
-        _ => "auto".into(),
-    }
-}
 
 impl Bench {
     pub(super) fn replies(&mut self) -> Outcome {
@@ -71,10 +64,7 @@ impl Bench {
     fn drafts(&mut self, requests: &[(String, Request)]) -> Outcome {
         let mut lengths = vec![PLAIN];
         for &asked in &self.args.draft {
-            let length = match asked {
-                DraftLen::Fixed(drafts) => DraftLen::Fixed(drafts.min(self.engine.info().max_drafts)),
-                other => other,
-            };
+            let length = options::within_limits(asked, &self.engine);
             lengths.extend((!lengths.contains(&length)).then_some(length));
         }
         // By length, then by prompt. The lengths take turns, so that a busy moment does not favour one.
@@ -83,7 +73,7 @@ impl Bench {
             for (index, (name, request)) in requests.iter().enumerate() {
                 for (replies, &length) in fastest.iter_mut().zip(&lengths) {
                     let stream = self.engine.stream(self.drafting(request, length))?;
-                    let reply = self.wait(stream, &format!("timing {name}, --draft {}", label(length)))?;
+                    let reply = self.wait(stream, &format!("timing {name}, --draft {length}"))?;
                     match replies.get_mut(index) {
                         Some(best) if reply.stats.decode_time < best.stats.decode_time => *best = reply,
                         Some(_) => {}
@@ -93,8 +83,9 @@ impl Bench {
             }
         }
         self.show_drafts(requests, &lengths, &fastest)?;
+        self.report["advice"] = json!(advice::lines(&lengths, &fastest));
         let last = lengths[lengths.len() - 1];
-        let (name, request) = (format!("one reply with --draft {}", label(last)), self.drafting(&requests[0].1, last));
+        let (name, request) = (format!("one reply with --draft {last}"), self.drafting(&requests[0].1, last));
         self.profile(&name, |engine| engine.generate(request).map(drop))
     }
 
@@ -106,7 +97,7 @@ impl Bench {
             let (speed, per_round) = (decode_speed(replies), tokens_per_round(replies));
             let (speeds, speedup) = (replies.iter().map(|reply| decode_speed([reply])), speed / plain.max(1e-9));
             let total = |time: fn(&Reply) -> Duration| milliseconds(replies.iter().map(time).sum());
-            self.report["drafts"][label(length)] = json!({
+            self.report["drafts"][length.to_string()] = json!({
                 "tok_s": speed, "speedup": speedup, "tokens_per_round": per_round,
                 "by_prompt": names().zip(speeds.clone()).collect::<Value>(),
                 "draft_ms": total(|reply| reply.stats.draft_time),
@@ -114,7 +105,7 @@ impl Bench {
                 "rollback_ms": total(|reply| reply.stats.rollback_time),
             });
             let totals = vec![figure(speed), format!("{speedup:.2}x"), format!("{per_round:.1}")];
-            rows.push([vec![label(length)], speeds.map(figure).collect(), totals].concat());
+            rows.push([vec![length.to_string()], speeds.map(figure).collect(), totals].concat());
         }
         let prompt_tokens = replies[0].iter().map(|reply| reply.prompt_ids.len()).sum::<usize>() / requests.len();
         self.report["mean_prompt_tokens"] = json!(prompt_tokens);
@@ -144,7 +135,7 @@ impl Bench {
             self.report["streams"][format!("{name}_tok_s")] = json!(speed);
             rows.push(vec![
                 count.to_string(),
-                label(length),
+                length.to_string(),
                 figure(*speed),
                 format!("{:.2}x", speed / speeds[0].max(1e-9)),
             ]);
@@ -157,7 +148,7 @@ impl Bench {
         let start =
             |(_, request): &(String, Request)| self.engine.stream(self.drafting(request, length).ignore_eos(true));
         let streams = requests.iter().cycle().take(count).map(start).collect::<Result<Vec<_>, _>>()?;
-        let task = format!("timing {count} at once, --draft {}", label(length));
+        let task = format!("timing {count} at once, --draft {length}");
         let replies = streams.into_iter().map(|stream| self.wait(stream, &task)).collect::<Outcome<Vec<_>>>()?;
         let slowest = replies.iter().map(|reply| reply.stats.decode_time).max().unwrap_or_default();
         Ok(replies.iter().map(|reply| reply.tokens.len() - 1).sum::<usize>() as f64 / slowest.as_secs_f64().max(1e-9))

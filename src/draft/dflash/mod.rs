@@ -5,13 +5,14 @@ mod conv;
 mod selector;
 
 use self::conv::BlockConv;
-use self::selector::Selector;
+use self::selector::{Selection, Selector};
 use super::head::Head;
-use super::{Ask, Chain, Proposer, choice, rehearsal};
+use super::{Ask, Proposer, Tree, choice, rehearsal};
 use crate::Result;
-use crate::backend::{Activations, Buffer, Devices, Side, Span, Ticket, Weights};
+use crate::backend::{Activations, Buffer, Devices, Side, Span, Weights};
 use crate::model::{
-    Attention, Dense, GuestBatch, Loader, MAX_BLOCK, Mask, Model, Recorder, Ring, Tokens, TopKTicket, Update,
+    Attention, Candidates, Dense, GuestBatch, Loader, MAX_BLOCK, Mask, Model, Recorder, Ring, Tokens, TopKTicket,
+    Update,
 };
 use crate::weights::{AttentionShape, DrafterLayerWeights, DrafterWeights};
 
@@ -46,7 +47,7 @@ struct Layer {
 /// Where a pass leaves its drafts.
 enum Drafts {
     Ranked(TopKTicket),
-    Selected(Ticket),
+    Selected(Selection),
 }
 
 impl Layer {
@@ -159,9 +160,19 @@ impl DFlash {
         choice::penalize(recorder.program, logits, &rows);
         Ok(match &self.selector {
             Some(selector) => Drafts::Selected(selector.walk(&mut recorder, normed, logits, asks)),
-            None => Drafts::Ranked(choice::rank(recorder.program, logits, &rows)),
+            None => Drafts::Ranked(choice::rank(recorder.program, logits, &rows, false)),
         })
     }
+}
+
+/// No row knows the drafts before it, so each serves every path of its depth.
+fn independent_rows(ask: &Ask, rows: &[Candidates], head: Weights) -> Tree {
+    let mut tree = Tree::default();
+    rows.iter().for_each(|row| choice::extend(&mut tree, ask, row, head.shape.rows));
+    tree.branch_out(ask.branches, |path| {
+        rows.get(path.len()).map_or(Vec::new(), |row| choice::options(ask, path, row))
+    });
+    tree
 }
 
 impl Proposer for DFlash {
@@ -173,26 +184,19 @@ impl Proposer for DFlash {
         self.block_size - 1
     }
 
-    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Chain>> {
+    fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         self.catch_up(model, asks)?;
         let head = self.head.for_asks(asks);
         let drafts = self.record_blocks(model, asks, head)?;
         let results = model.run(devices)?;
-        let mut chains = vec![Chain::default(); asks.len()];
-        let owners = asks.iter().enumerate().flat_map(|(index, ask)| std::iter::repeat_n(index, ask.depth));
-        match drafts {
+        Ok(match drafts {
             Drafts::Ranked(ticket) => {
-                for (owner, candidates) in owners.zip(ticket.candidates(results)) {
-                    choice::extend(&mut chains[owner], &asks[owner], candidates, head.shape.rows);
-                }
+                let mut rows = ticket.candidates(results);
+                let tree = |ask: &Ask| independent_rows(ask, &rows.by_ref().take(ask.depth).collect::<Vec<_>>(), head);
+                asks.iter().map(tree).collect()
             }
-            Drafts::Selected(ticket) => {
-                for (owner, &[token, probability]) in owners.zip(results[ticket].as_chunks().0) {
-                    chains[owner].push(token, f32::from_bits(probability));
-                }
-            }
-        }
-        Ok(chains)
+            Drafts::Selected(selection) => selection.trees(results, asks),
+        })
     }
 
     fn catch_up(&mut self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {

@@ -2,8 +2,9 @@
 
 use super::SIDE;
 use crate::Result;
-use crate::backend::{Activations, Buffer, Embed, Op, Segment, Select, Ticket, Weights};
-use crate::draft::Ask;
+use crate::backend::{Activations, Buffer, Embed, Op, Results, Segment, Select, Ticket, Weights};
+use crate::draft::tree::Options;
+use crate::draft::{Ask, Tree, choice};
 use crate::model::{Batch, Loader, Logits, Query, Recorder, TopK, Use};
 use crate::weights::SelectorWeights;
 
@@ -36,8 +37,8 @@ impl Selector {
         })
     }
 
-    /// Chooses a draft for each row of the recorder, and reads back two words for each: the id and its probability.
-    pub fn walk(&self, recorder: &mut Recorder, normed: Activations, logits: Logits, asks: &[Ask]) -> Ticket {
+    /// Chooses a draft for each row of the recorder.
+    pub fn walk(&self, recorder: &mut Recorder, normed: Activations, logits: Logits, asks: &[Ask]) -> Selection {
         let Self { gates, anchors, predecessors, successors, chosen, .. } = *self;
         let (rows, TopK { keep: candidates, ids, values, .. }) = (recorder.rows, self.candidates);
         recorder.project(self.gate, normed, gates);
@@ -69,6 +70,63 @@ impl Selector {
             output: chosen,
         };
         recorder.push(Op::Select(select));
-        recorder.program.read(chosen, 0, 0, 2 * rows)
+        let (listed, mut read) = (rows * candidates, |(buffer, len)| recorder.program.read(buffer, 0, 0, len));
+        let inputs = [
+            (ids, listed),
+            (values, listed),
+            (gates, rows * rank),
+            (anchors, asks.len() * rank),
+            (predecessors, listed * rank),
+            (successors, listed * rank),
+        ];
+        let inputs = asks.iter().any(|ask| ask.branches > 0).then(|| inputs.map(&mut read));
+        Selection { chosen: read((chosen, 2 * rows)), inputs, candidates, rank }
+    }
+}
+
+/// What [`Selector::walk`] reads back.
+pub(super) struct Selection {
+    /// Two words for each row: the id and its probability.
+    chosen: Ticket,
+    /// Those of [`Select`], with which the host scores branches.
+    inputs: Option<[Ticket; 6]>,
+    candidates: usize,
+    rank: usize,
+}
+
+impl Selection {
+    pub fn trees(&self, results: &Results, asks: &[Ask]) -> Vec<Tree> {
+        let mut first_row = 0;
+        let tree = |(index, ask): (usize, &Ask)| {
+            let mut tree = Tree::default();
+            for &[token, probability] in &results[self.chosen].as_chunks().0[first_row..][..ask.depth] {
+                tree.push(token, f32::from_bits(probability));
+            }
+            tree.branch_out(ask.branches, |path| match path.len() < ask.depth {
+                true => self.options(results, index, first_row + path.len(), path.last()).unwrap_or_default(),
+                false => Vec::new(),
+            });
+            first_row += ask.depth;
+            tree
+        };
+        asks.iter().enumerate().map(tree).collect()
+    }
+
+    /// The candidates of a row of this sequence, after `previous` or else the anchor.
+    fn options(&self, results: &Results, sequence: usize, row: usize, previous: Option<&u32>) -> Option<Options> {
+        let Self { candidates, rank, .. } = *self;
+        let inputs = self.inputs?.map(|ticket| &results[ticket]);
+        let (ids, [_, values, gates, anchors, predecessors, successors]) =
+            (inputs[0], inputs.map(bytemuck::cast_slice::<u32, f32>));
+        let before = match previous {
+            Some(token) => {
+                &predecessors[((row - 1) * candidates..row * candidates).find(|&at| ids[at] == *token)? * rank..]
+            }
+            None => &anchors[sequence * rank..],
+        };
+        let gated: Vec<f32> = before.iter().zip(&gates[row * rank..][..rank]).map(|(a, b)| a * b).collect();
+        let score =
+            |at: usize| values[at] + gated.iter().zip(&successors[at * rank..]).map(|(a, b)| a * b).sum::<f32>();
+        Some(choice::softmax((row * candidates..(row + 1) * candidates).map(|at| (ids[at], score(at))).collect()))
     }
 }

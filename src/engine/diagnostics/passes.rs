@@ -76,7 +76,7 @@ pub fn step_bytes(engine: &Engine) -> Result<usize> {
     engine.with_decoder(|decoder| {
         let (model, tokens) = (&mut decoder.model, &[0]);
         let mut state = model.open(0, false);
-        let recorded = model.record_forward(&mut [Input { state: &mut state, tokens, tentative: false, logits: 1 }]);
+        let recorded = model.record_forward(&mut [Input::certain(&mut state, tokens, 1)]);
         let size = |weights: Weights| weights.shape.rows * weights.shape.dtype.row_bytes(weights.shape.cols);
         let bytes = model.program.ops.iter().map(|op| match op {
             Op::MatMul(product) => size(product.weights),
@@ -102,8 +102,7 @@ pub fn experts_read(engine: &Engine, widths: &[usize]) -> Result<Vec<f64>> {
         let tokens =
             arbitrary_tokens(model, 0..ROUTED_ROWS.min(model.capacity.prefill_chunk).min(model.capacity.context));
         let mut state = model.open(0, false);
-        let recorded =
-            model.record_forward(&mut [Input { state: &mut state, tokens: &tokens, tentative: false, logits: 0 }]);
+        let recorded = model.record_forward(&mut [Input::certain(&mut state, &tokens, 0)]);
         let mut reads = Vec::new();
         for op in std::mem::take(&mut model.program.ops) {
             if let Op::Route(Route { logits, routing }) = op {
@@ -148,10 +147,10 @@ fn time_pass(decoder: &mut Decoder, state: &mut SequenceState, rows: usize, logi
     let (model, start) = (&mut decoder.model, state.position());
     let tokens = arbitrary_tokens(model, start..start + rows);
     let began = Instant::now();
-    model.record_forward(&mut [Input { state, tokens: &tokens, tentative: false, logits }])?;
+    model.record_forward(&mut [Input::certain(state, &tokens, logits)])?;
     let queries: Vec<_> = (0..logits).map(Query::greedy).collect();
     model.logits.rank_and_read(&mut model.program, model.logits.best, &queries);
-    model.commit(&mut [Kept { state, tokens: &tokens, redecode: false }]);
+    model.commit(&mut [Kept { state, tokens: &tokens, path: &[], redecode: false }]);
     model.run(&mut decoder.devices)?;
     Ok(began.elapsed())
 }

@@ -18,7 +18,8 @@ fn build(nth: u64, fault: Fault) -> (Arc<Faults>, Result<Engine>) {
 }
 
 fn request() -> Request {
-    Request::tokens([5, 6, 7]).max_tokens(3).ignore_eos(true).speculation(drafts(1))
+    let tree = SpeculativeConfig { draft_len: DraftLen::Tree(4), rollback: Rollback::Replay };
+    Request::tokens([5, 6, 7]).max_tokens(3).ignore_eos(true).speculation(tree)
 }
 
 fn kind(fault: Fault) -> ErrorKind {

@@ -5,6 +5,7 @@ mod drafter;
 mod faults;
 mod mixed;
 mod state;
+mod trees;
 
 use std::path::PathBuf;
 

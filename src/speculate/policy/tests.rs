@@ -3,7 +3,9 @@
 use super::super::acceptance::Acceptance;
 use super::*;
 use crate::backend::mix;
-use crate::draft::Chain;
+use crate::draft::Tree;
+use crate::speculate::drafting::Source;
+use crate::speculate::offer::Offer;
 
 /// The time of a pass by its rows, where one row takes 1.
 type Costs = fn(usize) -> f32;
@@ -59,15 +61,17 @@ impl World {
     }
 
     /// The real token is always 1, and a simulated drafter is always sure of itself: its confidence is of no help.
-    fn chain(&self, position: usize, depth: usize) -> Chain {
+    fn chain(&self, position: usize, depth: usize) -> Tree {
+        let mut chain = Tree::default();
         if !self.recorded.is_empty() {
             let letters = self.recorded.iter().cycle().skip(position).take(depth);
             let confidence = |letter: u8| (f32::from(letter.to_ascii_lowercase() - b'a') + 0.5) / 26.0;
-            let (tokens, confidences) = letters.map(|&it| (u32::from(it.is_ascii_uppercase()), confidence(it))).unzip();
-            return Chain { tokens, confidences };
+            letters.for_each(|&it| chain.push(u32::from(it.is_ascii_uppercase()), confidence(it)));
+            return chain;
         }
         let tokens = (position..position + depth).map(|at| u32::from(self.random(0, at) < (self.chance)(at)));
-        Chain { tokens: tokens.collect(), confidences: vec![0.99; depth] }
+        tokens.for_each(|token| chain.push(token, 0.99));
+        chain
     }
 
     fn draft_seconds(&self, depth: usize) -> f32 {
@@ -82,7 +86,7 @@ impl World {
     fn seconds_at(&self, length: usize, tokens: usize) -> f32 {
         let (mut position, mut rounds) = (0, 0);
         while position < tokens {
-            position += 1 + self.chain(position, length).tokens.iter().take_while(|&&token| token == 1).count();
+            position += 1 + self.chain(position, length).tokens().take_while(|&token| token == 1).count();
             rounds += 1;
         }
         (self.draft_seconds(length) + (self.verify)(1 + length)) * (rounds * tokens) as f32 / position as f32
@@ -104,9 +108,10 @@ impl World {
             let (chain, draft_seconds) = (self.chain(position, depth), self.draft_seconds(depth));
             policy.drafted(&[depth], self.timed(draft_seconds, 1, position));
             acceptance.proposed(&chain);
-            let length = fixed.unwrap_or_else(|| policy.lengths(LOAD, &plan, &[&acceptance.chances(&chain)])[0]);
+            let chances = Offer::of(&chain, acceptance.rates(&chain), Source::Drafter).chances();
+            let length = fixed.unwrap_or_else(|| policy.lengths(LOAD, &plan, &[&chances])[0]);
             policy.verified(1 + length, self.timed((self.verify)(1 + length), 3, position));
-            let accepted = chain.tokens[..length].iter().take_while(|&&token| token == 1).count();
+            let accepted = chain.tokens().take(length).take_while(|&token| token == 1).count();
             policy.settle(LOAD, self.timed(draft_seconds, 1, position), length, accepted);
             run.seconds += draft_seconds + (self.verify)(1 + length);
             run.rounds.push((position, depth, length));

@@ -129,6 +129,10 @@ arguments! {
         writes logits;
         masks: usize, count: usize, vocabulary: usize, forbidden: f32
     }
+    MoveKv for MoveKv {
+        writes key_cache, writes value_cache;
+        head_dim: usize, segments: usize, head_count: usize, part_words: usize
+    }
     Norm for Norm {
         writes values, writes quantized, reads inputs, reads weight;
         quantize: bool, width: usize, slices: usize, gather: usize, normalise: bool, eps: f32

@@ -35,11 +35,11 @@ pub fn attention_words(op: &Attention, rows: usize, ceiling: usize) -> usize {
     slots.saturating_mul(partial_words(op)).min(ceiling).max((CARRY_SLOTS + 1) * partial_words(op))
 }
 
-/// The positions that some of a segment's `rows` see.
+/// The positions that some of a segment's `rows` see. Any row of a tree may be as shallow as the first.
 fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize> {
     let (start, window) = (segment.position as usize, op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW));
     let end = if op.causal { rows.end } else { (segment.rows as usize).min(rows.end - 1 + window) };
-    (start + rows.start + 1).saturating_sub(window)..start + end
+    (start + if segment.parents.len > 0 { 0 } else { rows.start } + 1).saturating_sub(window)..start + end
 }
 
 /// The KV heads that lie in one pair of slabs.
@@ -85,6 +85,19 @@ impl Lowering<'_> {
         }
     }
 
+    pub(super) fn move_kv(&mut self, cache: &KvCache, batch: Span) {
+        let (pass, head_dim, segments) = (self.pass, cache.head_dim, self.batch(batch).segments);
+        self.fits("a head's elements", head_dim, 256);
+        let own = |segment: &Segment| segment.position as usize..segment.position as usize + pass.reach(segment);
+        for Heads { keys: key_cache, values: value_cache, head_count, part_words, .. } in self.heads(cache, batch, own)
+        {
+            let arguments = arguments::MoveKv { key_cache, value_cache, head_dim, segments, head_count, part_words };
+            let variant = Variant::new(Kernel::MoveKv, &[(cache.format == KvFormat::Q8_0).into()], 1);
+            let group_work = 2 * self.longest_segment(batch) * head_dim * WORD_WORK;
+            self.dispatch(variant, arguments, (batch.len as usize * head_count, group_work));
+        }
+    }
+
     pub(super) fn attention(&mut self, op: &Attention) {
         let &Attention { cache: KvCache { kv_heads, head_dim, .. }, heads, gated, causal, .. } = op;
         let (rows, scratch, ratio) = (self.pass.rows(op.batch), &self.workspace[Area::Scratch], heads / kv_heads);
@@ -93,6 +106,8 @@ impl Lowering<'_> {
         let Emitted { values: output, quantized, quantize } = self.activations(op.output, rows, heads * head_dim);
         self.transform_queries(op, queries, output);
 
+        let trees = self.pass.segments(op.batch).iter().filter(|segment| segment.parents.len > 0).count();
+        self.fits("trees that are not causal", if causal { 0 } else { trees }, 0);
         let room = scratch.words / partial_words(op);
         self.fits("attention's scratch rows", CARRY_SLOTS + 1, room);
         let block_rows = self.longest_segment(op.batch).min(BLOCK_ROWS).min(room / (CARRY_SLOTS + 1)).max(1);

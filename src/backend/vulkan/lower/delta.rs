@@ -5,7 +5,7 @@ use ash::vk;
 use super::{Emitted, GROUP_ELEMENTS, Lowering, arguments, extent, per_quad};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
-use crate::backend::{DeltaNet, DeltaState, Span};
+use crate::backend::{DeltaNet, DeltaState, Segment, Span};
 use crate::weights::{CONV_TAPS, DeltaShape};
 
 impl Lowering<'_> {
@@ -13,6 +13,8 @@ impl Lowering<'_> {
         let (shape, rows, eps) = (op.state.shape, self.pass.rows(op.batch), op.eps);
         let DeltaShape { value_heads, head_dim, .. } = shape;
         let (channels, width) = (shape.channels(), shape.value_width());
+        let is_amiss = |segment: &&Segment| segment.path.len > 0 || segment.parents.len > 0 && segment.record.is_none();
+        self.fits("paths, or trees without a record", self.pass.segments(op.batch).iter().filter(is_amiss).count(), 0);
         let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
         let recurrence = arguments::DeltaRecurrence {
             outputs: values,
@@ -104,7 +106,9 @@ impl Lowering<'_> {
     }
 
     fn record(&mut self, state: &DeltaState, batch: Span) -> vk::Buffer {
-        let ends = self.pass.segments(batch).iter().filter_map(|segment| Some(segment.record? + segment.rows));
-        self.buffer(state.record, ends.max().unwrap_or(0) as usize * DeltaState::record_words(state.shape))
+        let pass = self.pass;
+        let ends =
+            pass.segments(batch).iter().filter_map(|segment| Some(segment.record? as usize + pass.reach(segment)));
+        self.buffer(state.record, ends.max().unwrap_or(0) * DeltaState::record_words(state.shape))
     }
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod attention;
+mod batch;
 mod delta;
 mod matrix;
 mod needs;
@@ -16,6 +17,7 @@ use ash::vk;
 use self::arguments::Arguments;
 #[cfg(test)]
 pub use self::arguments::DECLARATIONS;
+use self::batch::Batch;
 use super::fusion::Gated;
 use super::kernel::Variant;
 use super::schedule::{Access, Command, Schedule, Stamp, Transfer};
@@ -27,7 +29,6 @@ use crate::backend::{Activations, Buffer, Op, Pass, Span};
 use crate::error::error;
 use crate::weights::DType;
 
-const SEGMENT_WORDS: usize = 6;
 /// Lavapipe silently leaves all loops once an invocation has made 65535 iterations, and counts some of them twice.
 const MAX_ITERATIONS: usize = 24_000;
 /// The workgroup of the kernels that take one item per invocation.
@@ -44,14 +45,6 @@ pub struct Lowered {
     pub read_words: usize,
     /// The first broken bound. The commands must then not run.
     pub fault: Option<Error>,
-}
-
-/// Where a batch lies in the table.
-#[derive(Clone, Copy)]
-struct Batch {
-    /// For each row, the place of its segment.
-    row_map: usize,
-    segments: usize,
 }
 
 pub struct Lowering<'a> {
@@ -173,6 +166,7 @@ impl<'a> Lowering<'a> {
             Op::MatMul(op) => self.matmul(op),
             Op::SwiGlu(op) => self.swiglu(op),
             Op::StoreKv(op) => self.store_kv(op),
+            Op::MoveKv { cache, batch } => self.move_kv(cache, *batch),
             Op::Attention(op) => self.attention(op),
             Op::DeltaNet(op) => self.delta_net(op),
             Op::DeltaReplay { state, batch } => self.delta_replay(state, *batch),
@@ -233,29 +227,6 @@ impl<'a> Lowering<'a> {
     fn tabulate(&mut self, words: &[u32]) -> usize {
         self.out.table.extend_from_slice(words);
         self.out.table.len() - words.len()
-    }
-
-    fn batch(&mut self, span: Span) -> Batch {
-        if let Some(&batch) = self.batches.get(&span) {
-            return batch;
-        }
-        let all = self.pass.segments(span);
-        let (segments, row_map) = (self.out.table.len(), self.out.table.len() + all.len() * SEGMENT_WORDS);
-        self.out.table.resize(row_map, 0);
-        for (index, segment) in all.iter().enumerate() {
-            let place = (segments + index * SEGMENT_WORDS) as u32;
-            self.out.table.extend(std::iter::repeat_n(place, segment.rows as usize));
-        }
-        for (index, s) in all.iter().enumerate() {
-            let pages = self.tabulate(self.pass.words(s.pages)) as u32;
-            let words = [s.first_row, s.rows, s.position, pages, s.state, s.record.unwrap_or(u32::MAX)];
-            self.out.table[segments + index * SEGMENT_WORDS..][..SEGMENT_WORDS].copy_from_slice(&words);
-        }
-        *self.batches.entry(span).or_insert(Batch { row_map, segments })
-    }
-
-    fn longest_segment(&self, batch: Span) -> usize {
-        self.pass.segments(batch).iter().map(|segment| segment.rows as usize).max().unwrap_or(1)
     }
 }
 

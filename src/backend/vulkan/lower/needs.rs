@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::SEGMENT_WORDS;
 use super::attention::attention_words;
+use super::batch::table_words;
 use super::tokens::rank_query_words;
 use crate::backend::vulkan::repack;
 use crate::backend::vulkan::workspace::{Needs, UPLOAD_WORDS};
@@ -46,6 +46,7 @@ impl Needs {
                     scratch = scratch.max((words * rank.queries.len as usize / 4).min(PARTIAL_WORDS).max(words));
                 }
                 Op::StoreKv(store) => batch(store.batch, store.cache.max_positions),
+                Op::MoveKv { cache, batch: span } => batch(*span, cache.max_positions),
                 Op::Attention(attention) => {
                     let rows = pass.rows(attention.batch);
                     batch(attention.batch, attention.cache.max_positions);
@@ -64,7 +65,7 @@ impl Needs {
             let (rows, segments) = (pass.rows(batch), pass.segments(batch));
             let pages: usize = segments.iter().map(|segment| segment.pages.len as usize).sum();
             let expected = if spare { rows.min(SEQUENCES).max(segments.len()) * most_pages } else { 0 };
-            table += rows + rows.max(segments.len()) * SEGMENT_WORDS + pages.max(expected);
+            table += table_words(segments, rows) + pages.max(expected);
         }
         let spare = if spare { SPARE_WORDS } else { 0 };
         let bound = |words: usize| words.next_multiple_of(4).max(4).min(slab_words);

@@ -146,7 +146,8 @@ impl Network {
                 let own = (POSITIONS / PAGE) as u32 + state;
                 let pages = pass.add_words((0..(position / PAGE) as u32).chain([own, own + 1]));
                 let (rows, position) = (rows as u32, position as u32);
-                Segment { first_row: state * rows, rows, position, pages, state, record: Some(state * rows) }
+                let first_row = state * rows;
+                Segment { first_row, rows, position, pages, state, record: Some(first_row), ..Segment::default() }
             })
             .collect();
         let (batch, rows) = (pass.add_segments(segments), sequences * rows);

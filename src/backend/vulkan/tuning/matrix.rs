@@ -102,7 +102,7 @@ impl Tuning {
 
     /// What is left of the shared memory beside a gated product's own arrays, as `gating.glsl` declares them.
     fn room_for_teams(&self, product: Product, width: usize, outputs: usize) -> usize {
-        self.shared_memory - if product.gated { 5 * width * outputs.max(32) } else { 8 }
+        self.shared_memory - if product.gated { 5 * width * outputs.max(32) } else { 32 }
     }
 
     /// One invocation takes a whole row of weights. At one row, this is what all other variants are compared with.

@@ -4,16 +4,19 @@
 //! cache while it takes a run of rows. A record row holds the channels before the convolution, the keys and values
 //! after it at their channels, and each head's decay and strength. A conv window holds three rows, oldest first.
 
+mod recurrence;
+
 use std::ops::Range;
 
-use super::activations::{BLOCK, Output, blocks, blocks_mut};
+use self::recurrence::{Head, State, Step, recur};
+use super::activations::Output;
 use super::context::Context;
 use super::memory::Parts;
 use super::pool::{Disjoint, span};
 use super::rows::{rms_norm, sigmoid, sum_of_squares};
-use super::simd::{Floats, LANES, Lanes, Path, Simd, lanes, lanes_mut, vectorized};
+use super::simd::{Floats, LANES, Path, Simd, lanes, lanes_mut, vectorized};
 use crate::Result;
-use crate::backend::{DeltaNet, DeltaState, Segment, Span};
+use crate::backend::{DeltaNet, DeltaState, Pass, Segment, Span, Visit};
 use crate::error::ensure;
 use crate::weights::{CONV_TAPS, DeltaShape};
 
@@ -22,19 +25,6 @@ const MAX_HEAD_DIM: usize = 128;
 const RUN: usize = 16;
 const WINDOW: usize = CONV_TAPS - 1;
 const L2_EPS: f32 = 1e-6;
-
-type Head = [f32; MAX_HEAD_DIM];
-
-/// One row of one head, on its way through the recurrence.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-struct Step {
-    /// The query, key and value.
-    inputs: [Head; 3],
-    output: Head,
-    /// The decay and the strength of the update, in the first two lanes.
-    gates: Lanes,
-}
 
 /// A task's scratch.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -60,8 +50,8 @@ fn channels_of(shape: DeltaShape, head: usize) -> ([usize; 3], bool) {
     ([key_head, key_heads + key_head, 2 * key_heads + head].map(|head| head * head_dim), rank == 0)
 }
 
-fn record_rows(segment: &Segment) -> Option<Range<usize>> {
-    segment.record.map(|first| span(first as usize, segment.rows as usize))
+fn record_rows(pass: &Pass, segment: &Segment) -> Option<Range<usize>> {
+    segment.record.map(|first| span(first as usize, pass.reach(segment)))
 }
 
 /// Checks that each segment has an entry and record rows of its own, and returns the shape of the matrices' buffer.
@@ -70,10 +60,11 @@ fn check(cx: &Context, state: &DeltaState, segments: &[Segment]) -> Result<Parts
     let supported = matches!(head_dim, 32 | 64 | 128) && value_heads > 0 && value_heads.is_multiple_of(key_heads);
     ensure!(supported, Internal, "a delta net cannot have the shape {shape:?}");
     for (index, segment) in segments.iter().enumerate() {
-        let rows = record_rows(segment).unwrap_or_default();
+        ensure!(segment.parents.len == 0 || segment.record.is_some(), Internal, "a tree has no record");
+        let rows = record_rows(cx.pass, segment).unwrap_or_default();
         let clashes = |other: &Segment| {
             other.state == segment.state
-                || record_rows(other).is_some_and(|other| other.start < rows.end && rows.start < other.end)
+                || record_rows(cx.pass, other).is_some_and(|other| other.start < rows.end && rows.start < other.end)
         };
         ensure!(!segments[..index].iter().any(clashes), Internal, "two segments share a state or a record");
         cx.buffers.parts(state.record, 1, rows.end * DeltaState::record_words(shape))?;
@@ -89,7 +80,9 @@ fn cycles(shape: DeltaShape, segments: usize, rows: usize) -> usize {
 
 pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
     let (path, shape, (segments, rows)) = (cx.path, op.state.shape, cx.batch(op.batch)?);
-    let parts = check(cx, &op.state, segments)?;
+    let (parts, pass) = (check(cx, &op.state, segments)?, cx.pass);
+    ensure!(segments.iter().all(|segment| segment.path.len == 0), Internal, "only a replay has a path");
+    let walks: Vec<_> = segments.iter().map(|segment| pass.walk(segment)).collect();
     let (heads, dim, channels) = (shape.value_heads, shape.head_dim, shape.channels());
     let (matrix_words, record_words) = (DeltaState::matrix_words(shape), DeltaState::record_words(shape));
     let read = |buffer, len| cx.buffers.read::<f32>(buffer, len);
@@ -111,14 +104,15 @@ pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
         // SAFETY: no other segment has this entry, and each task of a segment has its own head.
         let stored =
             unsafe { matrices.part(span(head * parts.stride + segment.state as usize * matrix_words, matrix_words)) };
-        let (state, mut origin) = match segment.record {
-            Some(_) => (&mut copy.as_flattened_mut()[..matrix_words], Some(&*stored)),
+        let (state, origin) = match segment.record {
+            Some(_) => (&mut copy.as_flattened_mut()[..matrix_words], (segment.position > 0).then_some(&*stored)),
             None => (stored, None),
         };
-        if segment.position == 0 {
-            state.fill(0.0);
-            origin = None;
-        }
+        let lineage = pass.lineage(segment);
+        let before = |index: usize| {
+            let parent = index.checked_sub(WINDOW).and_then(|row| lineage.parent(row));
+            parent.map_or(index - 1, |row| row + WINDOW)
+        };
         // The channels from `start` of the segment's row `index - WINDOW`.
         let unconvolved = |index: usize, start: usize| match index.checked_sub(WINDOW) {
             Some(row) => &qkv[(first_row + row) * channels + start..][..dim],
@@ -128,17 +122,18 @@ pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
         for (taps, start) in taps.iter_mut().zip(starts) {
             separate_taps(path, &conv[span(start, dim)], taps);
         }
-        for first in (0..segment.rows as usize).step_by(RUN) {
-            let steps = &mut steps[..RUN.min(segment.rows as usize - first)];
-            for (row, step) in (first..).zip(&mut *steps) {
+        for (run, visits) in walks[task % segments.len()].chunks(RUN).enumerate() {
+            for (&Visit { row, is_repeat, .. }, step) in visits.iter().zip(&mut *steps) {
+                let mut sources = [row + WINDOW; CONV_TAPS];
+                (0..WINDOW).rev().for_each(|tap| sources[tap] = before(sources[tap + 1]));
                 for (kind, length) in [Some((dim as f32).sqrt().recip()), Some(1.0), None].into_iter().enumerate() {
-                    let inputs = std::array::from_fn(|tap| unconvolved(row + tap, starts[kind]));
+                    let inputs = sources.map(|index| unconvolved(index, starts[kind]));
                     convolve(path, inputs, &taps[kind], length, &mut step.inputs[kind][..dim]);
                 }
                 let entry = (first_row + row) * heads + head;
                 step.gates[0] = (decay[head] * softplus(alpha[entry] + dt_bias[head])).exp();
                 step.gates[1] = sigmoid(beta[entry]);
-                let Some(first_record) = segment.record else { continue };
+                let Some(first_record) = segment.record.filter(|_| !is_repeat) else { continue };
                 let keep = |offset: usize, values: &[f32]| {
                     let offset = (first_record as usize + row) * record_words + offset;
                     // SAFETY: no other segment has this record row. Within it the value and the gates are this head's,
@@ -153,8 +148,10 @@ pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
                     }
                 }
             }
-            recur::<true>(path, origin.take(), state, dim, steps);
-            for (row, step) in (first_row + first..).zip(&*steps) {
+            let is_fresh = run == 0 && (segment.record.is_some() || segment.position == 0);
+            recur::<true>(path, State { words: state, dim, origin, is_fresh }, visits, steps);
+            for (visit, step) in visits.iter().zip(&*steps).filter(|(visit, _)| !visit.is_repeat) {
+                let row = first_row + visit.row;
                 let gate = lanes(&gate[(row * heads + head) * dim..]);
                 let fill = &mut |output: &mut [f32]| {
                     rms_norm(path, &step.output[..dim], norm, op.eps, output);
@@ -168,7 +165,7 @@ pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
         }
     })?;
     for segment in segments.iter().filter(|segment| segment.record.is_none()) {
-        advance_window(windows, channels, segment, &qkv[segment.first_row as usize * channels..], channels);
+        advance_window(windows, channels, segment, |row| &qkv[(segment.first_row as usize + row) * channels..]);
     }
     Ok(())
 }
@@ -176,46 +173,46 @@ pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
 pub(super) fn replay(cx: &Context, state: &DeltaState, batch: Span) -> Result<()> {
     let (path, shape, segments) = (cx.path, state.shape, cx.segments(batch)?);
     ensure!(segments.iter().all(|segment| segment.record.is_some()), Internal, "a segment has no record to replay");
+    ensure!(segments.iter().all(|segment| segment.parents.len == 0), Internal, "a replay cannot take a whole tree");
+    let walks: Vec<_> = segments.iter().map(|segment| cx.pass.walk(segment)).collect();
     let parts = check(cx, state, segments)?;
     let (dim, channels) = (shape.head_dim, shape.channels());
     let (matrix_words, record_words) = (DeltaState::matrix_words(shape), DeltaState::record_words(shape));
     let record = &*cx.buffers.whole::<f32>(state.record)?;
-    let recorded = |segment: &Segment| {
-        let rows = record_rows(segment).unwrap_or_default();
-        &record[rows.start * record_words..rows.end * record_words]
-    };
+    let recorded =
+        |segment: &Segment, visit: &Visit| &record[(segment.record.unwrap_or(0) as usize + visit.row) * record_words..];
     let rows = segments.iter().map(|segment| segment.rows as usize).sum();
     let matrices = &mut cx.buffers.whole_mut::<f32>(state.matrices)?[..shape.value_heads * parts.stride];
     cx.pool.run_chunks(matrices, parts.stride, cycles(shape, segments.len(), rows), &|head, entries, scratch| {
         let (steps, (starts, _)) = (&mut Scratch::of(scratch).steps, channels_of(shape, head));
-        for segment in segments {
-            let state = &mut entries[span(segment.state as usize * matrix_words, matrix_words)];
-            if segment.position == 0 {
-                state.fill(0.0);
-            }
-            for run in recorded(segment).chunks(RUN * record_words) {
-                for (step, row) in steps.iter_mut().zip(run.chunks(record_words)) {
+        for (segment, walk) in segments.iter().zip(&walks) {
+            let words = &mut entries[span(segment.state as usize * matrix_words, matrix_words)];
+            for (run, visits) in walk.chunks(RUN).enumerate() {
+                for (step, row) in steps.iter_mut().zip(visits.iter().map(|visit| recorded(segment, visit))) {
                     for kind in 1..3 {
                         step.inputs[kind][..dim].copy_from_slice(&row[span(channels + starts[kind], dim)]);
                     }
                     step.gates[..2].copy_from_slice(&row[span(2 * channels + 2 * head, 2)]);
                 }
-                recur::<false>(path, None, state, dim, &mut steps[..run.len() / record_words]);
+                let is_fresh = run == 0 && segment.position == 0;
+                recur::<false>(path, State { words, dim, origin: None, is_fresh }, visits, steps);
             }
         }
     })?;
     let windows = &mut *cx.buffers.whole_mut(state.windows)?;
-    segments.iter().for_each(|segment| advance_window(windows, channels, segment, recorded(segment), record_words));
+    for (segment, walk) in segments.iter().zip(&walks) {
+        advance_window(windows, channels, segment, |row| recorded(segment, &walk[row]));
+    }
     Ok(())
 }
 
-/// Shifts the segment's rows, which lie `stride` apart in `inputs`, into its window.
-fn advance_window(windows: &mut [f32], channels: usize, segment: &Segment, inputs: &[f32], stride: usize) {
+/// Shifts the segment's rows into its window.
+fn advance_window<'a>(windows: &mut [f32], channels: usize, segment: &Segment, inputs: impl Fn(usize) -> &'a [f32]) {
     let window = &mut windows[span(segment.state as usize * WINDOW * channels, WINDOW * channels)];
     for slot in 0..WINDOW {
         let (index, own) = (slot + segment.rows as usize, span(slot * channels, channels));
         match index.checked_sub(WINDOW) {
-            Some(row) => window[own].copy_from_slice(&inputs[span(row * stride, channels)]),
+            Some(row) => window[own].copy_from_slice(&inputs(row)[..channels]),
             None if segment.position == 0 => window[own].fill(0.0),
             None => window.copy_within(span(index * channels, channels), own.start),
         }
@@ -257,87 +254,4 @@ fn convolve(
             }
         }
     });
-}
-
-/// Sums over the keys are kept in this many interleaved parts, to keep the multipliers busy.
-const WAYS: usize = 2;
-
-/// The rows of a strip, in sets of [`WAYS`].
-type Strip = [[[Lanes; 2]; WAYS]];
-
-/// Advances one head's state, or a copy of `origin`, over the steps. The state's bits do not depend on `OUTPUT`.
-fn recur<const OUTPUT: bool>(path: Path, origin: Option<&[f32]>, state: &mut [f32], dim: usize, steps: &mut [Step]) {
-    let (strips, words) = (dim / BLOCK, dim * BLOCK);
-    vectorized!(path, |s| for index in 0..strips {
-        let own = span(index * words, words);
-        let next = origin.unwrap_or(state)[own.end..].as_ptr();
-        if let Some(origin) = origin {
-            state[own.clone()].copy_from_slice(&origin[own.clone()]);
-        }
-        let strip = blocks_mut(&mut state[own]).as_chunks_mut().0;
-        let mut recalled = recall(s, strip, &steps[0].inputs[1]);
-        for row in 0..steps.len() {
-            let Step { inputs: [query, key, value], gates, .. } = &steps[row];
-            let (decay, strength, value) = (s.splat(gates[0]), s.splat(gates[1]), &blocks(value)[index]);
-            let change = [
-                strength * (s.load(&value[0]) - decay * recalled[0]),
-                strength * (s.load(&value[1]) - decay * recalled[1]),
-            ];
-            let next_key = &steps[(row + 1).min(steps.len() - 1)].inputs[1];
-            let fetch = if row == 0 && index + 1 < strips { next } else { strip.as_ptr().cast() };
-            let output;
-            (output, recalled) = update::<_, OUTPUT>(s, strip, decay, change, [query, key, next_key], fetch.cast());
-            blocks_mut(&mut steps[row].output)[index] = [output[0].to_array(), output[1].to_array()];
-        }
-    });
-}
-
-/// The strip's product with a key.
-#[inline(always)]
-fn recall<S: Simd>(s: S, strip: &Strip, key: &Head) -> [S::F; 2] {
-    let mut sums = [[s.splat(0.0); 2]; WAYS];
-    for (rows, key) in strip.iter().zip(key.as_chunks::<WAYS>().0) {
-        for way in 0..WAYS {
-            for half in 0..2 {
-                sums[way][half] = s.load(&rows[way][half]).mul_add(s.splat(key[way]), sums[way][half]);
-            }
-        }
-    }
-    total(sums)
-}
-
-/// Decays the strip and adds `key * change`. In the same sweep it takes the products with the query and, in the order
-/// of [`recall`], with the next key, and it asks for a strip's worth of memory from `fetch`.
-#[inline(always)]
-fn update<S: Simd, const OUTPUT: bool>(
-    s: S,
-    strip: &mut Strip,
-    decay: S::F,
-    change: [S::F; 2],
-    [query, key, next_key]: [&Head; 3],
-    mut fetch: *const u8,
-) -> ([S::F; 2], [S::F; 2]) {
-    let (mut outputs, mut recalled) = ([[s.splat(0.0); 2]; WAYS], [[s.splat(0.0); 2]; WAYS]);
-    let vectors = query.as_chunks::<WAYS>().0.iter().zip(key.as_chunks::<WAYS>().0).zip(next_key.as_chunks::<WAYS>().0);
-    for (rows, ((query, key), next_key)) in strip.iter_mut().zip(vectors) {
-        for way in 0..WAYS {
-            let (query, key, next_key) = (s.splat(query[way]), s.splat(key[way]), s.splat(next_key[way]));
-            for half in 0..2 {
-                s.prefetch(fetch);
-                fetch = fetch.wrapping_add(size_of::<Lanes>());
-                let state = key.mul_add(change[half], decay * s.load(&rows[way][half]));
-                rows[way][half] = state.to_array();
-                recalled[way][half] = state.mul_add(next_key, recalled[way][half]);
-                if OUTPUT {
-                    outputs[way][half] = state.mul_add(query, outputs[way][half]);
-                }
-            }
-        }
-    }
-    (total(outputs), total(recalled))
-}
-
-#[inline(always)]
-fn total<F: Floats>([even, odd]: [[F; 2]; WAYS]) -> [F; 2] {
-    [even[0] + odd[0], even[1] + odd[1]]
 }

@@ -1,14 +1,17 @@
 //! The gated delta net and its replay. The state's layout is private, so it is compared only with other states.
 
+mod trees;
+
+pub use self::trees::trees;
 use super::compare::{EPS, close, dot, pick, rms_norm, same_bits, sigmoid, silu, widen, within};
 use super::rig::{Produced, Region, Rig};
 use crate::Result;
-use crate::backend::{DeltaNet, DeltaState, Op, Segment};
+use crate::backend::{DeltaNet, DeltaState, Op, Segment, Span};
 use crate::weights::{CONV_TAPS, DeltaShape};
 
 const TOLERANCE: f64 = 1e-4;
 const ENTRIES: usize = 4;
-const RECORD_ROWS: usize = 40;
+const RECORD_ROWS: usize = 70;
 
 const fn shape(key_heads: usize, ratio: usize, head_dim: usize, tiled_heads: bool) -> DeltaShape {
     DeltaShape { key_heads, value_heads: key_heads * ratio, head_dim, tiled_heads }
@@ -129,26 +132,30 @@ impl Layer {
     }
 
     fn run(&self, rig: &mut Rig, pieces: &[Piece], quantized: bool) -> Result<Produced> {
-        let (shape, rows) = (self.shape, positions(pieces));
-        rig.step(&describe(pieces), |rig| {
-            let destination = rig.destination(rows.len(), shape.value_width(), quantized)?;
-            let op = DeltaNet {
-                qkv: rig.input(&pick(&self.qkv, shape.channels(), &rows))?,
-                gate: rig.input(&pick(&self.gate, shape.value_width(), &rows))?,
-                alpha: rig.input(&pick(&self.alpha, shape.value_heads, &rows))?,
-                beta: rig.input(&pick(&self.beta, shape.value_heads, &rows))?,
-                conv: rig.input(&self.conv)?,
-                decay: rig.input(&self.decay)?,
-                dt_bias: rig.input(&self.dt_bias)?,
-                norm: rig.input(&self.norm)?,
-                eps: EPS,
-                state: self.state(),
-                batch: rig.batch(pieces.iter().map(Piece::segment)),
-                output: destination.activations(),
-            };
-            rig.pass.push(Op::DeltaNet(op));
-            rig.produced(destination)
-        })
+        let batch = rig.batch(pieces.iter().map(Piece::segment));
+        rig.step(&describe(pieces), |rig| self.run_batch(rig, batch, &positions(pieces), quantized))
+    }
+
+    /// `rows` says of which position each row of the batch has the inputs.
+    fn run_batch(&self, rig: &mut Rig, batch: Span, rows: &[usize], quantized: bool) -> Result<Produced> {
+        let shape = self.shape;
+        let destination = rig.destination(rows.len(), shape.value_width(), quantized)?;
+        let op = DeltaNet {
+            qkv: rig.input(&pick(&self.qkv, shape.channels(), rows))?,
+            gate: rig.input(&pick(&self.gate, shape.value_width(), rows))?,
+            alpha: rig.input(&pick(&self.alpha, shape.value_heads, rows))?,
+            beta: rig.input(&pick(&self.beta, shape.value_heads, rows))?,
+            conv: rig.input(&self.conv)?,
+            decay: rig.input(&self.decay)?,
+            dt_bias: rig.input(&self.dt_bias)?,
+            norm: rig.input(&self.norm)?,
+            eps: EPS,
+            state: self.state(),
+            batch,
+            output: destination.activations(),
+        };
+        rig.pass.push(Op::DeltaNet(op));
+        rig.produced(destination)
     }
 
     /// Runs the pieces, which must give the bits that `whole` has at their positions.

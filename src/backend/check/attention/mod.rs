@@ -1,7 +1,10 @@
 //! The KV cache and attention over it. The cache's layout is private, so it is observed through attention.
 
+mod trees;
+
 use half::f16;
 
+pub use self::trees::trees;
 use super::compare::{EPS, Expected, close, dot, pick, rms_norm, same_bits, sigmoid, softmax, widen};
 use super::random::Random;
 use super::rig::{Produced, Region, Rig};
@@ -207,18 +210,16 @@ impl Layer {
         self.pages[self.pages.len() - 1]
     }
 
+    fn segment(&self, rig: &mut Rig, Piece { sequence, position, rows }: Piece) -> Segment {
+        let pages = &self.pages[sequence * self.len.div_ceil(PAGE)..][..(position + rows).div_ceil(PAGE)];
+        // The pages behind the window have been given back.
+        let released = self.shape.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE);
+        let pages = std::iter::repeat_n(self.spare_page(), released).chain(pages[released..].iter().copied());
+        Segment { rows: rows as u32, position: position as u32, pages: rig.pass.add_words(pages), ..Segment::default() }
+    }
+
     fn batch(&self, rig: &mut Rig, pieces: &[Piece]) -> Span {
-        let segment = |piece: &Piece| {
-            let pages =
-                &self.pages[piece.sequence * self.len.div_ceil(PAGE)..][..(piece.position + piece.rows).div_ceil(PAGE)];
-            // The pages behind the window have been given back.
-            let released = self.shape.window.map_or(0, |window| (piece.position + 1).saturating_sub(window) / PAGE);
-            let pages = rig
-                .pass
-                .add_words(std::iter::repeat_n(self.spare_page(), released).chain(pages[released..].iter().copied()));
-            Segment { rows: piece.rows as u32, position: piece.position as u32, pages, ..Segment::default() }
-        };
-        let segments: Vec<Segment> = pieces.iter().map(segment).collect();
+        let segments: Vec<Segment> = pieces.iter().map(|&piece| self.segment(rig, piece)).collect();
         rig.batch(segments)
     }
 
@@ -234,14 +235,15 @@ impl Layer {
         })
     }
 
-    fn store(&self, rig: &mut Rig, pieces: &[Piece]) -> Result<()> {
-        let (rows, width) = (positions(pieces), self.keys.len() / self.len);
+    /// `rows` says of which position each row of the batch has the inputs.
+    fn store(&self, rig: &mut Rig, batch: Span, rows: &[usize]) -> Result<()> {
+        let width = self.keys.len() / self.len;
         let op = StoreKv {
-            keys: rig.input(&pick(&self.keys, width, &rows))?,
-            values: rig.input(&pick(&self.values, width, &rows))?,
-            transform: self.transform(rig, &self.key_norm, &rows)?,
+            keys: rig.input(&pick(&self.keys, width, rows))?,
+            values: rig.input(&pick(&self.values, width, rows))?,
+            transform: self.transform(rig, &self.key_norm, rows)?,
             cache: self.cache,
-            batch: self.batch(rig, pieces),
+            batch,
         };
         rig.pass.push(Op::StoreKv(op));
         Ok(())
@@ -250,31 +252,27 @@ impl Layer {
     /// Stores the first `len` positions of a sequence, in batches of a prefill's size.
     fn prefill(&self, rig: &mut Rig, sequence: usize, len: usize) -> Result<()> {
         (0..len).step_by(500).try_for_each(|position| {
-            rig.step("prefill", |rig| self.store(rig, &[piece(sequence, position, (len - position).min(500))]))
+            let pieces = [piece(sequence, position, (len - position).min(500))];
+            let batch = self.batch(rig, &pieces);
+            rig.step("prefill", |rig| self.store(rig, batch, &positions(&pieces)))
         })
     }
 
     fn run(&self, rig: &mut Rig, pieces: &[Piece], quantized: bool) -> Result<Produced> {
-        let (Shape { heads, head_dim, gated, causal, window, .. }, rows) = (self.shape, positions(pieces));
-        rig.step(&describe(pieces), |rig| {
-            self.store(rig, pieces)?;
-            let destination = rig.destination(rows.len(), heads * head_dim, quantized)?;
-            let queries = rig.input(&pick(&self.queries, self.queries.len() / self.len, &rows))?;
-            let (transform, batch) = (self.transform(rig, &self.query_norm, &rows)?, self.batch(rig, pieces));
-            let (cache, output) = (self.cache, destination.activations());
-            rig.pass.push(Op::Attention(Attention {
-                queries,
-                heads,
-                gated,
-                transform,
-                cache,
-                causal,
-                window,
-                batch,
-                output,
-            }));
-            rig.produced(destination)
-        })
+        let batch = self.batch(rig, pieces);
+        rig.step(&describe(pieces), |rig| self.store_and_attend(rig, batch, &positions(pieces), quantized))
+    }
+
+    fn store_and_attend(&self, rig: &mut Rig, batch: Span, rows: &[usize], quantized: bool) -> Result<Produced> {
+        let Shape { heads, head_dim, gated, causal, window, .. } = self.shape;
+        self.store(rig, batch, rows)?;
+        let destination = rig.destination(rows.len(), heads * head_dim, quantized)?;
+        let queries = rig.input(&pick(&self.queries, self.queries.len() / self.len, rows))?;
+        let transform = self.transform(rig, &self.query_norm, rows)?;
+        let (cache, output) = (self.cache, destination.activations());
+        let op = Attention { queries, heads, gated, transform, cache, causal, window, batch, output };
+        rig.pass.push(Op::Attention(op));
+        rig.produced(destination)
     }
 
     /// Moves a page to the spare one, as a checkpoint does.

@@ -4,24 +4,28 @@
 //! Keys are cut into chunks by position. Each chunk gives a partial result, and these are folded from the left: in a
 //! loop when there are units enough for the threads, and otherwise after the chunks have run in parallel.
 
+mod branches;
+
 use std::ops::Range;
 
 use super::activations::{BLOCK, Output, Writer, blocks, blocks_mut};
 use super::context::Context;
-use super::float::{self, F16, Rows, STEPS, ScaledColumns, ScaledRows};
+use super::float::{self, F16, Rows, STEP, STEPS, ScaledColumns, ScaledRows};
 use super::kv::{Layout, MAX_HEAD_DIM, Transform, TransformBuffers};
 use super::packed::{PANEL, Sums};
 use super::pool::{SCRATCH_WORDS, span};
 use super::simd::{Floats, LANES, Path, Simd, lanes, lanes_mut, vectorized};
 use crate::Result;
-use crate::backend::{Attention, KvFormat, PAGE, Pass, Segment};
+use crate::backend::{Attention, KvFormat, MAX_TREE_ROWS, PAGE, Pass, Segment};
 use crate::error::ensure;
 
 const CHUNK: usize = 8 * PAGE;
 const UNIT_ROWS: usize = 16;
 const MAX_QUERIES: usize = 128;
+/// A tree's keys may lie past the chunk that their positions are in.
+const SCORED: usize = CHUNK + MAX_TREE_ROWS;
 const _: () =
-    assert!(MAX_QUERIES * (MAX_HEAD_DIM + CHUNK) + 2 * partial_words(MAX_QUERIES, MAX_HEAD_DIM) <= SCRATCH_WORDS);
+    assert!(MAX_QUERIES * (MAX_HEAD_DIM + SCORED) + 2 * partial_words(MAX_QUERIES, MAX_HEAD_DIM) <= SCRATCH_WORDS);
 
 /// Queries, scores and outputs all lie as `[block][query][32]`.
 const STARTS: [u32; MAX_QUERIES] = {
@@ -77,7 +81,7 @@ struct Unit<'a> {
     kv_head: usize,
 }
 
-/// The positions that some of these rows of the segment see.
+/// The positions that some of these rows of a chain see.
 fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize> {
     let (position, window) = (segment.position as usize, op.window.unwrap_or(usize::MAX));
     let end = position + if op.causal { rows.end } else { segment.rows as usize };
@@ -102,6 +106,7 @@ pub(super) fn attention(cx: &Context, op: &Attention) -> Result<()> {
     ensure!(supported, Internal, "attention cannot have {} heads on {kv_heads}, or an empty window", op.heads);
     let mut cycles = 0;
     for segment in segments {
+        ensure!(op.causal || segment.parents.len == 0, Internal, "attention over a tree must be causal");
         let positions = visible(op, segment, 0..segment.rows as usize);
         cycles += (positions.len() + PAGE) * head_dim * (segment.rows as usize * op.heads / 16 + kv_heads / 2 + 1);
         layout.check(cx, segment, positions)?;
@@ -168,13 +173,23 @@ impl Unit<'_> {
         partial_words(self.queries(), self.shared.op.cache.head_dim)
     }
 
-    /// The positions that some of these rows of the unit see.
-    fn visible(&self, rows: Range<usize>) -> Range<usize> {
-        visible(self.shared.op, self.segment, span(self.rows.start + rows.start, rows.len()))
+    fn is_tree(&self) -> bool {
+        self.segment.parents.len > 0
+    }
+
+    /// The positions that one of the unit's rows sees.
+    fn seen_by(&self, row: usize) -> Range<usize> {
+        let depth = self.shared.pass.lineage(self.segment).depth(self.rows.start + row);
+        visible(self.shared.op, self.segment, span(depth, 1))
+    }
+
+    /// The places in the cache that some row sees.
+    fn seen_by_any(&self) -> Range<usize> {
+        visible(self.shared.op, self.segment, if self.is_tree() { 0 } else { self.rows.start }..self.rows.end)
     }
 
     fn chunks(&self) -> Range<usize> {
-        pieces(&self.visible(0..self.rows.len()), CHUNK)
+        pieces(&self.seen_by_any(), CHUNK)
     }
 
     /// A query's row in the batch, its head, and that head as the projection gave it, with any gate.
@@ -208,12 +223,11 @@ impl Unit<'_> {
 
     /// Computes one chunk's partial result. A query that sees none of its keys gets a sum of zero.
     fn attend(&self, chunk: usize, queries: &[f32], scores: &mut [f32], partial: &mut [f32]) {
-        let Shared { path, op, layout, keys, values, group, .. } = *self.shared;
+        let Shared { path, op, layout, keys, group, .. } = *self.shared;
         let (count, head_dim, start) = (self.queries(), op.cache.head_dim, chunk * CHUNK);
-        let seen = within(&self.visible(0..self.rows.len()), start, CHUNK);
-        let (scores, block_stride) = (blocks_mut(scores), count * STEPS);
-        let queries = Rows { steps: queries.as_chunks().0, starts: &STARTS[..count], block_stride };
-        for panel in pieces(&seen, PANEL) {
+        let scores = blocks_mut(scores);
+        let queries = Rows { steps: queries.as_chunks().0, starts: &STARTS[..count], block_stride: count * STEPS };
+        for panel in pieces(&within(&self.seen_by_any(), start, if self.is_tree() { SCORED } else { CHUNK }), PANEL) {
             let keys = &keys[self.page(start + panel * PANEL) + panel * PANEL % PAGE * layout.page / PAGE..];
             let scores = &mut scores[span(panel * count, count)];
             scores.fill(Sums::default());
@@ -222,33 +236,56 @@ impl Unit<'_> {
                 KvFormat::Q8_0 => float::multiply(path, ScaledRows, keys, 0..head_dim, queries, scores),
             }
         }
+        // From the step in which a tree begins, each row has values of its own.
+        let fork = if self.is_tree() { self.segment.position as usize / STEP * STEP } else { usize::MAX };
+        if fork < start + CHUNK {
+            self.move_scores_to_positions(start, scores);
+        }
 
         let (outputs, totals) = partial.split_at_mut(count * head_dim);
+        let seen_by: [_; UNIT_ROWS] = std::array::from_fn(|row| self.seen_by(row.min(self.rows.len() - 1)));
         for (query, totals) in totals.as_chunks_mut().0[..count].iter_mut().enumerate() {
-            let (seen, scores) = (within(&self.visible(span(query / group, 1)), start, CHUNK), &mut scores[query..]);
+            let (seen, scores) = (within(&seen_by[query / group], start, CHUNK), &mut scores[query..]);
             *totals = vectorized!(path, |s| softmax(s, scores, count, seen));
         }
 
         outputs.fill(0.0);
-        for page in pieces(&seen, PAGE) {
-            let (start, steps) = (start + page * PAGE, bytemuck::cast_slice(&scores[page * PAGE / PANEL * count..]));
-            let seen_by = |row: usize| within(&self.visible(span(row, 1)), start, PAGE);
+        let (outputs, shared) = (blocks_mut(outputs), |seen: &Range<usize>| seen.start..seen.end.min(fork));
+        for page in pieces(&within(&shared(&self.seen_by_any()), start, CHUNK), PAGE) {
+            let (start, weights) = (start + page * PAGE, &scores[page * PAGE / PANEL * count..]);
+            let seen_by = |row: usize| within(&shared(&seen_by[row]), start, PAGE);
             let mut row = 0;
             // Neighbouring rows that see the same keys of the page go together.
             while row < self.rows.len() {
                 let seen = seen_by(row);
                 let end = (row..self.rows.len()).find(|&row| seen_by(row) != seen).unwrap_or(self.rows.len());
-                let weights = Rows { steps, starts: &STARTS[row * group..end * group], block_stride };
-                for (block, outputs) in blocks_mut(outputs).chunks_mut(count).enumerate() {
-                    let values = &values[self.page(start) + block * PAGE / PANEL * layout.square..];
-                    let (seen, outputs) = (seen.clone(), &mut outputs[row * group..]);
-                    match op.cache.format {
-                        KvFormat::F16 => float::multiply(path, F16, values, seen, weights, outputs),
-                        KvFormat::Q8_0 => float::multiply(path, ScaledColumns, values, seen, weights, outputs),
-                    }
+                for (block, outputs) in outputs.chunks_mut(count).enumerate() {
+                    let values = &self.shared.values[self.page(start) + block * PAGE / PANEL * layout.square..];
+                    self.add_values(values, seen.clone(), weights, row..end, outputs);
                 }
                 row = end;
             }
+        }
+        if fork < start + CHUNK {
+            self.add_branch_values(start, fork, &seen_by, scores, outputs);
+        }
+    }
+
+    /// Adds one block of these keys' values of a page, weighted, to the outputs of these rows.
+    fn add_values(
+        &self,
+        values: &[u8],
+        keys: Range<usize>,
+        weights: &[Sums],
+        rows: Range<usize>,
+        outputs: &mut [Sums],
+    ) {
+        let Shared { path, op, group, .. } = *self.shared;
+        let (starts, outputs) = (&STARTS[rows.start * group..rows.end * group], &mut outputs[rows.start * group..]);
+        let weights = Rows { steps: bytemuck::cast_slice(weights), starts, block_stride: self.queries() * STEPS };
+        match op.cache.format {
+            KvFormat::F16 => float::multiply(path, F16, values, keys, weights, outputs),
+            KvFormat::Q8_0 => float::multiply(path, ScaledColumns, values, keys, weights, outputs),
         }
     }
 

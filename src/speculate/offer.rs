@@ -1,0 +1,130 @@
+//! Drafts that could be verified, each with its chance, and the choice among them.
+
+use super::drafting::Source;
+use crate::draft::Tree;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Estimate {
+    /// The chance that the draft is accepted if its parent is.
+    pub rate: f32,
+    /// `None` if a constraint forces it.
+    pub source: Option<Source>,
+}
+
+pub(super) type Offer = Tree<Estimate>;
+
+impl Offer {
+    pub(super) fn of(tree: &Tree, rates: Vec<f32>, source: Source) -> Self {
+        let mut offer = Self::default();
+        for (node, rate) in tree.nodes.iter().zip(rates) {
+            offer.add(node.parent, node.token, Estimate { rate, source: Some(source) });
+        }
+        offer
+    }
+
+    /// For each draft, the chance that it is accepted.
+    pub(super) fn chances(&self) -> Vec<f32> {
+        let mut chances: Vec<f32> = Vec::new();
+        for node in &self.nodes {
+            chances.push(node.parent.map_or(1.0, |parent| chances[parent]) * node.estimate.rate);
+        }
+        chances
+    }
+
+    /// The accepted drafts to expect from its first choices alone.
+    pub(super) fn worth(&self) -> f32 {
+        let chances = self.chances();
+        self.trunk().map(|node| chances[node]).sum()
+    }
+
+    /// Adds a chain as one more branch. Drafts that both have go to the credit of the better.
+    pub(super) fn graft(&mut self, chain: &Self) {
+        let (is_better, mut parent) = (chain.worth() > self.worth(), None);
+        for node in &chain.nodes {
+            let Estimate { mut rate, source } = node.estimate;
+            if let Some(known) = self.child(parent, node.token) {
+                let own = &mut self.nodes[known].estimate;
+                *own = Estimate { rate: own.rate.max(rate), source: if is_better { source } else { own.source } };
+                parent = Some(known);
+                continue;
+            }
+            // Siblings cannot both be right, so the less likely gives way.
+            for sibling in self.children(parent).collect::<Vec<_>>() {
+                let other = &mut self.nodes[sibling].estimate.rate;
+                let (low, high) = if rate < *other { (&mut rate, *other) } else { (other, rate) };
+                *low *= (1.0 - high) / (1.0 - *low * high).max(f32::EPSILON);
+            }
+            parent = Some(self.add(parent, node.token, Estimate { rate, source }));
+        }
+    }
+
+    /// The drafts down to this depth with their chances, likeliest first. Every start of the list is a tree, in which
+    /// the drafter's first choices go as deep as its other drafts.
+    pub(super) fn ranked(&self, deepest: usize) -> Vec<(usize, f32)> {
+        let trunk: Vec<usize> = self.trunk().collect();
+        let (mut chances, mut depths): (Vec<f32>, Vec<usize>) = (Vec::new(), Vec::new());
+        for (index, node) in self.nodes.iter().enumerate() {
+            let (reached, depth) = node.parent.map_or((1.0, 0), |parent| (chances[parent], depths[parent] + 1));
+            let is_drafted = node.estimate.source == Some(Source::Drafter);
+            let first_choice = trunk.get(depth).filter(|&&first| first < index && is_drafted);
+            chances.push((reached * node.estimate.rate).min(first_choice.map_or(1.0, |&first| chances[first])));
+            depths.push(depth);
+        }
+        let mut ranked: Vec<_> = chances.into_iter().enumerate().filter(|&(node, _)| depths[node] < deepest).collect();
+        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+        ranked
+    }
+
+    /// These drafts, depth first and in this order among siblings. The likeliest path is thus the first rows, which
+    /// need no moving once they are accepted.
+    pub(super) fn only(&self, ranked: &[(usize, f32)]) -> Self {
+        let children = |of: Option<usize>, parent: Option<usize>| {
+            ranked
+                .iter()
+                .rev()
+                .filter(move |(node, _)| self.nodes[*node].parent == of)
+                .map(move |(node, _)| (*node, parent))
+        };
+        let (mut kept, mut due) = (Self::default(), children(None, None).collect::<Vec<_>>());
+        while let Some((node, parent)) = due.pop() {
+            let added = kept.add(parent, self.nodes[node].token, self.nodes[node].estimate);
+            due.extend(children(Some(node), Some(added)));
+        }
+        kept
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offer(nodes: &[(Option<usize>, u32, f32)], source: Source) -> Offer {
+        let mut offer = Offer::default();
+        for &(parent, token, rate) in nodes {
+            offer.add(parent, token, Estimate { rate, source: Some(source) });
+        }
+        offer
+    }
+
+    fn paths(offer: &Offer) -> Vec<Vec<u32>> {
+        (0..offer.len()).map(|node| offer.path(Some(node))).collect()
+    }
+
+    #[test]
+    fn the_first_choices_go_as_deep_as_any_other_path() {
+        let tree = offer(&[(None, 1, 0.5), (Some(0), 2, 0.1), (None, 3, 0.4), (Some(2), 4, 0.9)], Source::Drafter);
+        assert_eq!(paths(&tree.only(&tree.ranked(9)[..3])), [&[1][..], &[1, 2], &[3]]);
+        assert_eq!(paths(&tree.only(&tree.ranked(1))), [[1], [3]]);
+    }
+
+    #[test]
+    fn a_copy_shares_its_start_and_may_become_the_likeliest_path() {
+        let mut tree = offer(&[(None, 1, 0.9), (Some(0), 2, 0.5)], Source::Drafter);
+        tree.graft(&offer(&[(None, 1, 0.9), (Some(0), 7, 0.9), (Some(1), 8, 0.9)], Source::Copy));
+        let tree = tree.only(&tree.ranked(9));
+        assert_eq!(paths(&tree), [&[1][..], &[1, 7], &[1, 7, 8], &[1, 2]]);
+        let sources = tree.nodes.iter().flat_map(|node| node.estimate.source);
+        assert!(sources.eq([Source::Copy, Source::Copy, Source::Copy, Source::Drafter]));
+        assert!(tree.nodes[1].estimate.rate + tree.nodes[3].estimate.rate <= 1.0);
+    }
+}
