@@ -21,6 +21,9 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The device was lost or did not answer in time. The engine serves no further requests.
     DeviceLost,
+    /// A worker on another machine cannot be reached, has refused, or was lost. A running engine keeps calling it, and
+    /// serves again once it is back.
+    Unreachable,
     /// The model gave a logit that is NaN or infinite.
     NonFinite,
     /// The engine has shut down.

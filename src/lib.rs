@@ -22,6 +22,8 @@ mod error;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod model;
+#[cfg(feature = "remote")]
+pub mod remote;
 mod sampling;
 #[cfg(feature = "server")]
 pub mod server;
@@ -32,6 +34,8 @@ mod weights;
 /// Entry points for the targets in `fuzz/`.
 #[cfg(fuzzing)]
 pub mod fuzz {
+    #[cfg(feature = "remote")]
+    pub use crate::remote::fuzz::worker;
     pub use crate::text::fuzz_streams as streams;
     pub use crate::weights::fuzz::{config, gguf, safetensors};
 }
@@ -41,8 +45,8 @@ pub use draft::{Draft, Drafter};
 #[doc(hidden)]
 pub use engine::diagnostics;
 pub use engine::{
-    AsyncStream, Backend, Canceller, Device, DrafterType, Engine, EngineBuilder, Event, FinishReason, Info, KvType,
-    MemoryItem, MemoryPlan, Progress, Quantization, Reply, Request, Status, Stream, devices, testing,
+    AsyncStream, Backend, Canceller, Device, DevicePlan, DrafterType, Engine, EngineBuilder, Event, FinishReason, Info,
+    KvType, MemoryItem, MemoryPlan, Progress, Quantization, Reply, Request, Status, Stream, devices, testing,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use speculate::{DraftLen, Logprobs, Node, Origin, Rollback, Round, SpeculativeConfig, Stats, Token};

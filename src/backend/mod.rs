@@ -12,6 +12,7 @@ mod lineage;
 mod op;
 mod pass;
 mod program;
+mod submissions;
 pub(crate) mod vulkan;
 
 use std::time::Duration;
@@ -26,11 +27,11 @@ use crate::Result;
 use crate::weights::{DType, Matrix};
 
 /// Memory on a backend. It lives as long as the backend, and its first contents are unspecified.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Buffer(pub u32);
 
 /// A matrix, or a stack of experts, in a backend's own layout.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Weights {
     pub id: u32,
     pub shape: WeightShape,
@@ -43,7 +44,7 @@ impl Weights {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct WeightShape {
     pub dtype: DType,
     pub rows: usize,
@@ -59,7 +60,7 @@ impl WeightShape {
 }
 
 /// What a backend runs on.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Capabilities {
     pub name: String,
     /// The total size of the memory that the backend can use; never what is free just now.
@@ -77,6 +78,8 @@ pub struct Counters {
     pub submissions: u64,
     pub host_waits: u64,
     pub bytes_read_back: u64,
+    /// To another machine.
+    pub bytes_sent: u64,
     pub allocations: u64,
     pub allocated_bytes: u64,
     pub pipelines_created: u64,
@@ -117,6 +120,16 @@ pub(crate) trait Backend: Send {
     /// Fails unless all kernels among which the backend chooses for products of this type give the same bits.
     /// A backend that has one kernel for each width needs nothing here.
     fn check_variants(&mut self, _dtype: DType) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fails if a backend on another machine has been lost, and with it all that its buffers held.
+    fn check_link(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Brings back a backend that was lost, as it stood after [`Backend::prepare`]. Until then, all its passes fail.
+    fn reconnect(&mut self) -> Result<()> {
         Ok(())
     }
 

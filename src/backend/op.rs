@@ -4,6 +4,8 @@
 //! count words. An operation's outputs are other buffers than its inputs, except where it says "in place". It reads
 //! nothing outside the rows it is given: the rest of any buffer may hold NaN. Row counts are at least 1.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Buffer, PAGE, Span, Weights};
 use crate::weights::{CONV_TAPS, DeltaShape};
 
@@ -11,7 +13,7 @@ use crate::weights::{CONV_TAPS, DeltaShape};
 pub(crate) const MAX_RANKED: usize = 64;
 
 /// Rows on their way into a matrix product. Their width is a multiple of 32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Activations {
     pub values: Buffer,
     /// The same rows in 8 bits, for integer weights, in the backend's own layout. Each block of 32 has the f32 scale
@@ -27,7 +29,7 @@ impl Activations {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Op {
     /// Copies `data`, from the pass's words, to the start of a buffer of one part.
     Write {
@@ -84,8 +86,37 @@ pub(crate) enum Op {
     Select(Select),
 }
 
+impl Op {
+    /// What it reads of its pass's words.
+    pub fn words_mut(&mut self) -> Option<&mut Span> {
+        match self {
+            Self::Write { data: words, .. }
+            | Self::Norm(Norm { gather: Some(words), .. })
+            | Self::Scatter(Scatter { targets: words, .. })
+            | Self::Adjust(Adjust { entries: words, .. })
+            | Self::Forbid(Forbid { masks: words, .. })
+            | Self::Rank(Rank { queries: words, .. }) => Some(words),
+            _ => None,
+        }
+    }
+
+    /// What it reads of its pass's segments.
+    pub fn batch_mut(&mut self) -> Option<&mut Span> {
+        match self {
+            Self::StoreKv(StoreKv { batch, .. })
+            | Self::MoveKv { batch, .. }
+            | Self::Attention(Attention { batch, .. })
+            | Self::DeltaNet(DeltaNet { batch, .. })
+            | Self::DeltaReplay { batch, .. }
+            | Self::BlockConv(BlockConv { batch, .. })
+            | Self::Select(Select { batch, .. }) => Some(batch),
+            _ => None,
+        }
+    }
+}
+
 /// `output[r] = table[ids[r]]`, dequantised. An id past the table reads its last row.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Embed {
     pub table: Weights,
     /// u32.
@@ -95,7 +126,7 @@ pub(crate) struct Embed {
 }
 
 /// `output[r] = weight * x / sqrt(mean(x^2) + eps)`, where x is `input[gather[r]]`, or `input[r]`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Norm {
     pub input: Buffer,
     pub gather: Option<Span>,
@@ -108,7 +139,7 @@ pub(crate) struct Norm {
 }
 
 /// Copies `input[r]` to `output[targets[r] * stride + offset..]`. A target of `u32::MAX` is skipped.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Scatter {
     pub input: Buffer,
     pub width: usize,
@@ -119,7 +150,7 @@ pub(crate) struct Scatter {
 }
 
 /// `output[r] = weights * input[r]`. The weights may have any number of rows.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MatMul {
     pub weights: Weights,
     pub input: Activations,
@@ -130,7 +161,7 @@ pub(crate) struct MatMul {
 }
 
 /// `output = silu(gate) * up`. Afterwards, `gate` and `up` may hold anything.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SwiGlu {
     pub gate: Buffer,
     pub up: Buffer,
@@ -139,7 +170,7 @@ pub(crate) struct SwiGlu {
     pub output: Activations,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum KvFormat {
     /// Rounded to nearest, and clamped to the finite range.
     F16,
@@ -149,7 +180,7 @@ pub(crate) enum KvFormat {
 
 /// One layer's pool of pages. Both buffers have a part per KV head, in which page p takes the words from
 /// `p * page_words`, in the backend's own layout.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct KvCache {
     pub keys: Buffer,
     pub values: Buffer,
@@ -171,7 +202,7 @@ impl KvFormat {
 }
 
 /// What happens to each head of a query or key: an RMS norm, then a rotation of its first `2 * pairs` elements.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct HeadTransform {
     pub norm: Option<Buffer>,
     pub eps: f32,
@@ -183,7 +214,7 @@ pub(crate) struct HeadTransform {
 }
 
 /// Writes each row's transformed key and its value to the cache, at its position.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct StoreKv {
     pub keys: Buffer,
     pub values: Buffer,
@@ -196,7 +227,7 @@ pub(crate) struct StoreKv {
 ///
 /// A row at position i sees the key at j if `j < position + rows` of its segment, `j <= i` when causal, and
 /// `|i - j| < window`. Query head h uses KV head `h / (heads / kv_heads)`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Attention {
     /// `[rows, heads, head_dim]`, or `[rows, heads, (query | gate)]` when gated.
     pub queries: Buffer,
@@ -212,7 +243,7 @@ pub(crate) struct Attention {
 }
 
 /// One layer's recurrent state for all sequences. Within an entry or a record row the layout is the backend's own.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct DeltaState {
     pub shape: DeltaShape,
     /// A part per value head; entry e takes the words from `e * matrix_words`.
@@ -239,7 +270,7 @@ impl DeltaState {
 }
 
 /// The gated delta net between its input and output projections: convolution, recurrence, gated norm.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct DeltaNet {
     /// `[rows, channels]`: all queries, all keys, all values.
     pub qkv: Buffer,
@@ -261,7 +292,7 @@ pub(crate) struct DeltaNet {
 }
 
 /// Each row's choice of experts.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Routing {
     /// In the backend's own layout.
     pub buffer: Buffer,
@@ -280,14 +311,14 @@ impl Routing {
 
 /// Chooses each row's largest logits, best first and ties to the lowest id, and takes the softmax over those.
 /// Whatever the logits hold, the choices are valid experts.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Route {
     pub logits: Buffer,
     pub routing: Routing,
 }
 
 /// `output[r * chosen + c] = weights[choice c of row r] * x`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ExpertMatMul {
     pub weights: Weights,
     pub input: Activations,
@@ -299,7 +330,7 @@ pub(crate) struct ExpertMatMul {
 
 /// `output[r] += sum over c of weight(r, c) * routed[r * chosen + c] + sigmoid(shared.gate[r]) * shared.values[r]`,
 /// in place. Without a shared expert, the last term is left out.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Combine {
     pub routed: Buffer,
     pub routing: Routing,
@@ -308,7 +339,7 @@ pub(crate) struct Combine {
     pub output: Buffer,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SharedExpert {
     pub values: Buffer,
     pub gate: Buffer,
@@ -316,7 +347,7 @@ pub(crate) struct SharedExpert {
 
 /// DFlash2's convolution along each segment's rows, with zeros before its first:
 /// `y[r][c] = sum over t of (base[side, t, c] + delta[r][side, t, c / group_size]) * input[r - t][c]`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct BlockConv {
     pub input: Buffer,
     /// `[2, taps, width]`.
@@ -334,7 +365,7 @@ pub(crate) struct BlockConv {
 }
 
 /// Penalties and bias, in place.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Adjust {
     pub logits: Buffer,
     /// Four words each: a word index into `logits` (all different), then the f32s `positive`, `negative` and `bias`.
@@ -347,7 +378,7 @@ pub(crate) const FORBIDDEN: f32 = -1e30;
 
 /// Sets the logits of forbidden tokens to [`FORBIDDEN`], in place. One that is not finite stays, so that [`Rank`]
 /// reports it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Forbid {
     pub logits: Buffer,
     pub vocabulary: usize,
@@ -363,7 +394,7 @@ impl Forbid {
 
 /// For each query, the `keep` tokens of one row with the highest `fma(logit, scale, noise)`: best first, ties to the
 /// lowest id. Whatever the logits hold, the ids are below `vocabulary`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Rank {
     pub logits: Buffer,
     pub vocabulary: usize,
@@ -397,7 +428,7 @@ pub(crate) fn gumbel(key: u32, token: u32) -> f32 {
 /// DFlash2's walk along each segment's rows. Row r takes the candidate c with the highest
 /// `values[r][c] + sum over i of p[i] * gate[r][i] * successors[r][c][i]`, ties to the first, where p is
 /// `anchors[segment]` for the first row, and after that `predecessors[r - 1][its choice]`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Select {
     /// Both `[rows, candidates]`, from [`Rank`].
     pub ids: Buffer,

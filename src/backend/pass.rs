@@ -8,7 +8,7 @@ use super::{Buffer, Op};
 pub(crate) const PAGE: usize = 64;
 
 /// A run of entries in one of a pass's tables.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Span {
     pub start: u32,
     pub len: u32,
@@ -22,7 +22,7 @@ impl Span {
 
 /// Rows of one sequence: consecutive positions, or a tree. A batch is a [`Span`] of segments, which cover its rows in order from 0.
 /// No sequence is in a batch twice.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Segment {
     pub first_row: u32,
     pub rows: u32,

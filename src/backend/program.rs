@@ -1,16 +1,16 @@
-//! A pass whose operations each belong to a side: the device or the host.
+//! A pass whose operations each belong to one of several backends.
 
 use std::ops::{Deref, DerefMut, Index};
 
 use super::{Buffer, Op, Pass, Results};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Side {
-    /// The main backend, which is the CPU when there is no GPU.
-    #[default]
-    Device,
-    /// The CPU backend beside a GPU.
-    Host,
+/// An index into the list of backends: GPUs, the CPU beside them, and workers on other machines.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Side(pub usize);
+
+impl Side {
+    /// The one that holds the head, the logits and the drafter.
+    pub const MAIN: Self = Self(0);
 }
 
 /// Words to take along from one side's buffer to the other's.
@@ -43,7 +43,7 @@ struct Switch {
     carry: Option<Carry>,
 }
 
-/// It starts on the device, and reads results from there only.
+/// It starts on the main side.
 #[derive(Debug, Default)]
 pub(crate) struct Program {
     pass: Pass,
@@ -53,7 +53,7 @@ pub(crate) struct Program {
 
 impl Program {
     pub fn side(&self) -> Side {
-        self.switches.last().map_or(Side::Device, |switch| switch.side)
+        self.switches.last().map_or(Side::MAIN, |switch| switch.side)
     }
 
     /// Records the operations that follow on `side`.
@@ -63,7 +63,7 @@ impl Program {
         }
     }
 
-    /// Records a read of `len` words from a buffer on the device.
+    /// Records a read of `len` words from a buffer on the current side.
     pub fn read(&mut self, buffer: Buffer, part: usize, offset: usize, len: usize) -> Ticket {
         self.pass.push(Op::Read { buffer, part, offset, len });
         self.words_read += len;
@@ -76,43 +76,18 @@ impl Program {
         self.words_read = 0;
     }
 
-    pub(super) fn stays_on_device(&self) -> bool {
+    pub(super) fn stays_on_main(&self) -> bool {
         self.switches.is_empty()
     }
 
     /// Each run of operations, with its side and what is carried over after it.
     pub(super) fn runs(&self) -> impl Iterator<Item = (Side, &[Op], Option<Carry>)> {
-        let end = Switch { before_op: self.pass.ops.len(), side: Side::Device, carry: None };
-        self.switches.iter().copied().chain([end]).scan((Side::Device, 0), |(side, start), next| {
+        let end = Switch { before_op: self.pass.ops.len(), side: Side::MAIN, carry: None };
+        self.switches.iter().copied().chain([end]).scan((Side::MAIN, 0), |(side, start), next| {
             let run = (*side, &self.pass.ops[*start..next.before_op], next.carry);
             (*side, *start) = (next.side, next.before_op);
             Some(run)
         })
-    }
-
-    /// One side's operations and its largest transfers, for sizing and preparing. The data that it receives is zeros.
-    pub fn outline(&self, wanted: Side) -> Pass {
-        let mut pass = Pass { ops: Vec::new(), ..self.pass.clone() };
-        // What a side receives waits in its queue until the side next sends something.
-        let mut queues = vec![Vec::new()];
-        let mut sent = Vec::new();
-        for (side, ops, carry) in self.runs() {
-            if side == wanted {
-                pass.ops.extend_from_slice(ops);
-                queues.extend(carry.map(|_| Vec::new()));
-                sent.extend(carry);
-            } else if let Some(queue) = queues.last_mut() {
-                queue.extend(carry);
-            }
-        }
-        let words = |queue: &Vec<Carry>| queue.iter().map(|carry| carry.len).sum::<usize>();
-        for Carry { to, len, .. } in queues.into_iter().max_by_key(words).unwrap_or_default() {
-            pass.write(to, std::iter::repeat_n(0, len));
-        }
-        if let Some(Carry { from, len, .. }) = sent.into_iter().max_by_key(|carry| carry.len) {
-            pass.push(Op::Read { buffer: from, part: 0, offset: 0, len });
-        }
-        pass
     }
 }
 

@@ -104,13 +104,17 @@ fn print_plan(plan: &MemoryPlan) -> Outcome {
 }
 
 fn plan_json(plan: &MemoryPlan) -> Value {
-    let items =
-        plan.items.iter().map(|item| json!({ "label": item.label, "on_host": item.on_host, "bytes": item.bytes }));
+    let items = plan.items.iter().map(
+        |item| json!({ "label": item.label, "on_host": item.on_host, "device": item.device, "bytes": item.bytes }),
+    );
+    let devices = plan.devices.iter().map(|device| {
+        json!({ "name": device.name, "layers": device.layers, "bytes": device.bytes, "memory": device.memory })
+    });
     json!({
         "backend": plan.backend.to_string(), "device": plan.device, "fits": plan.fits(),
         "context": plan.context, "slots": plan.slots, "checkpoints": plan.checkpoints,
         "device_bytes": plan.device_bytes(), "device_memory": plan.device_memory,
         "host_bytes": plan.host_bytes(), "host_memory": plan.host_memory,
-        "items": items.collect::<Vec<_>>(), "notes": plan.notes,
+        "devices": devices.collect::<Vec<_>>(), "items": items.collect::<Vec<_>>(), "notes": plan.notes,
     })
 }

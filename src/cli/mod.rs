@@ -18,11 +18,14 @@ mod serve;
 mod terminal;
 mod transcript;
 mod verify;
+mod worker;
 
 use std::process::ExitCode;
 
 use clap::{ColorChoice, CommandFactory, Parser, Subcommand};
 use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use failure::Outcome;
 
@@ -54,6 +57,8 @@ enum Command {
     Chat(chat::Args),
     /// Serve OpenAI's chat and completion routes over HTTP
     Serve(serve::Args),
+    /// Run parts of a model for other machines, which name it with --remote
+    Worker(worker::Args),
     /// Decode plain and drafted, and compare the bits of every logit
     Verify(verify::Args),
     /// Measure prefill, step time by width, memory bandwidth and drafted speed
@@ -85,7 +90,7 @@ pub fn run() -> ExitCode {
         console::set_colors_enabled(color == ColorChoice::Always);
         console::set_colors_enabled_stderr(color == ColorChoice::Always);
     }
-    let serving = matches!(command, Command::Serve(_));
+    let serving = matches!(command, Command::Serve(_) | Command::Worker(_));
     let level = match (verbose, serving) {
         (true, _) => Level::DEBUG,
         (false, true) => Level::INFO,
@@ -93,16 +98,19 @@ pub fn run() -> ExitCode {
     };
     let logs = tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(std::io::stderr);
     let logs = logs.log_internal_errors(false);
+    // The libraries below would log every frame of a connection.
+    let own = Targets::new().with_target("redraft", level).with_default(Level::WARN);
     if serving {
-        logs.init()
+        logs.finish().with(own).init()
     } else {
-        logs.without_time().init()
+        logs.without_time().finish().with(own).init()
     }
 
     let outcome = match command {
         Command::Generate(args) => generate::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Worker(args) => worker::run(args),
         Command::Verify(args) => verify::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Inspect(args) => inspect::run(args),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
+use redraft::remote::Remote;
 use redraft::{
     Backend, DraftLen, DrafterType, Engine, EngineBuilder, ErrorKind, KvType, Message, Quantization, Request, Rollback,
     SpeculativeConfig, diagnostics,
@@ -53,9 +54,9 @@ pub struct DeviceOptions {
     #[arg(long, default_value = "auto")]
     #[arg(value_parser = one_of(&[("auto", Backend::Auto), ("vulkan", Backend::Vulkan), ("cpu", Backend::Cpu)]))]
     pub backend: Backend,
-    /// The Vulkan device with this number in `redraft devices`
-    #[arg(long, value_name = "N")]
-    pub device: Option<usize>,
+    /// The Vulkan device with this number in `redraft devices`, or several to divide the layers over
+    #[arg(long, value_name = "N,..", value_delimiter = ',', action = clap::ArgAction::Set)]
+    pub device: Vec<usize>,
     /// The CPU backend's threads [default: one per physical core]
     #[arg(long, value_name = "N", value_parser = positive())]
     threads: Option<usize>,
@@ -66,11 +67,11 @@ pub struct DeviceOptions {
 
 impl DeviceOptions {
     pub fn apply(&self, builder: EngineBuilder) -> Outcome<EngineBuilder> {
-        if self.backend == Backend::Cpu && self.device.is_some() {
+        if self.backend == Backend::Cpu && !self.device.is_empty() {
             return Err(Failure::Usage("--device names a Vulkan device, so it cannot go with --backend cpu".into()));
         }
         let builder = if self.validate { diagnostics::validated(builder) } else { builder };
-        let builder = self.device.into_iter().fold(builder.backend(self.backend), EngineBuilder::device);
+        let builder = builder.backend(self.backend).devices(self.device.iter().copied());
         Ok(self.threads.into_iter().fold(builder, EngineBuilder::threads))
     }
 }
@@ -121,6 +122,16 @@ pub struct ModelOptions {
     /// Run all experts on the CPU
     #[arg(long)]
     cpu_experts: bool,
+    /// Each --device's share of the layers, such as 3,1 [default: by their memory]
+    #[arg(long, value_name = "SHARES", value_delimiter = ',', action = clap::ArgAction::Set)]
+    split: Vec<f32>,
+    /// Run layers A to B, counted from 0, or only their FFNs, on a `redraft worker`; may be repeated. Both ends read
+    /// their key from REDRAFT_WORKER_KEY
+    #[arg(long, value_name = "layers|ffn:A-B@HOST:PORT")]
+    remote: Vec<Remote>,
+    /// Reach workers over TLS, and trust the certificates in this PEM file
+    #[arg(long, value_name = "FILE", requires = "remote", value_hint = ValueHint::FilePath)]
+    remote_ca: Option<PathBuf>,
     /// Lose the device in the Nth pass, to try the failure path
     #[arg(long, value_name = "N", hide = true)]
     fail_at_pass: Option<u64>,
@@ -144,6 +155,8 @@ impl ModelOptions {
         let builder = self.context.into_iter().fold(builder, EngineBuilder::context);
         let builder = self.prefill_chunk.into_iter().fold(builder, EngineBuilder::prefill_chunk);
         let builder = self.gpu_layers.into_iter().fold(builder, EngineBuilder::gpu_layers);
+        let remotes = self.remote.iter().map(|remote| self.remote_ca.iter().fold(remote.clone(), Remote::ca_file));
+        let builder = remotes.fold(builder.split(self.split.iter().copied()), EngineBuilder::remote);
         self.device.apply(self.fail_at_pass.into_iter().fold(builder, EngineBuilder::fail_at_pass))
     }
 

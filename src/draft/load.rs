@@ -36,7 +36,7 @@ impl DraftNetwork {
         loader.begin_guest(dtype);
         let shared_head = model.target.head;
         let head = |loader: &mut Loader, own: Option<Matrix>| {
-            let whole = own.map_or(Ok(shared_head), |own| loader.matrix(Side::Device, own));
+            let whole = own.map_or(Ok(shared_head), |own| loader.matrix(Side::MAIN, own));
             whole.map(|whole| Head::new(whole, dtype.is_some()))
         };
         Ok(match weights {
@@ -47,7 +47,7 @@ impl DraftNetwork {
             Opened::Mtp(mut weights) => {
                 let head = head(loader, weights.head.take())?;
                 // Each draft is embedded for the next, so a table on the host would cost a wait per draft.
-                if model.target.embedding.1 == Side::Host {
+                if model.target.embedding.1 != Side::MAIN {
                     weights.embedding.get_or_insert(target_embedding);
                 }
                 Box::new(Mtp::load(loader, model, weights, head, window)?)

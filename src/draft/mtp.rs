@@ -8,10 +8,10 @@ use super::steps::{self, Stepper};
 use super::{Ask, MAX_DRAFTS, Proposer, Tree, rehearsal};
 use crate::Result;
 use crate::backend::{Activations, Buffer, Devices, Op, Side, Span, Weights};
-use crate::model::{GuestBatch, Layer, Loader, Model, Recorder, Ring, Scratch, Tokens, input_for};
+use crate::model::{GuestBatch, Layer, LayerSides, Loader, Model, Recorder, Ring, Scratch, Tokens, input_for};
 use crate::weights::MtpWeights;
 
-const SIDE: Side = Side::Device;
+const SIDE: Side = Side::MAIN;
 /// In a list of target rows: this row goes nowhere.
 const SKIP: u32 = u32::MAX;
 
@@ -53,7 +53,7 @@ impl Mtp {
             embedding_norm: loader.constant(SIDE, &weights.embedding_norm)?,
             hidden_norm: loader.constant(SIDE, &weights.hidden_norm)?,
             fusion: loader.matrix(SIDE, weights.fusion)?,
-            layer: Layer::load(loader, weights.layer, (SIDE, SIDE), (&weights.attention, None), window)?,
+            layer: Layer::load(loader, weights.layer, LayerSides::both(SIDE), (&weights.attention, None), window)?,
             final_norm: weights.final_norm.map_or(Ok(model.target.final_norm), |norm| loader.constant(SIDE, &norm))?,
             head,
             window,

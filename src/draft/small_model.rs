@@ -25,7 +25,8 @@ impl SmallModel {
         let vocabulary = weights.embedding.rows.min(model.logits.vocabulary);
         weights.embedding = weights.embedding.first_rows(vocabulary);
         weights.head = weights.head.map(|head| head.first_rows(vocabulary));
-        let network = Network::load(loader, weights, &Placement::ALL_ON_DEVICE, window)?;
+        let placement = Placement::on_main(weights.layers.len());
+        let network = Network::load(loader, weights, &placement, window)?;
         Ok(Self { network, window, ahead: vec![Vec::new(); loader.capacity.slots] })
     }
 

@@ -114,7 +114,12 @@ pub struct EngineBuilder {
     pub(super) copy_drafts: bool,
     pub(super) trees: bool,
     pub(super) backend: Backend,
+    /// These name the main GPU, which is the last of several.
     pub(super) vulkan: vulkan::Options,
+    pub(super) earlier_gpus: Vec<usize>,
+    pub(super) split: Vec<f32>,
+    #[cfg(feature = "remote")]
+    pub(super) remotes: Vec<crate::remote::Remote>,
     pub(super) threads: Option<usize>,
     pub(super) slots: usize,
     pub(super) queue: usize,
@@ -141,6 +146,10 @@ impl EngineBuilder {
             trees: true,
             backend: Backend::default(),
             vulkan: vulkan::Options::default(),
+            earlier_gpus: Vec::new(),
+            split: Vec::new(),
+            #[cfg(feature = "remote")]
+            remotes: Vec::new(),
             threads: None,
             slots: 1,
             queue: 64,
@@ -212,8 +221,27 @@ impl EngineBuilder {
     }
 
     /// The Vulkan device with this index in [`devices`](crate::devices).
-    pub fn device(mut self, index: usize) -> Self {
-        self.vulkan.device = Some(index);
+    pub fn device(self, index: usize) -> Self {
+        self.devices([index])
+    }
+
+    /// Divides the layers over these Vulkan devices, in this order and by their total memory. The last also holds the
+    /// head and the drafter. An index may repeat.
+    pub fn devices(mut self, indices: impl IntoIterator<Item = usize>) -> Self {
+        self.earlier_gpus = indices.into_iter().collect();
+        self.vulkan.device = self.earlier_gpus.pop();
+        self
+    }
+
+    /// Gives each of the [`devices`](Self::devices) this share of the layers, whatever its memory.
+    pub fn split(self, shares: impl IntoIterator<Item = f32>) -> Self {
+        Self { split: shares.into_iter().collect(), ..self }
+    }
+
+    /// Runs some layers, or their FFNs, on a worker. It may be called again for other layers.
+    #[cfg(feature = "remote")]
+    pub fn remote(mut self, remote: crate::remote::Remote) -> Self {
+        self.remotes.push(remote);
         self
     }
 

@@ -74,7 +74,7 @@ pub struct Info {
     pub slots: usize,
     /// What was allocated.
     pub memory: MemoryPlan,
-    /// What a user should be told: why this device and this drafter were chosen, and what runs on the host.
+    /// What a user should be told: why this device and this drafter were chosen, and what runs elsewhere.
     pub notes: Vec<String>,
 }
 
@@ -208,7 +208,8 @@ impl Engine {
         Status { active: state.active, queued: state.waiting.len(), checkpoints: state.checkpoints }
     }
 
-    /// The reason why the engine takes no requests, if it takes none: a lost device, or a shutdown. Both are final.
+    /// The reason why the engine takes no requests, if it takes none: a lost device or a shutdown, which are final,
+    /// or a worker that is [`Unreachable`](crate::ErrorKind::Unreachable) just now.
     pub fn health(&self) -> Result<()> {
         self.0.queue.state.lock().health()
     }

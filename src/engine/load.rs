@@ -1,15 +1,14 @@
 //! From a builder's options to a running engine.
 
 use super::blueprint::Blueprint;
-use super::diagnostics::Faulty;
 use super::drafter::DrafterChoice;
 use super::plan::{self, Planned};
-use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress, Quantization, devices};
+use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress, Quantization, sides};
 use crate::Result;
 use crate::backend::Devices;
 use crate::draft::{Copier, Custom, DraftNetwork, Proposer};
 use crate::error::{ensure, error};
-use crate::model::{Loader, Placement};
+use crate::model::Loader;
 use crate::speculate::{BySource, Decoder};
 use crate::text::Text;
 use crate::weights::{self, Opened, Reach, Recipe, TargetWeights};
@@ -34,28 +33,8 @@ fn prepare(options: &EngineBuilder, reach: Reach) -> Result<Prepared> {
     let is_outline = target.is_outline() || drafter.as_ref().is_some_and(Opened::is_outline);
     let target = quantized(target, options)?;
 
-    let devices::Started { mut backend, kind, note } = devices::open(options)?;
-    let placement = match kind {
-        Backend::Vulkan => Placement::on_gpu(&target, backend.as_ref(), options.gpu_layers, options.cpu_experts),
-        _ => Placement::ALL_ON_DEVICE,
-    };
-    notes.splice(..0, note);
-    let (layers, Placement { host_layers, host_expert_layers, .. }) = (target.layers.len(), placement);
-    if kind == Backend::Cpu && (options.gpu_layers.is_some() || options.cpu_experts) {
-        notes.push("everything runs on the CPU, so the options that divide the model have no effect".into());
-    }
-    if host_layers > 0 {
-        notes.push(format!("{host_layers} of {layers} layers run on the CPU"));
-    }
-    if host_expert_layers > 0 {
-        let reason = if options.cpu_experts { "" } else { ": the GPU has no room for them" };
-        notes.push(format!("the experts of {host_expert_layers} of {layers} layers run on the CPU{reason}"));
-    }
-    if let Some(nth) = options.fail_at_pass {
-        backend = Box::new(Faulty::new(backend, nth));
-    }
-    let host = placement.uses_host().then(|| devices::open_cpu(options)).transpose()?;
-    let mut devices = Devices::new(backend, host);
+    let mut sides = sides::open(options, &target)?;
+    let placed = std::mem::take(&mut sides.notes);
 
     let drafter_dtype = match options.drafter_type {
         DrafterType::Q8_0 => Some(weights::DType::Q8_0),
@@ -63,10 +42,10 @@ fn prepare(options: &EngineBuilder, reach: Reach) -> Result<Prepared> {
         DrafterType::File => None,
     };
     let drafter = drafter.map(|weights| DraftNetwork::new(weights, &target, drafter_dtype, options.draft_window));
-    let blueprint = Blueprint { target, placement, drafter };
-    let mut planned = plan::plan(options, &blueprint, &mut devices, kind)?;
-    planned.plan.notes.splice(..0, notes);
-    Ok(Prepared { blueprint, devices, planned, is_outline })
+    let blueprint = Blueprint { target, placement: sides.placement.clone(), drafter };
+    let mut planned = plan::plan(options, &blueprint, &mut sides)?;
+    planned.plan.notes.splice(..0, placed.into_iter().chain(notes));
+    Ok(Prepared { blueprint, devices: sides.devices, planned, is_outline })
 }
 
 /// The work is done as each matrix is loaded, and so shows in the progress of the load.
@@ -80,6 +59,14 @@ fn quantized(target: TargetWeights, options: &EngineBuilder) -> Result<TargetWei
 }
 
 impl EngineBuilder {
+    /// For a worker: the target as its files have it, and the threads to quantise it with.
+    #[cfg(feature = "remote")]
+    pub(crate) fn open_target(&self) -> Result<(TargetWeights, Option<usize>)> {
+        ensure!(self.earlier_gpus.is_empty(), InvalidInput, "a worker has one device; start a worker for each");
+        let report = |file: &str, done, total| (self.progress)(Progress::of_download(file, done, total));
+        Ok((weights::open_target(&self.model.reaching(Reach::Weights), &report)?, self.threads))
+    }
+
     /// What [`build`](Self::build) would allocate, without loading or downloading the weights. The plan need
     /// not fit.
     pub fn plan(&self) -> Result<MemoryPlan> {

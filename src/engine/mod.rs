@@ -15,6 +15,7 @@ mod prepare;
 mod queue;
 mod reply;
 mod request;
+mod sides;
 mod stream;
 pub mod testing;
 #[cfg(test)]
@@ -22,9 +23,11 @@ mod tests;
 mod worker;
 
 pub use builder::{Backend, DrafterType, EngineBuilder, KvType, Progress, Quantization};
+#[cfg(feature = "remote")]
+pub(crate) use devices::open as open_backend;
 pub use devices::{Device, devices};
 pub use handle::{Engine, Info, Status};
-pub use plan::{MemoryItem, MemoryPlan};
+pub use plan::{DevicePlan, MemoryItem, MemoryPlan};
 pub use reply::{Event, FinishReason, Reply};
 pub use request::Request;
 pub use stream::{AsyncStream, Canceller, Stream};

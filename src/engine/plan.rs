@@ -1,10 +1,11 @@
-//! What a model will take of the device's and the host's memory.
+//! What a model will take of each device's memory.
 
 use super::blueprint::Blueprint;
 use super::drafter::DrafterChoice;
+use super::sides::Sides;
 use super::{Backend, EngineBuilder, KvType};
 use crate::Result;
-use crate::backend::{Devices, KvFormat, PAGE, Side};
+use crate::backend::{KvFormat, PAGE, Side};
 use crate::error::{ensure, error};
 use crate::model::{Capacity, Footprint, Loader, MAX_SLOTS, Owner, Requested, Tally, Use};
 use crate::weights::FfnWeights;
@@ -29,12 +30,14 @@ const LEAST_DEFAULT_CACHE_BYTES: u64 = 64 << 20;
 pub struct MemoryPlan {
     /// [`Backend::Vulkan`] or [`Backend::Cpu`].
     pub backend: Backend,
-    /// The device's name.
+    /// The name of the main device, which holds the head and the drafter.
     pub device: String,
-    /// The device's total memory.
+    /// Its total memory.
     pub device_memory: u64,
     /// The host's total memory, if some weights stay there beside a GPU.
     pub host_memory: Option<u64>,
+    /// The main device, and then any others: workers, more GPUs, and the host beside a GPU.
+    pub devices: Vec<DevicePlan>,
     /// The most tokens in one request.
     pub context: usize,
     /// The most requests at once.
@@ -47,6 +50,20 @@ pub struct MemoryPlan {
     pub notes: Vec<String>,
 }
 
+/// One device's part in a [`MemoryPlan`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DevicePlan {
+    /// Its name; a worker's includes its address.
+    pub name: String,
+    /// What runs there, in words.
+    pub layers: String,
+    /// All that the plan puts there.
+    pub bytes: u64,
+    /// Its total memory.
+    pub memory: u64,
+}
+
 /// One line of a [`MemoryPlan`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -55,14 +72,16 @@ pub struct MemoryItem {
     pub label: &'static str,
     /// Whether it is in the host's memory beside a GPU.
     pub on_host: bool,
+    /// Where it is, as an index into [`MemoryPlan::devices`].
+    pub device: usize,
     /// Its size.
     pub bytes: u64,
 }
 
 impl MemoryPlan {
-    /// All that is on the device.
+    /// All that is on the main device.
     pub fn device_bytes(&self) -> u64 {
-        self.items.iter().filter(|item| !item.on_host).map(|item| item.bytes).sum()
+        self.items.iter().filter(|item| item.device == Side::MAIN.0).map(|item| item.bytes).sum()
     }
 
     /// All that is on the host beside a GPU.
@@ -70,9 +89,9 @@ impl MemoryPlan {
         self.items.iter().filter(|item| item.on_host).map(|item| item.bytes).sum()
     }
 
-    /// Whether each side's total is within its memory.
+    /// Whether each device's total is within its memory.
     pub fn fits(&self) -> bool {
-        self.device_bytes() <= self.device_memory && self.host_memory.is_none_or(|memory| self.host_bytes() <= memory)
+        self.devices.iter().all(|device| device.bytes <= device.memory)
     }
 }
 
@@ -86,12 +105,13 @@ fn size(bytes: u64) -> String {
 impl std::fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "context {}, slots {}, cached prefixes {}", self.context, self.slots, self.checkpoints)?;
-        let host = self.host_memory.map(|memory| (true, "the host", self.host_bytes(), memory));
-        for (on_host, name, total, memory) in
-            [(false, &*self.device, self.device_bytes(), self.device_memory)].into_iter().chain(host)
-        {
-            write!(f, "\non {name}: {} of {}", size(total), size(memory))?;
-            for item in self.items.iter().filter(|item| item.on_host == on_host) {
+        let is_divided = self.devices.len() > 1 + usize::from(self.host_memory.is_some());
+        for (index, DevicePlan { name, layers, bytes, memory }) in self.devices.iter().enumerate() {
+            write!(f, "\non {name}: {} of {}", size(*bytes), size(*memory))?;
+            if is_divided && !layers.is_empty() {
+                write!(f, ", for {layers}")?;
+            }
+            for item in self.items.iter().filter(|item| item.device == index) {
                 write!(f, "\n  {:<20}{:>12}", item.label, size(item.bytes))?;
             }
         }
@@ -107,12 +127,7 @@ pub(super) struct Planned {
 }
 
 /// Plans the options as given. Only defaults give way: first the prefix cache, then the context.
-pub(super) fn plan(
-    options: &EngineBuilder,
-    blueprint: &Blueprint,
-    devices: &mut Devices,
-    backend: Backend,
-) -> Result<Planned> {
+pub(super) fn plan(options: &EngineBuilder, blueprint: &Blueprint, sides: &mut Sides) -> Result<Planned> {
     let EngineBuilder { slots, prefill_chunk, .. } = *options;
     let trained = blueprint.target.max_context;
     let context = options.context.unwrap_or(trained.clamp(2, DEFAULT_CONTEXT));
@@ -123,15 +138,18 @@ pub(super) fn plan(
         KvType::F16 => KvFormat::F16,
         KvType::Q8_0 => KvFormat::Q8_0,
     };
-    let memory = devices.on(Side::Device).capabilities().memory_bytes;
+    let memory = sides.devices.on(Side::MAIN).capabilities().memory_bytes;
     let cache_bytes = options.cache_bytes.unwrap_or((memory / 8).min(DEFAULT_CACHE_BYTES));
     let trees = options.trees && !matches!(options.drafter, DrafterChoice::None);
     let mut requested = Requested { slots, context, prefill_chunk, kv_format, cache_bytes, trees };
-    let footprint = blueprint.footprint(devices, kv_format)?;
+    let footprint = blueprint.footprint(&mut sides.devices, kv_format)?;
     loop {
-        let planned = dry_run(blueprint, &footprint, requested, devices, backend);
+        let planned = dry_run(blueprint, &footprint, requested, sides);
         // Defaults leave a tenth to the driver and the desktop.
-        let is_roomy = |Planned { plan, .. }: &Planned| plan.fits() && plan.device_bytes() <= memory / 10 * 9;
+        let has_room = |(side, device): (usize, &DevicePlan)| {
+            device.bytes <= if sides.host == Some(Side(side)) { device.memory } else { device.memory / 10 * 9 }
+        };
+        let is_roomy = |planned: &Planned| planned.plan.devices.iter().enumerate().all(has_room);
         let short_of_memory = planned.as_ref().is_ok_and(|planned| !is_roomy(planned));
         let short_of_pages = !planned.as_ref().is_ok_and(|planned| planned.capacity.holds_full_slots());
         if short_of_memory && options.cache_bytes.is_none() && requested.cache_bytes > 0 {
@@ -166,27 +184,35 @@ pub(super) fn plan(
     }
 }
 
-fn dry_run(
-    blueprint: &Blueprint,
-    footprint: &Footprint,
-    requested: Requested,
-    devices: &mut Devices,
-    backend: Backend,
-) -> Result<Planned> {
-    let device = devices.on(Side::Device).capabilities().clone();
-    let host_memory = blueprint.placement.uses_host().then(|| devices.on(Side::Host).capabilities().memory_bytes);
-    let capacity = Capacity::fit(footprint, requested, device.max_part_bytes)?;
-    let mut loader = Loader::dry(devices, capacity);
+fn dry_run(blueprint: &Blueprint, footprint: &Footprint, requested: Requested, sides: &mut Sides) -> Result<Planned> {
+    let capabilities: Vec<_> =
+        sides.devices.sides().map(|side| sides.devices.on(side).capabilities().clone()).collect();
+    let max_part_bytes = capabilities.iter().map(|device| device.max_part_bytes).fold(usize::MAX, usize::min);
+    let capacity = Capacity::fit(footprint, requested, max_part_bytes)?;
+    let mut loader = Loader::dry(&mut sides.devices, capacity);
     blueprint.clone().load(&mut loader)?;
-    let tally = loader.tally;
-    let items = tally.iter().zip([false, true]).flat_map(|(side, on_host)| {
-        side.iter().map(move |(&(purpose, owner), &bytes)| MemoryItem { label: label(purpose, owner), on_host, bytes })
+    let (tally, is_host) = (loader.tally, |device| sides.host == Some(Side(device)));
+    let items = tally.iter().enumerate().flat_map(|(device, uses)| {
+        let on_host = is_host(device);
+        uses.iter().map(move |(&(purpose, owner), &bytes)| MemoryItem {
+            label: label(purpose, owner),
+            on_host,
+            device,
+            bytes,
+        })
     });
+    let device_plan = |device: usize| DevicePlan {
+        name: if is_host(device) { "the host".into() } else { capabilities[device].name.clone() },
+        layers: blueprint.placement.describe(Side(device)),
+        bytes: tally[device].values().sum(),
+        memory: capabilities[device].memory_bytes,
+    };
     let plan = MemoryPlan {
-        backend,
-        device: device.name,
-        device_memory: device.memory_bytes,
-        host_memory,
+        backend: sides.kind,
+        device: capabilities[Side::MAIN.0].name.clone(),
+        device_memory: capabilities[Side::MAIN.0].memory_bytes,
+        host_memory: sides.host.map(|host| capabilities[host.0].memory_bytes),
+        devices: (0..tally.len()).map(device_plan).collect(),
         context: capacity.context,
         slots: capacity.slots,
         checkpoints: capacity.checkpoints,
@@ -218,6 +244,7 @@ pub(super) fn refusal(plan: &MemoryPlan, options: &EngineBuilder, blueprint: &Bl
         (plan.checkpoints > 0, "a smaller prefix cache"),
         (on_gpu && has_experts && !options.cpu_experts, "experts on the CPU"),
         (on_gpu, "fewer layers on the GPU"),
+        (plan.devices.len() > 1 + usize::from(plan.host_memory.is_some()), "another split of the layers"),
         (blueprint.drafter.is_some(), "the copy drafter"),
         (true, "a smaller quantisation of the model"),
     ];

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::FinishReason;
 use super::job::Job;
@@ -31,6 +31,8 @@ pub(super) struct State {
     pub closing: bool,
     /// Why nothing more is served.
     pub failure: Option<Error>,
+    /// Why nothing is served until a worker is back.
+    pub outage: Option<Error>,
 }
 
 impl State {
@@ -38,7 +40,7 @@ impl State {
         match &self.failure {
             Some(failure) => Err(failure.clone()),
             None if self.closing => Err(error!(ShutDown, "the engine has shut down")),
-            None => Ok(()),
+            None => self.outage.clone().map_or(Ok(()), Err),
         }
     }
 
@@ -84,6 +86,17 @@ impl Queue {
         let mut state = self.state.lock();
         state.closing = true;
         state.failure.get_or_insert_with(|| error.clone());
+        self.turn_away(state, error);
+    }
+
+    /// Refuses all requests, those that wait too, until `outage` is cleared.
+    pub fn suspend(&self, error: &Error) {
+        let mut state = self.state.lock();
+        state.outage = Some(error.clone());
+        self.turn_away(state, error);
+    }
+
+    fn turn_away(&self, mut state: MutexGuard<State>, error: &Error) {
         state.tasks.clear();
         let waiting = std::mem::take(&mut state.waiting);
         drop(state);

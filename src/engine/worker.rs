@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::cache::{Kind, PrefixCache};
 use super::job::Job;
@@ -11,10 +12,12 @@ use super::{Event, FinishReason};
 use crate::error::error;
 use crate::speculate::{Decoder, Sequence, accept, spread};
 use crate::text::Text;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The most prompt rows in a pass that others are waiting on for their next token.
 const SHARED_PREFILL_ROWS: usize = 64;
+/// How often an idle engine looks at its links to other machines, and calls one that is lost.
+const LINK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Worker {
     decoder: Decoder,
@@ -41,16 +44,39 @@ impl Worker {
                 Ok(false) => return,
                 Err(error) => error,
             };
-            let is_final = error.kind() != ErrorKind::OutOfMemory;
-            if is_final {
-                self.queue.fail(&error);
+            match error.kind() {
+                ErrorKind::OutOfMemory => {}
+                ErrorKind::Unreachable => self.queue.suspend(&error),
+                _ => self.queue.fail(&error),
             }
             // What was recorded may not have run, so no state can be trusted.
             self.decoder.model.program.clear();
             self.cache.clear(&mut self.decoder.model);
             (0..self.jobs.len()).rev().for_each(|index| self.release(index, Err(error.clone())));
-            if is_final {
-                return;
+            match error.kind() {
+                ErrorKind::OutOfMemory => {}
+                ErrorKind::Unreachable if self.reconnect(&error) => {}
+                _ => return,
+            }
+        }
+    }
+
+    /// Calls the lost machines until all are back. `false` if the engine closes first.
+    fn reconnect(&mut self, cause: &Error) -> bool {
+        tracing::warn!("{cause}");
+        loop {
+            let mut state = self.queue.state.lock();
+            state.checkpoints = 0;
+            self.queue.changed.wait_while_for(&mut state, |state| !state.closing, LINK_INTERVAL);
+            if state.closing {
+                return false;
+            }
+            drop(state);
+            let outage = self.decoder.devices.reconnect().err();
+            self.queue.state.lock().outage.clone_from(&outage);
+            if outage.is_none() {
+                tracing::info!("all workers are back");
+                return true;
             }
         }
     }
@@ -117,6 +143,9 @@ impl Worker {
                 task(&mut self.decoder);
             } else if state.closing {
                 return Ok(false);
+            } else if self.decoder.devices.sides().len() > 1 {
+                self.decoder.devices.check_links()?;
+                queue.changed.wait_for(&mut state, LINK_INTERVAL);
             } else {
                 queue.changed.wait(&mut state);
             }

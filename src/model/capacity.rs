@@ -8,7 +8,7 @@ use crate::error::ensure;
 
 /// The most rows of a drafter's block, and of a verified chain unless it is copied. Every sequence can verify so many.
 pub(crate) const MAX_BLOCK: usize = 16;
-const MAX_PASS_ROWS: usize = 512;
+pub(crate) const MAX_PASS_ROWS: usize = 512;
 pub(crate) const MAX_SLOTS: usize = 64;
 /// Logits take a megabyte a row, and no device gains from verifying more rows than this.
 const MAX_LOGIT_ROWS: usize = 128;

@@ -2,7 +2,7 @@
 
 use super::store::{Entry, Region};
 use super::{Model, SequenceState};
-use crate::backend::{Buffer, Op, PAGE};
+use crate::backend::{Buffer, Op, PAGE, Side};
 
 /// NaN as an f32, and twice as an f16.
 const NAN: u32 = 0x7fff_7fff;
@@ -12,12 +12,14 @@ impl Model {
     pub fn read_state(&mut self, state: &SequenceState) {
         let whole_pages = &state.pages.pages[..state.position / PAGE];
         for (kind, entries) in [(Entry::State, &[state.slot][..]), (Entry::Page, whole_pages)] {
-            for &Region { buffer, parts, words, .. } in self.store.regions_of(kind) {
+            for &Region { buffer, side, parts, words, .. } in self.store.regions_of(kind) {
+                self.program.switch(side, None);
                 for (&entry, part) in entries.iter().flat_map(|entry| (0..parts).map(move |part| (entry, part))) {
                     self.program.read(buffer, part, entry as usize * words, words);
                 }
             }
         }
+        self.program.switch(Side::MAIN, None);
     }
 
     /// Reads back the ring's rows that a guest has yet to take in.

@@ -36,7 +36,7 @@ impl Use {
 }
 
 /// For each side, the bytes by use and owner. Working memory counts as the target's.
-pub(crate) type Tally = [BTreeMap<(Use, Owner), u64>; 2];
+pub(crate) type Tally = Vec<BTreeMap<(Use, Owner), u64>>;
 
 pub(crate) struct Loader<'a> {
     devices: &'a mut Devices,
@@ -51,7 +51,7 @@ pub(crate) struct Loader<'a> {
     quantize: Option<DType>,
     /// Those that do that work.
     threads: Option<usize>,
-    uploads: [Pass; 2],
+    uploads: Vec<Pass>,
 }
 
 impl<'a> Loader<'a> {
@@ -65,7 +65,9 @@ impl<'a> Loader<'a> {
     }
 
     pub fn dry(devices: &'a mut Devices, capacity: Capacity) -> Self {
-        let (footprint, tally, uploads) = Default::default();
+        let sides = devices.sides().len();
+        let (footprint, tally, uploads) =
+            (Footprint::default(), vec![BTreeMap::new(); sides], vec![Pass::default(); sides]);
         Self {
             devices,
             progress: None,
@@ -89,14 +91,14 @@ impl<'a> Loader<'a> {
         tally.iter().flatten().filter(|((purpose, _), _)| *purpose == Use::Weights).map(|(_, bytes)| bytes).sum()
     }
 
-    pub(super) fn sides(&self) -> &'static [Side] {
+    pub(super) fn sides(&self) -> impl Iterator<Item = Side> + use<> {
         self.devices.sides()
     }
 
     fn count(&mut self, side: Side, purpose: Use, bytes: u64) {
         let is_shared = matches!(purpose, Use::RollbackRecord | Use::Ring | Use::Scratch);
         let owner = if is_shared { Owner::Target } else { self.owner };
-        *self.tally[side as usize].entry((purpose, owner)).or_default() += bytes;
+        *self.tally[side.0].entry((purpose, owner)).or_default() += bytes;
     }
 
     pub fn matrix(&mut self, side: Side, matrix: Matrix) -> Result<Weights> {
@@ -160,9 +162,9 @@ impl<'a> Loader<'a> {
     pub fn constant(&mut self, side: Side, values: &[f32]) -> Result<Buffer> {
         let buffer = self.buffer(side, Use::Weights, 1, values.len())?;
         if self.progress.is_some() {
-            self.uploads[side as usize].write(buffer, values.iter().map(|value| value.to_bits()));
+            self.uploads[side.0].write(buffer, values.iter().map(|value| value.to_bits()));
             let most_words = UPLOAD_WORDS.min(self.devices.on(side).capabilities().max_part_bytes / 16);
-            if self.uploads[side as usize].words.len() >= most_words {
+            if self.uploads[side.0].words.len() >= most_words {
                 self.upload(side)?;
             }
         }
@@ -170,13 +172,13 @@ impl<'a> Loader<'a> {
     }
 
     fn upload(&mut self, side: Side) -> Result<()> {
-        let pass = std::mem::take(&mut self.uploads[side as usize]);
+        let pass = std::mem::take(&mut self.uploads[side.0]);
         if pass.ops.is_empty() { Ok(()) } else { self.devices.on(side).execute(&pass, &mut Results::default()) }
     }
 
     /// Uploads what is left, and has each backend get ready for `largest`.
     pub(super) fn finish(&mut self, largest: &Program) -> Result<()> {
-        for &side in self.sides() {
+        for side in self.sides() {
             let pass = largest.outline(side);
             let bytes = self.devices.on(side).workspace_bytes(&pass);
             self.count(side, Use::Scratch, bytes);

@@ -47,7 +47,7 @@ pub(crate) struct TopKTicket {
 
 impl TopK {
     pub fn new(loader: &mut Loader, queries: usize, keep: usize) -> Result<Self> {
-        let mut words = |words: usize| loader.buffer(Side::Device, Use::Scratch, 1, words);
+        let mut words = |words: usize| loader.buffer(Side::MAIN, Use::Scratch, 1, words);
         Ok(Self { keep, ids: words(queries * keep)?, values: words(queries * keep)?, log_sums: words(queries)? })
     }
 }
@@ -81,7 +81,7 @@ impl Logits {
         let rows = loader.capacity.logit_rows;
         loader.footprint.vocabulary = vocabulary;
         Ok(Self {
-            buffer: loader.buffer(Side::Device, Use::Scratch, 1, rows * vocabulary)?,
+            buffer: loader.buffer(Side::MAIN, Use::Scratch, 1, rows * vocabulary)?,
             vocabulary,
             best: TopK::new(loader, rows, 1)?,
             leading: TopK::new(loader, 2 * rows, MAX_RANKED.min(vocabulary))?,

@@ -27,12 +27,14 @@ mod store;
 
 pub(crate) use attention::{Attention, Mask};
 pub(crate) use batch::{Batch, GuestBatch};
+#[cfg(feature = "remote")]
+pub(crate) use capacity::MAX_PASS_ROWS;
 pub(crate) use capacity::{Capacity, Footprint, MAX_BLOCK, MAX_SLOTS, Requested};
 pub(crate) use ffn::Dense;
 pub(crate) use loader::{Loader, Tally, Use};
 pub(crate) use logits::{Candidates, Logits, Query, TopK, TopKTicket};
 pub(crate) use network::{Layer, Network};
-pub(crate) use placement::Placement;
+pub(crate) use placement::{LayerSides, Placement};
 pub(crate) use recorder::{Recorder, Tokens, Update, input_for};
 pub(crate) use ring::Ring;
 pub(crate) use scratch::Scratch;
@@ -69,7 +71,7 @@ impl Model {
     /// Loads the target. A guest may follow, and then [`Model::finish_loading`] must.
     pub fn load(loader: &mut Loader, target: TargetWeights, placement: &Placement) -> Result<Self> {
         let capacity = loader.capacity;
-        let scratch = loader.sides().iter().map(|&side| Scratch::new(loader, side)).collect::<Result<_>>()?;
+        let scratch = loader.sides().map(|side| Scratch::new(loader, side)).collect::<Result<_>>()?;
         Ok(Self {
             capacity,
             program: Program::default(),
@@ -108,7 +110,7 @@ impl Model {
 
     /// Executes what has been recorded. After an error, no open sequence and no checkpoint can be trusted.
     pub fn run<'a>(&mut self, devices: &'a mut Devices) -> Result<&'a Results> {
-        self.program.switch(Side::Device, None);
+        self.program.switch(Side::MAIN, None);
         let results = devices.execute(&self.program);
         self.program.clear();
         results

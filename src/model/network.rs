@@ -1,12 +1,12 @@
 //! A decoder-only network. Plain decoding, verification and prefill are all its one `forward`.
 
-use super::Placement;
 use super::attention::{Attention, Mask};
 use super::delta::DeltaNet;
 use super::ffn::{Dense, Experts};
 use super::loader::Loader;
 use super::recorder::Recorder;
 use super::scratch::Scratch;
+use super::{LayerSides, Placement};
 use crate::Result;
 use crate::backend::{Buffer, Op, Program, Side, Span, Weights};
 use crate::error::error;
@@ -46,7 +46,7 @@ impl Layer {
     pub fn load(
         loader: &mut Loader,
         weights: LayerWeights,
-        (mixer_side, ffn_side): (Side, Side),
+        LayerSides { mixer: mixer_side, ffn: ffn_side }: LayerSides,
         (attention, delta): (&AttentionShape, Option<DeltaShape>),
         window: Option<usize>,
     ) -> Result<Self> {
@@ -115,10 +115,9 @@ impl Network {
     ) -> Result<Self> {
         loader.footprint.widths.hidden = loader.footprint.widths.hidden.max(weights.hidden);
         let embedding = loader.matrix(placement.embedding, weights.embedding)?;
-        let head = weights.head.map_or(Ok(embedding), |head| loader.matrix(Side::Device, head))?;
+        let head = weights.head.map_or(Ok(embedding), |head| loader.matrix(Side::MAIN, head))?;
         let mut layers = Vec::new();
-        for (index, layer) in weights.layers.into_iter().enumerate() {
-            let sides = (placement.mixer(index), placement.ffn(index));
+        for (layer, &sides) in weights.layers.into_iter().zip(&placement.layers) {
             layers.push(Layer::load(loader, layer, sides, (&weights.attention, weights.delta), window)?);
         }
         Ok(Self {
@@ -127,7 +126,7 @@ impl Network {
             hidden: weights.hidden,
             eps: weights.norm_eps,
             rope_frequencies: weights.attention.rope_frequencies,
-            final_norm: loader.constant(Side::Device, &weights.final_norm)?,
+            final_norm: loader.constant(Side::MAIN, &weights.final_norm)?,
             layers,
         })
     }
@@ -135,7 +134,7 @@ impl Network {
     /// Starts a pass over `batch`. The caller embeds its tokens next.
     pub fn begin<'a>(&self, program: &'a mut Program, sides: &'a [Scratch], batch: Span) -> Recorder<'a> {
         let mut recorder = Recorder::new(program, sides, batch, self.hidden, self.eps);
-        for side in [Side::Host, Side::Device] {
+        for side in (0..sides.len()).rev().map(Side) {
             let attends_there = |layer: &Layer| layer.mixer_side == side && matches!(layer.mixer, Mixer::Attention(_));
             if self.layers.iter().any(attends_there) {
                 recorder.program.switch(side, None);
@@ -155,7 +154,7 @@ impl Network {
 
     /// Turns the listed rows of the last layer's output into logits.
     pub fn logits(&self, recorder: &mut Recorder, rows: Span, head: Weights, output: Buffer) {
-        recorder.move_to(Side::Device);
+        recorder.move_to(Side::MAIN);
         let normed = recorder.norm_rows(self.final_norm, Some(rows), &[head]);
         recorder.project(head, normed, output);
     }

@@ -1,73 +1,84 @@
-//! Which weights go to the device and which stay on the host.
+//! Which side holds which weights.
 //!
-//! The two sides round differently, so placement is part of the result. It follows from the target, the device's total
+//! Backends round differently, so placement is part of the result. It follows from the target, the devices' total
 //! memory and the options, and never from a guest, the slots or the memory that is free.
 
 use crate::backend::{Backend, Side, WeightShape};
-use crate::weights::{FfnWeights, LayerWeights, Matrix, MixerWeights, TargetWeights};
+use crate::weights::{FfnWeights, Matrix, TargetWeights};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The head is always on the main side.
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Placement {
     pub embedding: Side,
-    /// The first layers run on the host, and so do the experts of the first `host_expert_layers`.
-    pub host_layers: usize,
-    pub host_expert_layers: usize,
+    pub layers: Vec<LayerSides>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct LayerSides {
+    pub mixer: Side,
+    pub ffn: Side,
+}
+
+impl LayerSides {
+    pub const fn both(side: Side) -> Self {
+        Self { mixer: side, ffn: side }
+    }
 }
 
 impl Placement {
-    pub const ALL_ON_DEVICE: Self = Self { embedding: Side::Device, host_layers: 0, host_expert_layers: 0 };
+    pub fn on_main(layers: usize) -> Self {
+        Self { embedding: Side::MAIN, layers: vec![LayerSides::both(Side::MAIN); layers] }
+    }
 
-    pub fn on_gpu(target: &TargetWeights, gpu: &dyn Backend, gpu_layers: Option<usize>, cpu_experts: bool) -> Self {
-        let layers = &target.layers;
-        let host_layers = gpu_layers.map_or(0, |count| layers.len().saturating_sub(count));
-        let bytes = |stack: &[Matrix]| gpu.weight_bytes(WeightShape::of(stack));
-        let expert_bytes = |layer: &LayerWeights| match &layer.ffn {
-            FfnWeights::Experts(ffn) => bytes(&ffn.gate) + bytes(&ffn.up) + bytes(&ffn.down),
-            FfnWeights::Dense(_) => 0,
-        };
-        let on_device = layers[host_layers..].iter();
-        let others =
-            on_device.clone().flat_map(plain_matrices).chain([target.head.as_ref().unwrap_or(&target.embedding)]);
-        let mut total = others.map(|matrix| bytes(std::slice::from_ref(matrix))).sum::<u64>()
-            + on_device.map(expert_bytes).sum::<u64>();
-
-        // A fixed share is left for caches and a guest, whether or not there is one.
-        let room = if cpu_experts { 0 } else { gpu.capabilities().memory_bytes / 6 * 5 };
-        let mut host_expert_layers = 0;
-        for (index, layer) in layers.iter().enumerate().skip(host_layers) {
-            if total > room && expert_bytes(layer) > 0 {
-                total -= expert_bytes(layer);
-                host_expert_layers = index + 1;
-            }
+    /// Gives these layers, in order, to these sides in proportion to their shares.
+    pub fn divide(&mut self, layers: &[usize], shares: &[(Side, f64)]) {
+        let total: f64 = shares.iter().map(|(_, share)| share).sum();
+        let (mut start, mut reached) = (0, 0.0);
+        for &(side, share) in shares {
+            reached += share;
+            let end = (reached / total * layers.len() as f64).round() as usize;
+            layers[start..end].iter().for_each(|&layer| self.layers[layer] = LayerSides::both(side));
+            start = end;
         }
-        // Looking a row up is exact on either side, and an untied table has no other use.
-        let embedding = if target.head.is_some() { Side::Host } else { Side::Device };
-        Self { embedding, host_layers, host_expert_layers }
     }
 
-    pub fn uses_host(&self) -> bool {
-        *self != Self::ALL_ON_DEVICE
+    /// The layers whose experts must leave a GPU, the first ones first, for its weights to fit `room`.
+    pub fn experts_without_room(&self, target: &TargetWeights, side: Side, gpu: &dyn Backend, room: u64) -> Vec<usize> {
+        let bytes = |stack: &[Matrix]| gpu.weight_bytes(WeightShape::of(stack));
+        let head = std::slice::from_ref(target.head.as_ref().unwrap_or(&target.embedding));
+        let (mut total, mut movable) = (if side == Side::MAIN { bytes(head) } else { 0 }, Vec::new());
+        for (index, (layer, sides)) in target.layers.iter().zip(&self.layers).enumerate() {
+            if sides.mixer == side {
+                total += layer.mixer.matrices().into_iter().map(std::slice::from_ref).map(bytes).sum::<u64>();
+            }
+            let dense = match &layer.ffn {
+                _ if sides.ffn != side => None,
+                FfnWeights::Dense(dense) => Some(dense),
+                FfnWeights::Experts(experts) => {
+                    movable.push((index, bytes(&experts.gate) + bytes(&experts.up) + bytes(&experts.down)));
+                    experts.shared.as_ref().map(|shared| &shared.ffn)
+                }
+            };
+            total +=
+                dense.into_iter().flat_map(|dense| dense.matrices()).map(std::slice::from_ref).map(bytes).sum::<u64>();
+        }
+        total += movable.iter().map(|(_, bytes)| bytes).sum::<u64>();
+        let must_leave = |&(_, bytes): &(usize, u64)| {
+            total -= bytes;
+            total + bytes > room
+        };
+        movable.into_iter().take_while(must_leave).map(|(index, _)| index).collect()
     }
 
-    pub fn mixer(&self, layer: usize) -> Side {
-        if layer < self.host_layers { Side::Host } else { Side::Device }
+    /// What runs on a side, such as `layers 0-3 and the FFNs of layers 6-7`. It is empty if no layer does.
+    pub fn describe(&self, side: Side) -> String {
+        let parts = [("", (true, true)), ("the mixers of ", (true, false)), ("the FFNs of ", (false, true))];
+        let describe = |(part, wanted): (&str, (bool, bool))| {
+            let is_here = |&layer: &usize| (self.layers[layer].mixer == side, self.layers[layer].ffn == side) == wanted;
+            let layers: Vec<usize> = (0..self.layers.len()).filter(is_here).collect();
+            let runs = layers.chunk_by(|a, b| a + 1 == *b).map(|run| format!("{}-{}", run[0], run[run.len() - 1]));
+            (!layers.is_empty()).then(|| format!("{part}layers {}", runs.collect::<Vec<_>>().join(", ")))
+        };
+        parts.into_iter().filter_map(describe).collect::<Vec<_>>().join(" and ")
     }
-
-    pub fn ffn(&self, layer: usize) -> Side {
-        if layer < self.host_expert_layers { Side::Host } else { self.mixer(layer) }
-    }
-}
-
-/// A layer's matrices, without the routed experts.
-fn plain_matrices(layer: &LayerWeights) -> Vec<&Matrix> {
-    let mut matrices = match &layer.mixer {
-        MixerWeights::Attention(mixer) => vec![&mixer.query, &mixer.key, &mixer.value, &mixer.output],
-        MixerWeights::Delta(mixer) => vec![&mixer.qkv, &mixer.gate, &mixer.alpha, &mixer.beta, &mixer.output],
-    };
-    let dense = match &layer.ffn {
-        FfnWeights::Dense(dense) => Some(dense),
-        FfnWeights::Experts(experts) => experts.shared.as_ref().map(|shared| &shared.ffn),
-    };
-    matrices.extend(dense.into_iter().flat_map(|dense| [&dense.gate, &dense.up, &dense.down]));
-    matrices
 }

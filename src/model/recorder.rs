@@ -32,7 +32,7 @@ impl<'a> Recorder<'a> {
 
     /// The scratch of the side that holds the residual stream.
     pub fn scratch(&self) -> &'a Scratch {
-        &self.sides[self.program.side() as usize]
+        &self.sides[self.program.side().0]
     }
 
     pub fn push(&mut self, op: Op) {
@@ -41,7 +41,7 @@ impl<'a> Recorder<'a> {
 
     /// Takes the residual stream to `side`.
     pub fn move_to(&mut self, side: Side) {
-        let (from, to) = (self.scratch().residual, self.sides[side as usize].residual);
+        let (from, to) = (self.scratch().residual, self.sides[side.0].residual);
         self.program.switch(side, Some(Carry { from, to, len: self.rows * self.hidden }));
     }
 

@@ -7,7 +7,7 @@ use crate::backend::{Buffer, Op, Program, Scatter, Side, Span};
 
 #[derive(Clone)]
 pub(crate) struct Ring {
-    /// On the device. A row holds the tapped layers' outputs side by side.
+    /// On the main side. A row holds the tapped layers' outputs side by side.
     pub buffer: Buffer,
     layers: Vec<usize>,
     rows_per_slot: usize,
@@ -18,7 +18,7 @@ impl Ring {
     pub(super) fn new(loader: &mut Loader, layers: Vec<usize>, hidden: usize) -> Result<Self> {
         let (slots, rows_per_slot, width) = (loader.capacity.slots, loader.capacity.ring_rows, layers.len() * hidden);
         loader.footprint.ring_width = width;
-        let buffer = loader.buffer(Side::Device, Use::Ring, 1, slots * rows_per_slot * width)?;
+        let buffer = loader.buffer(Side::MAIN, Use::Ring, 1, slots * rows_per_slot * width)?;
         Ok(Self { buffer, layers, rows_per_slot, width })
     }
 
@@ -38,10 +38,10 @@ impl Ring {
     pub(super) fn capture(&self, recorder: &mut Recorder, layer: usize, targets: Span) {
         let Some(index) = self.layers.iter().position(|&tapped| tapped == layer) else { return };
         let (side, width) = (recorder.program.side(), recorder.hidden);
-        recorder.move_to(Side::Device);
+        recorder.move_to(Side::MAIN);
         let (input, stride, offset) = (recorder.scratch().residual, self.layers.len() * width, index * width);
         recorder.push(Op::Scatter(Scatter { input, width, targets, stride, offset, output: self.buffer }));
-        // A layer on the host still has its output there, so nothing comes back and nobody waits for the device.
+        // A layer elsewhere still has its output there, so nothing comes back and nobody waits.
         recorder.program.switch(side, None);
     }
 }

@@ -139,7 +139,7 @@ impl Model {
         if logit_rows.len > 0 {
             self.target.logits(&mut recorder, logit_rows, self.target.head, self.logits.buffer);
         }
-        self.program.switch(Side::Device, None);
+        self.program.switch(Side::MAIN, None);
         Ok(())
     }
 
@@ -183,7 +183,7 @@ impl Model {
             recorder.embed(self.target.embedding, Tokens::Listed(redecoded_tokens));
             self.target.forward(&mut recorder, batch, |_, _| {});
         }
-        self.program.switch(Side::Device, None);
+        self.program.switch(Side::MAIN, None);
     }
 
     /// Notes that the guest has taken in every position, and frees the pages that have left its window.

@@ -67,5 +67,5 @@ fn copy<'a>(regions: impl Iterator<Item = &'a Region>, program: &mut Program, fr
         program.switch(side, None);
         program.push(Op::Copy { buffer, from: from as usize * len, to: to as usize * len, len });
     }
-    program.switch(Side::Device, None);
+    program.switch(Side::MAIN, None);
 }

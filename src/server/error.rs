@@ -91,6 +91,7 @@ impl From<Error> for ApiError {
             ErrorKind::TooLong => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
             ErrorKind::Busy => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             ErrorKind::DeviceLost => (StatusCode::SERVICE_UNAVAILABLE, "device_lost"),
+            ErrorKind::Unreachable => (StatusCode::SERVICE_UNAVAILABLE, "worker_unreachable"),
             ErrorKind::OutOfMemory => (StatusCode::SERVICE_UNAVAILABLE, "out_of_memory"),
             ErrorKind::ShutDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
             ErrorKind::NonFinite => (StatusCode::INTERNAL_SERVER_ERROR, "non_finite_logits"),

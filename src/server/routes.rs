@@ -106,7 +106,7 @@ impl Server {
         json!({"id": id, "object": "model", "created": self.started, "owned_by": "redraft", "max_model_len": context})
     }
 
-    /// Whatever has ended the engine's service, it is a 503: another replica can answer.
+    /// Whatever has stopped the engine's service, it is a 503: another replica can answer.
     fn health(&self) -> ApiResult<()> {
         self.context.engine.health().map_err(|error| {
             let mut error = ApiError::from(error);

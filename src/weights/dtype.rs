@@ -1,7 +1,7 @@
 //! The tensor types, and the size of their blocks.
 
 /// How a matrix's elements are stored. The block layouts are ggml's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
 pub(crate) enum DType {
     F32,

@@ -60,7 +60,7 @@ pub(crate) struct AttentionShape {
 /// The taps of the delta net's convolution. Files with another count are refused.
 pub(crate) const CONV_TAPS: usize = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct DeltaShape {
     pub key_heads: usize,
     pub value_heads: usize,
@@ -228,20 +228,32 @@ impl TargetWeights {
 }
 
 impl LayerWeights {
-    pub(super) fn matrices(&self) -> Vec<&Matrix> {
-        let mut all = match &self.mixer {
-            MixerWeights::Attention(attention) => attention.matrices().to_vec(),
-            MixerWeights::Delta(net) => vec![&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output],
-        };
+    /// Its matrices as a backend takes them: each alone, but the same matrix of all experts together.
+    pub fn stacks(&self) -> Vec<&[Matrix]> {
+        let alone = std::slice::from_ref;
+        let mut all: Vec<_> = self.mixer.matrices().into_iter().map(alone).collect();
         match &self.ffn {
-            FfnWeights::Dense(dense) => all.extend(dense.matrices()),
+            FfnWeights::Dense(dense) => all.extend(dense.matrices().map(alone)),
             FfnWeights::Experts(experts) => {
-                all.push(&experts.router);
-                all.extend(experts.gate.iter().chain(&experts.up).chain(&experts.down));
-                all.extend(experts.shared.iter().flat_map(|it| it.ffn.matrices().into_iter().chain([&it.gate])));
+                all.extend([alone(&experts.router), &experts.gate, &experts.up, &experts.down]);
+                let shared = experts.shared.iter().flat_map(|it| it.ffn.matrices().into_iter().chain([&it.gate]));
+                all.extend(shared.map(alone));
             }
         }
         all
+    }
+
+    pub(super) fn matrices(&self) -> Vec<&Matrix> {
+        self.stacks().into_iter().flatten().collect()
+    }
+}
+
+impl MixerWeights {
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        match self {
+            Self::Attention(attention) => attention.matrices().to_vec(),
+            Self::Delta(net) => vec![&net.qkv, &net.gate, &net.alpha, &net.beta, &net.output],
+        }
     }
 }
 
@@ -267,7 +279,7 @@ impl AttentionWeights {
 }
 
 impl DenseWeights {
-    fn matrices(&self) -> [&Matrix; 3] {
+    pub fn matrices(&self) -> [&Matrix; 3] {
         [&self.gate, &self.up, &self.down]
     }
 }

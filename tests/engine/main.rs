@@ -14,5 +14,7 @@ mod reference;
 mod sampling;
 mod serving;
 mod slots;
+#[cfg(feature = "remote")]
+mod split;
 mod support;
 mod trees;

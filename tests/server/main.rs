@@ -2,6 +2,8 @@
 
 mod agents;
 mod answers;
+#[cfg(target_os = "linux")]
+mod child;
 mod extras;
 mod faults;
 mod http;
@@ -11,6 +13,8 @@ mod processes;
 mod refusals;
 mod scripted;
 mod slots;
+#[cfg(target_os = "linux")]
+mod workers;
 
 use std::net::TcpListener;
 

@@ -1,75 +1,16 @@
 //! `redraft serve` as a process: signals, logs, and two replicas behind HAProxy.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::io::Write;
 use std::os::fd::OwnedFd;
-use std::process::{Child, Command};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
 
+use crate::child::{Process, replica};
 use crate::http::{CHAT, Exchange, Response, wait_until};
 use crate::*;
-
-/// A child that does not outlive its test.
-struct Process {
-    child: Child,
-    log: NamedTempFile,
-}
-
-impl Process {
-    fn spawn(command: &mut Command) -> Self {
-        let log = NamedTempFile::new().unwrap();
-        let file = || File::options().append(true).open(log.path()).unwrap();
-        let child = command.stdout(file()).stderr(file()).spawn();
-        Self { child: child.unwrap_or_else(|error| panic!("cannot run {command:?}; is it installed? {error}")), log }
-    }
-
-    fn log(&self) -> String {
-        std::fs::read_to_string(self.log.path()).unwrap()
-    }
-
-    fn assert_running(&mut self) {
-        assert!(self.child.try_wait().unwrap().is_none(), "it has exited:\n{}", self.log());
-    }
-
-    fn terminate(&self) {
-        let kill = format!("kill -TERM {}", self.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-    }
-
-    fn exit_code(&mut self) -> Option<i32> {
-        wait_until("the server exits", || self.child.try_wait().unwrap().is_some());
-        self.child.wait().unwrap().code()
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
-
-fn replica(arguments: &[&str]) -> (Process, Client) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_redraft"));
-    command.args(["serve", "--port", "0", "--backend", "cpu", "--threads", "1"]).args(arguments);
-    let mut process = Process::spawn(command.env_remove("REDRAFT_API_KEY"));
-    let mut port = None;
-    wait_until("the server says that it listens on loopback", || {
-        process.assert_running();
-        let log = process.log();
-        port = log
-            .split_once("http://127.0.0.1:")
-            .and_then(|(_, rest)| rest.split_once(|c: char| !c.is_ascii_digit())?.0.parse().ok());
-        port.is_some()
-    });
-    let client = Client(([127, 0, 0, 1], port.unwrap()).into());
-    client.get("/health").json(200);
-    (process, client)
-}
 
 fn scripted_replica() -> (Process, Client) {
     scripted_replica_with(&[])
@@ -95,7 +36,7 @@ fn sigterm_drains_and_the_log_holds_no_request_text() {
         client.begin(CHAT, &ask(&format!("{secret}."), json!({"stream": true, "model": secret, "user": secret})));
     waiting.read_until("data:");
 
-    process.terminate();
+    process.signal("TERM");
     wait_until("health turns bad", || client.get("/health").status == 503);
     assert_eq!(client.post(CHAT, &ask(".", json!({}))).error(503)["code"], "shutting_down");
     drop(running);
@@ -114,9 +55,9 @@ fn a_second_signal_ends_the_drain() {
     let (mut process, client) = scripted_replica();
     let mut running = client.begin(CHAT, &ask("x", json!({"stream": true})));
     running.read_until("data:");
-    process.terminate();
+    process.signal("TERM");
     wait_until("health turns bad", || client.get("/health").status == 503);
-    process.terminate();
+    process.signal("TERM");
     assert_eq!(process.exit_code(), Some(1));
 }
 
@@ -126,7 +67,7 @@ fn an_idle_server_needs_no_time_to_drain() {
     let (_silent, mut kept_alive) = (Exchange::open(client).unwrap(), Exchange::open(client).unwrap());
     write!(kept_alive.socket, "GET /health HTTP/1.1\r\nhost: test\r\n\r\n").unwrap();
     kept_alive.read_until("\"ok\"");
-    process.terminate();
+    process.signal("TERM");
     assert_eq!(process.exit_code(), Some(0));
 }
 
@@ -138,7 +79,7 @@ fn an_unread_reply_is_served_until_the_drains_limit() {
         let body = ask("x", json!({"stream": true, "max_tokens": 8000, "logprobs": true, "top_logprobs": 20}));
         let unread = client.begin(CHAT, &body);
         wait_until("the reply has ended", || process.log().contains("request ended"));
-        process.terminate();
+        process.signal("TERM");
         wait_until("the server stops listening", || client.try_get("/health").is_err());
         if code == 0 {
             assert!(unread.finish().unwrap().body.ends_with("data: [DONE]\n\n"));

@@ -105,13 +105,17 @@ impl CpuBackend {
     }
 }
 
+pub(crate) fn weight_bytes(shape: WeightShape) -> u64 {
+    Store::bytes(shape)
+}
+
 impl Backend for CpuBackend {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }
 
     fn weight_bytes(&self, shape: WeightShape) -> u64 {
-        Store::bytes(shape)
+        weight_bytes(shape)
     }
 
     fn workspace_bytes(&self, pass: &Pass) -> u64 {

@@ -73,13 +73,17 @@ impl VulkanBackend {
     }
 }
 
+pub(crate) fn weight_bytes(shape: WeightShape) -> u64 {
+    4 * repack::tiles(shape) as u64 * Layout::new(shape.dtype, shape.cols).tile_words() as u64
+}
+
 impl Backend for VulkanBackend {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }
 
     fn weight_bytes(&self, shape: WeightShape) -> u64 {
-        4 * repack::tiles(shape) as u64 * Layout::new(shape.dtype, shape.cols).tile_words() as u64
+        weight_bytes(shape)
     }
 
     fn workspace_bytes(&self, pass: &Pass) -> u64 {

@@ -58,6 +58,13 @@ impl Bench {
             row.push(figure(*experts));
         }
         rows[0].extend(experts.first().map(|_| "experts a layer".into()));
+        if times.traffic.iter().any(|&[trips, _]| trips > 0) {
+            rows[0].extend(cells(["round trips", "bytes"]));
+            for ((row, width), [trips, bytes]) in rows[1..].iter_mut().zip(&widths).zip(&times.traffic) {
+                self.report["remote"][width.to_string()] = json!({ "round_trips": trips, "bytes": bytes });
+                row.extend([trips, bytes].map(u64::to_string));
+            }
+        }
         self.show(&format!("One pass with logits for every row, after {depth} tokens"), &rows)?;
         for (width, kernels) in widths.iter().zip(times.kernels) {
             self.show_kernels(&format!("step of {width}"), kernels)?;

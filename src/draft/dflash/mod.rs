@@ -16,7 +16,7 @@ use crate::model::{
 };
 use crate::weights::{AttentionShape, DrafterLayerWeights, DrafterWeights};
 
-const SIDE: Side = Side::Device;
+const SIDE: Side = Side::MAIN;
 
 pub(super) struct DFlash {
     block_size: usize,

@@ -31,15 +31,15 @@ pub fn validated(mut builder: EngineBuilder) -> EngineBuilder {
 
 /// The device's running totals.
 pub fn counters(engine: &Engine) -> Result<Counters> {
-    engine.with_decoder(|decoder| Ok(decoder.devices.on(Side::Device).counters()))
+    engine.with_decoder(|decoder| Ok(decoder.devices.on(Side::MAIN).counters()))
 }
 
 /// Turns per-kernel timing on or off, and returns what was gathered since the last call.
 pub fn profile(engine: &Engine, on: bool) -> Result<Vec<KernelTime>> {
-    engine.with_decoder(move |decoder| Ok(decoder.devices.on(Side::Device).profile(on)))
+    engine.with_decoder(move |decoder| Ok(decoder.devices.on(Side::MAIN).profile(on)))
 }
 
 /// How fast the device streams memory, in bytes per second.
 pub fn bandwidth(engine: &Engine) -> Result<f64> {
-    engine.with_decoder(|decoder| decoder.devices.on(Side::Device).measure_bandwidth())
+    engine.with_decoder(|decoder| decoder.devices.on(Side::MAIN).measure_bandwidth())
 }

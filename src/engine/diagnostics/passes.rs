@@ -21,6 +21,8 @@ pub struct PassTimes {
     pub steps: Vec<Duration>,
     /// For each width, the kernels of one more pass, if a profile was asked for.
     pub kernels: Vec<Vec<KernelTime>>,
+    /// For each width, the round trips to other machines in a pass, and the bytes in both directions.
+    pub traffic: Vec<[u64; 2]>,
 }
 
 /// Times a prefill of `depth` tokens (0 for none), and after it `repeats` target passes of each width, with logits and
@@ -51,19 +53,22 @@ pub fn time_passes(
                 let rows = left.min(capacity.prefill_chunk);
                 prefill += time_pass(decoder, &mut state, rows, usize::from(rows == left))?;
             }
-            let mut steps = vec![Duration::MAX; widths.len()];
+            let (mut steps, mut traffic) = (vec![Duration::MAX; widths.len()], vec![[0; 2]; widths.len()]);
             for _ in 0..repeats {
-                for (best, &rows) in steps.iter_mut().zip(&widths) {
+                for ((best, traffic), &rows) in steps.iter_mut().zip(&mut traffic).zip(&widths) {
+                    let before = traffic_so_far(decoder);
                     *best = time_pass(decoder, &mut state, rows, rows)?.min(*best);
+                    let after = traffic_so_far(decoder);
+                    *traffic = [after[0] - before[0], after[1] - before[1]];
                 }
             }
             let mut kernels = Vec::new();
             for &rows in widths.iter().filter(|_| profile) {
-                decoder.devices.on(Side::Device).profile(true);
+                decoder.devices.on(Side::MAIN).profile(true);
                 time_pass(decoder, &mut state, rows, rows)?;
-                kernels.push(decoder.devices.on(Side::Device).profile(false));
+                kernels.push(decoder.devices.on(Side::MAIN).profile(false));
             }
-            Ok(PassTimes { prefill, steps, kernels })
+            Ok(PassTimes { prefill, steps, kernels, traffic })
         };
         let times = measure();
         decoder.model.close(state);
@@ -91,9 +96,9 @@ pub fn step_bytes(engine: &Engine) -> Result<usize> {
 }
 
 /// How many different experts a layer reads, on average, in a pass of each width over the tokens of [`time_passes`].
-/// It is empty for a dense model, and on a GPU, where experts may run apart from the operations that can be read.
+/// It is empty for a dense model, and unless all of it runs on the CPU.
 pub fn experts_read(engine: &Engine, widths: &[usize]) -> Result<Vec<f64>> {
-    if engine.info().backend != Backend::Cpu {
+    if engine.info().backend != Backend::Cpu || engine.info().memory.devices.len() > 1 {
         return Ok(Vec::new());
     }
     let widths = widths.to_vec();
@@ -130,6 +135,11 @@ pub fn experts_read(engine: &Engine, widths: &[usize]) -> Result<Vec<f64>> {
         };
         Ok(widths.iter().filter_map(mean).collect())
     })
+}
+
+fn traffic_so_far(Decoder { devices, .. }: &mut Decoder) -> [u64; 2] {
+    let remote = devices.sides().map(|side| devices.on(side).counters()).filter(|counters| counters.bytes_sent > 0);
+    remote.fold([0; 2], |[trips, bytes], own| [trips + own.host_waits, bytes + own.bytes_sent + own.bytes_read_back])
 }
 
 fn largest(values: &[f32], count: usize) -> Vec<usize> {

@@ -115,14 +115,18 @@ fn experts_without_room_go_to_the_host_whatever_the_slots_and_the_drafter() {
 
 /// What one round of so many sequences costs, once they are all decoding.
 fn round_costs(builder: EngineBuilder, slots: usize, config: SpeculativeConfig) -> Counters {
+    costs_on(Side::MAIN, builder, slots, config)
+}
+
+fn costs_on(side: Side, builder: EngineBuilder, slots: usize, config: SpeculativeConfig) -> Counters {
     let task = move |decoder: &mut Decoder| {
         let mut sequences: Vec<_> =
             (0..slots).map(|slot| sequence(decoder, slot, &[5, 6, slot as u32], 100, config)).collect();
         round(decoder, &mut sequences);
         round(decoder, &mut sequences);
-        let before = decoder.devices.on(Side::Device).counters();
+        let before = decoder.devices.on(side).counters();
         round(decoder, &mut sequences);
-        let after = decoder.devices.on(Side::Device).counters();
+        let after = decoder.devices.on(side).counters();
         let (dispatches, barriers) = (after.dispatches - before.dispatches, after.barriers - before.barriers);
         Ok(Counters { dispatches, barriers, host_waits: after.host_waits - before.host_waits, ..Counters::default() })
     };
@@ -149,6 +153,13 @@ fn layers_on_the_host_add_no_wait_and_their_rollback_is_timed() {
     let redecode = SpeculativeConfig { rollback: Rollback::Redecode, ..drafts(15) };
     let redecode = engine.generate(request.speculation(redecode)).unwrap().stats;
     assert!(!replay.rollback_time.is_zero() && !redecode.rollback_time.is_zero());
+}
+
+#[test]
+fn tapped_layers_leave_another_device_with_the_residual_stream() {
+    let waits = |builder: EngineBuilder| costs_on(Side(1), builder, 1, drafts(15)).host_waits;
+    assert_eq!(waits(pair().devices([0, 0]).split([7.0, 1.0])), 2, "the rollback and the pass");
+    assert_eq!(waits(pair().gpu_layers(1)), 2);
 }
 
 #[test]

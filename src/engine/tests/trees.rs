@@ -102,5 +102,5 @@ fn on_the_cpu() {
 #[test]
 fn on_vulkan() {
     check(hybrid(Backend::Vulkan), &[(253, 20)]);
-    check(hybrid(Backend::Vulkan).kv_type(KvType::Q8_0), &[(62, 9)]);
+    check(hybrid(Backend::Vulkan).kv_type(KvType::Q8_0).devices([0, 0]).gpu_layers(3), &[(62, 9)]);
 }
