@@ -24,6 +24,7 @@ layout(push_constant) uniform Parameters {
     uint tiles;
     bool causal;
     uint window;
+    bool anchored;
     // The KV heads in the bound buffers.
     uint first_head;
     uint head_count;
@@ -74,8 +75,8 @@ uint row_of(uint q) {
 // The keys that a row of this depth sees.
 uvec2 span_at(uint depth) {
     uint position = segment.position + depth;
-    uint end = causal ? position + 1 : min(segment.position + segment.rows, position + window);
-    return uvec2(max(position + 1, window) - window, end);
+    uint end = causal ? position + 1 : min(segment.position + segment.rows, anchored ? NONE : position + window);
+    return uvec2(max((anchored ? segment.position : position) + 1, window) - window, end);
 }
 
 uvec2 span_of(uint q) {

@@ -80,6 +80,7 @@ pub(crate) enum Op {
     ExpertMatMul(ExpertMatMul),
     Combine(Combine),
     BlockConv(BlockConv),
+    Spread(Spread),
     Adjust(Adjust),
     Forbid(Forbid),
     Rank(Rank),
@@ -93,6 +94,7 @@ impl Op {
             Self::Write { data: words, .. }
             | Self::Norm(Norm { gather: Some(words), .. })
             | Self::Scatter(Scatter { targets: words, .. })
+            | Self::Spread(Spread { rows: words, .. })
             | Self::Adjust(Adjust { entries: words, .. })
             | Self::Forbid(Forbid { masks: words, .. })
             | Self::Rank(Rank { queries: words, .. }) => Some(words),
@@ -238,6 +240,8 @@ pub(crate) struct Attention {
     pub cache: KvCache,
     pub causal: bool,
     pub window: Option<usize>,
+    /// Every row's window is that of its segment's first row, together with the whole segment.
+    pub anchored: bool,
     pub batch: Span,
     pub output: Activations,
 }
@@ -362,6 +366,21 @@ pub(crate) struct BlockConv {
     /// Adds y to `output.values`, in place. There is then no `quantized`.
     pub accumulate: bool,
     pub output: Activations,
+}
+
+/// From a drafter's logits to those of the target's vocabulary:
+/// `output[r][t] = base[rows[r]][p] + bias[r][p]`, where p is `places[t]`, or [`FORBIDDEN`] if p is `width` or more.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Spread {
+    /// Both have rows of `width`.
+    pub base: Buffer,
+    pub bias: Option<Buffer>,
+    pub rows: Span,
+    pub width: usize,
+    /// u32 `[vocabulary]`. Without it, p is t.
+    pub places: Option<Buffer>,
+    pub vocabulary: usize,
+    pub output: Buffer,
 }
 
 /// Penalties and bias, in place.

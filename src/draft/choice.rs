@@ -16,7 +16,7 @@ pub(super) fn device_can_choose(ask: &Ask) -> bool {
     !ask.sampling.truncates() && !ask.penalties.depend_on_tokens()
 }
 
-/// Applies the bias, and the penalties of the reply so far. [`extend`] adds those of the drafts.
+/// Applies the bias, and the penalties of the reply so far. [`choose`] adds those of the drafts.
 pub(super) fn penalize(program: &mut Program, logits: Logits, rows: &[Row]) {
     let mut entries = Vec::new();
     for (row, (ask, _)) in rows.iter().enumerate() {
@@ -48,8 +48,8 @@ pub(super) fn rank(program: &mut Program, logits: Logits, rows: &[Row], feeds_ne
     logits.rank_and_read(program, if keep == 1 { logits.best } else { TopK { keep, ..logits.leading } }, &queries)
 }
 
-/// Adds the candidate that the target would choose from the same logits.
-pub(super) fn extend(chain: &mut Tree, ask: &Ask, candidates: &Candidates, vocabulary: usize) {
+/// The candidate that the target would choose after `chain` from the same logits, and its probability.
+pub(super) fn choose(chain: &Tree, ask: &Ask, candidates: &Candidates, vocabulary: usize) -> (u32, f32) {
     let (sampling, position) = (ask.sampling, ask.tokens.len() + chain.len());
     let (mut candidates, mut choice) = (candidates.clone(), None);
     if !device_can_choose(ask) {
@@ -59,7 +59,7 @@ pub(super) fn extend(chain: &mut Tree, ask: &Ask, candidates: &Candidates, vocab
         choice = truncated.flatten().or_else(|| sampling.draw_among(&candidates.tokens, position));
     }
     let (token, logit) = choice.unwrap_or(candidates.tokens[0]);
-    chain.push(token, (logit * sampling.scale() - candidates.log_sum).exp());
+    (token, (logit * sampling.scale() - candidates.log_sum).exp())
 }
 
 /// The candidates that the target is likeliest to choose after the drafts of `path`.

@@ -20,7 +20,7 @@ const SPECIAL_IDS: usize = 512;
 pub(super) struct Head {
     /// Shortest first.
     shortlists: Vec<Weights>,
-    whole: Weights,
+    pub whole: Weights,
 }
 
 impl Head {

@@ -23,7 +23,10 @@ pub(crate) struct DraftNetwork {
 }
 
 impl DraftNetwork {
-    pub fn new(weights: Opened, target: &TargetWeights, dtype: Option<DType>, window: Option<usize>) -> Self {
+    pub fn new(mut weights: Opened, target: &TargetWeights, dtype: Option<DType>, window: Option<usize>) -> Self {
+        if let Opened::Drafter(drafter) = &mut weights {
+            drafter.complete_head(target);
+        }
         Self { weights, target_embedding: target.embedding.clone(), dtype, window }
     }
 
@@ -35,17 +38,17 @@ impl DraftNetwork {
         let Self { weights, target_embedding, dtype, window } = self;
         loader.begin_guest(dtype);
         let shared_head = model.target.head;
-        let head = |loader: &mut Loader, own: Option<Matrix>| {
+        let head = |loader: &mut Loader, own: Option<Matrix>, is_reduced: bool| {
             let whole = own.map_or(Ok(shared_head), |own| loader.matrix(Side::MAIN, own));
-            whole.map(|whole| Head::new(whole, dtype.is_some()))
+            whole.map(|whole| Head::new(whole, dtype.is_some() && !is_reduced))
         };
         Ok(match weights {
             Opened::Drafter(mut weights) => {
-                let head = head(loader, weights.head.take())?;
+                let head = head(loader, weights.head.take(), weights.tokens.is_some())?;
                 Box::new(DFlash::load(loader, model, weights, head, window)?)
             }
             Opened::Mtp(mut weights) => {
-                let head = head(loader, weights.head.take())?;
+                let head = head(loader, weights.head.take(), false)?;
                 // Each draft is embedded for the next, so a table on the host would cost a wait per draft.
                 if model.target.embedding.1 != Side::MAIN {
                     weights.embedding.get_or_insert(target_embedding);

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 use super::{Ask, Tree, choice};
 use crate::Result;
-use crate::backend::{Devices, Weights};
+use crate::backend::{Devices, Results, Weights};
 use crate::model::{Candidates, Model, Tokens, TopKTicket};
 
 /// A network that predicts one token a pass.
@@ -22,6 +22,16 @@ pub(super) trait Stepper {
         previous: Tokens,
         head: Weights,
     ) -> Result<()>;
+
+    /// The length of those rows.
+    fn vocabulary(&self, head: Weights) -> usize {
+        head.shape.rows
+    }
+
+    /// A better confidence in the draft after `chain` than its probability. `results` are those of its step.
+    fn confidence(&self, _results: &Results, _ask: &Ask, _chain: &Tree) -> Option<f32> {
+        None
+    }
 }
 
 /// A chain in the making, with the candidates of each step.
@@ -69,7 +79,9 @@ pub(super) fn draft(
         let results = model.run(devices)?;
         for ticket in tickets {
             for ((steps, ask), candidates) in open.iter_mut().zip(&open_asks).zip(ticket.candidates(results)) {
-                choice::extend(&mut steps.chain, ask, &candidates, head.shape.rows);
+                let confidence = stepper.confidence(results, ask, &steps.chain);
+                let (token, probability) = choice::choose(&steps.chain, ask, &candidates, stepper.vocabulary(head));
+                steps.chain.push(token, confidence.unwrap_or(probability));
                 steps.candidates.push(candidates);
             }
         }
@@ -110,7 +122,7 @@ fn record_one(
 ) -> Result<TopKTicket> {
     stepper.record_step(model, asks, index, previous, head)?;
     let rows: Vec<_> = asks.iter().map(|ask| (&**ask, index)).collect();
-    let logits = model.logits.narrowed(head.shape.rows);
+    let logits = model.logits.narrowed(stepper.vocabulary(head));
     choice::penalize(&mut model.program, logits, &rows);
     Ok(choice::rank(&mut model.program, logits, &rows, feeds_next))
 }

@@ -11,6 +11,8 @@ use crate::weights::{AttentionShape, AttentionWeights};
 pub(crate) struct Mask {
     pub causal: bool,
     pub window: Option<usize>,
+    /// See [`backend::Attention::anchored`].
+    pub anchored: bool,
 }
 
 pub(crate) struct Attention {
@@ -67,6 +69,7 @@ impl Attention {
             cache: self.cache,
             causal: self.mask.causal,
             window: self.mask.window,
+            anchored: self.mask.anchored,
             batch,
             output,
         }));

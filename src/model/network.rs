@@ -51,9 +51,13 @@ impl Layer {
         window: Option<usize>,
     ) -> Result<Self> {
         let mixer = match weights.mixer {
-            MixerWeights::Attention(mixer) => {
-                Mixer::Attention(Attention::load(loader, mixer_side, mixer, attention, Mask { causal: true, window })?)
-            }
+            MixerWeights::Attention(mixer) => Mixer::Attention(Attention::load(
+                loader,
+                mixer_side,
+                mixer,
+                attention,
+                Mask { causal: true, window, anchored: false },
+            )?),
             MixerWeights::Delta(mixer) => {
                 let shape = delta.ok_or_else(|| error!(Internal, "a delta-net layer has no shape"))?;
                 Mixer::Delta(DeltaNet::load(loader, mixer_side, mixer, shape)?)

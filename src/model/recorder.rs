@@ -48,15 +48,18 @@ impl<'a> Recorder<'a> {
     /// Starts the residual stream from the rows of `table`.
     pub fn embed(&mut self, (table, side): (Weights, Side), tokens: Tokens) {
         self.program.switch(side, None);
-        let Scratch { ids, residual, .. } = *self.scratch();
-        let ids = match tokens {
-            Tokens::Listed(tokens) => {
-                self.program.write(ids, tokens);
-                ids
-            }
-            Tokens::Chosen(ids) => ids,
-        };
-        self.push(Op::Embed(Embed { table, ids, rows: self.rows, output: residual }));
+        let ids = self.ids(tokens);
+        self.push(Op::Embed(Embed { table, ids, rows: self.rows, output: self.scratch().residual }));
+    }
+
+    /// The buffer that holds these tokens.
+    pub fn ids(&mut self, tokens: Tokens) -> Buffer {
+        let ids = self.scratch().ids;
+        match tokens {
+            Tokens::Listed(tokens) => self.program.write(ids, tokens),
+            Tokens::Chosen(chosen) => return chosen,
+        }
+        ids
     }
 
     /// Writes the rotary angles of the batch's positions to the current side.

@@ -221,7 +221,7 @@ impl Admission<'_> {
     fn attention(&mut self, op: &mut Attention) -> Result<()> {
         let shape = &self.target.attention;
         let is_own = (op.heads, op.gated, op.causal, op.window) == (shape.heads, shape.gated, true, None);
-        require!(is_own, "it is not this model's attention");
+        require!(is_own && !op.anchored, "it is not this model's attention");
         let (rows, width) = (self.cache(&mut op.cache, op.batch, false, false)?, shape.heads * shape.head_dim);
         self.read(&mut op.queries, rows * width * (1 + usize::from(op.gated)))?;
         self.transform(&mut op.transform, rows)?;

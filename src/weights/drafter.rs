@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::draft_heads::{self, MARKOV_EMBEDDING, TOKEN_MAP};
 use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, MIXER_NORM, Names, Scope, ffn_norm};
 use super::settings::{Settings, unsupported};
 use super::shape::{Dflash2Shape, Dialect, DrafterShape};
@@ -12,17 +13,8 @@ use crate::error::{Result, ensure, error};
 const PREDECESSOR: Names = ["candidate_selector.predecessor_codebook", "selector_predecessor.weight"];
 
 /// Parts of the keys with which related networks announce what is not implemented here.
-const FOREIGN_SETTINGS: [&str; 9] = [
-    "code_bridge",
-    "domino",
-    "markov",
-    "sink",
-    "softcap",
-    "embedding_scale",
-    "output_multiplier",
-    "logit_scale",
-    "value_scale",
-];
+const FOREIGN_SETTINGS: [&str; 8] =
+    ["code_bridge", "domino", "sink", "softcap", "embedding_scale", "output_multiplier", "logit_scale", "value_scale"];
 
 /// Whether a setting switches nothing on: it is off, or a factor of 1.
 pub(super) fn is_neutral(key: &str, value: &Value) -> bool {
@@ -62,27 +54,39 @@ pub(super) fn assemble(name: String, shape: DrafterShape, mut tensors: Tensors) 
     ensure!((1..=limits::DRAFT_TAPS).contains(&taps.len()), Load, "it reads {} layers of its target", taps.len());
     let distinct = (1..taps.len()).all(|index| !taps[..index].contains(&taps[index]));
     ensure!(distinct, Load, "it reads a layer of its target twice: {taps:?}");
-    ensure!(!tensors.contains("d2t"), Load, "a drafter with a reduced vocabulary (d2t) is not supported");
+    // The reverse of `d2t`, and copies of the target's that served in training.
+    tensors.skip(|name| ["t2d", "verifier_lm_head.weight", "verifier_norm.weight"].contains(&name));
 
     let (dialect, format, fusion, fusion_norm) = match shape.dialect {
         Dialect::ZLab => ("z-lab", Format::HuggingFace, "fc.weight", "hidden_norm.weight"),
+        Dialect::Speculators => ("speculators", Format::HuggingFace, "fc.weight", "hidden_norm.weight"),
         Dialect::LlamaCpp => ("llama.cpp", Format::Gguf, "fc.weight", "enc.output_norm.weight"),
         Dialect::Beellama => ("beellama", Format::Gguf, "dflash_fc.weight", "dflash_hidden_norm.weight"),
     };
-    let own_rows = [EMBEDDING, HEAD, PREDECESSOR].iter().find_map(|names| tensors.rows(names[format as usize]));
-    let vocabulary = shape.vocabulary.or(own_rows);
+    let rows_of = |names: Names| tensors.rows(names[format as usize]);
+    let (reduced, whole) =
+        (rows_of(TOKEN_MAP), [EMBEDDING, PREDECESSOR, MARKOV_EMBEDDING].into_iter().find_map(rows_of));
+    // Some writers give the size of a reduced vocabulary in place of the target's.
+    let vocabulary = [shape.vocabulary, whole, rows_of(HEAD).filter(|_| reduced.is_none())];
+    let vocabulary = vocabulary.into_iter().flatten().find(|&size| Some(size) != reduced).or(whole);
     let rows = vocabulary.unwrap_or(1);
     ensure!((1..=limits::VOCABULARY).contains(&rows), Load, "a vocabulary of {rows} tokens is not supported");
 
     let mut scope = Scope { tensors: &mut tensors, format, prefix: String::new(), hidden, norm_offset: 0.0 };
-    let mut own = |names| scope.has(names).then(|| scope.matrix(names, rows, hidden)).transpose();
-    let (embedding, head) = (own(EMBEDDING)?, own(HEAD)?);
+    let (tokens, head_rows) = (draft_heads::tokens(&mut scope)?, reduced.unwrap_or(rows));
+    let mut own = |names, rows| scope.has(names).then(|| scope.matrix(names, rows, hidden)).transpose();
+    let (embedding, head) = (own(EMBEDDING, rows)?, own(HEAD, head_rows)?);
+    let (markov, confidence) = draft_heads::dspark(&mut scope, shape.dspark, rows, head_rows)?;
+    let is_dspark = markov.is_some() || confidence.is_some();
+    ensure!(!is_dspark || shape.dflash2.is_none(), Load, "DSpark's heads beside DFlash2's selector are not supported");
     let weights = DrafterWeights {
         name,
         dialect,
         hidden,
         norm_eps: shape.norm_eps,
         block_size: shape.block_size,
+        from_anchor: shape.dspark.from_anchor.unwrap_or(is_dspark),
+        anchored_window: shape.dialect == Dialect::Speculators,
         mask_token: shape.mask_token as u32,
         vocabulary,
         target_layers: shape.target_layers,
@@ -94,6 +98,9 @@ pub(super) fn assemble(name: String, shape: DrafterShape, mut tensors: Tensors) 
         final_norm: scope.norm(FINAL_NORM, hidden)?,
         embedding,
         head,
+        tokens,
+        markov,
+        confidence,
         selector: shape.dflash2.map(|dflash2| selector(&mut scope, dflash2, rows)).transpose()?,
         attention: shape.attention,
         taps: shape.taps,
@@ -155,6 +162,8 @@ pub(super) fn check_pair(drafter: &DrafterWeights, target: &TargetWeights) -> Re
         "it reads a layer that the target does not have"
     } else if drafter.target_layers.is_some_and(|own| own != layers) {
         "it was trained for another number of layers"
+    } else if drafter.tokens.iter().flatten().any(|&token| token as usize >= vocabulary) {
+        "its reduced vocabulary has a token outside the target's"
     } else if drafter.mask_token as usize >= vocabulary {
         "its mask token is outside the vocabulary"
     } else {

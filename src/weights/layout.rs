@@ -154,17 +154,21 @@ pub(crate) struct SharedExpertWeights {
     pub gate: Matrix,
 }
 
-/// A DFlash or DFlash2 drafter.
+/// A DFlash, DFlash2 or DSpark drafter.
 #[derive(Clone)]
 pub(crate) struct DrafterWeights {
     pub name: String,
-    /// `z-lab`, `llama.cpp` or `beellama`.
+    /// `z-lab`, `speculators`, `llama.cpp` or `beellama`.
     pub dialect: &'static str,
     pub hidden: usize,
     pub norm_eps: f32,
     pub attention: AttentionShape,
-    /// The anchor and the drafts.
+    /// The anchor and the mask tokens.
     pub block_size: usize,
+    /// Each row drafts the token after its own position, so the anchor's row drafts too.
+    pub from_anchor: bool,
+    /// All rows of a block have the anchor's window.
+    pub anchored_window: bool,
     pub mask_token: u32,
     /// The vocabulary and the depth of the target it was trained for, where the file says.
     pub vocabulary: Option<usize>,
@@ -179,7 +183,30 @@ pub(crate) struct DrafterWeights {
     /// These replace the target's when present.
     pub embedding: Option<Matrix>,
     pub head: Option<Matrix>,
+    /// For a reduced vocabulary, the target's token at each row of the head.
+    pub tokens: Option<Vec<u32>>,
     pub selector: Option<SelectorWeights>,
+    pub markov: Option<MarkovWeights>,
+    pub confidence: Option<ConfidenceWeights>,
+}
+
+/// DSpark's bias of the logits by the token before: `projection * embedding[token]`.
+#[derive(Clone)]
+pub(crate) struct MarkovWeights {
+    /// `[vocabulary, rank]`.
+    pub embedding: Matrix,
+    /// `[rows of the head, rank]`.
+    pub projection: Matrix,
+}
+
+/// DSpark's logit of the chance that a draft is accepted.
+#[derive(Clone)]
+pub(crate) struct ConfidenceWeights {
+    /// `[1, hidden]`.
+    pub of_hidden: Matrix,
+    /// For the Markov embedding of the token before. It may be empty.
+    pub of_previous: Vec<f32>,
+    pub bias: f32,
 }
 
 #[derive(Clone)]
@@ -268,7 +295,13 @@ impl DrafterWeights {
             all.extend(layer.convs.iter().flatten().map(|conv| &conv.projection));
         }
         all.extend(self.selector.iter().flat_map(|it| [&it.predecessor, &it.successor, &it.gate]));
+        all.extend(self.markov.iter().flat_map(|it| [&it.embedding, &it.projection]));
+        all.extend(self.confidence.iter().map(|it| &it.of_hidden));
         all
+    }
+
+    pub fn is_dspark(&self) -> bool {
+        self.markov.is_some() || self.confidence.is_some()
     }
 }
 

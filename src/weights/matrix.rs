@@ -28,6 +28,15 @@ impl Matrix {
         }
     }
 
+    /// Rows of `cols` values, each with zeros after it up to a multiple of 32.
+    pub(super) fn of_floats(name: &str, cols: usize, values: &[f32]) -> Self {
+        let (rows, padded) = (values.len() / cols, cols.next_multiple_of(32));
+        let floats =
+            values.chunks(cols).flat_map(|row| row.iter().copied().chain(std::iter::repeat_n(0.0, padded - cols)));
+        let data = floats.flat_map(f32::to_le_bytes).collect::<Vec<_>>().into();
+        Self { name: name.into(), dtype: DType::F32, rows, cols: padded, data, scales: Vec::new() }
+    }
+
     pub fn row(&self, row: usize) -> &[u8] {
         let bytes = self.dtype.row_bytes(self.cols);
         &self.data[row * bytes..][..bytes]

@@ -8,6 +8,7 @@ pub(crate) mod codebook;
 #[cfg(any(test, feature = "demo"))]
 mod demo;
 mod dequantize;
+mod draft_heads;
 mod drafter;
 mod dtype;
 mod family;

@@ -10,7 +10,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::text::Text;
 
 /// Only files and folders with one of these in their name are opened in the search for a drafter.
-const NAME_PARTS: [&str; 3] = ["dflash", "draft", "mtp"];
+const NAME_PARTS: [&str; 5] = ["dflash", "dspark", "draft", "mtp", "speculator"];
 
 /// Refuses a pair that cannot work together.
 pub(super) fn check(drafter: &Opened, target: &TargetWeights) -> Result<()> {
@@ -90,7 +90,7 @@ pub(super) fn suits(drafter: &Opened, target: &TargetWeights) -> bool {
 /// Models of one shape fit each other's drafters, so the name decides among those that fit. The least is the best.
 pub(super) fn rank(candidate: &Path, model: &Path) -> impl Ord + use<> {
     let (name, own_name) = (lower_name(candidate), lower_name(model));
-    let stem = name.trim_start_matches("mtp-").trim_start_matches("dflash-");
+    let stem = name.trim_start_matches("mtp-").trim_start_matches("dflash-").trim_start_matches("dspark-");
     let shared = stem.bytes().zip(own_name.bytes()).take_while(|(a, b)| a == b).count();
     (name.starts_with("mtp-"), Reverse(shared), name)
 }

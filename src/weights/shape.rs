@@ -29,6 +29,7 @@ pub(super) enum FfnShape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Dialect {
     ZLab,
+    Speculators,
     LlamaCpp,
     Beellama,
 }
@@ -52,6 +53,16 @@ pub(super) struct DrafterShape {
     /// When this is not given, sliding layers are causal and full ones are not.
     pub causal: Option<bool>,
     pub dflash2: Option<Dflash2Shape>,
+    pub dspark: DsparkSettings,
+}
+
+/// What a file leaves unsaid follows from its tensors.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct DsparkSettings {
+    pub from_anchor: Option<bool>,
+    /// 0 means that there is no Markov head.
+    pub markov_rank: Option<usize>,
+    pub has_confidence_head: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,8 +9,36 @@ use crate::error::{Result, ensure, error};
 pub(super) struct Tensor {
     /// Outermost first, as in PyTorch.
     pub shape: Vec<usize>,
-    /// The type and all the data, or the name of a type that is not supported.
-    pub content: Result<(DType, Bytes), String>,
+    /// The type and all the data.
+    pub content: Result<(DType, Bytes), OtherType>,
+}
+
+/// A type that weights cannot have.
+#[derive(Clone)]
+pub(super) struct OtherType {
+    pub name: String,
+    /// It is empty if the type's size is not known.
+    pub data: Bytes,
+}
+
+impl OtherType {
+    /// The bytes of an element, for the types that ids may have.
+    pub fn integer_bytes(name: &str) -> Option<usize> {
+        [("I32", 4), ("I64", 8)].into_iter().find_map(|(known, bytes)| (known == name).then_some(bytes))
+    }
+}
+
+impl std::fmt::Debug for OtherType {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+#[cfg(test)]
+impl From<&str> for OtherType {
+    fn from(name: &str) -> Self {
+        Self { name: name.into(), data: vec![0].into() }
+    }
 }
 
 #[derive(Default)]
@@ -46,6 +74,23 @@ impl Tensors {
         self.0.get(name)?.shape.first().copied()
     }
 
+    /// The innermost one.
+    pub fn cols(&self, name: &str) -> Option<usize> {
+        self.0.get(name)?.shape.last().copied()
+    }
+
+    /// A list of whole numbers. `None` if only the file's header is at hand.
+    pub fn integers(&mut self, name: &str) -> Result<Option<Vec<i64>>> {
+        let tensor = self.0.remove(name).ok_or_else(|| error!(Load, "the tensor {name} is missing"))?;
+        let other = tensor.content.err().filter(|_| tensor.shape.len() == 1);
+        let integers = other.and_then(|other| Some((OtherType::integer_bytes(&other.name)?, other.data)));
+        let (width, data) = integers.ok_or_else(|| error!(Load, "the tensor {name} is not a list of I32 or I64"))?;
+        Ok(data.is_at_hand().then(|| match width {
+            4 => data.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes).into()).collect(),
+            _ => data.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect(),
+        }))
+    }
+
     /// Leaves out tensors that are known to play no part.
     pub fn skip(&mut self, unused: impl Fn(&str) -> bool) {
         self.0.retain(|name, _| !unused(name));
@@ -69,7 +114,7 @@ impl Tensors {
 
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<(DType, Bytes)> {
         let tensor = self.0.remove(name).ok_or_else(|| error!(Load, "the tensor {name} is missing"))?;
-        let unsupported = |kind| error!(Load, "the tensor {name} has the type {kind}, which is not supported");
+        let unsupported = |kind| error!(Load, "the tensor {name} has the type {kind:?}, which is not supported");
         let content = tensor.content.map_err(unsupported)?;
         // Writers differ in whether they keep dimensions of 1.
         let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
@@ -97,6 +142,14 @@ impl Tensors {
     pub fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
         let [matrix] = self.fused(name, [rows], cols)?;
         Ok(matrix)
+    }
+
+    /// A narrow matrix, with zeros after each row up to a multiple of 32.
+    pub fn padded_matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        if cols.is_multiple_of(32) {
+            return self.matrix(name, rows, cols);
+        }
+        Ok(Matrix::of_floats(name, cols, &self.values(name, &[rows, cols])?))
     }
 
     /// Matrices that are stored one below the other.

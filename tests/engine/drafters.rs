@@ -9,6 +9,7 @@ on_both_backends!(
     a_small_models_drafts_are_its_own_greedy_tokens,
     small_models_and_the_mtp_head_are_exact,
     a_model_that_drafts_for_itself_is_always_right,
+    reduced_vocabularies_and_dspark_are_exact_and_draft_alike_side_by_side,
 );
 
 /// Each round's drafts must be what `small` itself writes after the same text.
@@ -84,6 +85,26 @@ fn a_model_that_drafts_for_itself_is_always_right(backend: Backend) {
             let stats = stream.wait().unwrap().stats;
             assert!(stats.accepted() > 20 && stats.rollbacks() == 0, "{model}, request {number}: {stats:?}");
         }
+    }
+}
+
+fn reduced_vocabularies_and_dspark_are_exact_and_draft_alike_side_by_side(backend: Backend) {
+    for kind in ["dflash", "dspark"] {
+        let engine = target(backend, "models/qwen3").drafter(fixture(&format!("models/qwen3-{kind}")));
+        let (engine, base) = (engine.copy_drafts(false).slots(3).build().unwrap(), exactly(ask(STORY), 20).seed(3));
+        let requests = [
+            base.clone().speculation(drafts(2)),
+            // At this temperature the noise decides, and the drafter shares it.
+            base.clone().temperature(50.0).speculation(tree(9)),
+            base.temperature(1.0).top_k(500).presence_penalty(0.5).speculation(drafts(6)),
+        ];
+        let together = engine.stream_batch(requests.clone(), 1).unwrap().into_iter().map(|it| it.wait().unwrap().stats);
+        let together: Vec<_> = together.collect();
+        for (request, together) in requests.into_iter().zip(&together) {
+            assert_eq!(assert_drafted_equals_plain(&engine, request).drafted.stats.rounds, together.rounds);
+            assert_eq!(together.rounds[0].drafter, Some(kind));
+        }
+        assert!(together[1].accepted() > 0, "{kind}");
     }
 }
 

@@ -1,9 +1,9 @@
 //! DFlash2's convolution and its walk over candidates.
 
-use super::compare::{Expected, best, close, softmax, widen, within};
+use super::compare::{Expected, best, close, same_bits, softmax, widen, within};
 use super::rig::Rig;
 use crate::Result;
-use crate::backend::{Activations, BlockConv, Op, Segment, Select, Span};
+use crate::backend::{Activations, BlockConv, FORBIDDEN, Op, Segment, Select, Span, Spread};
 
 /// The rows of the blocks in the batch.
 const BLOCKS: [usize; 3] = [8, 1, 15];
@@ -119,6 +119,35 @@ pub fn select(rig: &mut Rig) -> Result<()> {
         let mut got = rig.read(output)?;
         got.iter_mut().step_by(2).for_each(|id| *id = id.to_bits() as f32);
         close(&rig.case, &got, &expected, 2)?;
+    }
+    Ok(())
+}
+
+pub fn spread(rig: &mut Rig) -> Result<()> {
+    for (width, vocabulary, has_bias) in [(37, 1000, true), (300, 300, true), (64, 65, false)] {
+        rig.begin(format!("Spread of {width} logits over {vocabulary}"));
+        let rows = [4, 0, 4];
+        let (base, bias) = (rig.random.values(5 * width, 3.0), rig.random.values(rows.len() * width, 1.0));
+        let places = if width < vocabulary { rig.random.permutation(vocabulary) } else { (0..width as u32).collect() };
+        let logit = |(index, row): (usize, usize), place: usize| match place < width {
+            true => base[row * width + place] + if has_bias { bias[index * width + place] } else { 0.0 },
+            false => FORBIDDEN,
+        };
+        let expected = rows.into_iter().enumerate().flat_map(|row| places.iter().map(move |&at| (row, at as usize)));
+        let expected: Vec<f32> = expected.map(|(row, place)| logit(row, place)).collect();
+        let output = rig.output(expected.len())?;
+        let op = Spread {
+            base: rig.input(&base)?,
+            bias: has_bias.then(|| rig.input(&bias)).transpose()?,
+            rows: rig.pass.add_words(rows.map(|row| row as u32)),
+            width,
+            places: (width < vocabulary).then(|| rig.ids(&places)).transpose()?,
+            vocabulary,
+            output: output.buffer,
+        };
+        rig.pass.push(Op::Spread(op));
+        let got = rig.read(output)?;
+        same_bits(&rig.case, &got, &expected, vocabulary)?;
     }
     Ok(())
 }

@@ -95,6 +95,7 @@ macro_rules! with_checks {
             experts_large_blocks: experts::products(&[Q4_K, Q2_K, Q3_K, Q5_K, Q6_K, IQ4_XS]),
             experts_codebooks: experts::products(&[IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS]),
             experts_fp4: experts::products(&[MXFP4, NVFP4]),
+            spread: drafting::spread(),
             adjust: logits::adjust(),
             forbid: logits::forbid(),
             rank: logits::rank(),

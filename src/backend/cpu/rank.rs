@@ -4,7 +4,7 @@ use super::context::Context;
 use super::pool::{Disjoint, span};
 use super::simd::{Floats, LANES, Lanes, Path, Simd, vectorized};
 use crate::Result;
-use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Select, gumbel, mix};
+use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Select, Spread, gumbel, mix};
 use crate::error::ensure;
 
 /// The highest scores so far, best first. Ids are offered in rising order, so ties go to the lowest.
@@ -50,6 +50,22 @@ pub(super) fn adjust(cx: &Context, op: &Adjust) -> Result<()> {
     for entry in entries {
         let (logit, [_, positive, negative, bias]) = (&mut logits[entry[0] as usize], entry.map(f32::from_bits));
         *logit = logit.mul_add(if *logit > 0.0 { positive } else { negative }, bias);
+    }
+    Ok(())
+}
+
+pub(super) fn spread(cx: &Context, op: &Spread) -> Result<()> {
+    let (&Spread { width, vocabulary, .. }, rows) = (op, cx.words(op.rows)?);
+    let base = cx.buffers.read::<f32>(op.base, rows.iter().max().map_or(0, |&row| row as usize + 1) * width)?;
+    let bias = cx.buffers.read_optional(op.bias, rows.len() * width)?;
+    let places = op.places.map(|places| cx.buffers.read::<u32>(places, vocabulary)).transpose()?;
+    let mut output = cx.buffers.write::<f32>(op.output, rows.len() * vocabulary)?;
+    for (index, (output, &row)) in output.chunks_mut(vocabulary).zip(rows).enumerate() {
+        let (base, bias) = (&base[row as usize * width..][..width], bias.as_ref().map(|bias| &bias[index * width..]));
+        for (token, logit) in output.iter_mut().enumerate() {
+            let place = places.as_ref().map_or(token, |places| places[token] as usize);
+            *logit = base.get(place).map_or(FORBIDDEN, |&base| bias.map_or(base, |bias| base + bias[place]));
+        }
     }
     Ok(())
 }

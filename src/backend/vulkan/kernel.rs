@@ -56,6 +56,7 @@ kernels! {
     RouteJobs: "route_jobs",
     Scatter: "scatter",
     Select: "select",
+    Spread: "spread",
     StoreKv: "store_kv",
     SwiGlu: "swiglu",
 }

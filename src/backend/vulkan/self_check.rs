@@ -244,6 +244,7 @@ impl Probe<'_> {
             cache,
             causal,
             window,
+            anchored: false,
             batch,
             output,
         }));

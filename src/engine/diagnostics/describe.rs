@@ -53,7 +53,8 @@ pub fn describe(path: Option<&Path>, progress: impl Fn(Progress)) -> Result<Valu
         }),
         Opened::Drafter(drafter) => json!({
             "kind": "drafter", "name": drafter.name, "dialect": drafter.dialect,
-            "architecture": if drafter.selector.is_some() { "dflash2" } else { "dflash" },
+            "architecture": if drafter.is_dspark() { "dspark" } else if drafter.selector.is_some() { "dflash2" } else { "dflash" },
+            "reduced_vocabulary": drafter.tokens.as_ref().map(Vec::len),
             "layers": drafter.layers.len(), "hidden": drafter.hidden, "block_size": drafter.block_size,
             "taps": drafter.taps, "mask_token": drafter.mask_token,
             "sliding_layers": drafter.layers.iter().filter(|layer| layer.window.is_some()).count(),

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::DrafterType;
+use crate::backend::FORBIDDEN;
 
 const VOCABULARY: usize = 768;
 const LIMIT: f32 = 0.005;
@@ -44,15 +45,15 @@ fn drafter_logits(engine: &Engine, case: &Value, anchor: usize, depths: Vec<usiz
 }
 
 fn row_errors(actual: &[f32], tensors: &[u8], name: &str) -> Vec<f32> {
-    let tensors = SafeTensors::deserialize(tensors).unwrap();
-    let expected: Vec<f32> = bytemuck::pod_collect_to_vec(tensors.tensor(name).unwrap().data());
+    let tensor = SafeTensors::deserialize(tensors).unwrap().tensor(name).unwrap();
+    let (expected, width) = (bytemuck::pod_collect_to_vec::<u8, f32>(tensor.data()), tensor.shape()[1]);
     assert_eq!(actual.len(), expected.len());
     let error = |(actual, expected): (&[f32], &[f32])| {
-        let mean = expected.iter().sum::<f32>() / VOCABULARY as f32;
+        let mean = expected.iter().sum::<f32>() / width as f32;
         let squares: f32 = actual.iter().zip(expected).map(|(a, e)| (a - e).powi(2)).sum();
         (squares / expected.iter().map(|e| (e - mean).powi(2)).sum::<f32>()).sqrt()
     };
-    actual.chunks(VOCABULARY).zip(expected.chunks(VOCABULARY)).map(error).collect()
+    actual.chunks(width).zip(expected.chunks(width)).map(error).collect()
 }
 
 #[track_caller]
@@ -97,14 +98,55 @@ fn mtp_logits_are_within_the_limit(backend: Backend) {
     assert_worst_row_is_within_the_limit(errors, &format!("mtp on {backend}"));
 }
 
+fn speculators_logits_are_within_the_limit(backend: Backend) {
+    let (cases, tensors) = expected("qwen3-speculators");
+    // DSpark leaves only the logits of its last step, which depend on all before them.
+    for (kind, depth, rows) in [("dflash", 5, 5), ("dflash2", 5, 5), ("dspark", 6, 1)] {
+        let builder = builder(backend, "models/qwen3").drafter(fixture(&format!("models/qwen3-{kind}")));
+        let (engine, case) = (builder.drafter_type(DrafterType::File).build().unwrap(), cases[0].clone());
+        let (prompt, own, tokens) = (ids(&case["prompt_ids"]), &case[kind], ids(&case[kind]["tokens"]));
+        assert_eq!(engine.info().max_drafts, depth);
+        let logits = drafter_logits(&engine, &case, prompt.len(), vec![depth], rows);
+        assert_eq!(logits.iter().filter(|&&logit| logit > FORBIDDEN).count(), rows * tokens.len());
+        let drafted = logits.chunks(VOCABULARY).flat_map(|row| tokens.iter().map(|&token| row[token as usize]));
+        let drafted: Vec<f32> = std::iter::repeat_n(0.0, (depth - rows) * tokens.len()).chain(drafted).collect();
+        let errors = row_errors(&drafted, &tensors, &format!("{kind}.logits")).split_off(depth - rows);
+        assert_worst_row_is_within_the_limit(errors, &format!("{kind} on {backend}"));
+        if kind == "dflash2" {
+            continue;
+        }
+        // A penalty of nothing makes the host choose each draft.
+        for presence_penalty in [0.0, 1e-9] {
+            let prompt = prompt.clone();
+            let propose = move |decoder: &mut Decoder| {
+                let (sampling, rows) = (Sampling { presence_penalty, ..Sampling::default() }, prompt.len());
+                let mut sequence = decoder.open(0, prompt, 200, (drafts(depth), sampling), true);
+                sequence.prefill_rows = rows;
+                round(decoder, std::slice::from_mut(&mut sequence));
+                let Decoder { model, devices, drafters, .. } = decoder;
+                let trees = drafters.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)]);
+                decoder.close(sequence);
+                trees
+            };
+            let chain = engine.with_decoder(propose).unwrap().remove(0);
+            assert!(chain.tokens().eq(ids(&own["drafts"])), "{kind}: {chain:?}");
+            for (node, expected) in chain.nodes.iter().zip(own["confidences"].as_array().into_iter().flatten()) {
+                approx::assert_abs_diff_eq!(f64::from(node.estimate), expected.as_f64().unwrap(), epsilon = 1e-3);
+            }
+        }
+    }
+}
+
 #[test]
 fn on_the_cpu() {
+    speculators_logits_are_within_the_limit(Backend::Cpu);
     dflash_logits_are_within_the_limit(Backend::Cpu);
     mtp_logits_are_within_the_limit(Backend::Cpu);
 }
 
 #[test]
 fn on_vulkan() {
+    speculators_logits_are_within_the_limit(Backend::Vulkan);
     dflash_logits_are_within_the_limit(Backend::Vulkan);
     mtp_logits_are_within_the_limit(Backend::Vulkan);
 }

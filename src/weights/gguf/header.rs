@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::error::{Result, ensure, error};
 use crate::weights::files::ensure_complete;
 use crate::weights::settings::Settings;
-use crate::weights::tensors::{Tensor, Tensors};
+use crate::weights::tensors::{OtherType, Tensor, Tensors};
 use crate::weights::{Bytes, DType, limits};
 
 pub(in crate::weights) const STRING: u32 = 8;
@@ -102,7 +102,8 @@ pub(in crate::weights) fn parse(file: &Bytes, tensors: &mut Tensors) -> Result<M
         ensure_complete(file.len(), data.saturating_add(end))?;
     }
     for Entry { name, shape, dtype, offset, bytes } in entries {
-        let content = dtype.map(|dtype| (dtype, file.slice(data + offset..data + offset + bytes)));
+        let data = file.slice(data + offset..data + offset + bytes);
+        let content = dtype.map(|dtype| (dtype, data.clone())).map_err(|name| OtherType { name, data });
         tensors.insert(name, Tensor { shape, content })?;
     }
     Ok(metadata)
@@ -114,7 +115,7 @@ struct Entry {
     shape: Vec<usize>,
     dtype: Result<DType, String>,
     offset: usize,
-    /// 0 when the type is not supported.
+    /// 0 when the type's size is not known.
     bytes: usize,
 }
 
@@ -239,7 +240,9 @@ impl<'a> Reader<'a> {
         let (dtype, offset) = (tensor_type(self.u32()?), self.length("an offset", isize::MAX as usize)?);
         ensure!(offset.is_multiple_of(alignment), Load, "the tensor {name} is not aligned to {alignment} bytes");
 
-        let (block, block_bytes) = dtype.as_ref().map_or((1, 0), |dtype| dtype.block());
+        let (block, block_bytes) = dtype
+            .as_ref()
+            .map_or_else(|other| (1, OtherType::integer_bytes(other).unwrap_or(0)), |dtype| dtype.block());
         let cols = shape.last().copied().unwrap_or(1);
         ensure!(cols.is_multiple_of(block), Load, "the tensor {name} has rows of {cols}, not a multiple of {block}");
         let bytes = (shape.iter().try_fold(1, |product: usize, &size| product.checked_mul(size)))

@@ -7,7 +7,9 @@ use crate::weights::drafter::refuse_foreign_settings;
 use crate::weights::family::{DeltaNet, Family, Ffn};
 use crate::weights::scope::{EMBEDDING, HEAD};
 use crate::weights::settings::{Settings, truth, whole};
-use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, FfnShape, TargetShape, recurrent_by_interval};
+use crate::weights::shape::{
+    Dflash2Shape, Dialect, DrafterShape, DsparkSettings, FfnShape, TargetShape, recurrent_by_interval,
+};
 use crate::weights::tensors::Tensors;
 use crate::weights::{AttentionShape, DeltaShape, limits};
 
@@ -191,5 +193,6 @@ pub(super) fn drafter(metadata: &Metadata, architecture: &str, dialect: Dialect)
         // beellama writes false whatever the layers are.
         causal: settings.flag("attention.causal")?.filter(|_| dialect == Dialect::LlamaCpp),
         dflash2: Dflash2Shape::read(&own)?,
+        dspark: DsparkSettings::read(&own)?,
     })
 }

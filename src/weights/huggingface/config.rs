@@ -1,23 +1,17 @@
-//! The shapes that a `config.json` describes.
+//! The shapes that a model's `config.json` describes.
 
 use std::f64::consts::TAU;
 
 use serde_json::{Value, json};
 
 use crate::error::{Result, ensure, error};
-use crate::weights::drafter::{is_neutral, refuse_foreign_settings};
 use crate::weights::family::{self, Family, Ffn};
 use crate::weights::settings::{Settings, unsupported};
-use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, FfnShape, TargetShape, blend, recurrent_by_interval};
+use crate::weights::shape::{FfnShape, TargetShape, blend, recurrent_by_interval};
 use crate::weights::{AttentionShape, DeltaShape, FP8_BLOCK, limits};
 
-fn class(config: &Value) -> Option<&str> {
+pub(super) fn class(config: &Value) -> Option<&str> {
     config["architectures"][0].as_str()
-}
-
-pub(super) fn is_drafter(config: &Value) -> bool {
-    class(config).is_some_and(|class| ["DFlash", "Draft", "Eagle"].iter().any(|part| class.contains(part)))
-        || ["dflash_config", "speculators_config"].iter().any(|key| !config[key].is_null())
 }
 
 pub(super) fn target(config: &Value) -> Result<TargetShape> {
@@ -73,7 +67,7 @@ fn ffn(settings: &Settings, kind: Ffn) -> Result<FfnShape> {
     })
 }
 
-fn refuse_other_maths(settings: &Settings) -> Result<()> {
+pub(super) fn refuse_other_maths(settings: &Settings) -> Result<()> {
     settings.only("hidden_act", &["silu".into(), "swish".into()])?;
     settings.only("attention_bias", &[false.into()])?;
     settings.only("mlp_bias", &[false.into()])?;
@@ -89,11 +83,11 @@ fn refuse_other_maths(settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn norm_eps(settings: &Settings) -> Result<f32> {
+pub(super) fn norm_eps(settings: &Settings) -> Result<f32> {
     Ok(settings.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32)
 }
 
-fn attention(objects: &[&Value; 2], hidden: usize, rotated_share: f64) -> Result<AttentionShape> {
+pub(super) fn attention(objects: &[&Value; 2], hidden: usize, rotated_share: f64) -> Result<AttentionShape> {
     let settings = Settings::json(objects);
     let heads = settings.count("num_attention_heads", limits::HEADS)?;
     let kv_heads = settings.integer("num_key_value_heads", 1..=limits::HEADS)?.unwrap_or(heads);
@@ -141,7 +135,7 @@ fn scale_like_yarn(shape: &mut AttentionShape, rope: &Settings, base: f64) -> Re
 }
 
 /// For each layer, whether `layer_types` gives it the type `other` in place of full attention.
-fn layers_of_type(settings: &Settings, layers: usize, other: &str) -> Result<Option<Vec<bool>>> {
+pub(super) fn layers_of_type(settings: &Settings, layers: usize, other: &str) -> Result<Option<Vec<bool>>> {
     settings.per_layer("layer_types", layers, &format!("full_attention or {other}"), |kind| {
         (kind == other || kind == "full_attention").then(|| kind == other)
     })
@@ -163,75 +157,4 @@ fn mixers(settings: &Settings, layers: usize) -> Result<Vec<Option<DeltaShape>>>
         None => recurrent_by_interval(layers, settings.integer("full_attention_interval", 1..=limits::LAYERS)?),
     };
     Ok(recurrent.iter().map(|recurrent| recurrent.then_some(delta)).collect())
-}
-
-/// What `dflash_config` may hold, besides DFlash2's settings.
-const DRAFTER_KEYS: [&str; 8] = [
-    "block_size",
-    "mask_token_id",
-    "target_layer_ids",
-    "num_target_layers",
-    "is_causal",
-    "causal",
-    "rope_theta",
-    "sliding_window",
-];
-
-pub(super) fn drafter(config: &Value) -> Result<DrafterShape> {
-    let objects = [&config["dflash_config"], config];
-    let settings = Settings::json(&objects);
-    let speculators = ["speculators_config", "transformer_layer_config"].iter().any(|key| !config[key].is_null());
-    ensure!(!speculators, Load, "vLLM's speculators dialect is not supported; use the drafter in z-lab's layout");
-    if let Some(class) = class(config).filter(|class| !matches!(*class, "DFlashDraftModel" | "DFlash2DraftModel")) {
-        return Err(error!(Load, "the drafter {class} is not supported, only DFlashDraftModel and DFlash2DraftModel"));
-    }
-    refuse_other_maths(&settings)?;
-    refuse_foreign_settings(config.as_object().into_iter().flatten().map(|(key, _)| key.as_str()), &settings)?;
-    for (key, value) in objects[0].as_object().into_iter().flatten() {
-        if !DRAFTER_KEYS.iter().chain(&Dflash2Shape::KEYS).any(|known| known == key) && !is_neutral(key, value) {
-            return Err(unsupported(&format!("dflash_config.{key}"), value));
-        }
-    }
-
-    let hidden = settings.count("hidden_size", limits::WIDTH)?;
-    let layers = settings.count("num_hidden_layers", limits::LAYERS)?;
-    let target_layers = settings.integer("num_target_layers", 1..=limits::LAYERS)?;
-    let taps = settings.integers("target_layer_ids")?.or(target_layers.map(|depth| spread_taps(layers, depth)));
-    let window = match settings.flag("use_sliding_window")? {
-        Some(false) => None,
-        _ => settings.integer("sliding_window", 1..=limits::CONTEXT)?,
-    };
-    let sliding = match layers_of_type(&settings, layers, "sliding_attention")? {
-        Some(listed) => listed,
-        None => {
-            let first = settings.integer("max_window_layers", 0..=limits::LAYERS)?.unwrap_or(layers);
-            (0..layers).map(|layer| window.is_some() && layer >= first).collect()
-        }
-    };
-    let mask_token = settings.integer("mask_token_id", 0..=limits::VOCABULARY)?;
-    Ok(DrafterShape {
-        dialect: Dialect::ZLab,
-        hidden,
-        ffn_width: settings.count("intermediate_size", limits::WIDTH)?,
-        norm_eps: norm_eps(&settings)?,
-        attention: attention(&objects, hidden, 1.0)?,
-        block_size: settings.integer("block_size", 2..=limits::DRAFT_BLOCK)?.unwrap_or(16),
-        mask_token: mask_token.ok_or_else(|| settings.missing("mask_token_id"))?,
-        vocabulary: settings.integer("vocab_size", 1..=limits::VOCABULARY)?,
-        target_layers,
-        taps: taps.ok_or_else(|| settings.missing("target_layer_ids"))?,
-        sliding,
-        window,
-        causal: settings.flag("is_causal")?.or(settings.flag("causal")?),
-        dflash2: Dflash2Shape::read(&settings)?,
-    })
-}
-
-/// z-lab's taps when a config lists none: evenly from layer 1 to the third from the end.
-fn spread_taps(count: usize, depth: usize) -> Vec<usize> {
-    if count == 1 {
-        return vec![depth / 2];
-    }
-    let tap = |index| 1.0 + index as f64 * (depth as f64 - 4.0) / (count - 1) as f64;
-    (0..count).map(|index| tap(index).round_ties_even() as usize).collect()
 }

@@ -1,6 +1,7 @@
 //! Hugging Face folders: `config.json`, safetensors and the tokenizer's files.
 
 mod config;
+mod drafter_config;
 pub(super) mod shards;
 mod text;
 
@@ -30,10 +31,11 @@ pub(super) enum Shape {
 /// Reads `config.json`, and what it describes.
 pub(super) fn shape(folder: &Folder) -> Result<(Value, Shape)> {
     let config = folder.json(CONFIG)?.ok_or_else(|| error!(Load, "{CONFIG} is missing from the folder"))?;
-    let shape = refuse_rotated_weights(keys(&config).into_iter()).and_then(|()| match config::is_drafter(&config) {
-        true => config::drafter(&config).map(Shape::Drafter),
-        false => config::target(&config).map(Shape::Target),
-    });
+    let shape =
+        refuse_rotated_weights(keys(&config).into_iter()).and_then(|()| match drafter_config::is_drafter(&config) {
+            true => drafter_config::drafter(&config).map(Shape::Drafter),
+            false => config::target(&config).map(Shape::Target),
+        });
     Ok((config, shape.map_err(|error| error.context(CONFIG))?))
 }
 

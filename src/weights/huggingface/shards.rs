@@ -10,7 +10,7 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 use super::{INDEX, WEIGHTS};
 use crate::error::{Result, ensure, error};
 use crate::weights::files::{self, Folder, ensure_complete};
-use crate::weights::tensors::{Tensor, Tensors};
+use crate::weights::tensors::{OtherType, Tensor, Tensors};
 use crate::weights::{Bytes, DType, limits};
 
 #[derive(serde::Deserialize)]
@@ -103,7 +103,8 @@ pub(in crate::weights) fn parse(file: &Bytes) -> Result<Vec<(String, Tensor)>> {
             Dtype::F8_E4M3 => Ok(DType::FP8),
             other => Err(other.to_string()),
         };
-        Tensor { shape, content: dtype.map(|dtype| (dtype, file.slice(start + from..start + to))) }
+        let data = file.slice(start + from..start + to);
+        Tensor { shape, content: dtype.map(|dtype| (dtype, data.clone())).map_err(|name| OtherType { name, data }) }
     };
     Ok(entries.into_iter().map(|(name, info)| (name, tensor(info))).collect())
 }

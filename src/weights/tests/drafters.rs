@@ -144,7 +144,7 @@ fn other_drafters_are_refused_by_name() {
     ] {
         report.add(&patch, refusal(Gguf::read(LLAMA_CPP).set(&patch).file()));
     }
-    for name in ["markov_w1.weight", "blk.0.attn_sinks.weight", "d2t"] {
+    for name in ["markov_w2.weight", "blk.0.attn_sinks.weight", "d2t"] {
         report.add(name, refusal(Gguf::read(LLAMA_CPP).with(name, floats(&[4], 0.0)).file()));
     }
     insta::assert_snapshot!(report.0);

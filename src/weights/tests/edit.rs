@@ -8,16 +8,21 @@ use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use super::fixture;
-use crate::weights::DType;
 use crate::weights::gguf::header::{self, ARRAY, STRING, TYPE_NAMES};
 use crate::weights::huggingface::{CONFIG, WEIGHTS, shards};
-use crate::weights::tensors::{Tensor, Tensors};
+use crate::weights::tensors::{OtherType, Tensor, Tensors};
+use crate::weights::{Bytes, DType};
 
 pub type Table = BTreeMap<String, Tensor>;
 
 pub fn floats(shape: &[usize], value: f32) -> Tensor {
     let bytes = value.to_le_bytes().repeat(shape.iter().product());
     Tensor { shape: shape.into(), content: Ok((DType::F32, bytes.into())) }
+}
+
+pub fn integers(values: impl IntoIterator<Item = i64>) -> Tensor {
+    let bytes: Vec<u8> = values.into_iter().flat_map(i64::to_le_bytes).collect();
+    Tensor { shape: vec![bytes.len() / 8], content: Err(OtherType { name: "I64".into(), data: bytes.into() }) }
 }
 
 /// Takes tensors of one type out of a table, and gives their bytes one after the other in a new shape.
@@ -126,12 +131,16 @@ fn merge(value: &mut Value, patch: &Value) {
     }
 }
 
+fn type_and_bytes(content: &Result<(DType, Bytes), OtherType>) -> (&str, &Bytes) {
+    content.as_ref().map_or_else(|other| (&*other.name, &other.data), |(dtype, bytes)| (dtype.name(), bytes))
+}
+
 /// The header is not padded, so the data is usually unaligned.
 pub fn safetensors(table: &Table) -> Vec<u8> {
     let (mut header, mut data) = (json!({"__metadata__": {"format": "pt"}}), Vec::new());
     for (name, Tensor { shape, content }) in table {
-        let (dtype, bytes) = content.as_ref().unwrap();
-        let dtype = if *dtype == DType::FP8 { "F8_E4M3" } else { dtype.name() };
+        let (dtype, bytes) = type_and_bytes(content);
+        let dtype = if dtype == DType::FP8.name() { "F8_E4M3" } else { dtype };
         header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [data.len(), data.len() + bytes.len()]});
         data.extend_from_slice(bytes);
     }
@@ -188,12 +197,12 @@ impl Gguf {
             out.extend([gguf_string(key), kind.to_le_bytes().into(), bytes].concat());
         }
         for (name, Tensor { shape, content }) in &self.tensors {
-            let kind = content.as_ref().map_or_else(String::as_str, |(dtype, _)| dtype.name());
+            let (kind, bytes) = type_and_bytes(content);
             let id = TYPE_NAMES.iter().position(|known| *known == kind).unwrap_or(1000);
             let dimensions: Vec<u64> = shape.iter().rev().map(|&size| size as u64).collect();
             data.resize(data.len().next_multiple_of(alignment), 0);
             out.extend(gguf_entry(name, &dimensions, id as u32, data.len() as u64));
-            data.extend_from_slice(content.as_ref().map_or(&[0], |(_, bytes)| bytes));
+            data.extend_from_slice(bytes);
         }
         if !data.is_empty() {
             out.resize(out.len().next_multiple_of(alignment), 0);

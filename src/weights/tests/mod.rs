@@ -16,6 +16,7 @@ mod paths;
 mod published;
 mod quantize;
 mod refusals;
+mod speculators;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -95,6 +96,7 @@ fn digest(it: &TargetWeights) -> Vec<String> {
 /// The same for a drafter.
 fn drafter_digest(it: &DrafterWeights) -> Vec<String> {
     let shape = (it.hidden, it.norm_eps, &it.attention, it.block_size, it.mask_token, &it.taps);
+    let shape = (shape, it.from_anchor, &it.tokens, it.confidence.as_ref().map(|it| (hash(&it.of_previous), it.bias)));
     let rest = (hash(&it.fusion_norm), hash(&it.final_norm), it.selector.as_ref().map(|it| it.candidates));
     let layers = it.layers.iter().map(|layer| {
         let convs: Vec<_> = layer.convs.iter().flatten().map(|it| (it.taps, it.group_size, hash(&it.base))).collect();

@@ -2,6 +2,8 @@
 
 mod trees;
 
+use std::ops::Range;
+
 use half::f16;
 
 pub use self::trees::trees;
@@ -29,6 +31,7 @@ struct Shape {
     gated: bool,
     causal: bool,
     window: Option<usize>,
+    anchored: bool,
     /// The step between the 255 levels of a value.
     value_step: f32,
 }
@@ -43,6 +46,7 @@ const QWEN35: Shape = Shape {
     gated: true,
     causal: true,
     window: None,
+    anchored: false,
     value_step: 0.02,
 };
 const SMALL: Shape = Shape { heads: 2, kv_heads: 2, head_dim: 32, pairs: 4, ..QWEN35 };
@@ -176,17 +180,17 @@ impl Layer {
         self.keys.chunks(head_dim).zip(self.values.chunks(head_dim)).enumerate().map(entry).collect()
     }
 
-    /// One head's output at `position`, in a segment that ends before `end`.
-    fn reference(&self, entries: &[Entry], position: usize, head: usize, end: usize) -> Vec<Expected> {
-        let Shape { heads, kv_heads, head_dim, gated, causal, window, .. } = self.shape;
+    /// One head's output at `position`, in a segment with these positions.
+    fn reference(&self, entries: &[Entry], position: usize, head: usize, segment: Range<usize>) -> Vec<Expected> {
+        let Shape { heads, kv_heads, head_dim, gated, causal, window, anchored, .. } = self.shape;
         let input = pick(&self.queries, head_dim * (1 + usize::from(gated)), &[position * heads + head]);
         let query = self.transformed(&input[..head_dim], &self.query_norm, position);
         let query: Vec<f64> = query.iter().map(|value| value / (head_dim as f64).sqrt()).collect();
         let sizes: Vec<f64> = query.iter().map(|value| value.abs()).collect();
-        let sees =
-            |key: &usize| (!causal || *key <= position) && window.is_none_or(|span| position.abs_diff(*key) < span);
+        let distance = |key: usize| if anchored { segment.start.saturating_sub(key) } else { position.abs_diff(key) };
+        let sees = |key: &usize| (!causal || *key <= position) && window.is_none_or(|span| distance(*key) < span);
         let seen: Vec<&Entry> =
-            (0..end).filter(sees).map(|key| &entries[key * kv_heads + head / (heads / kv_heads)]).collect();
+            (0..segment.end).filter(sees).map(|key| &entries[key * kv_heads + head / (heads / kv_heads)]).collect();
         let weights = softmax(&seen.iter().map(|entry| dot(&query, &entry.key)).collect::<Vec<_>>());
 
         let mut output = vec![Expected { value: 0.0, slack: 0.0 }; head_dim];
@@ -264,13 +268,13 @@ impl Layer {
     }
 
     fn store_and_attend(&self, rig: &mut Rig, batch: Span, rows: &[usize], quantized: bool) -> Result<Produced> {
-        let Shape { heads, head_dim, gated, causal, window, .. } = self.shape;
+        let Shape { heads, head_dim, gated, causal, window, anchored, .. } = self.shape;
         self.store(rig, batch, rows)?;
         let destination = rig.destination(rows.len(), heads * head_dim, quantized)?;
         let queries = rig.input(&pick(&self.queries, self.queries.len() / self.len, rows))?;
         let transform = self.transform(rig, &self.query_norm, rows)?;
         let (cache, output) = (self.cache, destination.activations());
-        let op = Attention { queries, heads, gated, transform, cache, causal, window, batch, output };
+        let op = Attention { queries, heads, gated, transform, cache, causal, window, anchored, batch, output };
         rig.pass.push(Op::Attention(op));
         rig.produced(destination)
     }
@@ -304,6 +308,8 @@ pub fn accuracy(rig: &mut Rig, format: KvFormat) -> Result<()> {
         (DRAFTER, 500),
         (Shape { window: Some(700), causal: true, ..DRAFTER }, 1270),
         (Shape { window: Some(5), causal: false, ..SMALL }, 60),
+        (Shape { window: Some(5), causal: false, anchored: true, ..SMALL }, 66),
+        (Shape { window: Some(100), causal: true, anchored: true, ..DRAFTER }, 610),
         (Shape { head_dim: 96, pairs: 48, value_step: 1500.0, ..LLAMA }, 30),
     ];
     for &(shape, history) in rig.depth.take(2, &cases) {
@@ -314,7 +320,10 @@ pub fn accuracy(rig: &mut Rig, format: KvFormat) -> Result<()> {
             for piece in pieces {
                 let end = piece.position + piece.rows;
                 for position in piece.position..end {
-                    expected.extend((0..shape.heads).flat_map(|head| layer.reference(&entries, position, head, end)));
+                    expected.extend(
+                        (0..shape.heads)
+                            .flat_map(|head| layer.reference(&entries, position, head, piece.position..end)),
+                    );
                 }
             }
             let got = layer.run(rig, pieces, quantized)?.values;

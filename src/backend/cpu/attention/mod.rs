@@ -85,6 +85,9 @@ struct Unit<'a> {
 fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize> {
     let (position, window) = (segment.position as usize, op.window.unwrap_or(usize::MAX));
     let end = position + if op.causal { rows.end } else { segment.rows as usize };
+    if op.anchored {
+        return (position + 1).saturating_sub(window)..end;
+    }
     (position + rows.start + 1).saturating_sub(window)..end.min((position + rows.end - 1).saturating_add(window))
 }
 

@@ -89,7 +89,7 @@ arguments! {
     AttentionChunks for AttentionChunks {
         writes partials, reads queries, reads keys, reads values;
         heads: usize, blocks: usize, block_rows: usize, first_block: usize, end_block: usize, first_job: usize,
-        row_map: usize, ratio: usize, tiles: usize, causal: bool, window: usize,
+        row_map: usize, ratio: usize, tiles: usize, causal: bool, window: usize, anchored: bool,
         first_head: usize, head_count: usize, part_words: usize
     }
     AttentionFold for AttentionFold {
@@ -166,6 +166,10 @@ arguments! {
     Select for Select {
         writes choices, reads ids, reads values, reads gate, reads anchors, reads predecessors, reads successors;
         segments: usize, candidates: usize, rank: usize
+    }
+    Spread for Spread {
+        writes logits, reads base, reads bias, reads places;
+        rows: usize, count: usize, width: usize, vocabulary: usize, has_bias: bool, has_places: bool, forbidden: f32
     }
     StoreKv for StoreKv {
         reads head_norm, reads rotation, reads keys, reads values, writes key_cache, writes value_cache;

@@ -38,8 +38,10 @@ pub fn attention_words(op: &Attention, rows: usize, ceiling: usize) -> usize {
 /// The positions that some of a segment's `rows` see. Any row of a tree may be as shallow as the first.
 fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize> {
     let (start, window) = (segment.position as usize, op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW));
-    let end = if op.causal { rows.end } else { (segment.rows as usize).min(rows.end - 1 + window) };
-    (start + if segment.parents.len > 0 { 0 } else { rows.start } + 1).saturating_sub(window)..start + end
+    let ahead = if op.anchored { NO_WINDOW } else { window };
+    let end = if op.causal { rows.end } else { (segment.rows as usize).min(rows.end - 1 + ahead) };
+    (start + if segment.parents.len > 0 || op.anchored { 0 } else { rows.start } + 1).saturating_sub(window)
+        ..start + end
 }
 
 /// The KV heads that lie in one pair of slabs.
@@ -142,6 +144,7 @@ impl Lowering<'_> {
                     tiles,
                     causal,
                     window,
+                    anchored: op.anchored,
                     first_head,
                     head_count,
                     part_words,

@@ -38,6 +38,7 @@ impl Needs {
                 Op::ExpertMatMul(product) => dtypes.extend([product.weights.shape.dtype]),
                 Op::Norm(norm) => table += norm.gather.map_or(0, |_| norm.rows),
                 Op::Scatter(scatter) => table += scatter.targets.len as usize,
+                Op::Spread(spread) => table += spread.rows.len as usize,
                 Op::Adjust(adjust) => table += adjust.entries.len as usize,
                 Op::Forbid(forbid) => table += forbid.masks.len as usize,
                 Op::Rank(rank) => {

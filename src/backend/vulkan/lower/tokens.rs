@@ -4,7 +4,7 @@ use super::{LANES, Lowering, arguments, extent, per_item};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::workspace::Area;
-use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Select};
+use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Select, Spread};
 
 /// As in `rank.glsl`.
 const SLICE: usize = 2048;
@@ -21,6 +21,25 @@ impl Lowering<'_> {
         let logits = self.buffer(op.logits, extent(entries.iter().step_by(4).copied()));
         let (count, entries) = (entries.len() / 4, self.tabulate(entries));
         self.dispatch(Kernel::Adjust, arguments::Adjust { logits, entries, count }, per_item(count, 6));
+    }
+
+    pub(super) fn spread(&mut self, op: &Spread) {
+        let (&Spread { width, vocabulary, .. }, rows) = (op, self.pass.words(op.rows));
+        let (base, count) = (self.buffer(op.base, extent(rows.iter().copied()) * width), rows.len() * vocabulary);
+        let arguments = arguments::Spread {
+            logits: self.buffer(op.output, count),
+            base,
+            bias: op.bias.map_or(base, |bias| self.buffer(bias, rows.len() * width)),
+            places: op.places.map_or(base, |places| self.buffer(places, vocabulary)),
+            rows: self.tabulate(rows),
+            count,
+            width,
+            vocabulary,
+            has_bias: op.bias.is_some(),
+            has_places: op.places.is_some(),
+            forbidden: FORBIDDEN,
+        };
+        self.dispatch(Kernel::Spread, arguments, per_item(count, 4));
     }
 
     pub(super) fn forbid(&mut self, op: &Forbid) {

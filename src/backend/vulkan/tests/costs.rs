@@ -105,6 +105,7 @@ fn submissions_stay_bounded_however_deep_a_prefill_is() {
             cache: KvCache { keys, values, format, kv_heads, head_dim, max_positions },
             causal: true,
             window: None,
+            anchored: false,
             batch,
             output: Activations { values: output, quantized: None },
         }));

@@ -86,6 +86,7 @@ fn attention_reaches_both_ends_of_the_longest_context() {
         cache,
         causal,
         window,
+        anchored: false,
         batch,
         output,
     }));

@@ -179,8 +179,18 @@ impl Network {
             project(pass, &[query, key, key]);
             let (transform, cache, gated, causal, window) = (self.transform(), self.cache, true, true, None);
             pass.push(Op::StoreKv(StoreKv { keys: b, values: c, transform, cache, batch }));
-            let attention =
-                Attention { queries: a, heads: HEADS, gated, transform, cache, causal, window, batch, output };
+            let attention = Attention {
+                queries: a,
+                heads: HEADS,
+                gated,
+                transform,
+                cache,
+                causal,
+                window,
+                anchored: false,
+                batch,
+                output,
+            };
             pass.push(Op::Attention(attention));
         } else {
             project(pass, &[qkv, gate, alpha, alpha]);

@@ -1,0 +1,136 @@
+//! DSpark's heads. After the block's one pass, a small step for each draft adds a bias by the token before it.
+
+use std::cell::OnceCell;
+
+use super::SIDE;
+use super::spread::Spreader;
+use crate::Result;
+use crate::backend::{Activations, Buffer, Embed, MatMul, Op, Results, Ticket, Weights};
+use crate::draft::steps::Stepper;
+use crate::draft::{Ask, Tree};
+use crate::model::{Loader, MAX_SLOTS, Model, Recorder, Tokens, Use, input_for};
+use crate::weights::{ConfidenceWeights, MarkovWeights, Matrix};
+
+pub(super) struct DSpark {
+    markov: Option<Markov>,
+    confidence: Option<Confidence>,
+}
+
+struct Markov {
+    embedding: Weights,
+    projection: Weights,
+    bias: Buffer,
+}
+
+/// The device sums the part of the hidden state, and the host that of the token before.
+struct Confidence {
+    of_hidden: Weights,
+    sums: Buffer,
+    /// With the Markov embedding.
+    of_previous: Option<(Vec<f32>, Matrix)>,
+    bias: f32,
+}
+
+impl DSpark {
+    pub fn load(
+        loader: &mut Loader,
+        markov: Option<MarkovWeights>,
+        confidence: Option<ConfidenceWeights>,
+    ) -> Result<Self> {
+        let confidence = confidence.map(|ConfidenceWeights { of_hidden, of_previous, bias }| {
+            Result::Ok(Confidence {
+                of_hidden: loader.matrix(SIDE, of_hidden)?,
+                sums: loader.buffer(SIDE, Use::Scratch, 1, loader.capacity.logit_rows)?,
+                of_previous: markov.as_ref().map(|markov| (of_previous, markov.embedding.clone())),
+                bias,
+            })
+        });
+        let confidence = confidence.transpose()?;
+        let markov = markov.map(|MarkovWeights { embedding, projection }| {
+            loader.footprint.widths.fit([embedding.cols, 0, 0, 0], embedding.cols);
+            Result::Ok(Markov {
+                bias: loader.buffer(SIDE, Use::Scratch, 1, loader.capacity.slots * projection.rows)?,
+                embedding: loader.matrix(SIDE, embedding)?,
+                projection: loader.matrix(SIDE, projection)?,
+            })
+        });
+        Ok(Self { markov: markov.transpose()?, confidence })
+    }
+
+    /// The matrix that takes the block's last hidden states, beside the head.
+    pub fn reader(&self) -> Option<Weights> {
+        self.confidence.as_ref().map(|confidence| confidence.of_hidden)
+    }
+
+    /// Records what the steps need of the block, whose rows are the drafts of `asks` in order.
+    pub fn steps<'a>(
+        &'a self,
+        recorder: &mut Recorder,
+        normed: Activations,
+        spreader: &'a Spreader,
+        asks: &[Ask],
+    ) -> Steps<'a> {
+        let sums = self.confidence.as_ref().map(|confidence| {
+            recorder.project(confidence.of_hidden, normed, confidence.sums);
+            recorder.program.read(confidence.sums, 0, 0, recorder.rows)
+        });
+        let (mut first_rows, mut row) = ([0; MAX_SLOTS], 0);
+        for ask in asks {
+            first_rows[ask.state.slot()] = row;
+            row += ask.depth;
+        }
+        Steps { heads: self, spreader, first_rows, sums, read_sums: OnceCell::new() }
+    }
+}
+
+pub(super) struct Steps<'a> {
+    heads: &'a DSpark,
+    spreader: &'a Spreader,
+    /// By slot.
+    first_rows: [usize; MAX_SLOTS],
+    /// They come with the first step's results.
+    sums: Option<Ticket>,
+    read_sums: OnceCell<Vec<u32>>,
+}
+
+impl Stepper for Steps<'_> {
+    fn record_step(
+        &self,
+        model: &mut Model,
+        asks: &mut [&mut Ask],
+        index: usize,
+        previous: Tokens,
+        head: Weights,
+    ) -> Result<()> {
+        let (rows, Model { program, scratch: sides, logits, .. }) = (asks.len(), model);
+        let bias = self.heads.markov.as_ref().map(|&Markov { embedding: table, projection, bias }| {
+            let mut recorder = Recorder { program, sides, rows, hidden: table.shape.cols, eps: 0.0 };
+            let (ids, scratch) = (recorder.ids(previous), recorder.scratch());
+            let (embedded, input) = (scratch.projected[0], input_for(scratch.inner, &[projection]));
+            recorder.push(Op::Embed(Embed { table, ids, rows, output: embedded }));
+            recorder.gather(embedded, (0..rows as u32).collect(), None, table.shape.cols, input);
+            let weights = projection.first_rows(head.shape.rows);
+            recorder.push(Op::MatMul(MatMul { weights, input, rows, accumulate: false, output: bias }));
+            bias
+        });
+        let rows = asks.iter().map(|ask| (self.first_rows[ask.state.slot()] + index) as u32);
+        self.spreader.record(program, head, rows.collect(), bias, *logits);
+        Ok(())
+    }
+
+    fn vocabulary(&self, head: Weights) -> usize {
+        self.spreader.vocabulary(head)
+    }
+
+    fn confidence(&self, results: &Results, ask: &Ask, chain: &Tree) -> Option<f32> {
+        let (Confidence { of_previous, bias, .. }, ticket) = self.heads.confidence.as_ref().zip(self.sums)?;
+        let sums = self.read_sums.get_or_init(|| results[ticket].to_vec());
+        let mut logit = bias + f32::from_bits(sums[self.first_rows[ask.state.slot()] + chain.len()]);
+        if let Some((weights, embedding)) = of_previous {
+            let mut row = vec![0.0; embedding.cols];
+            embedding.dequantize_row(chain.tokens().last().unwrap_or(ask.anchor()) as usize, &mut row);
+            logit += weights.iter().zip(row).map(|(weight, value)| weight * value).sum::<f32>();
+        }
+        Some(1.0 / (1.0 + (-logit).exp()))
+    }
+}
