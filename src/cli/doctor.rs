@@ -83,7 +83,9 @@ pub fn run(args: Args) -> Outcome {
         return report.section(&format!("All {checks} checks passed, in {seconds:.1} s."));
     }
     report.section(&format!("{failures} of {checks} checks failed, in {seconds:.1} s."))?;
-    Err(Failure::Failed("this device computes wrong results; please send the report above with a bug report".into()))
+    Err(Failure::Failed(
+        "some kernels compute wrong results on this device; please send the report above with a bug report".into(),
+    ))
 }
 
 fn ask(prompt: &str) -> Request {

@@ -65,8 +65,10 @@ pub(super) fn choose(chain: &Tree, ask: &Ask, candidates: &Candidates, vocabular
 /// The candidates that the target is likeliest to choose after the drafts of `path`.
 pub(super) fn options(ask: &Ask, path: &[u32], candidates: &Candidates) -> Options {
     let mut candidates = candidates.clone();
-    if !device_can_choose(ask) {
-        count_drafts(&mut candidates, ask, path);
+    match device_can_choose(ask) {
+        // Another sequence may have asked for more, which must not change this one's tree.
+        true => candidates.tokens.truncate(WIDTH),
+        false => count_drafts(&mut candidates, ask, path),
     }
     let mut options = match ask.sampling.is_greedy() {
         true => candidates.tokens.iter().map(|&(id, logit)| (id, (logit - candidates.log_sum).exp())).collect(),

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::backend::{KvFormat, MAX_TREE_ROWS, PAGE};
 use crate::error::ensure;
 
-/// The most rows of a drafter's block, and of a verified chain unless it is copied. Every sequence can verify so many.
+/// The most rows of a guest's block, and of a verified chain unless it is copied. Every sequence can verify so many.
 pub(crate) const MAX_BLOCK: usize = 16;
 pub(crate) const MAX_PASS_ROWS: usize = 512;
 pub(crate) const MAX_SLOTS: usize = 64;
@@ -49,7 +49,7 @@ pub(crate) struct Footprint {
 pub(crate) struct Capacity {
     pub slots: usize,
     pub context: usize,
-    /// The positions that a sequence's pages can hold. A drafter's block may reach past the context, where buffers allow.
+    /// The positions that a sequence's pages can hold. A guest's block may reach past the context, where buffers allow.
     pub positions: usize,
     pub kv_format: KvFormat,
     /// The most prompt rows in a pass.

@@ -43,7 +43,7 @@ impl Model {
         Ok(())
     }
 
-    /// The last position from which a whole block can be drafted.
+    /// The last position from which a guest can run a whole block ahead.
     fn rehearsed_end(&self) -> usize {
         self.capacity.positions - MAX_BLOCK
     }

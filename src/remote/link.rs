@@ -15,6 +15,7 @@ use crate::error::error;
 use crate::{Error, ErrorKind, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) trait Link: Send {
     /// It never waits. A failure shows in the next answer.
@@ -31,7 +32,7 @@ pub(super) struct Dialer {
 }
 
 struct Stream {
-    requests: async_mpsc::UnboundedSender<Frame>,
+    requests: Option<async_mpsc::UnboundedSender<Frame>>,
     answers: mpsc::Receiver<Result<Frame>>,
     /// Dropped, it closes the connection.
     _hang_up: oneshot::Sender<()>,
@@ -71,7 +72,7 @@ impl Dialer {
             Err(cause) => drop(incoming.send(Err(no_thread(cause)))),
         };
         std::thread::Builder::new().name("redraft-link".into()).spawn(converse).map_err(no_thread)?;
-        Ok(Box::new(Stream { requests, answers, _hang_up }))
+        Ok(Box::new(Stream { requests: Some(requests), answers, _hang_up }))
     }
 
     async fn converse(
@@ -109,7 +110,7 @@ fn failure(status: Status) -> Error {
 
 impl Link for Stream {
     fn send(&mut self, frame: Frame) {
-        let _ = self.requests.send(frame);
+        self.requests.as_ref().map(|requests| requests.send(frame));
     }
 
     fn receive(&mut self, timeout: Duration) -> Result<Option<Frame>> {
@@ -118,5 +119,13 @@ impl Link for Stream {
             Err(RecvTimeoutError::Timeout) => Ok(None),
             Err(RecvTimeoutError::Disconnected) => Err(error!(Unreachable, "the connection was lost")),
         }
+    }
+}
+
+/// The worker ends its stream once it has freed this client's memory, which the next engine may need at once.
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.requests = None;
+        let _ = self.answers.recv_timeout(FAREWELL_TIMEOUT);
     }
 }

@@ -89,9 +89,14 @@ fn failure(engine: &Engine) -> Result<()> {
     engine.health().or_else(|error| if error.kind() == ErrorKind::ShutDown { Ok(()) } else { Err(error) })
 }
 
+/// A worker that is lost may come back.
+fn goes_on(engine: &Engine) -> bool {
+    engine.health().err().is_none_or(|error| error.kind() == ErrorKind::Unreachable)
+}
+
 /// Returns once the engine has stopped and has ended every request that it took, with the time at which it stopped.
 async fn supervise(engine: &Engine, signals: &mut Signals, drain_timeout: Duration) -> Result<Instant> {
-    while engine.health().is_ok() {
+    while goes_on(engine) {
         tokio::select! {
             () = signals.next() => break,
             () = sleep(HEALTH_INTERVAL) => {}

@@ -170,7 +170,7 @@ impl Decoder {
         let asks = asks.map(|(sequence, &Wish { depth, branches })| {
             let ask = match may_stop {
                 Some(plan) if sequence.is_auto() => {
-                    ask_while_it_pays(sequence, drafter.max_drafts(), plan.least_chance)
+                    ask_while_it_pays(sequence, drafter.max_drafts(), plan.least_chances)
                 }
                 _ => sequence.ask(depth),
             };
@@ -235,8 +235,8 @@ impl Decoder {
 }
 
 /// Lets a stepwise drafter go on for as long as its confidence says that another draft pays.
-fn ask_while_it_pays(sequence: &mut Sequence, most_drafts: usize, least_chance: f32) -> Ask<'_> {
+fn ask_while_it_pays(sequence: &mut Sequence, most_drafts: usize, least_chances: [f32; MAX_BLOCK]) -> Ask<'_> {
     let (depth, acceptance) = (most_drafts.min(sequence.room()), sequence.acceptance.drafter.clone());
-    let wants_more = move |chain: &Tree| acceptance.chance_after(chain) >= least_chance;
+    let wants_more = move |chain: &Tree| acceptance.chance_after(chain) >= least_chances[chain.len()];
     Ask { wants_more: Some(Box::new(wants_more)), ..sequence.ask(depth) }
 }

@@ -7,7 +7,8 @@
 //! simulations in `policy/tests.rs`.
 
 use super::credit::Credit;
-use super::timings::Timings;
+use super::timings::{TILE_ROWS, Timings};
+use crate::model::MAX_BLOCK;
 
 /// Drafting must promise this much over the alternative, so that it does not flap at break-even.
 const MARGIN: f32 = 0.0075;
@@ -71,8 +72,8 @@ impl Prospects {
 pub(super) struct Plan {
     /// For each sequence, the drafts to ask the drafter for.
     pub depths: Vec<usize>,
-    /// For a drafter that can stop at any step: the chance below which another draft does not pay.
-    pub least_chance: f32,
+    /// For a drafter that can stop at any step: after each number of drafts, the chance below which another does not pay.
+    pub least_chances: [f32; MAX_BLOCK],
     /// The tokens per second that this round expects: what a second spent on more rows must earn.
     rate: f32,
     /// The drafter runs on credit.
@@ -117,8 +118,8 @@ impl Policy {
             true => self.trial_depths(load, own_depths(&better.iter().map(|it| it.len()).collect::<Vec<_>>())),
             false => self.deepen(load, own_depths(&lengths), prospects, rate),
         };
-        let least_chance = rate * self.seconds_per_draft(load, &depths);
-        Plan { depths: spread(depths.into_iter(), load.room), least_chance, rate, is_trial }
+        let least_chances = std::array::from_fn(|drafts| rate * self.seconds_per_draft(load, &depths, drafts));
+        Plan { depths: spread(depths.into_iter(), load.room), least_chances, rate, is_trial }
     }
 
     fn limited(&self, load: Load) -> Load {
@@ -134,13 +135,14 @@ impl Policy {
         if is_covered { depths } else { vec![0; depths.len()] }
     }
 
-    /// What one more step of the drafter and one more row cost each sequence that drafts.
-    fn seconds_per_draft(&self, load: Load, depths: &[usize]) -> f32 {
-        // The cost of a row is averaged over several, since kernels work in tiles.
-        const ROWS: usize = 4;
+    /// What one more step of the drafter and one more row cost each sequence that has made so many `drafts`.
+    fn seconds_per_draft(&self, load: Load, depths: &[usize], drafts: usize) -> f32 {
         let drafting = depths.iter().filter(|&&depth| depth > 0).count().max(1);
-        let rows_seconds = (self.verify.estimate(load.rows() + ROWS * drafting) - self.plain_seconds(load)).max(0.0);
-        (self.draft_seconds(&vec![1; drafting]) + rows_seconds / ROWS as f32) / drafting as f32
+        let seconds = |more: usize| self.verify.estimate(load.rows() + (drafts + more) * drafting);
+        // Kernels work in tiles, so a row may be free, or may bring the next ones with it.
+        let row_seconds =
+            (1..=TILE_ROWS).map(|rows| (seconds(rows) - seconds(0)) / rows as f32).fold(f32::MAX, f32::min);
+        (self.draft_seconds(&vec![1; drafting]) + row_seconds.max(0.0)) / drafting as f32
     }
 
     /// Asks for more drafts than pay on average, as far as drafting them is cheap.

@@ -8,7 +8,7 @@
 const SLOPE: f64 = 0.21;
 /// Kernels that work in tiles take as long for part of one as for all of it. This share of that is assumed.
 const TILING: f64 = 0.43;
-const TILE_ROWS: usize = 4;
+pub(super) const TILE_ROWS: usize = 4;
 
 // Standard deviations, of logarithms: of the prior's level, slope, bend, tiling and each width's own part.
 const LEVEL_SPREAD: f64 = 10.0;

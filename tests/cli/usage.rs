@@ -46,7 +46,7 @@ fn errors_name_the_cause() {
         (2, "verify --draft 0"),
         (2, "verify -m fixtures/pair/target"),
         (2, "bench --vocab 32768"),
-        (2, "bench --only steps --rows 17"),
+        (2, "bench --only steps --rows 65"),
         (2, "bench --only drafts -m fixtures/pair/target"),
         (2, "serve --port 0 --slots 65"),
         (1, "generate hello -m no-such-model.gguf"),

@@ -239,7 +239,7 @@ fn a_strict_tool_binds_its_calls_and_nothing_else() {
         assert!(say(&engine, request(true), &bad).is_err(), "{bad}");
         assert!(say(&engine, request(true), &format!("{good}\n{bad}")).is_err(), "{bad}");
         assert_eq!(say(&engine, request(false), &bad).unwrap().tool_calls.len(), 1);
-        assert_eq!(say(&engine, request(true), "No call.").unwrap().text, "No call.");
+        assert_eq!(say(&engine, request(true), "No call").unwrap().text, "No call");
     }
 }
 

@@ -52,7 +52,8 @@ fn small_models_and_the_mtp_head_are_exact(backend: Backend) {
     let mtp = on(backend, Engine::builder(folder.path())).quantize(Quantization::Q4_K_M).drafter("mtp");
     for (builder, kind) in [(mtp, "mtp"), (pair(backend).drafter(fixture(SMALL_HYBRID)), "model")] {
         let engine = builder.build().unwrap();
-        let story = || exactly(ask(STORY), thorough_or(backend, 80, 24)).seed(2).temperature(1.6);
+        let story =
+            || exactly(ask(STORY), thorough_or(backend, 80, 24)).seed(2).temperature(thorough_or(backend, 1.6, 3.0));
         let requests = [
             exactly(ask("Why is the sky blue?"), thorough_or(backend, 60, 30)).speculation(drafts(5)),
             story().speculation(redecoding(3)),

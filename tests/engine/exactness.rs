@@ -80,7 +80,7 @@ pub fn assert_exact_with_a_script(builder: impl Fn() -> EngineBuilder, tokens: u
 fn unquantised_weights_and_dflash2(backend: Backend) {
     let engine = target(backend, "pair/target").drafter(fixture("pair/dflash2")).build().unwrap();
     for (question, config) in QUESTIONS.into_iter().zip([drafts(15), redecoding(7)]) {
-        let request = exactly(ask(question), thorough_or(backend, 400, 70));
+        let request = exactly(ask(question), thorough_or(backend, 400, 130));
         let comparison = assert_drafted_equals_plain(&engine, request.speculation(config));
         assert!(comparison.drafted.stats.tokens_per_round() > 3.0);
     }

@@ -168,7 +168,7 @@ fn a_client_that_vanishes_frees_the_workers_memory() {
     // That is room for one of these clients.
     let (process, port) = worker(MODEL, 0, "--memory 32");
     let remote = format!("layers:0-7@127.0.0.1:{port}");
-    let options = ["-m", MODEL, "--slots", "1", "--context", "4096", "--prefix-cache", "0", "--remote", &remote];
+    let options = ["-m", MODEL, "--slots", "1", "--context", "4096", "--cache-mib", "0", "--remote", &remote];
     for (nth, signal) in ["KILL", "STOP"].into_iter().enumerate() {
         let (client, _) = replica(&options);
         assert_refused(on_cpu("serve --port 0").args(options), &["of other clients"]);

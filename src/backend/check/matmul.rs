@@ -40,7 +40,7 @@ pub fn weights(rig: &mut Rig, dtype: DType) -> Result<()> {
         })?;
     }
     // Each variant has to be compiled. They share their decoders, so for a user who waits a few types stand for all.
-    if rig.depth == Depth::Full || matches!(dtype, DType::BF16 | DType::Q4_K | DType::Q6_K | DType::Q8_0) {
+    if rig.depth == Depth::Full || matches!(dtype, DType::BF16 | DType::Q4_K | DType::Q6_K) {
         rig.check_variants(dtype)?;
     }
     Ok(())

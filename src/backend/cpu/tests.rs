@@ -236,6 +236,7 @@ fn prepared_attention_allocates_nothing_and_stays_within_its_pages() {
             cache,
             causal,
             window,
+            anchored: false,
             batch,
             output,
         }));

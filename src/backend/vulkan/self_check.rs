@@ -38,22 +38,33 @@ impl Runtime {
     }
 
     pub fn turn_off_differing(&mut self, task: Task, mut due: BTreeSet<Variant>) -> Result<Vec<String>> {
-        due.retain(|variant| !self.checked.contains(variant));
+        due.retain(|variant| !self.checked.contains(variant) && self.tuning.is_usable(variant));
         let differing = self.with_temporaries(|runtime| runtime.differing(task, &due))?;
         self.checked.extend(due);
-        self.tuning.disabled.extend(&differing);
-        Ok(differing.iter().map(|&variant| format!("{}, and is turned off", self.difference(task, variant))).collect())
+        let mut warnings = Vec::new();
+        for variant in differing {
+            if self.tuning.is_usable(&variant) {
+                self.tuning.turn_off(variant);
+                warnings.push(format!(
+                    "{}, and is turned off; replies are right without it",
+                    self.difference(task, variant)
+                ));
+            }
+        }
+        Ok(warnings)
     }
 
-    /// Checks every candidate for a matrix of this type, whether it would be chosen or not.
+    /// Checks every candidate for a matrix of this type, whether it would be chosen or not. Those that differ are turned
+    /// off, as at load, so that later checks are of what a model would run.
     pub fn check_candidates(&mut self, dtype: DType) -> Result<()> {
         let shape = WeightShape { dtype, rows: 2560, cols: 2560, experts: 1 };
+        let mut warnings = Vec::new();
         for widest in [Task::product(shape, 512, false), Task::gated(shape, BLOCK_ROWS)] {
             let due: BTreeSet<_> = widest.and_narrower().flat_map(|task| self.tuning.candidates(task)).collect();
             self.queue.pipelines.make_all(due.iter().copied())?;
-            let differing = self.with_temporaries(|runtime| runtime.differing(widest, &due))?;
-            ensure!(differing.is_empty(), Mismatch, "{}", self.difference(widest, differing[0]));
+            warnings.extend(self.turn_off_differing(widest, due)?);
         }
+        ensure!(warnings.is_empty(), Mismatch, "{}", warnings[0]);
         Ok(())
     }
 

@@ -51,7 +51,7 @@ impl Runtime {
         self.queue.pipelines.make_all(due.iter().flat_map(|(_, candidates)| candidates.iter().copied()))?;
         for (product, mut candidates) in due {
             warnings.extend(self.turn_off_differing(Task::Product(product), candidates.iter().copied().collect())?);
-            candidates.retain(|variant| !self.tuning.disabled.contains(variant));
+            candidates.retain(|variant| self.tuning.is_usable(variant));
             let fastest = match self.with_temporaries(|runtime| runtime.fastest(pass, product, &candidates)) {
                 Ok(Some(fastest)) => fastest,
                 Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),

@@ -102,7 +102,8 @@ impl World {
             let mut depth = fixed.unwrap_or(plan.depths[0]);
             if depth > 0 && !plan.is_trial && !self.recorded.is_empty() {
                 // On a CPU the drafter goes on for as long as it is sure enough.
-                let stops = |&depth: &usize| acceptance.chance_after(&self.chain(position, depth)) < plan.least_chance;
+                let stops =
+                    |&depth: &usize| acceptance.chance_after(&self.chain(position, depth)) < plan.least_chances[depth];
                 depth = (1..15).find(stops).unwrap_or(15);
             }
             let (chain, draft_seconds) = (self.chain(position, depth), self.draft_seconds(depth));

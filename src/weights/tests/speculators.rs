@@ -64,8 +64,10 @@ fn specforge_and_gguf_give_the_same_dspark() {
 #[test]
 fn a_reduced_vocabulary_without_a_head_takes_the_targets_rows() {
     let mut headless = drafter(Scratch::copy(DSPARK).tensors(|table| drop(table.remove("lm_head.weight"))));
-    headless.complete_head(&target(fixture("models/qwen3")));
-    assert_eq!(drafter_digest(&headless), drafter_digest(&drafter(fixture(DSPARK))));
+    let model = target(fixture("models/qwen3"));
+    headless.complete_head(&model);
+    let (whole, tokens) = (values(&model.head.unwrap()), headless.tokens.unwrap());
+    assert!(values(&headless.head.unwrap()).chunks(96).eq(tokens.iter().map(|&id| &whole[id as usize * 96..][..96])));
 }
 
 #[test]

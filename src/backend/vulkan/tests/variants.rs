@@ -26,6 +26,16 @@ fn a_candidate_that_sums_in_another_order_is_named() {
     assert!(error.kind() == ErrorKind::Mismatch && error.to_string().contains("Q4_K x8 differs"), "{error}");
 }
 
+#[test]
+fn one_wrong_cooperative_variant_turns_them_all_off() {
+    let (mut backend, task) = (gpu(), |dtype, rows| Task::product(shape(dtype), rows, false));
+    let (tuning, wide) = (&mut backend.runtime.tuning, task(DType::Q6_K, 512));
+    tuning.fastest.insert(wide, tuning.choose(wide));
+    tuning.turn_off(tuning.choose(task(DType::Q4_K, 16)));
+    assert!(wide.and_narrower().all(|task| tuning.choose(task).kernel != Kernel::MatMulCooperative));
+    assert!(tuning.choose(wide).width > 16, "a prefill keeps its wide tiles");
+}
+
 /// With cooperative matrices, the types differ in their parts and offsets; with none, these are the wide fallbacks.
 #[test]
 fn wide_products_of_each_kind_of_block_have_the_bits_of_the_plainest() {

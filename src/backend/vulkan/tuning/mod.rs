@@ -102,7 +102,7 @@ pub struct Tuning {
     shared_memory: usize,
     largest_subgroup: usize,
     /// The variants that gave other bits than their reference.
-    pub disabled: HashSet<Variant>,
+    disabled: HashSet<Variant>,
     /// The candidates that were timed to be fastest on this device.
     pub fastest: HashMap<Task, Variant>,
     /// Runs in place of any choice that it can stand for, in order to be checked or timed.
@@ -128,9 +128,20 @@ impl Tuning {
         }
     }
 
+    /// Cooperative matrices are laid out by the driver, so where one variant is wrong, none is trusted.
+    pub fn turn_off(&mut self, variant: Variant) {
+        self.disabled.insert(variant);
+        self.features.fragments.take_if(|_| variant.kernel == Kernel::MatMulCooperative);
+    }
+
+    pub fn is_usable(&self, variant: &Variant) -> bool {
+        !self.disabled.contains(variant)
+            && (variant.kernel != Kernel::MatMulCooperative || self.features.fragments.is_some())
+    }
+
     /// The fastest candidate, or the first. If all are turned off, a narrower task's serves.
     pub fn choose(&self, task: Task) -> Variant {
-        let usable = |variant: &Variant| !self.disabled.contains(variant);
+        let usable = |variant: &Variant| self.is_usable(variant);
         let own = |task| {
             let fastest = self.fastest.get(&task).copied().filter(usable);
             fastest.or_else(|| self.candidates(task).into_iter().find(usable))
