@@ -39,9 +39,9 @@ impl Devices {
         self.backends.iter_mut().try_for_each(|backend| backend.check_link())
     }
 
-    /// See [`Backend::reconnect`].
+    /// See [`Backend::reconnect`]. One that fails does not hold up the others.
     pub fn reconnect(&mut self) -> Result<()> {
-        self.backends.iter_mut().try_for_each(|backend| backend.reconnect())
+        self.backends.iter_mut().map(|backend| backend.reconnect()).collect::<Vec<_>>().into_iter().collect()
     }
 
     /// The time that all sides have spent on operations before an [`Op::Mark`](super::Op::Mark), since the last call.

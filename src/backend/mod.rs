@@ -128,7 +128,8 @@ pub(crate) trait Backend: Send {
         Ok(())
     }
 
-    /// Brings back a backend that was lost, as it stood after [`Backend::prepare`]. Until then, all its passes fail.
+    /// Goes on bringing back a backend that was lost, to where it stood after [`Backend::prepare`]. It does not wait,
+    /// and fails, as all passes do, until that is done.
     fn reconnect(&mut self) -> Result<()> {
         Ok(())
     }

@@ -1,13 +1,12 @@
 //! What a request asks of its reply.
 
-use std::collections::HashSet;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::{Guide, TokenSet};
-use crate::text::Section;
+use crate::text::{Binding, Section};
 
 /// Whether the model must call a tool. See [`Request::tool_choice`](crate::Request::tool_choice).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -77,6 +76,5 @@ pub(crate) struct Setting<'a> {
 
 pub(crate) struct Compiled {
     pub guide: Box<dyn Guide>,
-    /// The tools and parameters whose values will be JSON although they stand in tags.
-    pub quoted: HashSet<(String, String)>,
+    pub binding: Binding,
 }

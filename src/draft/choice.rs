@@ -6,7 +6,7 @@ use crate::backend::Program;
 use crate::model::{Candidates, Logits, Query, TopK, TopKTicket};
 
 /// The most children of a node.
-const WIDTH: usize = 8;
+pub(crate) const WIDTH: usize = 8;
 
 /// What a row of logits is for: a sequence, and the index of a draft in its chain.
 pub(super) type Row<'a> = (&'a Ask<'a>, usize);

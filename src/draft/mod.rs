@@ -12,6 +12,7 @@ mod small_model;
 mod steps;
 mod tree;
 
+pub(crate) use choice::WIDTH;
 pub(crate) use copy::Copier;
 pub(crate) use custom::Custom;
 pub use custom::{Draft, Drafter};

@@ -62,14 +62,14 @@ pub fn devices() -> Result<Vec<Device>> {
     Ok(vulkan::devices()?.into_iter().map(describe).collect())
 }
 
-pub(crate) struct Started {
+pub(super) struct Started {
     pub backend: Box<dyn backend::Backend>,
     pub kind: Backend,
     /// Under `auto`: which was taken, and why.
     pub note: Option<String>,
 }
 
-pub(crate) fn open(options: &EngineBuilder) -> Result<Started> {
+pub(super) fn open(options: &EngineBuilder) -> Result<Started> {
     let on_vulkan =
         |note| Ok(Started { backend: Box::new(VulkanBackend::new(&options.vulkan)?), kind: Backend::Vulkan, note });
     let on_cpu = |note| Ok(Started { backend: open_cpu(options)?, kind: Backend::Cpu, note });

@@ -67,6 +67,12 @@ impl EngineBuilder {
         Ok((weights::open_target(&self.model.reaching(Reach::Weights), &report)?, self.threads))
     }
 
+    /// For a worker: a new backend, and which kind it is.
+    #[cfg(feature = "remote")]
+    pub(crate) fn open_backend(&self) -> Result<(Box<dyn crate::backend::Backend>, Backend)> {
+        super::devices::open(self).map(|started| (started.backend, started.kind))
+    }
+
     /// What [`build`](Self::build) would allocate, without loading or downloading the weights. The plan need
     /// not fit.
     pub fn plan(&self) -> Result<MemoryPlan> {

@@ -23,8 +23,6 @@ mod tests;
 mod worker;
 
 pub use builder::{Backend, DrafterType, EngineBuilder, KvType, Progress, Quantization};
-#[cfg(feature = "remote")]
-pub(crate) use devices::open as open_backend;
 pub use devices::{Device, devices};
 pub use handle::{Engine, Info, Status};
 pub use plan::{DevicePlan, MemoryItem, MemoryPlan};

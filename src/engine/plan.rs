@@ -126,7 +126,7 @@ pub(super) struct Planned {
     pub tally: Tally,
 }
 
-/// Plans the options as given. Only defaults give way: first the prefix cache, then the context.
+/// Plans the options as given. Only defaults give way: first the prefix cache, then wide trees, then the context.
 pub(super) fn plan(options: &EngineBuilder, blueprint: &Blueprint, sides: &mut Sides) -> Result<Planned> {
     let EngineBuilder { slots, prefill_chunk, .. } = *options;
     let trained = blueprint.target.max_context;
@@ -155,11 +155,13 @@ pub(super) fn plan(options: &EngineBuilder, blueprint: &Blueprint, sides: &mut S
         if short_of_memory && options.cache_bytes.is_none() && requested.cache_bytes > 0 {
             let half = requested.cache_bytes / 2;
             requested.cache_bytes = if half < LEAST_DEFAULT_CACHE_BYTES { 0 } else { half };
+        } else if short_of_memory && requested.trees {
+            requested = Requested { trees: false, cache_bytes, ..requested };
         } else if (short_of_memory || short_of_pages)
             && options.context.is_none()
             && requested.context > LEAST_DEFAULT_CONTEXT
         {
-            requested = Requested { context: requested.context / 2, cache_bytes, ..requested };
+            requested = Requested { context: requested.context / 2, cache_bytes, trees, ..requested };
         } else {
             let mut planned = planned?;
             let Capacity { pages, checkpoints, .. } = planned.capacity;
@@ -172,6 +174,7 @@ pub(super) fn plan(options: &EngineBuilder, blueprint: &Blueprint, sides: &mut S
                     requested.cache_bytes < cache_bytes,
                     format!("the prefix cache has room for only {checkpoints} prefixes"),
                 ),
+                (trees && !requested.trees, "trees have at most 15 drafts, since wider passes do not fit".into()),
                 (short_of_pages, format!("requests wait if together they could exceed {} tokens", (pages - 1) * PAGE)),
                 (
                     requested.context > trained,

@@ -1,6 +1,5 @@
 //! What happens to a request on its caller's thread: checks, the template, the tokenizer and the grammar.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::request::Prompt;
@@ -9,7 +8,7 @@ use crate::Result;
 use crate::constraint::{Compiled, Compiler, Guide, Matcher, Setting};
 use crate::error::{ensure, error};
 use crate::sampling::Sampling;
-use crate::text::{Parsing, Section, Text};
+use crate::text::{Binding, Parsing, Section, Text};
 use crate::weights::SamplingDefaults;
 
 /// Far above any token, so that a longer prompt can be refused without tokenizing it.
@@ -109,13 +108,20 @@ impl Preparer {
 
         let tools = if start.is_some() { &request.chat.tools[..] } else { &[] };
         let setting = Setting { tools, start: start.map_or(Section::Answer, |start| start.constraint) };
+        let is_begun = request.chat.continues && start.is_some_and(|start| start.parser == Section::Answer);
+        let has_form = request.rules.shape.is_some();
+        ensure!(
+            !(is_begun && has_form),
+            InvalidInput,
+            "an answer that is continued cannot also have a schema, a pattern or a grammar"
+        );
         let compiled = request.rules.needs_grammar(tools).then(|| self.compiler.compile(&request.rules, setting));
-        let (guide, quoted) = match compiled.transpose()? {
-            Some(Compiled { guide, quoted }) => (Some(guide), quoted),
-            None => (None, HashSet::new()),
+        let (guide, binding) = match compiled.transpose()? {
+            Some(Compiled { guide, binding }) => (Some(guide), binding),
+            None => (None, Binding::default()),
         };
         let parsing = match start.filter(|_| request.parse_reasoning) {
-            Some(start) => Parsing::chat(start.parser, if request.parse_tool_calls { tools } else { &[] }, quoted),
+            Some(start) => Parsing::chat(start.parser, if request.parse_tool_calls { tools } else { &[] }, binding),
             None => Parsing::Plain,
         };
         let limit = ids.len().saturating_add(request.max_tokens).min(*context);

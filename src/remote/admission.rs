@@ -11,7 +11,7 @@ use crate::backend::{
 };
 use crate::error::{ensure, error};
 use crate::model::{MAX_PASS_ROWS, MAX_SLOTS};
-use crate::weights::{CONV_TAPS, FfnWeights, TargetWeights};
+use crate::weights::{AttentionShape, CONV_TAPS, DeltaShape, FfnWeights, TargetWeights};
 
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_CHOSEN: usize = 16;
@@ -24,10 +24,29 @@ pub(super) struct Handles {
     pub weights: Vec<Weights>,
 }
 
+/// Those of the worker's model.
+pub(super) struct Shapes {
+    hidden: usize,
+    attention: AttentionShape,
+    delta: Option<DeltaShape>,
+    /// The experts, and how many are chosen.
+    routing: Option<(usize, usize)>,
+}
+
+impl Shapes {
+    pub fn of(target: &TargetWeights) -> Self {
+        let routing = target.layers.iter().find_map(|layer| match &layer.ffn {
+            FfnWeights::Experts(ffn) => Some((ffn.router.rows, ffn.chosen)),
+            FfnWeights::Dense(_) => None,
+        });
+        Self { hidden: target.hidden, attention: target.attention.clone(), delta: target.delta, routing }
+    }
+}
+
 struct Admission<'a> {
     tables: &'a Pass,
     handles: &'a Handles,
-    target: &'a TargetWeights,
+    shapes: &'a Shapes,
     /// The buffers of the operation at hand, each with whether it is written.
     used: Vec<(Buffer, bool)>,
     /// A routing is in the backend's own layout, so only one that this pass has made can be trusted.
@@ -40,7 +59,7 @@ macro_rules! require {
     };
 }
 
-pub(super) fn admit(mut pass: Pass, handles: &Handles, target: &TargetWeights) -> Result<Pass> {
+pub(super) fn admit(mut pass: Pass, handles: &Handles, shapes: &Shapes) -> Result<Pass> {
     require!(
         protocol::answer_words(&pass) < MAX_FRAME_BYTES / 4 - 16,
         "a pass reads more than {MAX_FRAME_BYTES} bytes"
@@ -48,7 +67,7 @@ pub(super) fn admit(mut pass: Pass, handles: &Handles, target: &TargetWeights) -
     let written = pass.ops.iter().map(|op| if let Op::Write { data, .. } = op { u64::from(data.len) } else { 0 });
     require!(written.sum::<u64>() <= pass.words.len() as u64, "a pass writes more words than it holds");
     let mut ops = std::mem::take(&mut pass.ops);
-    let mut admission = Admission { tables: &pass, handles, target, used: Vec::new(), routing: None };
+    let mut admission = Admission { tables: &pass, handles, shapes, used: Vec::new(), routing: None };
     for (index, op) in ops.iter_mut().enumerate() {
         admission.used.clear();
         admission.op(op).map_err(|error| error.context(format_args!("operation {index} is refused")))?;
@@ -83,7 +102,7 @@ impl Admission<'_> {
                 Ok(())
             }
             Op::Norm(Norm { input, gather: None, weight: Some(weight), rows, width, output, .. }) => {
-                require!(*width == self.target.hidden && *rows <= MAX_PASS_ROWS, "it is not this model's norm");
+                require!(*width == self.shapes.hidden && *rows <= MAX_PASS_ROWS, "it is not this model's norm");
                 self.read(input, elements(*rows, *width)?)?;
                 self.read(weight, *width)?;
                 self.activations(output, *rows, *width, true)
@@ -180,7 +199,7 @@ impl Admission<'_> {
     }
 
     fn cache(&mut self, cache: &mut KvCache, batch: Span, keeps: bool, is_written: bool) -> Result<usize> {
-        let (shape, rows) = (&self.target.attention, self.batch(batch, keeps)?);
+        let (shape, rows) = (&self.shapes.attention, self.batch(batch, keeps)?);
         let KvCache { format, kv_heads, head_dim, max_positions, .. } = *cache;
         require!((kv_heads, head_dim) == (shape.kv_heads, shape.head_dim), "its cache is not of this model's shape");
         let words = self.sized(&mut cache.keys, kv_heads, 0, is_written)?;
@@ -206,7 +225,7 @@ impl Admission<'_> {
     }
 
     fn transform(&mut self, transform: &mut HeadTransform, rows: usize) -> Result<()> {
-        let shape = &self.target.attention;
+        let shape = &self.shapes.attention;
         require!(transform.pairs == shape.rope_frequencies.len(), "its rotation is not this model's");
         transform.norm.iter_mut().try_for_each(|norm| self.read(norm, shape.head_dim))?;
         self.read(&mut transform.rotation, rows * transform.pairs * 2)
@@ -219,7 +238,7 @@ impl Admission<'_> {
     }
 
     fn attention(&mut self, op: &mut Attention) -> Result<()> {
-        let shape = &self.target.attention;
+        let shape = &self.shapes.attention;
         let is_own = (op.heads, op.gated, op.causal, op.window) == (shape.heads, shape.gated, true, None);
         require!(is_own && !op.anchored, "it is not this model's attention");
         let (rows, width) = (self.cache(&mut op.cache, op.batch, false, false)?, shape.heads * shape.head_dim);
@@ -230,7 +249,7 @@ impl Admission<'_> {
 
     fn delta_state(&mut self, state: &mut DeltaState, batch: Span, replays: bool) -> Result<usize> {
         let (shape, rows) = (state.shape, self.batch(batch, replays)?);
-        require!(Some(shape) == self.target.delta, "it is not this model's delta net");
+        require!(Some(shape) == self.shapes.delta, "it is not this model's delta net");
         let (mut entries, mut record_rows) = (0, 0);
         for segment in self.tables.segments(batch) {
             require!(segment.record.is_some() || !replays && segment.parents.len == 0, "it needs a record");
@@ -262,8 +281,7 @@ impl Admission<'_> {
 
     fn route(&mut self, Route { logits, routing }: &mut Route) -> Result<()> {
         let Routing { rows, experts, chosen, .. } = *routing;
-        let is_own = |ffn: &FfnWeights| matches!(ffn, FfnWeights::Experts(own) if (own.router.rows, own.chosen) == (experts, chosen));
-        require!(self.target.layers.iter().any(|layer| is_own(&layer.ffn)), "it is not this model's routing");
+        require!(self.shapes.routing == Some((experts, chosen)), "it is not this model's routing");
         require!((1..=MAX_PASS_ROWS).contains(&rows), "it cannot route {rows} rows");
         self.read(logits, rows * experts)?;
         self.write(&mut routing.buffer, Routing::words(rows, experts, chosen))?;

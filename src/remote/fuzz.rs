@@ -1,5 +1,6 @@
 //! A worker's session, fed with a real client's requests in which some bytes are changed.
 
+use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +9,8 @@ use parking_lot::Mutex;
 
 use super::backend::RemoteBackend;
 use super::link::Link;
-use super::protocol::{self, Frame, Operations, Request, Welcome};
-use super::session::{Session, Shared};
+use super::protocol::{Frame, Operations, Request};
+use super::session::{Budget, Session};
 use crate::Result;
 use crate::backend::cpu::{self, CpuBackend};
 use crate::backend::{Backend, Devices, KvFormat, Op, Side};
@@ -25,18 +26,18 @@ pub(super) struct Conversation {
 /// A link to a session in this process.
 struct Direct {
     conversation: Arc<Mutex<Conversation>>,
-    answer: Result<Option<Frame>>,
+    answers: VecDeque<Result<Frame>>,
 }
 
 impl Link for Direct {
     fn send(&mut self, frame: Frame) {
         let mut conversation = self.conversation.lock();
         conversation.frames.push(frame.clone());
-        self.answer = conversation.session.handle(frame);
+        self.answers.extend(conversation.session.handle(frame).transpose());
     }
 
     fn receive(&mut self, _: Duration) -> Result<Option<Frame>> {
-        std::mem::replace(&mut self.answer, Ok(None))
+        self.answers.pop_front().transpose()
     }
 }
 
@@ -46,19 +47,17 @@ pub(super) fn cpu() -> Box<dyn Backend> {
 
 impl Conversation {
     /// Has all layers of a hybrid with experts loaded, and ends with a tree of 4 rows and its rollback.
-    pub fn new(backend: Box<dyn Backend>) -> Self {
+    pub fn new((backend, is_vulkan): (Box<dyn Backend>, bool)) -> Self {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/gguf/qwen3-next-bf16.gguf");
         let own = weights::open_target(&Source::Path(path), &|_, _, _| {}).unwrap();
         let target = weights::quantize_target(own.clone(), weights::Recipe::Q8_0, None).unwrap();
-        let (layers, capabilities) = (protocol::layer_digests(&own), cpu().capabilities().clone());
-        let welcome =
-            Frame::new(&Welcome { model: own.name.clone(), layers, is_vulkan: false, capabilities }, Vec::new());
-        let shared = Shared { target: own, threads: None, memory_bytes: 1 << 28, used_bytes: 0.into() };
-        let conversation =
-            Arc::new(Mutex::new(Self { session: Session::new(Arc::new(shared), backend), frames: Vec::new() }));
+        let budget = Arc::new(Budget { memory_bytes: 1 << 28, used_bytes: 0.into() });
+        let session = Session::new(budget, backend, is_vulkan, (own, None));
+        let welcome = Frame::new(&session.welcome, Vec::new());
+        let conversation = Arc::new(Mutex::new(Self { session, frames: Vec::new() }));
 
         let other = conversation.clone();
-        let dial = move || Ok(Box::new(Direct { conversation: other.clone(), answer: welcome.clone().map(Some) }) as _);
+        let dial = move || Ok(Box::new(Direct { conversation: other.clone(), answers: [welcome.clone()].into() }) as _);
         let mut devices = Devices::new(cpu());
         let remote = devices.add(Box::new(RemoteBackend::connect("here", Box::new(dial), &target).unwrap()));
         let placement =
@@ -113,7 +112,7 @@ impl Conversation {
 pub fn worker(data: &[u8]) {
     static CONVERSATION: Mutex<Option<Conversation>> = Mutex::new(None);
     let mut conversation = CONVERSATION.lock();
-    let own = conversation.get_or_insert_with(|| Conversation::new(cpu()));
+    let own = conversation.get_or_insert_with(|| Conversation::new((cpu(), false)));
     let _ = own.send_changed(data);
     let _ = own.session.handle(Frame { head: data.into(), words: vec![1; 64] });
 }

@@ -126,6 +126,6 @@ impl Link for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         self.requests = None;
-        let _ = self.answers.recv_timeout(FAREWELL_TIMEOUT);
+        while let Ok(Ok(_)) = self.answers.recv_timeout(FAREWELL_TIMEOUT) {}
     }
 }

@@ -1,7 +1,7 @@
 //! What a client and a worker say to each other, on one gRPC stream each way.
 //!
-//! The worker speaks first, with a [`Welcome`]. After that it answers only [`Request::Prepare`] and passes that read
-//! something, so loading and rolling back cost no round trip. Both ends number buffers and weights in the order of
+//! The worker speaks first, with a [`Welcome`]. After that it answers each pass, in order, and nothing else. A client
+//! waits only for what it needs, so loading and rolling back cost no round trip. Both ends number buffers and weights in the order of
 //! their requests. Any fault ends the stream, and with it all that the client holds on the worker.
 
 use std::path::Path;
@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::backend::{Capabilities, Op, Pass, Segment, WeightShape};
+use crate::backend::{Capabilities, Op, Pass, Segment, WeightShape, cpu, vulkan};
 use crate::error::{ensure, error};
 use crate::weights::{Matrix, MixerWeights, TargetWeights};
 
@@ -70,6 +70,22 @@ pub(super) struct Welcome {
     pub layers: Vec<Digest>,
     pub is_vulkan: bool,
     pub capabilities: Capabilities,
+}
+
+impl Welcome {
+    pub fn new(target: &TargetWeights, is_vulkan: bool, capabilities: Capabilities) -> Self {
+        Self { model: target.name.clone(), layers: layer_digests(target), is_vulkan, capabilities }
+    }
+
+    /// Both ends count memory by these, so that a plan that fits also loads.
+    pub fn weight_bytes(&self, shape: WeightShape) -> u64 {
+        if self.is_vulkan { vulkan::weight_bytes(shape) } else { cpu::weight_bytes(shape) }
+    }
+
+    /// A CPU's is small, and does not grow with what a client sends.
+    pub fn workspace_bytes(&self, pass: &Pass) -> u64 {
+        if self.is_vulkan { vulkan::workspace_bytes(pass, self.capabilities.max_part_bytes / 4) } else { 0 }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use crate::backend::vulkan::{self, VulkanBackend};
 use crate::backend::{Backend, Buffer, Op, Segment, mix};
 use crate::{Engine, ErrorKind};
 
-fn changed_passes_are_refused_or_run(backend: Box<dyn Backend>, count: u32) {
+fn changed_passes_are_refused_or_run(backend: (Box<dyn Backend>, bool), count: u32) {
     let mut conversation = Conversation::new(backend);
     conversation.send_changed(&[]).unwrap();
     let mut refused = 0;
@@ -30,18 +30,18 @@ fn changed_passes_are_refused_or_run(backend: Box<dyn Backend>, count: u32) {
 
 #[test]
 fn changed_passes_never_break_the_cpus_bounds() {
-    changed_passes_are_refused_or_run(cpu(), 30_000);
+    changed_passes_are_refused_or_run((cpu(), false), 30_000);
 }
 
 #[test]
 fn changed_passes_never_break_vulkans_bounds() {
     let backend = VulkanBackend::new(&vulkan::Options { validate: true, ..Default::default() }).unwrap();
-    changed_passes_are_refused_or_run(Box::new(backend), 1500);
+    changed_passes_are_refused_or_run((Box::new(backend), true), 1500);
 }
 
 #[test]
 fn each_fault_of_a_pass_is_named() {
-    let Conversation { mut session, frames } = Conversation::new(cpu());
+    let Conversation { mut session, frames } = Conversation::new((cpu(), false));
     let last = frames.last().unwrap();
     let mut refused = |cause: &str, change: &dyn Fn(&mut Op, &mut [Segment], &mut [u32])| {
         let (Ok(Request::Execute(mut pass)), mut words) = (last.head(), last.words.clone()) else { panic!() };
@@ -73,7 +73,7 @@ fn each_fault_of_a_pass_is_named() {
 
 #[test]
 fn limits_are_kept() {
-    let mut session = Conversation::new(cpu()).session;
+    let mut session = Conversation::new((cpu(), false)).session;
     let mut refusal = |request| session.handle(Frame::new(&request, Vec::new()).unwrap()).unwrap_err();
     assert_eq!(refusal(Request::Alloc { parts: 8, part_bytes: 1 << 60 }).kind(), ErrorKind::OutOfMemory);
     assert_eq!(refusal(Request::Alloc { parts: usize::MAX, part_bytes: 4 }).kind(), ErrorKind::InvalidInput);
@@ -84,7 +84,7 @@ fn limits_are_kept() {
 /// If this changes, so must the number in `protocol::VERSION`.
 #[test]
 fn the_messages_are_those_of_this_version() {
-    let heads: Vec<u8> = Conversation::new(cpu()).frames.pop().unwrap().head;
+    let heads: Vec<u8> = Conversation::new((cpu(), false)).frames.pop().unwrap().head;
     let digest = ring::digest::digest(&ring::digest::SHA256, &heads);
     insta::assert_snapshot!(format!("{}: {digest:?}", protocol::VERSION.rsplit_once('/').unwrap().1));
 }

@@ -17,14 +17,17 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::protocol::{self, Frame, MAX_FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES, Welcome, root_cause};
-use super::session::{Session, Shared};
-use crate::engine::open_backend;
+use super::protocol::{self, Frame, MAX_FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES, root_cause};
+use super::session::{Budget, Session};
+use crate::backend::Capabilities;
 use crate::error::{ensure, error};
 use crate::text::printable;
 use crate::{Backend, EngineBuilder, ErrorKind, Result};
 
 const MAX_CLIENTS: usize = 8;
+/// On one connection. These bound what a caller without the key can make the worker hold.
+const MAX_STREAMS: u32 = 4;
+const MAX_HEALTH_BYTES: usize = 1024;
 
 /// The settings of a [`Worker`]. The [module](super) has an example.
 #[derive(Clone, Default)]
@@ -59,10 +62,11 @@ pub struct Worker {
 struct WorkerService(Arc<Inner>);
 
 struct Inner {
-    /// Each client gets a backend of its own.
+    /// Each client gets a backend and a view of the model of its own.
     options: Mutex<EngineBuilder>,
-    shared: Arc<Shared>,
-    welcome: Welcome,
+    budget: Arc<Budget>,
+    model: String,
+    device: String,
     key: String,
     places: Arc<Semaphore>,
 }
@@ -72,6 +76,7 @@ impl Worker {
     pub fn new(options: EngineBuilder, config: WorkerConfig) -> Result<Self> {
         let key = protocol::key(config.key.as_ref())?;
         let mut server = Server::builder()
+            .max_concurrent_streams(MAX_STREAMS)
             .http2_keepalive_interval(Some(PING_INTERVAL))
             .http2_keepalive_timeout(Some(PING_TIMEOUT))
             .initial_stream_window_size(WINDOW_BYTES)
@@ -82,16 +87,16 @@ impl Worker {
                 |cause| error!(InvalidInput, "the TLS certificate or its key cannot be used: {}", root_cause(&cause)),
             )?;
         }
-        let (target, threads) = options.open_target()?;
-        let started = open_backend(&options)?;
-        let mut capabilities = started.backend.capabilities().clone();
-        capabilities.memory_bytes = capabilities.memory_bytes.min(config.memory_bytes.unwrap_or(u64::MAX));
-        let (model, layers, memory_bytes) =
-            (target.name.clone(), protocol::layer_digests(&target), capabilities.memory_bytes);
+        let (model, (backend, kind)) = (options.open_target()?.0.name, options.open_backend()?);
+        let Capabilities { name: device, memory_bytes, .. } = backend.capabilities().clone();
         let inner = Inner {
-            options: Mutex::new(options.backend(started.kind)),
-            shared: Arc::new(Shared { target, threads, memory_bytes, used_bytes: 0.into() }),
-            welcome: Welcome { model, layers, is_vulkan: started.kind == Backend::Vulkan, capabilities },
+            options: Mutex::new(options.backend(kind)),
+            budget: Arc::new(Budget {
+                memory_bytes: memory_bytes.min(config.memory_bytes.unwrap_or(u64::MAX)),
+                used_bytes: 0.into(),
+            }),
+            model,
+            device,
             key,
             places: Arc::new(Semaphore::new(MAX_CLIENTS)),
         };
@@ -100,12 +105,12 @@ impl Worker {
 
     /// The model's name.
     pub fn model(&self) -> &str {
-        &self.service.0.welcome.model
+        &self.service.0.model
     }
 
     /// The device's name.
     pub fn device(&self) -> &str {
-        &self.service.0.welcome.capabilities.name
+        &self.service.0.device
     }
 
     /// Serves until the process ends, with gRPC's health service beside its own. It must not be called from an
@@ -121,7 +126,8 @@ impl Worker {
             let incoming = TcpIncoming::from(listener.map_err(|cause| failed(&cause))?).with_nodelay(Some(true));
             let (reporter, health) = tonic_health::server::health_reporter();
             reporter.set_serving::<WorkerService>().await;
-            let router = self.server.add_service(health).add_service(self.service);
+            let router =
+                self.server.add_service(health.max_decoding_message_size(MAX_HEALTH_BYTES)).add_service(self.service);
             router.serve_with_incoming(incoming).await.map_err(|cause| failed(&cause))
         })
     }
@@ -180,13 +186,16 @@ impl WorkerService {
         answers: &mpsc::Sender<Result<Frame, Status>>,
         client: &str,
     ) -> Result<(), Status> {
-        let backend = open_backend(&self.0.options.lock()).map_err(status)?.backend;
-        let mut session = Session::new(self.0.shared.clone(), backend);
+        let options = self.0.options.lock();
+        let (target, (backend, kind)) =
+            (options.open_target().map_err(status)?, options.open_backend().map_err(status)?);
+        drop(options);
+        let mut session = Session::new(self.0.budget.clone(), backend, kind == Backend::Vulkan, target);
         tracing::info!("{client} has connected");
-        let mut answer = Some(Frame::new(&self.0.welcome, Vec::new()).map_err(status)?);
+        let mut answer = Some(Frame::new(&session.welcome, Vec::new()).map_err(status)?);
         while answer.is_none_or(|frame| answers.blocking_send(Ok(frame)).is_ok()) {
             answer = match requests.blocking_recv() {
-                Some(Ok(frame)) => session.handle(frame).map_err(status)?,
+                Some(Ok(frame)) if !answers.is_closed() => session.handle(frame).map_err(status)?,
                 // That of a message past the limit. Any other means that the client has gone.
                 Some(Err(status)) if status.code() == Code::OutOfRange => return Err(status),
                 _ => break,

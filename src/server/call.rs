@@ -13,8 +13,8 @@ use crate::{Effort, Engine, Event, Message, Reply, Request, Role, ToolChoice};
 
 /// The switch of Qwen's templates, which its clients also send as a parameter.
 pub(super) const THINKING: &str = "enable_thinking";
-/// Stands for what a tool returned that is not text. A refusal would come again with every later request.
-pub(super) const NOT_TEXT: &str = "[The tool also returned an image or a file, which this model cannot see.]";
+/// Stands for what is not text in a tool's result or an earlier turn. A refusal would come again with every later request.
+pub(super) const NOT_TEXT: &str = "[Here is an image or a file, which this model cannot see.]";
 
 /// What a translation may look at.
 pub(super) struct Context {
@@ -43,6 +43,11 @@ pub(super) trait Writer: Send {
 
     /// `index` counts the replies of a [`Call`].
     fn event(&mut self, index: usize, event: Event, out: &mut Frames);
+
+    /// The stream has been silent. Clients that give up on one without events need more than a comment.
+    fn keep_alive(&mut self, out: &mut Frames) {
+        out.0.extend(b":\n\n");
+    }
 
     /// Every reply is done.
     fn close(&mut self, _out: &mut Frames) {}

@@ -91,27 +91,28 @@ impl Generation {
 
     /// A task of its own writes the events as they come, so that what the client has not read is counted.
     pub fn streamed(self, keep_alive: Duration) -> Response {
-        let (sender, receiver) = unbounded_channel();
+        let (sender, mut receiver) = unbounded_channel();
         tokio::spawn(async move {
-            future::select(pin!(self.write_events(&sender)), pin!(sender.closed())).await;
+            future::select(pin!(self.write_events(&sender, keep_alive)), pin!(sender.closed())).await;
         });
-        let chunks = stream::unfold(receiver, move |mut receiver| async move {
-            let comment = Some(Bytes::from_static(b":\n\n"));
-            let chunk = tokio::time::timeout(keep_alive, receiver.recv()).await.unwrap_or(comment)?;
-            Some((Ok::<_, Infallible>(chunk), receiver))
-        });
+        let chunks = stream::poll_fn(move |task| receiver.poll_recv(task)).map(Ok::<_, Infallible>);
         // The last header keeps nginx from collecting the stream.
         let headers =
             [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
         (headers, Body::from_stream(chunks)).into_response()
     }
 
-    async fn write_events(self, sender: &UnboundedSender<Bytes>) {
+    async fn write_events(self, sender: &UnboundedSender<Bytes>, keep_alive: Duration) {
         let Self { events, mut writer, backlog, mut record } = self;
         let (mut batches, mut out, mut failure) = (events.ready_chunks(EVENTS_AT_ONCE), Frames::default(), None);
         writer.open(&mut out);
+        let mut last_sent = Instant::now();
         while failure.is_none() && record.unfinished > 0 {
+            if out.0.is_empty() && last_sent.elapsed() >= keep_alive {
+                writer.keep_alive(&mut out);
+            }
             if !out.0.is_empty() {
+                last_sent = Instant::now();
                 match backlog.hold(std::mem::take(&mut out.0)) {
                     // A client that has left is noticed by the caller.
                     Ok(bytes) => drop(sender.send(bytes)),
@@ -122,7 +123,8 @@ impl Generation {
                 }
             }
             yield_now().await;
-            for (index, event) in batches.next().await.unwrap_or_default() {
+            let batch = tokio::time::timeout(keep_alive.saturating_sub(last_sent.elapsed()), batches.next()).await;
+            for (index, event) in batch.ok().flatten().unwrap_or_default() {
                 match record.observe(index, event) {
                     // The only event that can be large.
                     Ok(event @ Event::PromptLogprobs(_)) => {

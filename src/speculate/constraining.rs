@@ -58,7 +58,7 @@ impl Fitting<'_> {
             if !has_room || self.matcher.is_end(token) || self.matcher.explore(&path).is_err() {
                 continue;
             }
-            let estimate = node.map_or(Estimate { rate: 1.0, source: None }, |node| self.offer.nodes[node].estimate);
+            let estimate = node.map_or(Estimate::new(1.0, None), |node| self.offer.nodes[node].estimate);
             let added = self.kept.add(parent, token, estimate);
             self.go_on(&path, Some(added), node.iter().flat_map(|&node| self.offer.children(Some(node))).collect());
         }

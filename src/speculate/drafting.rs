@@ -6,11 +6,13 @@ use super::offer::Offer;
 use super::policy::{Load, Plan, Prospects, spread};
 use super::{Decoder, DraftLen, Sequence};
 use crate::Result;
-use crate::draft::{Ask, Tree};
+use crate::draft::{Ask, Tree, WIDTH};
 use crate::model::MAX_BLOCK;
 
 /// A pair whose first drafts are right less often than one in this many is reported, once that many have been judged.
 const LEAST_HIT_RATIO: u32 = 12;
+/// The least likely node of a tree of n has a chance of about this, divided by n.
+const LEAST_SHARE: f32 = 0.5;
 
 /// Where drafts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,13 +76,7 @@ impl Decoder {
     /// Appends drafts to the rows of these decoding sequences, at most `room` in all.
     pub(super) fn add_drafts(&mut self, sequences: &mut [&mut Sequence], room: usize) -> Result<()> {
         let capacity = self.model.capacity;
-        // A fixed length is drafted in full to the end, since a shorter block would give other drafts.
-        let fixed_size = |sequence: &&mut Sequence| match sequence.config.draft_len {
-            DraftLen::Fixed(length) => length.min(self.max_drafts()).min(sequence.most_drafts(&capacity)),
-            DraftLen::Tree(size) => size.min(self.max_tree_drafts()).min(sequence.most_drafts(&capacity)),
-            DraftLen::Auto => 0,
-        };
-        let fixed = spread(sequences.iter().map(fixed_size), room);
+        let fixed = self.fixed_sizes(sequences, room);
         let fixed_drafts = fixed.iter().sum();
         let load = Load { anchors: sequences.len(), fixed_drafts, room: room - fixed_drafts };
         let auto_depth = |sequence: &Sequence, most: usize| match sequence.is_auto() {
@@ -129,6 +125,25 @@ impl Decoder {
         Ok(())
     }
 
+    /// The drafts that each sequence gets whatever they cost. Chains come first. Trees leave `auto` a block each.
+    fn fixed_sizes(&self, sequences: &[&mut Sequence], room: usize) -> Vec<usize> {
+        let shares = |wish: &dyn Fn(DraftLen) -> usize, room| {
+            spread(sequences.iter().map(|it| wish(it.config.draft_len).min(it.most_drafts(&self.model.capacity))), room)
+        };
+        // A fixed length is drafted in full to the end, since a shorter block would give other drafts.
+        let chains = shares(
+            &|length| if let DraftLen::Fixed(drafts) = length { drafts.min(self.max_drafts()) } else { 0 },
+            room,
+        );
+        let wish = |length| match length {
+            DraftLen::Fixed(_) => 0,
+            DraftLen::Tree(size) => size.min(self.max_tree_drafts()),
+            DraftLen::Auto => MAX_BLOCK - 1,
+        };
+        let others = shares(&wish, room - chains.iter().sum::<usize>());
+        (0..sequences.len()).map(|at| if sequences[at].is_auto() { 0 } else { chains[at] + others[at] }).collect()
+    }
+
     /// Appends the likeliest drafts of each offer: a fixed number, or under `auto` as many as pay for their rows.
     fn append_what_pays(
         &self,
@@ -164,7 +179,8 @@ impl Decoder {
         let Some(drafter) = self.drafters.get_mut(source).as_mut().filter(|_| !asked.is_empty()) else {
             return Ok((offers, 0.0));
         };
-        let may_stop = plan.filter(|plan| !plan.is_trial && drafter.is_stepwise() && self.waits_are_free);
+        let can_stop = drafter.is_stepwise() && self.waits_are_free;
+        let may_stop = plan.filter(|plan| !plan.is_trial && can_stop);
         let has_backlog = asked.iter().any(|&index| sequences[index].state.guest_backlog().len() > MAX_BLOCK);
         let asks = sequences.iter_mut().zip(wishes).filter(|(_, wish)| wish.depth > 0);
         let asks = asks.map(|(sequence, &Wish { depth, branches })| {
@@ -172,6 +188,7 @@ impl Decoder {
                 Some(plan) if sequence.is_auto() => {
                     ask_while_it_pays(sequence, drafter.max_drafts(), plan.least_chances)
                 }
+                _ if can_stop && branches > 0 && !sequence.is_auto() => ask_for_a_trunk(sequence, depth, branches),
                 _ => sequence.ask(depth),
             };
             Ask { branches, ..ask }
@@ -182,9 +199,9 @@ impl Decoder {
         drop(asks);
         let time = began.elapsed().saturating_sub(self.take_rollback_time(sequences.iter_mut().map(|it| &mut **it)));
 
-        let depths: Vec<usize> = match may_stop {
-            Some(_) => trees.iter().map(|tree| tree.trunk().count()).collect(),
-            None => wishes.iter().map(|wish| wish.depth).collect(),
+        let depths: Vec<usize> = match can_stop {
+            true => trees.iter().map(|tree| tree.trunk().count()).collect(),
+            false => wishes.iter().map(|wish| wish.depth).collect(),
         };
         let mut seconds = time.as_secs_f32();
         match source {
@@ -238,5 +255,13 @@ impl Decoder {
 fn ask_while_it_pays(sequence: &mut Sequence, most_drafts: usize, least_chances: [f32; MAX_BLOCK]) -> Ask<'_> {
     let (depth, acceptance) = (most_drafts.min(sequence.room()), sequence.acceptance.drafter.clone());
     let wants_more = move |chain: &Tree| acceptance.chance_after(chain) >= least_chances[chain.len()];
+    Ask { wants_more: Some(Box::new(wants_more)), ..sequence.ask(depth) }
+}
+
+/// Stops a stepwise drafter once a tree of `size` has nodes enough, and would hardly take a deeper one.
+fn ask_for_a_trunk(sequence: &mut Sequence, depth: usize, size: usize) -> Ask<'_> {
+    let acceptance = sequence.acceptance.drafter.clone();
+    let wants_more =
+        move |chain: &Tree| chain.len() * WIDTH < size || acceptance.chance_after(chain) * size as f32 >= LEAST_SHARE;
     Ask { wants_more: Some(Box::new(wants_more)), ..sequence.ask(depth) }
 }

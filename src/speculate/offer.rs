@@ -9,6 +9,14 @@ pub(super) struct Estimate {
     pub rate: f32,
     /// `None` if a constraint forces it.
     pub source: Option<Source>,
+    /// The drafter has proposed it, whoever gets the credit.
+    pub is_drafters: bool,
+}
+
+impl Estimate {
+    pub fn new(rate: f32, source: Option<Source>) -> Self {
+        Self { rate, source, is_drafters: source == Some(Source::Drafter) }
+    }
 }
 
 pub(super) type Offer = Tree<Estimate>;
@@ -17,7 +25,7 @@ impl Offer {
     pub(super) fn of(tree: &Tree, rates: Vec<f32>, source: Source) -> Self {
         let mut offer = Self::default();
         for (node, rate) in tree.nodes.iter().zip(rates) {
-            offer.add(node.parent, node.token, Estimate { rate, source: Some(source) });
+            offer.add(node.parent, node.token, Estimate::new(rate, Some(source)));
         }
         offer
     }
@@ -41,10 +49,11 @@ impl Offer {
     pub(super) fn graft(&mut self, chain: &Self) {
         let (is_better, mut parent) = (chain.worth() > self.worth(), None);
         for node in &chain.nodes {
-            let Estimate { mut rate, source } = node.estimate;
+            let Estimate { mut rate, source, .. } = node.estimate;
             if let Some(known) = self.child(parent, node.token) {
                 let own = &mut self.nodes[known].estimate;
-                *own = Estimate { rate: own.rate.max(rate), source: if is_better { source } else { own.source } };
+                *own =
+                    Estimate { rate: own.rate.max(rate), source: if is_better { source } else { own.source }, ..*own };
                 parent = Some(known);
                 continue;
             }
@@ -54,7 +63,7 @@ impl Offer {
                 let (low, high) = if rate < *other { (&mut rate, *other) } else { (other, rate) };
                 *low *= (1.0 - high) / (1.0 - *low * high).max(f32::EPSILON);
             }
-            parent = Some(self.add(parent, node.token, Estimate { rate, source }));
+            parent = Some(self.add(parent, node.token, Estimate::new(rate, source)));
         }
     }
 
@@ -72,6 +81,12 @@ impl Offer {
         }
         let mut ranked: Vec<_> = chances.into_iter().enumerate().filter(|&(node, _)| depths[node] < deepest).collect();
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+        // However good a copy looks, the drafter's first choice is verified beside it.
+        if let Some(place) =
+            ranked.iter().position(|&(node, _)| Some(&node) == trunk.first()).filter(|&place| place > 1)
+        {
+            ranked[1..=place].rotate_right(1);
+        }
         ranked
     }
 
@@ -101,7 +116,7 @@ mod tests {
     fn offer(nodes: &[(Option<usize>, u32, f32)], source: Source) -> Offer {
         let mut offer = Offer::default();
         for &(parent, token, rate) in nodes {
-            offer.add(parent, token, Estimate { rate, source: Some(source) });
+            offer.add(parent, token, Estimate::new(rate, Some(source)));
         }
         offer
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::acceptance::Acceptance;
 use super::constraining::{FORCED, constrain};
-use super::drafting::{BySource, Source};
+use super::drafting::BySource;
 use super::offer::Offer;
 use super::policy::{Load, Policy};
 use super::verification::{self, Choice, Verdict};
@@ -145,7 +145,7 @@ impl Decoder {
             sequence.acceptance.copy.observe(token);
         }
         if let Some(drafter) = self.drafters.drafter.as_mut().filter(|_| !taken.is_empty()) {
-            let own = accepted.iter().take_while(|&&node| sequence.source_of(node) == Some(Source::Drafter)).count();
+            let own = accepted.iter().take_while(|&&node| sequence.drafts.nodes[node].estimate.is_drafters).count();
             drafter.commit(sequence.state.slot(), taken, own);
         }
         self.watch_acceptance(sequence);

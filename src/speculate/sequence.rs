@@ -98,7 +98,9 @@ impl Sequence {
             return 0;
         }
         let with_pages = (self.limit + MAX_BLOCK).min(capacity.positions) - self.tokens.len();
-        with_pages.min(capacity.tree_rows - 1).min(self.penalties.most_drafts())
+        // Each row of a constrained reply takes a mask on the host, which the policy does not price.
+        let rows = if self.is_auto() && self.matcher.is_some() { MAX_BLOCK } else { capacity.tree_rows };
+        with_pages.min(rows - 1).min(self.penalties.most_drafts())
     }
 
     pub(super) fn is_auto(&self) -> bool {

@@ -79,6 +79,17 @@ pub struct Round {
     pub nodes: Vec<Node>,
 }
 
+impl Round {
+    /// The drafts on its longest path.
+    fn depth(&self) -> usize {
+        let mut depths = Vec::new();
+        for node in &self.nodes {
+            depths.push(1 + node.parent.and_then(|parent| depths.get(parent)).unwrap_or(&0));
+        }
+        depths.into_iter().fold(self.draft.len(), usize::max)
+    }
+}
+
 /// One draft of a tree. See [`Round`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -170,10 +181,11 @@ impl Stats {
 
     /// For the first draft of a round, the second and so on: the share that was kept, among rounds that had one.
     pub fn acceptance_by_position(&self) -> Vec<f64> {
-        let longest = self.rounds.iter().map(|round| round.draft.len()).max().unwrap_or(0);
-        let beyond = |position: usize, count: fn(&Round) -> usize| {
-            self.rounds.iter().filter(|round| count(round) > position).count() as f64
+        let depths: Vec<usize> = self.rounds.iter().map(Round::depth).collect();
+        let share = |position: usize| {
+            let kept = self.rounds.iter().filter(|round| round.accepted > position).count();
+            kept as f64 / depths.iter().filter(|&&depth| depth > position).count() as f64
         };
-        (0..longest).map(|at| beyond(at, |round| round.accepted) / beyond(at, |round| round.draft.len())).collect()
+        (0..depths.iter().copied().max().unwrap_or(0)).map(share).collect()
     }
 }

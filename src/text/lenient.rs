@@ -52,7 +52,7 @@ fn normalize(text: &str) -> Option<String> {
             "NaN" | "Infinity" | "-Infinity" | "+Infinity" => return None,
             _ if first == '/' => out.push(' '),
             _ if is_number(word) => out.extend(["\"", NUMBER.encode_utf8(&mut [0; 4]), word, "\""]),
-            _ if matches!(first, '"' | '\'') => out += &word.replace('\n', "\\n").replace('\r', "\\r"),
+            _ if matches!(first, '"' | '\'') => out += &escaped(word),
             _ => out += word,
         }
         depth = (depth + usize::from(matches!(first, '[' | '{'))).saturating_sub(matches!(first, ']' | '}').into());
@@ -61,6 +61,27 @@ fn normalize(text: &str) -> Option<String> {
         }
     }
     Some(out)
+}
+
+/// As in Python, a backslash that starts no escape stands for itself. `json5` would drop it from `\d+` and `C:\Users`.
+fn escaped(string: &str) -> String {
+    let (mut out, mut chars) = (String::with_capacity(string.len()), string.chars());
+    while let Some(c) = chars.next() {
+        let rest = chars.as_str().as_bytes();
+        let has_digits =
+            |count: usize| rest.get(1..=count).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit));
+        let escapes = |next: &u8| {
+            b"\"'\\/bfnrt".contains(next) || *next == b'u' && has_digits(4) || *next == b'x' && has_digits(2)
+        };
+        match c {
+            '\\' if rest.first().is_some_and(escapes) => out.extend([c].into_iter().chain(chars.next())),
+            '\\' => out += "\\\\",
+            '\n' => out += "\\n",
+            '\r' => out += "\\r",
+            _ => out.push(c),
+        }
+    }
+    out
 }
 
 fn string_length(text: &str, quote: char) -> Option<usize> {

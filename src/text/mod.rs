@@ -17,7 +17,7 @@ pub(crate) use message::Chat;
 pub use message::{Effort, Message, Role, ToolCall};
 #[cfg(fuzzing)]
 pub use output::fuzz_streams;
-pub(crate) use output::{Output, Parsing, Piece, Section};
+pub(crate) use output::{Binding, Output, Parsing, Piece, Section};
 pub(crate) use prompt::Prompt;
 pub(crate) use spec::{TextSpec, VocabularySpec};
 pub use terminal::printable;

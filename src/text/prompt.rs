@@ -67,32 +67,62 @@ pub(super) fn build(template: &Template, vocabulary: &Vocabulary, mut chat: Chat
 
 /// An agent sends its history again with every request, so a refusal would end its session. Each change here is made
 /// only if the template refuses the conversation, or leaves a system message out, without it.
-fn render_adapted(template: &Template, mut chat: Chat) -> Result<String> {
-    let changes: [fn(&mut Vec<Message>); 4] = [late_instructions_to_user, open_with_user, only_two_roles, merge_turns];
-    let (mut changes, mut first) = (changes.into_iter(), None);
-    loop {
-        let outcome = match template.try_render(&chat) {
-            Ok(text) if has_all_instructions(&text, &chat.messages) => return Ok(text),
-            Ok(text) => Ok(text),
-            Err(Failure::Refused(error)) => Err(error),
-            Err(Failure::Other(error)) => return Err(error),
-        };
-        let first = first.get_or_insert(outcome);
-        let before = chat.messages.clone();
-        while chat.messages == before {
-            let Some(change) = changes.next() else { return first.clone() };
-            change(&mut chat.messages);
+fn render_adapted(template: &Template, chat: Chat) -> Result<String> {
+    let mut first = None;
+    let has_parallel_calls = chat.messages.iter().any(|message| message.tool_calls.len() > 1);
+    let in_turns = has_parallel_calls.then(|| Chat { messages: one_call_a_turn(&chat.messages), ..chat.clone() });
+    for mut chat in [chat].into_iter().chain(in_turns) {
+        let changes: [fn(&mut Vec<Message>); 4] =
+            [late_instructions_to_user, open_with_user, only_two_roles, merge_turns];
+        let mut changes = changes.into_iter();
+        loop {
+            first.get_or_insert(match template.try_render(&chat) {
+                Ok(text) if has_all_instructions(template, &chat) => return Ok(text),
+                Ok(text) => Ok(text),
+                Err(Failure::Refused(error)) => Err(error),
+                Err(Failure::Other(error)) => return Err(error),
+            });
+            let before = chat.messages.clone();
+            let has_effect = |change: fn(&mut Vec<Message>)| {
+                change(&mut chat.messages);
+                chat.messages != before
+            };
+            if !changes.any(has_effect) {
+                break;
+            }
         }
+    }
+    first.expect("the chat as it came has been tried")
+}
+
+/// A template may trim or escape a message, so this renders the chat again with a plain word in each instruction.
+fn has_all_instructions(template: &Template, chat: &Chat) -> bool {
+    const PROBE: &str = "Qx7instruction7xQ";
+    let count = chat.messages.iter().filter(|message| message.role == Role::System).count();
+    count == 0 || {
+        let mut chat = chat.clone();
+        chat.messages.iter_mut().filter(|message| message.role == Role::System).for_each(|it| it.content += PROBE);
+        !template.try_render(&chat).is_ok_and(|text| text.matches(PROBE).count() < count)
     }
 }
 
-/// Looks for each system message's first word only, since a template may trim or escape the text.
-fn has_all_instructions(mut prompt: &str, messages: &[Message]) -> bool {
-    messages.iter().filter(|message| message.role == Role::System).all(|message| {
-        let start = message.content.trim_start();
-        let plain = start.find(|c: char| !c.is_ascii_alphanumeric() && c != ' ').unwrap_or(start.len());
-        prompt.find(start[..plain].trim_end()).map(|at| prompt = &prompt[at..]).is_some()
-    })
+/// Llama 3's template takes only one call in a turn. Each is followed by its result.
+fn one_call_a_turn(messages: &[Message]) -> Vec<Message> {
+    let mut turns = Vec::new();
+    for run in messages.chunk_by(|_, next| next.role == Role::Tool) {
+        let (mut turn, mut results) = (run[0].clone(), run[1..].to_vec());
+        let mut calls = std::mem::take(&mut turn.tool_calls).into_iter();
+        turn.tool_calls.extend(calls.next());
+        turns.push(turn);
+        for call in calls {
+            let id = turns.last().and_then(|last| last.tool_calls.first()?.id.as_ref());
+            let own = results.iter().position(|result| result.tool_call_id.as_ref() == id).unwrap_or(0);
+            turns.extend((own < results.len()).then(|| results.remove(own)));
+            turns.push(Message { tool_calls: vec![call], ..Message::assistant("") });
+        }
+        turns.append(&mut results);
+    }
+    turns
 }
 
 fn late_instructions_to_user(messages: &mut Vec<Message>) {

@@ -9,6 +9,7 @@ fn help() {
         "generate",
         "chat",
         "serve",
+        "worker",
         "verify",
         "bench",
         "inspect",

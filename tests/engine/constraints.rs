@@ -1,7 +1,7 @@
 //! Replies under a schema, a pattern, a grammar, a mask or a choice of tools.
 
 use redraft::{
-    Backend, Engine, ErrorKind, FinishReason, Reply, Request, Result, SpeculativeConfig, ToolChoice, testing,
+    Backend, Engine, ErrorKind, FinishReason, Message, Reply, Request, Result, SpeculativeConfig, ToolChoice, testing,
 };
 use serde_json::{Value, json};
 
@@ -131,6 +131,10 @@ fn what_cannot_be_enforced_is_refused_by_name() {
         (ask("").lark("start: missing"), "missing"),
         (ask("").lark(format!("start: {}", "(".repeat(100_000))), "grammar"),
         (ask("").tool_choice(ToolChoice::Required), "no tools"),
+        (
+            Request::chat([Message::user(""), Message::assistant("[")]).continue_final_message(true).regex("a"),
+            "continued",
+        ),
         (ask("").token_mask(|_, allowed| allowed.keep_only([])), "allows nothing"),
         (ask("").token_mask(|reply, _| assert!(reply.len() < 2)), "panicked"),
     ];

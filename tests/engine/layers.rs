@@ -2,8 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-const ROOMS: [&str; 11] =
-    ["cli", "server", "engine", "speculate", "draft", "constraint", "sampling", "model", "backend", "weights", "text"];
+const ROOMS: [&str; 12] = [
+    "cli",
+    "server",
+    "engine",
+    "remote",
+    "speculate",
+    "draft",
+    "constraint",
+    "sampling",
+    "model",
+    "backend",
+    "weights",
+    "text",
+];
 
 fn sources(folder: &Path) -> Vec<PathBuf> {
     let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());

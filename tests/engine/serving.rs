@@ -123,6 +123,12 @@ fn what_a_template_cannot_take_becomes_a_user_turn() {
         "{{% for m in messages %}}{{% if m.role != loop.cycle('user', 'assistant') %}}{{{{ raise_exception('order') }}}}\
          {{% endif %}}{turn}{{% endfor %}}"
     );
+    let single_calls = format!(
+        "{{% for m in messages %}}{{% if m.tool_calls and m.tool_calls | length > 1 %}}{{{{ raise_exception('single') }}}}\
+         {{% endif %}}{turn}{{% endfor %}}"
+    );
+    let mut parallel = vec![Message::user("U"), Message::assistant("A"), Message::tool("1"), Message::tool("2")];
+    parallel[1].tool_calls = vec![redraft::ToolCall::new("look", serde_json::json!({})); 2];
     let (system, user, assistant) = (Message::system("S"), Message::user("U"), Message::assistant("A"));
     let late = vec![system.clone(), user, assistant.clone(), Message::system("Late")];
     let compacted = vec![system.clone(), assistant, Message::tool("T")];
@@ -131,6 +137,8 @@ fn what_a_template_cannot_take_becomes_a_user_turn() {
         (&picky, &compacted, "[s:S][u:][a:A][t:T]"),
         (&picky, &vec![system], "[u:S]"),
         (&deaf, &late, "[s:S][u:U][a:A][u:Late]"),
+        (&deaf, &vec![Message::user("U"), Message::system("<b>")], "[u:U][u:<b>]"),
+        (&single_calls, &parallel, "[u:U][a:A][t:1][a:][t:2]"),
         (&deaf, &compacted, "[s:S][a:A][t:T]"),
         (&alternating, &late, "[u:S\n\nU][a:A][u:Late]"),
     ] {

@@ -67,6 +67,14 @@ fn remote_equals_local_with_every_drafter(backend: Backend) {
 
 fn remote_equals_local_for_experts_and_other_families(backend: Backend) {
     let models = ["models/moe-fp8", "gguf/qwen3-next-bf16.gguf", "gguf/qwen3-moe-bf16.gguf", "models/llama"];
+    if thorough_or(backend, true, false) {
+        let builder = || target(backend, "models/qwen3").drafter(fixture("models/qwen3-dspark"));
+        assert_same_as_local(
+            builder(),
+            with_shares(builder(), &["layers:0", "ffn:1-2"], &start_worker(builder())),
+            "DSpark",
+        );
+    }
     for model in models.into_iter().take(thorough_or(backend, 4, 1)) {
         let builder = || target(backend, model).drafter("copy").kv_type(KvType::Q8_0);
         let divided = with_shares(builder(), &["ffn:0", "layers:1"], &start_worker(target(backend, model)));
@@ -86,4 +94,12 @@ fn two_equal_gpus_give_the_bits_of_one() {
         assert_eq!(divided().split(shares.to_vec()).plan().unwrap_err().kind(), ErrorKind::InvalidInput);
     }
     assert_same_as_local(pair(Backend::Vulkan), divided(), "two devices");
+
+    // Layers on a CPU have the same bits here or there.
+    let with_worker = with_shares(divided(), &["layers:0-1"], &start_worker(pair(Backend::Cpu)));
+    assert_same_as_local(
+        pair(Backend::Vulkan).gpu_layers(5),
+        with_worker.gpu_layers(5),
+        "a worker, the host and two devices",
+    );
 }

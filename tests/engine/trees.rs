@@ -98,8 +98,21 @@ fn a_copy_is_a_branch_of_up_to_63() {
         assert_same(&actual, &plain(&engine, request.clone()), "a long copy");
         actual.reply.stats.rounds.iter().map(|round| (round.accepted, round.drafter)).max().unwrap()
     };
-    assert_eq!(longest(pair(Backend::Cpu)), (63, Some("copy")));
-    assert_eq!(longest(pair(Backend::Cpu).trees(false)), (15, Some("copy")));
+    // One row goes to the drafter's first choice.
+    assert_eq!(longest(pair(Backend::Cpu)), (62, Some("copy")));
+    let alone = pair(Backend::Cpu).drafter("copy").build().unwrap().generate(request.clone()).unwrap();
+    assert_eq!(alone.stats.rounds[0].accepted, 63);
+    assert_eq!(longest(pair(Backend::Cpu).trees(false)), (14, Some("copy")));
+}
+
+#[test]
+fn a_large_tree_leaves_rows_for_its_neighbours() {
+    let engine = pair(Backend::Cpu).slots(2).build().unwrap();
+    let requests = [exactly(ask(STORY), 900).speculation(tree(63)), exactly(ask(STORY), 60)];
+    let mut streams = engine.stream_batch(requests, 1).unwrap().into_iter();
+    let [large, auto] = [(); 2].map(|()| streams.next().unwrap().wait().unwrap().stats);
+    assert!(large.rounds[0].nodes.len() == 62 - 15 && auto.accepted() > 0, "{auto:?}");
+    assert!(large.acceptance_by_position()[..5].is_sorted_by(|a, b| a + 0.05 >= *b));
 }
 
 #[test]

@@ -227,3 +227,18 @@ fn other_servers_parameters_have_their_usual_meaning() {
     let counts: Vec<_> = events.iter().filter_map(|event| event["timings"]["predicted_n"].as_u64()).collect();
     assert_eq!(counts, [1, 2, 3, 4, 5, 5]);
 }
+
+#[test]
+fn only_the_last_turn_is_refused_for_what_is_not_text() {
+    let Server { client, .. } = &Server::scripted();
+    let next = json!({"role": "user", "content": "."});
+    for (path, list, image, hosted) in [
+        (RESPONSES, "input", "input_image", json!({"type": "web_search_call", "id": "1"})),
+        (MESSAGES, "messages", "image", json!({"role": "assistant", "content": [{"type": "server_tool_use"}]})),
+    ] {
+        let picture = json!({"role": "user", "content": [{"type": image}]});
+        let limit = if path == MESSAGES { "max_tokens" } else { "max_output_tokens" };
+        let post = |items: Value| client.post(path, &json!({"model": "any", limit: 20, list: items})).status;
+        assert_eq!([post(json!([picture])), post(json!([picture, hosted, next]))], [400, 200]);
+    }
+}

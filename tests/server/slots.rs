@@ -59,6 +59,9 @@ fn a_stream_is_kept_alive_in_a_long_prefill_and_in_the_queue() {
     prefilling.read_until(KEEP_ALIVE);
     let mut waiting = client.begin(CHAT, &ask(".", json!({"stream": true})));
     waiting.read_until(KEEP_ALIVE);
+    let of_agent = |path, body| client.begin(path, &with(body, json!({"stream": true, "model": "any"})));
+    of_agent(http::MESSAGES, ask(".", json!({"max_tokens": 9}))).read_until("event: ping");
+    of_agent(http::RESPONSES, json!({"input": "."})).read_until("\"sequence_number\":2");
     assert_eq!(client.metric("generated_tokens_total"), 0.0);
     drop(prefilling);
     assert_eq!(waiting.finish().unwrap().streamed("/delta/content"), ANSWER);

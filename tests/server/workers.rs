@@ -166,12 +166,12 @@ fn an_error_carries_the_tokens_so_far() {
 #[test]
 fn a_client_that_vanishes_frees_the_workers_memory() {
     // That is room for one of these clients.
-    let (process, port) = worker(MODEL, 0, "--memory 32");
+    let (process, port) = worker(MODEL, 0, "--memory 16");
     let remote = format!("layers:0-7@127.0.0.1:{port}");
     let options = ["-m", MODEL, "--slots", "1", "--context", "4096", "--cache-mib", "0", "--remote", &remote];
     for (nth, signal) in ["KILL", "STOP"].into_iter().enumerate() {
         let (client, _) = replica(&options);
-        assert_refused(on_cpu("serve --port 0").args(options), &["of other clients"]);
+        assert_refused(&mut generate(&format!("-n 1 --context 4096 --remote {remote}")), &["of other clients"]);
         client.signal(signal);
         wait_until("the worker notices", || process.log().matches("has left").count() > nth);
     }

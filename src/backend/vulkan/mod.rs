@@ -77,6 +77,10 @@ pub(crate) fn weight_bytes(shape: WeightShape) -> u64 {
     4 * repack::tiles(shape) as u64 * Layout::new(shape.dtype, shape.cols).tile_words() as u64
 }
 
+pub(crate) fn workspace_bytes(pass: &Pass, slab_words: usize) -> u64 {
+    Needs::for_pass(pass, slab_words, true).0.iter().map(|&words| 4 * words as u64).sum()
+}
+
 impl Backend for VulkanBackend {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
@@ -87,7 +91,7 @@ impl Backend for VulkanBackend {
     }
 
     fn workspace_bytes(&self, pass: &Pass) -> u64 {
-        Needs::for_pass(pass, self.runtime.slab_words(), true).0.iter().map(|&words| 4 * words as u64).sum()
+        workspace_bytes(pass, self.runtime.slab_words())
     }
 
     fn load(&mut self, stack: &[Matrix]) -> Result<Weights> {

@@ -14,12 +14,13 @@ use llguidance::api::TopLevelGrammar;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use super::rules::is_strict;
 use super::{Compiled, Guide, Rules, Setting, Shape, ToolChoice};
 use crate::error::{ensure, error};
-use crate::text::Text;
+use crate::text::{Binding, Text};
 use crate::{Error, Result};
 use calls::Calls;
-use guide::ReplyGuide;
+use guide::{ANSWER_START, ReplyGuide};
 use lexicon::Lexicon;
 
 /// Of a schema, a pattern, a grammar, or the schemas of the tools that are enforced.
@@ -82,9 +83,17 @@ impl Compiler {
         let lexicon = lexicon.clone()?;
         let matcher = self.build(what, lexicon.clone(), grammar)?;
         let triggers = (!is_forced && rules.shape.is_none()).then(|| calls.triggers());
+        let enforced = tools.iter().filter(|tool| is_forced || is_strict(tool));
+        let enforced = enforced.filter_map(|tool| Some(tool.get("function").unwrap_or(tool)["name"].as_str()?.into()));
+        // Without triggers, all of the answer is bound.
+        let opener = |trigger: &Vec<u8>| {
+            String::from_utf8_lossy(trigger.strip_prefix(&[ANSWER_START]).unwrap_or(trigger)).into()
+        };
+        let openers = triggers.as_ref().map_or(vec![String::new()], |triggers| triggers.iter().map(opener).collect());
+        let binding = Binding { quoted: calls.quoted, enforced: enforced.collect(), openers };
         let mut guide = ReplyGuide::new(lexicon, matcher, triggers, setting.start);
         guide.allowed()?;
-        Ok(Compiled { guide: Box::new(guide), quoted: calls.quoted })
+        Ok(Compiled { guide: Box::new(guide), binding })
     }
 
     fn build(&self, what: &str, lexicon: Arc<Lexicon>, grammar: TopLevelGrammar) -> Result<Matcher> {

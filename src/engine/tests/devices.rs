@@ -89,7 +89,9 @@ fn the_27b_pair_with_100k_tokens_plans_into_24_gb() {
     let card = Limits { heap_size: 24_000_000_000, ..Limits::default() };
     let builder = || diagnostics::grown("27b", None).backend(Backend::Vulkan).context(100_000).kv_type(KvType::Q8_0);
     let [with_trees, plan] = [true, false].map(|trees| limited(builder().trees(trees), card).plan().unwrap());
-    assert!(with_trees.device_bytes() < plan.device_bytes() + 300_000_000, "{with_trees}");
+    assert!(
+        with_trees.device_bytes() == plan.device_bytes() && with_trees.notes.concat().contains("at most 15 drafts")
+    );
     assert!(plan.device_bytes() < 22_000_000_000 && plan.device_bytes() > 20_000_000_000, "{plan}");
     assert!(plan.host_bytes() > 700_000_000, "the embedding stays on the host: {plan}");
 

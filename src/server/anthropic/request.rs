@@ -41,7 +41,10 @@ fn conversation(fields: &mut Fields) -> ApiResult<(Conversation, Option<Value>)>
     let instructions = instructions.into_iter().filter(|text| !text.is_empty() && !text.starts_with(BILLING));
     chat.messages.extend(instructions.map(Message::system));
     fields.require("messages")?;
-    fields.objects("messages")?.into_iter().try_for_each(|message| add_message(message, &mut chat.messages))?;
+    let mut messages = fields.objects("messages")?.into_iter().peekable();
+    while let Some(message) = messages.next() {
+        add_message(message, messages.peek().is_none(), &mut chat.messages)?;
+    }
     let is_begun = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
     chat.messages.pop_if(|last| is_begun(last) && last.content.is_empty());
     chat.continues = chat.messages.last().is_some_and(is_begun);
@@ -100,7 +103,7 @@ fn text(mut block: Fields) -> ApiResult<String> {
 }
 
 /// Tools' results come inside the user's message, and become messages of their own before it.
-fn add_message(mut fields: Fields, messages: &mut Vec<Message>) -> ApiResult<()> {
+fn add_message(mut fields: Fields, is_last: bool, messages: &mut Vec<Message>) -> ApiResult<()> {
     let mut message = match fields.required::<String>("role")?.as_str() {
         "user" => Message::user(""),
         "assistant" => Message::assistant(""),
@@ -119,6 +122,9 @@ fn add_message(mut fields: Fields, messages: &mut Vec<Message>) -> ApiResult<()>
                 message.tool_calls.push(call);
             }
             Some("tool_result") => messages.push(tool_result(block)?),
+            // A tool that ran at Anthropic, in a conversation that began there.
+            Some(kind) if kind.ends_with("_tool_use") || kind.ends_with("_tool_result") => {}
+            Some("image" | "document") if !is_last => texts.push(text(block).unwrap_or_else(|_| NOT_TEXT.into())),
             _ => texts.push(text(block)?),
         }
     }

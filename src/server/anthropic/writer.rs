@@ -138,8 +138,6 @@ impl Writer for BlockWriter {
                 out.typed("message_start", json!({"message": self.message(usage(total, done, 0), empty)}));
                 self.has_started = true;
             }
-            // Clients give up on a stream without events, and a long prompt takes minutes.
-            Event::Prefill { done, total, .. } if done < total => out.typed("ping", Value::Null),
             Event::Reasoning(text) => self.add_text(THINKING, &text, out),
             Event::Text(text) => self.add_text(TEXT, &text, out),
             Event::ToolCall(call) => {
@@ -154,6 +152,10 @@ impl Writer for BlockWriter {
             }
             _ => {}
         }
+    }
+
+    fn keep_alive(&mut self, out: &mut Frames) {
+        out.typed("ping", Value::Null);
     }
 
     fn fail(&mut self, error: &ApiError, out: &mut Frames) {

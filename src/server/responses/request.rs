@@ -37,7 +37,10 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
     if fields.peek("input").is_none_or(Value::is_string) {
         chat.messages.push(Message::user(fields.required::<String>("input")?));
     }
-    fields.objects("input")?.into_iter().try_for_each(|item| add_item(item, &tools, &mut chat.messages))?;
+    let mut items = fields.objects("input")?.into_iter().peekable();
+    while let Some(item) = items.next() {
+        add_item(item, items.peek().is_none(), &tools, &mut chat.messages)?;
+    }
     if let Some(mut reasoning) = fields.object("reasoning")? {
         chat.effort = reasoning.optional("effort")?;
     }
@@ -65,7 +68,8 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
 }
 
 /// An assistant's turn comes as several items: its reasoning, its text and each call.
-fn add_item(mut item: Fields, tools: &Tools, messages: &mut Vec<Message>) -> ApiResult<()> {
+fn add_item(mut item: Fields, is_last: bool, tools: &Tools, messages: &mut Vec<Message>) -> ApiResult<()> {
+    let text = |item: &mut Fields, name| text(item, name, is_last && name != "output");
     match item.optional::<String>("type")?.as_deref().unwrap_or("message") {
         "message" => match item.required::<String>("role")?.as_str() {
             "system" | "developer" => messages.push(Message::system(text(&mut item, "content")?)),
@@ -97,6 +101,8 @@ fn add_item(mut item: Fields, tools: &Tools, messages: &mut Vec<Message>) -> Api
             message.tool_call_id = item.optional("call_id")?;
             messages.push(message);
         }
+        // A tool that ran at OpenAI, in a conversation that began there.
+        kind if kind.ends_with("_call") || kind.ends_with("_call_output") => {}
         _ => return Err(item.unsupported("type", "must be a message, reasoning, a tool's call or its output")),
     }
     Ok(())
@@ -109,14 +115,14 @@ fn assistant_turn(messages: &mut Vec<Message>, has_room: fn(&Message) -> bool) -
 }
 
 /// A field that is a string or a list of parts.
-fn text(item: &mut Fields, name: &str) -> ApiResult<String> {
+fn text(item: &mut Fields, name: &str, only_text: bool) -> ApiResult<String> {
     if item.peek(name).is_some_and(Value::is_string) {
         return item.required(name);
     }
     let read = |mut part: Fields| match part.required::<String>("type")?.as_str() {
         "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text" => part.required("text"),
         "refusal" => part.required("refusal"),
-        _ if name == "output" => Ok(NOT_TEXT.to_owned()),
+        _ if !only_text => Ok(NOT_TEXT.to_owned()),
         _ => Err(part.unsupported("type", "must be a kind of text")),
     };
     Ok(item.objects(name)?.into_iter().map(read).collect::<ApiResult<Vec<_>>>()?.join("\n"))

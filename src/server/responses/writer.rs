@@ -172,6 +172,10 @@ impl Writer for ItemWriter {
         }
     }
 
+    fn keep_alive(&mut self, out: &mut Frames) {
+        self.send("in_progress", json!({"response": self.response("in_progress", Value::Null)}), out);
+    }
+
     fn event(&mut self, _: usize, event: Event, out: &mut Frames) {
         match event {
             Event::Reasoning(text) => self.add_text(Kind::Reasoning, &text, out),

@@ -14,7 +14,6 @@ mod tagged_call;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -22,6 +21,7 @@ use serde_json::Value;
 use super::ToolCall;
 #[cfg(any(test, fuzzing))]
 pub use fuzz::fuzz_streams;
+pub(crate) use schema::Binding;
 use schema::Schemas;
 pub(crate) use sections::Section;
 use sections::Sections;
@@ -42,10 +42,9 @@ pub(crate) enum Parsing {
 }
 
 impl Parsing {
-    /// Without `tools`, a tool call is text like any other. `quoted` has the tools and parameters whose values are JSON
-    /// even in tags.
-    pub fn chat(start: Section, tools: &[Value], quoted: HashSet<(String, String)>) -> Self {
-        Self::Chat { start, tools: (!tools.is_empty()).then(|| Arc::new(Schemas::new(tools, quoted))) }
+    /// Without `tools`, a tool call is text like any other.
+    pub fn chat(start: Section, tools: &[Value], binding: Binding) -> Self {
+        Self::Chat { start, tools: (!tools.is_empty()).then(|| Arc::new(Schemas::new(tools, binding))) }
     }
 }
 

@@ -14,21 +14,37 @@ const MAX_NESTING: usize = 64;
 #[derive(Debug)]
 pub(crate) struct Schemas {
     parameters: HashMap<String, Value>,
-    /// The tools and parameters whose strings a grammar makes the model put in quotes, although they stand in tags.
-    quoted: HashSet<(String, String)>,
+    binding: Binding,
+}
+
+/// What a grammar does to the calls of a reply.
+#[derive(Debug, Default)]
+pub(crate) struct Binding {
+    /// The tools and parameters whose strings it makes the model put in quotes, although they stand in tags.
+    pub quoted: HashSet<(String, String)>,
+    /// The tools whose calls must have been written under it.
+    pub enforced: HashSet<String>,
+    /// How the calls of the answer begin that it takes over.
+    pub openers: Vec<String>,
 }
 
 impl Schemas {
-    pub(super) fn new(tools: &[Value], quoted: HashSet<(String, String)>) -> Self {
+    pub(super) fn new(tools: &[Value], binding: Binding) -> Self {
         let read = |tool: &Value| {
             let function = tool.get("function").unwrap_or(tool);
             Some((function["name"].as_str()?.to_owned(), function["parameters"].clone()))
         };
-        Self { parameters: tools.iter().filter_map(read).collect(), quoted }
+        Self { parameters: tools.iter().filter_map(read).collect(), binding }
     }
 
     pub(super) fn offers(&self, tool: &str) -> bool {
         self.parameters.contains_key(tool)
+    }
+
+    /// Whether a call that is written so may count. One in another shape, or in reasoning, has escaped the grammar.
+    pub(super) fn admits(&self, tool: &str, text: &str, in_reasoning: bool) -> bool {
+        let Binding { enforced, openers, .. } = &self.binding;
+        !enforced.contains(tool) || !in_reasoning && openers.iter().any(|opener| text.starts_with(opener))
     }
 
     pub(super) fn typing<'a>(&'a self, tool: &'a str) -> Typing<'a> {
@@ -120,7 +136,7 @@ impl<'a> Typing<'a> {
         let mut arguments = Map::new();
         for &(key, text) in texts {
             let path = &mut vec![Step::Key(key.into())];
-            let is_quoted = self.schemas.quoted.contains(&(self.tool.into(), key.into()));
+            let is_quoted = self.schemas.binding.quoted.contains(&(self.tool.into(), key.into()));
             let types = self.types(self.root, path).unwrap_or(ANY);
             let parsed = if is_quoted { lenient::parse(text) } else { read(text, types) };
             let conformed = parsed.map(|mut value| {
@@ -218,10 +234,13 @@ fn list(value: &Value) -> std::slice::Iter<'_, Value> {
 /// The schema of a field or an item.
 fn part<'a>(schema: &'a Value, step: &Step) -> Option<&'a Value> {
     let (own, others) = match step {
-        Step::Key(key) => (schema["properties"].get(key), "additionalProperties"),
-        Step::Index(at) => (schema["prefixItems"].get(at).or(schema["items"].get(at)), "items"),
+        Step::Key(key) => (schema["properties"].get(key), ["additionalProperties", "unevaluatedProperties"]),
+        Step::Index(at) => (schema["prefixItems"].get(at).or(schema["items"].get(at)), ["items", "unevaluatedItems"]),
     };
-    own.or(schema.get(others).filter(|others| others.is_object()))
+    // Patterns are not matched, so only a single one can tell.
+    let patterns = schema["patternProperties"].as_object().filter(|all| all.len() == 1 && matches!(step, Step::Key(_)));
+    let mut others = others.iter().filter_map(|key| schema.get(key)).chain(patterns.into_iter().flat_map(Map::values));
+    own.or_else(|| others.find(|others| others.is_object()))
 }
 
 /// `text` as one of these types other than a string, if it is one.
@@ -233,6 +252,11 @@ fn read(text: &str, types: Types) -> Option<Value> {
     let may_be_text = types & STRING != 0 && types != ANY;
     if may_be_text
         && lenient::literal(&value).is_some_and(|it| is_respelled(it) || it.contains('.') && types & FRACTION == 0)
+    {
+        return None;
+    }
+    if types == ANY
+        && lenient::literal(&value).is_some_and(|it| it.contains('.') && it.ends_with('0') && is_respelled(it))
     {
         return None;
     }

@@ -127,6 +127,12 @@ impl Sections {
     fn end_call(&mut self) {
         let (Some(reader), Some(tools)) = (self.call.take(), &self.tools) else { return };
         let (text, reading) = reader.finish(tools);
+        let reading = match reading {
+            Reading::Call(call, length) if !tools.admits(&call.name, &text, self.section == Section::Reasoning) => {
+                Reading::Text(length)
+            }
+            reading => reading,
+        };
         let rest = match reading {
             Reading::Call(call, length) => {
                 if self.section == Section::Reasoning {

@@ -4,10 +4,11 @@
 //! therefore ends at once only with its closing tags in order; otherwise its end is chosen when the next call begins or
 //! the reply ends.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use super::call::Progress;
-use super::schema::Schemas;
+use super::schema::{Schemas, Typing};
 use crate::text::ToolCall;
 use crate::text::markup::{CALL, END_CALL, END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER};
 
@@ -144,17 +145,7 @@ impl TagReader {
     pub fn parse(&self, text: &str, tools: &Schemas) -> Option<(ToolCall, usize)> {
         let tags = &self.tags[..=self.end()?];
         let mut typing = tools.typing(tags[0].name(text));
-        let (mut starts, mut is_closed) = (Vec::new(), true);
-        for (index, tag) in tags.iter().enumerate().skip(1) {
-            is_closed &= tag.adjoins;
-            // After a missing `</parameter>`, only the name tells the next parameter from text.
-            let name = tag.name(text);
-            if tag.kind == Parameter && (is_closed || typing.declares(name) || tag.starts_line && typing.may_take(name))
-            {
-                starts.push(index);
-            }
-            is_closed = tag.kind == EndParameter || is_closed && tag.closes();
-        }
+        let starts = parameter_starts(text, tags, &mut typing);
         if !tags[1..starts.first().copied().unwrap_or(tags.len())].iter().all(Tag::closes) {
             return None;
         }
@@ -168,6 +159,30 @@ impl TagReader {
     }
 }
 
+/// The tags that open a parameter, and are not part of a value.
+fn parameter_starts(text: &str, tags: &[Tag], typing: &mut Typing) -> Vec<usize> {
+    let (mut is_closed, mut openers) = (true, Vec::new());
+    for (index, tag) in tags.iter().enumerate().skip(1) {
+        is_closed &= tag.adjoins;
+        openers.extend((tag.kind == Parameter).then_some((index, is_closed)));
+        is_closed = tag.kind == EndParameter || is_closed && tag.closes();
+    }
+    let mut given: HashSet<_> =
+        openers.iter().filter(|opener| opener.1).map(|opener| tags[opener.0].name(text)).collect();
+    let mut has_own_lines = false;
+    openers.retain(|&(index, is_certain)| {
+        // After a missing `</parameter>`, only the name and the layout tell the next parameter from text.
+        let (tag, name) = (&tags[index], tags[index].name(text));
+        let is_likely = if tag.starts_line { typing.may_take(name) } else { !has_own_lines && typing.declares(name) };
+        let opens = is_certain || is_likely && given.insert(name);
+        if opens {
+            has_own_lines = text[tag.place.end..].starts_with(['\n', '\r']);
+        }
+        opens
+    });
+    openers.into_iter().map(|(index, _)| index).collect()
+}
+
 /// The value of the parameter that `tags` open, up to the `next` one or to the end of the call.
 fn value<'a>(text: &'a str, tags: &[Tag], next: Option<&Tag>) -> Option<&'a str> {
     let last = tags.last()?;
@@ -176,6 +191,11 @@ fn value<'a>(text: &'a str, tags: &[Tag], next: Option<&Tag>) -> Option<&'a str>
     let is_end = |tag: &&Tag| tag.kind == EndParameter || tag.kind == EndFunction && tag.starts_line;
     // With text between its closing tag and the next parameter, it is unclear where the value ends.
     if !closers.iter().any(|tag| tag.kind == EndParameter) && tags.iter().any(|tag| tag.kind == EndParameter) {
+        return None;
+    }
+    // So it is if a line opens a parameter that nothing closes.
+    let inner = |kind| tags[1..tags.len() - closers.len()].iter().filter(move |tag| tag.kind == kind);
+    if inner(Parameter).filter(|tag| tag.starts_line).count() > inner(EndParameter).count() {
         return None;
     }
     let value = &text[tags[0].place.end..closers.iter().find(is_end).or(closers.first()).or(next)?.place.start];

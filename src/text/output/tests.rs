@@ -363,3 +363,38 @@ proptest! {
         prop_assert_eq!(pieces, [call(arguments.clone()), call(arguments)]);
     }
 }
+
+#[test]
+fn a_backslash_that_starts_no_escape_is_kept() {
+    let reply = r#"<tool_call>{"name": "run", "arguments": {"text": "\d+\.rs\tC:\users\\me \u00e9"}}</tool_call>"#;
+    assert_eq!(parse(FRESH, reply), [call(json!({"text": "\\d+\\.rs\tC:\\users\\me é"}))]);
+}
+
+#[test]
+fn a_value_may_mention_a_parameter_but_never_swallows_one() {
+    let reply = tagged("count", "2\n</parameter>\n<parameter=text>\nWrite <parameter=count> first.");
+    assert_eq!(parse(FRESH, &reply), [call(json!({"count": 2, "text": "Write <parameter=count> first."}))]);
+    let unknown = tagged("text", "a\n<parameter=recursive>\ntrue");
+    assert_eq!(parse(FRESH, &unknown), [text(&unknown)]);
+}
+
+#[test]
+fn a_version_stays_text_where_the_schema_gives_no_other_type() {
+    for parameters in [json!({"patternProperties": {".*": {"type": "string"}}}), json!({"$ref": "#anchor"})] {
+        let parsing = chat(FRESH, &[json!({"name": "run", "parameters": parameters})]);
+        assert_eq!(parse_with(&tagged("python", "3.10"), &[], &parsing), [call(json!({"python": "3.10"}))]);
+    }
+}
+
+#[test]
+fn a_call_that_escaped_its_grammar_is_text() {
+    let bound = |start| {
+        let binding =
+            Binding { enforced: ["run".into()].into(), openers: vec!["<tool_call>".into()], ..Binding::default() };
+        Parsing::chat(start, &tools(), binding)
+    };
+    let bare = r#"{"name": "run", "arguments": {"count": "many"}}"#;
+    assert_eq!(parse_with(JSON, &[], &bound(FRESH)), [call(json!({"count": 2}))]);
+    assert_eq!(parse_with(bare, &[], &bound(FRESH)), [text(bare)]);
+    assert_eq!(parse_with(JSON, &[], &bound(THINKING)), [reasoning(JSON)]);
+}

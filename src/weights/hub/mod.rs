@@ -77,7 +77,12 @@ impl Hub {
         };
         let remote = match (remote, &cached, other) {
             (Ok(remote), ..) => remote,
-            (Err(_), Some(found), _) => return Ok(found.opened.clone()),
+            (Err(cause), Some(found), _) => {
+                if !self.client.environment.offline {
+                    tracing::warn!("using the one cached model for {name}, whose repository may have others: {cause}");
+                }
+                return Ok(found.opened.clone());
+            }
             (Err(cause), None, Some((found, commit))) => {
                 tracing::warn!("using {name} as cached at commit {commit}: {cause}");
                 return Ok(found.opened);

@@ -5,11 +5,12 @@ use serde_json::{Value, json};
 use super::config::{attention, class, layers_of_type, norm_eps, refuse_other_maths};
 use crate::error::{Result, ensure, error};
 use crate::weights::drafter::{is_neutral, refuse_foreign_settings};
-use crate::weights::limits;
 use crate::weights::settings::{Settings, unsupported};
 use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, DsparkSettings};
+use crate::weights::{AttentionShape, limits};
 
 const CLASSES: [&str; 4] = ["DFlashDraftModel", "DFlash2DraftModel", "DSparkDraftModel", "Qwen3DSparkModel"];
+const INPUT_LAYERS: &str = "aux_hidden_state_layer_ids";
 const SPECULATORS_KEYS: [&str; 3] = ["speculators_config", "speculators_model_type", "transformer_layer_config"];
 
 pub(super) fn is_drafter(config: &Value) -> bool {
@@ -35,7 +36,14 @@ fn speculators(config: &Value) -> Result<DrafterShape> {
         "dflash" => json!({}),
         "dflash2" => json!({ "sliding_window_non_causal": true, "conv_kernel_size": 2, "conv_group_size": 16,
                              "selector_rank": 256, "selector_top_k": 16 }),
-        "dspark" => json!({ "sample_from_anchor": true, "markov_rank": 256, "enable_confidence_head": true }),
+        "dspark" => {
+            // Files from before `sample_from_anchor` tell by their number of drafts.
+            let drafts = config["speculators_config"]["proposal_methods"][0]["speculative_tokens"].as_u64();
+            let has_bonus_anchor = config["dspark_bonus_anchor"]
+                .as_bool()
+                .unwrap_or(drafts.is_some() && drafts < config["block_size"].as_u64());
+            json!({ "sample_from_anchor": !has_bonus_anchor, "markov_rank": 256, "enable_confidence_head": true })
+        }
         _ => return Err(error!(Load, "the speculators type {kind} is not supported, only dflash, dflash2 and dspark")),
     };
     let settings = Settings::json(&[config, &defaults]);
@@ -51,12 +59,8 @@ fn speculators(config: &Value) -> Result<DrafterShape> {
     for place in ["", "/rope_parameters", "/rope_scaling"] {
         flat.pointer_mut(place).and_then(Value::as_object_mut).map(|object| object.remove("partial_rotary_factor"));
     }
-    // It names the layers whose inputs are read.
-    let inputs = settings.integers("aux_hidden_state_layer_ids")?;
-    let inputs = inputs.ok_or_else(|| settings.missing("aux_hidden_state_layer_ids"))?;
-    ensure!(!inputs.contains(&0), Load, "a drafter that reads its target's embeddings is not supported");
     let mut own = json!({
-        "target_layer_ids": inputs.iter().map(|input| input - 1).collect::<Vec<_>>(),
+        "target_layer_ids": taps_by_input(&settings)?.ok_or_else(|| settings.missing(INPUT_LAYERS))?,
         "block_size": settings.get("block_size").unwrap_or(8.into()),
         "is_causal": settings.flag("sliding_window_non_causal")?.filter(|&is_set| is_set).map(|_| false),
         "sample_from_anchor": settings.get("sample_from_anchor").unwrap_or(false.into()),
@@ -71,6 +75,13 @@ fn speculators(config: &Value) -> Result<DrafterShape> {
     shape.sliding.iter_mut().for_each(|slides| *slides &= shape.window.is_some());
     // Its window leaves out the anchor itself.
     Ok(DrafterShape { dialect: Dialect::Speculators, window: shape.window.map(|keys| keys + 1), ..shape })
+}
+
+/// vLLM names the layers whose inputs are read.
+fn taps_by_input(settings: &Settings) -> Result<Option<Vec<usize>>> {
+    let Some(inputs) = settings.integers(INPUT_LAYERS)? else { return Ok(None) };
+    ensure!(!inputs.contains(&0), Load, "a drafter that reads its target's embeddings is not supported");
+    Ok(Some(inputs.iter().map(|input| input - 1).collect()))
 }
 
 /// What `dflash_config` may hold, besides DFlash2's and DSpark's settings.
@@ -106,7 +117,9 @@ fn z_lab(config: &Value) -> Result<DrafterShape> {
     let hidden = settings.count("hidden_size", limits::WIDTH)?;
     let layers = settings.count("num_hidden_layers", limits::LAYERS)?;
     let target_layers = settings.integer("num_target_layers", 1..=limits::LAYERS)?;
-    let taps = settings.integers("target_layer_ids")?.or(target_layers.map(|depth| spread_taps(layers, depth)));
+    let taps =
+        settings.integers("target_layer_ids")?.map_or_else(|| taps_by_input(&settings), |taps| Ok(Some(taps)))?;
+    let taps = taps.or(target_layers.map(|depth| spread_taps(layers, depth)));
     let window = match settings.flag("use_sliding_window")? {
         Some(false) => None,
         _ => settings.integer("sliding_window", 1..=limits::CONTEXT)?,
@@ -124,7 +137,10 @@ fn z_lab(config: &Value) -> Result<DrafterShape> {
         hidden,
         ffn_width: settings.count("intermediate_size", limits::WIDTH)?,
         norm_eps: norm_eps(&settings)?,
-        attention: attention(&objects, hidden, 1.0)?,
+        attention: AttentionShape {
+            adjacent_pairs: settings.flag("rope_is_neox_style")? == Some(false),
+            ..attention(&objects, hidden, 1.0)?
+        },
         block_size: settings.integer("block_size", 2..=limits::DRAFT_BLOCK)?.unwrap_or(16),
         mask_token: mask_token.ok_or_else(|| settings.missing("mask_token_id"))?,
         vocabulary: settings.integer("vocab_size", 1..=limits::VOCABULARY)?,

@@ -62,6 +62,22 @@ fn specforge_and_gguf_give_the_same_dspark() {
 }
 
 #[test]
+fn an_older_config_tells_by_its_drafts_whether_the_anchor_gives_one() {
+    for (drafts, from_anchor) in [(5, false), (6, true)] {
+        let methods = json!({"proposal_methods": [{"speculative_tokens": drafts}]});
+        let older = Scratch::copy(DSPARK).config(&json!({"sample_from_anchor": null, "speculators_config": methods}));
+        assert_eq!(drafter(older).from_anchor, from_anchor);
+    }
+}
+
+#[test]
+fn a_flat_config_may_use_vllms_keys() {
+    let keys = json!({"aux_hidden_state_layer_ids": [2, 3, 7], "rope_is_neox_style": false, "dflash_config": {"target_layer_ids": null}});
+    let flat = drafter(Scratch::copy("pair/dflash").config(&keys));
+    assert!(flat.taps == [1, 2, 6] && flat.attention.adjacent_pairs);
+}
+
+#[test]
 fn a_reduced_vocabulary_without_a_head_takes_the_targets_rows() {
     let mut headless = drafter(Scratch::copy(DSPARK).tensors(|table| drop(table.remove("lm_head.weight"))));
     let model = target(fixture("models/qwen3"));
