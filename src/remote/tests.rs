@@ -41,9 +41,10 @@ fn changed_passes_never_break_vulkans_bounds() {
 
 #[test]
 fn each_fault_of_a_pass_is_named() {
+    type Change<'a> = &'a dyn Fn(&mut Op, &mut [Segment], &mut [u32]);
     let Conversation { mut session, frames } = Conversation::new((cpu(), false));
     let last = frames.last().unwrap();
-    let mut refused = |cause: &str, change: &dyn Fn(&mut Op, &mut [Segment], &mut [u32])| {
+    let mut refused = |cause: &str, change: Change| {
         let (Ok(Request::Execute(mut pass)), mut words) = (last.head(), last.words.clone()) else { panic!() };
         pass.ops.iter_mut().for_each(|op| change(op, &mut pass.segments, &mut words));
         let error = session.handle(Frame::new(&Request::Execute(pass), words).unwrap()).unwrap_err();

@@ -75,11 +75,13 @@ impl Text {
         if prompt.has_breaks { self.vocabulary.encode_broken(&prompt.text) } else { self.encode(&prompt.text, false) }
     }
 
+    #[cfg_attr(not(feature = "grammar"), expect(dead_code))]
     pub fn call_format(&self) -> markup::CallFormat {
         self.template.as_ref().map(|template| template.call_format).unwrap_or_default()
     }
 
     /// The token that is exactly this text.
+    #[cfg_attr(not(feature = "grammar"), expect(dead_code))]
     pub fn id(&self, token: &str) -> Option<u32> {
         self.vocabulary.id(token)
     }

@@ -90,8 +90,8 @@ fn two_equal_gpus_give_the_bits_of_one() {
     assert_eq!(layers(divided()), ["layers 4-7", "layers 0-3"]);
     assert_eq!(layers(divided().split([3.0, 1.0])), ["layers 6-7", "layers 0-5"]);
     assert_eq!(layers(divided().gpu_layers(4)), ["layers 6-7", "layers 4-5", "layers 0-3"]);
-    for shares in [&[1.0][..], &[0.0, 0.0], &[1.0, f32::NAN], &[2.0, -1.0]] {
-        assert_eq!(divided().split(shares.to_vec()).plan().unwrap_err().kind(), ErrorKind::InvalidInput);
+    for shares in [vec![1.0], vec![0.0, 0.0], vec![1.0, f32::NAN], vec![2.0, -1.0]] {
+        assert_eq!(divided().split(shares).plan().unwrap_err().kind(), ErrorKind::InvalidInput);
     }
     assert_same_as_local(pair(Backend::Vulkan), divided(), "two devices");
 

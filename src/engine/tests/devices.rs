@@ -76,8 +76,11 @@ fn a_small_request_passes_one_that_waits_for_pages_but_does_not_starve_it() {
     let requests =
         [("first", 200, 4), ("large", 398, 2), ("passes", 200, 12), ("waits", 200, 4)].map(|(name, prompt, reply)| {
             let sender = sender.clone();
-            let note_start =
-                move |reply: &[u32], _: &mut _| reply.is_empty().then(|| sender.send(name).unwrap()).unwrap_or(());
+            let note_start = move |reply: &[u32], _: &mut _| {
+                if reply.is_empty() {
+                    sender.send(name).unwrap();
+                }
+            };
             Request::tokens(vec![1; prompt]).max_tokens(reply).ignore_eos(true).token_mask(note_start)
         });
     engine.stream_batch(requests, 1).unwrap().into_iter().for_each(|stream| drop(stream.wait().unwrap()));
