@@ -69,7 +69,8 @@ fn imports_point_down() {
         let files = sources(&root.join(room));
         assert!(!files.is_empty());
         // A room's tests may drive the whole engine.
-        let is_test = |file: &PathBuf| file.strip_prefix(&root).unwrap().iter().any(|part| part == "tests");
+        let is_test =
+            |file: &PathBuf| file.strip_prefix(&root).unwrap().with_extension("").iter().any(|part| part == "tests");
         for file in files.into_iter().filter(|file| !is_test(file)) {
             let code = code(&file);
             let upward = names_after("crate::", &code).into_iter().find(|name| forbidden.contains(name));

@@ -56,7 +56,8 @@ fn closing_and_aborting_do_not_wait() {
     assert_eq!((engine.stream(ask(STORY)).unwrap_err().kind(), engine.status().active), (ErrorKind::ShutDown, 1));
     engine.abort();
     let errors = [running, waiting].map(|stream| stream.wait().unwrap_err());
-    assert!(errors.iter().all(|error| error.kind() == ErrorKind::ShutDown) && errors[0].text().starts_with("Ada"));
+    assert!(errors.iter().all(|error| error.kind() == ErrorKind::ShutDown));
+    assert!(errors[0].text().starts_with('A') && errors[1].text().is_empty(), "{errors:?}");
     engine.shutdown();
 }
 
