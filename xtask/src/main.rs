@@ -1,8 +1,5 @@
 //! Tasks for people who work on Redraft: `cargo xtask shaders` and `cargo xtask compilers`.
 
-mod fingerprint;
-mod shaders;
-
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
@@ -11,7 +8,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 fn main() -> ExitCode {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let outcome = match std::env::args().nth(1).as_deref() {
-        Some("shaders") => shaders::compile_all(&root.join("shaders")),
+        Some("shaders") => compile_shaders(&root),
         Some("compilers") => compiler_tables(&root),
         _ => Err("usage: cargo xtask shaders | compilers".into()),
     };
@@ -22,6 +19,14 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+fn compile_shaders(root: &Path) -> Result<()> {
+    let status = Command::new(env!("CARGO"))
+        .args(["run", "--quiet", "--package", "xtask", "--bin", "shaders", "--features", "shaderc"])
+        .current_dir(root)
+        .status()?;
+    if status.success() { Ok(()) } else { Err("the shaders were not compiled".into()) }
 }
 
 /// Prints what AMD's and NVIDIA's compilers make of every pipeline. Mesa's drivers compile for GPUs that are not there.

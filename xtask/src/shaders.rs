@@ -1,17 +1,28 @@
 //! Compiles `shaders/*.comp` to the SPIR-V that the library embeds.
 
+mod fingerprint;
+
 use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
+use std::process::ExitCode;
 
 use shaderc::{CompileOptions, Compiler, EnvVersion, ResolvedInclude, ShaderKind, TargetEnv};
 
-use crate::{Result, fingerprint};
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// A source that mentions this macro is compiled a second time with it, as `NAME_dot.spv`.
 const PACKED_DOT: &str = "PACKED_DOT";
 
-pub fn compile_all(shaders: &Path) -> Result<()> {
+fn main() -> ExitCode {
+    let Err(error) = compile_all(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../shaders")) else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("{error}");
+    ExitCode::FAILURE
+}
+
+fn compile_all(shaders: &Path) -> Result<()> {
     let (compiler, mut modules) = (Compiler::new()?, Vec::new());
     for path in fingerprint::sources(shaders, "comp")? {
         let (source, name) = (fs::read_to_string(&path)?, path.file_stem().unwrap_or_default().display());
