@@ -4,7 +4,7 @@
 
 use super::activations::CENTRE;
 use super::packed::field;
-use super::simd::{Floats, Simd, Words};
+use super::simd::{Floats, Simd, Table, Words};
 use crate::weights::codebook::Codebook;
 use crate::weights::{DType, FP4_VALUES, IQ4_VALUES};
 
@@ -70,23 +70,22 @@ const fn shifted(values: [i8; 16], offset: u8) -> [u8; 16] {
 }
 
 /// A codebook's entries, and the code of each level under each sign.
-#[derive(Clone, Copy)]
 struct Book {
-    entries: &'static [u32],
+    table: Table,
     codes: [u8; 16],
 }
 
 impl Book {
     /// A code is `(value + offset) / divisor`, which is whole.
     const fn new(dtype: DType, offset: u8, divisor: u8) -> Self {
-        let Codebook { entries, magnitudes, .. } = Codebook::of(dtype).expect("the type has a codebook");
+        let Codebook { entries, run, magnitudes } = Codebook::of(dtype).expect("the type has a codebook");
         let (mut codes, mut level) = ([0; 16], 0);
         while level < 8 {
             codes[level] = (offset + magnitudes[level]) / divisor;
             codes[8 + level] = (offset - magnitudes[level]) / divisor;
             level += 1;
         }
-        Self { entries, codes }
+        Self { table: Table::new(entries, run), codes }
     }
 }
 
@@ -142,25 +141,25 @@ impl<S: Simd> Tile<'_, S> {
 
     /// A word of codes, from its run of eight weights in the form of an IQ2 entry, and the signs of all 32.
     #[inline(always)]
-    fn signed_levels(self, book: Book, levels: S::W, signs: S::W, word: usize) -> S::W {
+    fn signed_levels(self, book: &Book, levels: S::W, signs: S::W, word: usize) -> S::W {
         let nibbles = levels | signs << (3 - word as u32 / 2) & 0x8888_8888;
         (nibbles >> (4 * (word % 2) as u32) & LOW_NIBBLES).look_up(book.codes)
     }
 
     /// A word of an IQ2 type's codes. `high` is what its index has beyond the byte in `indices`.
     #[inline(always)]
-    fn iq2(self, book: Book, indices: usize, high: S::W, signs: S::W, word: usize) -> S::W {
+    fn iq2(self, book: &Book, indices: usize, high: S::W, signs: S::W, word: usize) -> S::W {
         let index = self.word(indices) >> (8 * (word / 2) as u32) & 0xff | high;
-        self.signed_levels(book, index.gather(book.entries), signs, word)
+        self.signed_levels(book, index.gather(&book.table), signs, word)
     }
 
     /// A word of an IQ3 type's codes. `ninth_bits` has a bit for each of the eight bytes in `indices`.
     #[inline(always)]
-    fn iq3(self, book: Book, indices: usize, ninth_bits: S::W, signs: S::W, word: usize) -> S::W {
+    fn iq3(self, book: &Book, indices: usize, ninth_bits: S::W, signs: S::W, word: usize) -> S::W {
         let (bytes, even) = (self.word(indices + 4 * (word / 4)), word as u32 / 2 * 2);
         let first = bytes >> (8 * (even % 4)) & 0xff | ninth_bits << (8 - even) & 0x100;
         let second = bytes >> (8 * (even % 4) + 8) & 0xff | ninth_bits << (7 - even) & 0x100;
-        self.signed_levels(book, first.gather(book.entries) | second.gather(book.entries) << 4, signs, word)
+        self.signed_levels(book, first.gather(&book.table) | second.gather(&book.table) << 4, signs, word)
     }
 
     /// All signs, from a word of `regroup_seven_signs`.
@@ -314,27 +313,27 @@ formats! {
         t.centred_halves([scale * t.byte(192 + 2 * part).convert(), scale * t.byte(193 + 2 * part).convert()])
     };
     IQ2_XXS, 7: {
-        let book = const { Book::new(DType::IQ2_XXS, IQ2_CENTRE, 1) };
+        let book = const { &Book::new(DType::IQ2_XXS, IQ2_CENTRE, 1) };
         t.iq2(book, 2 + 8 * part, t.s.splat_word(0), t.even_signs(6 + 8 * part), word)
     }, t.centred(t.odd_scale(t.word(6 + 8 * part) >> 28, 0.125), IQ2_CENTRE.into());
     IQ2_XS, 7, Halves: {
-        let book = const { Book::new(DType::IQ2_XS, IQ2_CENTRE, 1) };
+        let book = const { &Book::new(DType::IQ2_XS, IQ2_CENTRE, 1) };
         let ninth_bit = t.word(6 + 8 * part) >> (20 + word as u32 / 2) & 0x100;
         t.iq2(book, 2 + 8 * part, ninth_bit, t.even_signs(6 + 8 * part), word)
     }, t.iq2_halves(66 + part);
     IQ2_S, 7, Halves: {
-        let book = const { Book::new(DType::IQ2_S, IQ2_CENTRE, 1) };
+        let book = const { &Book::new(DType::IQ2_S, IQ2_CENTRE, 1) };
         let high = t.byte(66 + part) << (8 - word as u32 / 2 * 2) & 0x300;
         t.iq2(book, 2 + 4 * part, high, t.word(34 + 4 * part), word)
     }, t.iq2_halves(74 + part);
     // The magnitudes are even, and halved they fit around the centre of Q6_K's codes.
     IQ3_XXS, 6, CentredHalves: {
-        let book = const { Book::new(DType::IQ3_XXS, 2 * CENTRE as u8, 2) };
+        let book = const { &Book::new(DType::IQ3_XXS, 2 * CENTRE as u8, 2) };
         t.iq3(book, 2 + 8 * part, t.s.splat_word(0), t.even_signs(66 + 4 * part), word)
     }, t.centred_halves([t.odd_scale(t.word(66 + 4 * part) >> 28, 0.5); 2]);
     // The values are the odd numbers from -15 to 15, so they fit four bits.
     IQ3_S, 4: {
-        t.iq3(const { Book::new(DType::IQ3_S, 15, 2) }, 2 + 8 * part, t.byte(66 + part), t.word(74 + 4 * part), word)
+        t.iq3(const { &Book::new(DType::IQ3_S, 15, 2) }, 2 + 8 * part, t.byte(66 + part), t.word(74 + 4 * part), word)
     }, t.centred(t.odd_scale(t.byte(106 + part / 2) >> (4 * (part % 2) as u32), 2.0), 7.5);
     MXFP4, 5: t.nibbles(1, word).look_up(const { shifted(FP4_VALUES, 12) }), {
         t.centred(((t.byte(0) & 0xff) << 23).as_floats() * t.s.splat(0.5), 12.0)

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Floats, Simd, Words, array, operator};
+use super::{Floats, Simd, Table, Words, array, operator};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool = false>(());
@@ -196,8 +196,9 @@ operator!(W, BitAnd<u32>, bitand, |a, b| W(detected!(_mm256_and_si256(a.0, _mm25
 operator!(W, BitXor<u32>, bitxor, |a, b| W(detected!(_mm256_xor_si256(a.0, _mm256_set1_epi32(b as i32)))));
 operator!(W, BitXor<W>, bitxor, |a, b| W(detected!(_mm256_xor_si256(a.0, b.0))));
 operator!(W, BitOr<W>, bitor, |a, b| W(detected!(_mm256_or_si256(a.0, b.0))));
-operator!(W, Shl<u32>, shl, |a, b| W(detected!(_mm256_sllv_epi32(a.0, _mm256_set1_epi32(b as i32)))));
-operator!(W, Shr<u32>, shr, |a, b| W(detected!(_mm256_srlv_epi32(a.0, _mm256_set1_epi32(b as i32)))));
+// No count is above 31. Saying so spares a test wherever the count is not a constant.
+operator!(W, Shl<u32>, shl, |a, b| W(detected!(_mm256_sllv_epi32(a.0, _mm256_set1_epi32(b as i32 & 31)))));
+operator!(W, Shr<u32>, shr, |a, b| W(detected!(_mm256_srlv_epi32(a.0, _mm256_set1_epi32(b as i32 & 31)))));
 
 impl Words for W {
     type Floats = F;
@@ -208,10 +209,10 @@ impl Words for W {
     }
 
     #[inline(always)]
-    fn gather(self, table: &[u32]) -> W {
-        let W(indices) = self & table.len().checked_sub(1).expect("the table has entries") as u32;
+    fn gather(self, table: &Table) -> W {
+        let W(indices) = self & table.last();
         // SAFETY: no index is past the table's last, and a vector exists only where its instructions do.
-        W(unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) })
+        W(unsafe { _mm256_i32gather_epi32::<4>(table.entries.as_ptr().cast(), indices) })
     }
 
     #[inline(always)]

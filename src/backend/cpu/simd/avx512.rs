@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Floats, LANES, Lanes, Simd, Words, array, operator};
+use super::{Floats, LANES, Lanes, Simd, Table, Words, array, operator};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -153,8 +153,25 @@ operator!(W, BitAnd<u32>, bitand, |a, b| W(detected!(_mm512_and_si512(a.0, _mm51
 operator!(W, BitXor<u32>, bitxor, |a, b| W(detected!(_mm512_xor_si512(a.0, _mm512_set1_epi32(b as i32)))));
 operator!(W, BitXor<W>, bitxor, |a, b| W(detected!(_mm512_xor_si512(a.0, b.0))));
 operator!(W, BitOr<W>, bitor, |a, b| W(detected!(_mm512_or_si512(a.0, b.0))));
-operator!(W, Shl<u32>, shl, |a, b| W(detected!(_mm512_sllv_epi32(a.0, _mm512_set1_epi32(b as i32)))));
-operator!(W, Shr<u32>, shr, |a, b| W(detected!(_mm512_srlv_epi32(a.0, _mm512_set1_epi32(b as i32)))));
+// No count is above 31. Saying so spares a test wherever the count is not a constant.
+operator!(W, Shl<u32>, shl, |a, b| W(detected!(_mm512_sllv_epi32(a.0, _mm512_set1_epi32(b as i32 & 31)))));
+operator!(W, Shr<u32>, shr, |a, b| W(detected!(_mm512_srlv_epi32(a.0, _mm512_set1_epi32(b as i32 & 31)))));
+
+/// Replaces each 16 bits with the entry that their lower byte names.
+#[inline(always)]
+fn look_up_256(W(indices): W, entries: &[u16; 256]) -> __m512i {
+    let [a, b, c, d, e, f, g, h]: [__m512i; 8] = cast(*entries);
+    detected!({
+        let is_odd_quarter = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+        let (first, second) = (_mm512_permutex2var_epi16(a, indices, b), _mm512_permutex2var_epi16(c, indices, d));
+        let (third, fourth) = (_mm512_permutex2var_epi16(e, indices, f), _mm512_permutex2var_epi16(g, indices, h));
+        _mm512_mask_blend_epi16(
+            _mm512_test_epi16_mask(indices, _mm512_set1_epi16(128)),
+            _mm512_mask_blend_epi16(is_odd_quarter, first, second),
+            _mm512_mask_blend_epi16(is_odd_quarter, third, fourth),
+        )
+    })
+}
 
 impl Words for W {
     type Floats = F;
@@ -170,10 +187,29 @@ impl Words for W {
     }
 
     #[inline(always)]
-    fn gather(self, table: &[u32]) -> W {
-        let W(indices) = self & table.len().checked_sub(1).expect("the table has entries") as u32;
+    fn gather(self, table: &Table) -> W {
+        let W(indices) = self & table.last();
         // SAFETY: no index is past the table's last, and a vector exists only where its instructions do.
-        W(unsafe { _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast()) })
+        W(unsafe { _mm512_i32gather_epi32::<4>(indices, table.entries.as_ptr().cast()) })
+    }
+
+    /// By permutations of 32 folded entries at a time, which up to 512 entries beat the gather instruction on Zen 4.
+    #[inline(always)]
+    fn gather_both(self, other: W, table: &Table) -> [W; 2] {
+        if table.entries.len() > 512 {
+            return [self.gather(table), other.gather(table)];
+        }
+        let W(indices) = self & table.last() | (other & table.last()) << 16;
+        let mut found = indices;
+        for (page, entries) in table.folded[..table.entries.len()].as_chunks().0.iter().enumerate() {
+            let entries = look_up_256(W(indices), entries);
+            found = detected!({
+                let is_here = _mm512_cmpeq_epi16_mask(_mm512_srli_epi16::<8>(indices), _mm512_set1_epi16(page as i16));
+                if page == 0 { entries } else { _mm512_mask_blend_epi16(is_here, found, entries) }
+            });
+        }
+        let (low, high) = (W(found) & 0xffff, W(found) >> 16);
+        [(low | low << table.shift) & table.mask, (high | high << table.shift) & table.mask]
     }
 
     #[inline(always)]

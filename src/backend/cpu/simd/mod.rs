@@ -16,6 +16,7 @@ mod neon;
 mod pair;
 mod path;
 mod portable;
+mod table;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
@@ -23,6 +24,7 @@ pub(super) use pair::Pair;
 pub(crate) use path::Isa;
 pub(super) use path::{Path, across_panel, enter, vectorized};
 pub(super) use portable::Portable;
+pub(super) use table::Table;
 
 /// The lanes of a vector in [`vectorized!`], on every path. A sum across them therefore has one order.
 pub(super) const LANES: usize = 16;
@@ -178,8 +180,14 @@ pub(super) trait Words:
 
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: [u8; 16]) -> Self;
-    /// Replaces each lane with that entry of `table`, whose length is a power of two. Higher bits do not count.
-    fn gather(self, table: &[u32]) -> Self;
+    /// Replaces each lane with that entry of `table`. Higher bits do not count.
+    fn gather(self, table: &Table) -> Self;
+
+    #[inline(always)]
+    fn gather_both(self, other: Self, table: &Table) -> [Self; 2] {
+        [self.gather(table), other.gather(table)]
+    }
+
     /// The values of the lanes as signed integers.
     fn convert(self) -> Self::Floats;
     fn as_floats(self) -> Self::Floats;

@@ -5,7 +5,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use bytemuck::cast;
 
-use super::{Floats, Simd, Words, array, operator};
+use super::{Floats, Simd, Table, Words, array, operator};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
@@ -205,8 +205,8 @@ impl Words for W {
     }
 
     #[inline(always)]
-    fn gather(self, table: &[u32]) -> W {
-        W(cast(cast::<_, [u32; 4]>(self.0).map(|index| table[index as usize & (table.len() - 1)])))
+    fn gather(self, table: &Table) -> W {
+        W(cast(cast::<_, [u32; 4]>(self.0).map(|index| table.entry(index))))
     }
 
     #[inline(always)]

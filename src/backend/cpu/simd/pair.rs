@@ -2,7 +2,7 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
-use super::{Floats, Simd, Words};
+use super::{Floats, Simd, Table, Words};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Pair<S>(pub S);
@@ -159,8 +159,9 @@ impl<V: Words> Words for Two<V> {
     }
 
     #[inline(always)]
-    fn gather(self, table: &[u32]) -> Self {
-        Two(self.0.gather(table), self.1.gather(table))
+    fn gather(self, table: &Table) -> Self {
+        let [first, second] = self.0.gather_both(self.1, table);
+        Two(first, second)
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use bytemuck::cast;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Floats, LANES, Lanes, Simd, Words, array, operator};
+use super::{Floats, LANES, Lanes, Simd, Table, Words, array, operator};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -167,8 +167,8 @@ impl Words for W {
     }
 
     #[inline(never)]
-    fn gather(self, table: &[u32]) -> W {
-        W(self.0.map(|index| table[index as usize & (table.len() - 1)]))
+    fn gather(self, table: &Table) -> W {
+        W(self.0.map(|index| table.entry(index)))
     }
 
     #[inline]
