@@ -64,23 +64,23 @@ void sum_segment(uint segment) {
     [[unroll]] for (uint i = 0; i < MS * NS; i++) sums[i] = Words(0);
     if (PARTS == 2) clear_between_halves();
     uint start = segment * segment_steps, end = end_of_segment(segment);
-    [[dont_unroll]] for (uint step = start; step < end; step += SPAN) {
-        uint next = span_at(step + SPAN < end ? step + SPAN : start + TEAMS * segment_steps);
+    // All teams make as many turns, whatever their segments hold. A loop that differs by subgroup takes more registers,
+    // and lavapipe counts a subgroup's barriers as the workgroup's.
+    uint steps = TEAMS > 1 ? segment_steps : end - start;
+    [[dont_unroll]] for (uint done = 0; done < steps; done += SPAN) {
+        uint step = start + done, next = span_at(done + SPAN < steps ? step + SPAN : start + TEAMS * segment_steps);
         Header header = decode_header(next_header);
         next_header = fetch_header(tile, tile_lane, next / GROUP_STEPS);
         [[unroll]] for (uint run = 0; run < DEPTH; run++) {
             stage_run(run, header, (SPAN == GROUP_STEPS ? 0 : step % GROUP_STEPS) + run * STAGED);
             fetch_run(run, tile, tile_lane, next + run * STAGED);
             team_barrier();
-            [[unroll]] for (uint slot = 0; slot < STAGED; slot++) multiply_block(run, slot);
+            if (TEAMS == 1 || step < end) {
+                [[unroll]] for (uint slot = 0; slot < STAGED; slot++) multiply_block(run, slot);
+            }
             if (!STAGES_INPUTS) fetch_input_codes(run, next + run * STAGED);
             team_barrier();
         }
-    }
-    // Lavapipe counts a subgroup's barriers as the workgroup's, so a team with a short segment makes up the number.
-    for (uint step = max(start, end); TEAMS > 1 && step < start + segment_steps; step += STAGED) {
-        team_barrier();
-        team_barrier();
     }
 }
 

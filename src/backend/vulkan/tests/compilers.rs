@@ -103,7 +103,7 @@ fn misses(variant: Variant, compiled: &Compiled, amd: bool) -> Vec<&'static str>
     if !matches!(dtype, DType::Q4_K | DType::Q6_K) || variant.width > 16 {
         return misses;
     }
-    let inner = compiled.inner_loop.as_ref().expect("a product has a loop");
+    let Some(inner) = &compiled.inner_loop else { return vec!["a loop that can be found"] };
     target(inner.bytes_in_flight >= 64, "64 bytes in flight");
     // Narrower cuts spend instructions in order to start more workgroups.
     if variant.kernel == Kernel::MatMulCooperative && variant.outputs() >= 32 {

@@ -158,8 +158,9 @@ impl Tuning {
             let (rows, stages_inputs) = (BLOCK_ROWS, product.routed);
             let one =
                 Cut { rows, outputs, teams: 1, team_subgroups: 1, row_subgroups: 1, staged, depth, stages_inputs };
-            // More invocations than this would leave each too few registers.
-            let most = self.invocations.min(if product.gated { 384 } else { 512 }) / subgroup;
+            // More invocations than this would leave each too few registers, on AMD's integrated GPUs first.
+            let is_light = !product.gated && outputs < subgroup && items == 1;
+            let most = self.invocations.min(if is_light { 512 } else { 384 }) / subgroup;
             let most = most.min(self.room_for_teams(product, rows, outputs) / one.shared_bytes(&layout, fragments));
             Cut { teams: even_teams(layout.segments(), most), ..one }
         });
