@@ -196,9 +196,14 @@ operator!(W, BitAnd<u32>, bitand, |a, b| W(detected!(_mm256_and_si256(a.0, _mm25
 operator!(W, BitXor<u32>, bitxor, |a, b| W(detected!(_mm256_xor_si256(a.0, _mm256_set1_epi32(b as i32)))));
 operator!(W, BitXor<W>, bitxor, |a, b| W(detected!(_mm256_xor_si256(a.0, b.0))));
 operator!(W, BitOr<W>, bitor, |a, b| W(detected!(_mm256_or_si256(a.0, b.0))));
-// No count is above 31. Saying so spares a test wherever the count is not a constant.
-operator!(W, Shl<u32>, shl, |a, b| W(detected!(_mm256_sllv_epi32(a.0, _mm256_set1_epi32(b as i32 & 31)))));
-operator!(W, Shr<u32>, shr, |a, b| W(detected!(_mm256_srlv_epi32(a.0, _mm256_set1_epi32(b as i32 & 31)))));
+operator!(W, Shl<u32>, shl, |a, b| W(detected!(_mm256_sllv_epi32(a.0, shift_count(b)))));
+operator!(W, Shr<u32>, shr, |a, b| W(detected!(_mm256_srlv_epi32(a.0, shift_count(b)))));
+
+/// No count is above 31. Saying so spares a test wherever the count is not a constant.
+#[inline(always)]
+fn shift_count(count: u32) -> __m256i {
+    detected!(_mm256_set1_epi32(count as i32 & 31))
+}
 
 impl Words for W {
     type Floats = F;
