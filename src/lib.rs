@@ -30,14 +30,16 @@ pub mod server;
 mod speculate;
 mod text;
 mod weights;
+#[cfg(feature = "remote")]
+pub mod worker;
 
 /// Entry points for the targets in `fuzz/`.
 #[cfg(fuzzing)]
 pub mod fuzz {
-    #[cfg(feature = "remote")]
-    pub use crate::remote::fuzz::worker;
     pub use crate::text::fuzz_streams as streams;
     pub use crate::weights::fuzz::{config, gguf, safetensors};
+    #[cfg(feature = "remote")]
+    pub use crate::worker::fuzz::worker;
 }
 
 pub use constraint::{TokenSet, ToolChoice};

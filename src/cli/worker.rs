@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::ValueHint;
 use redraft::Engine;
-use redraft::remote::{Worker, WorkerConfig};
+use redraft::worker::{Worker, WorkerConfig};
 
 use super::failure::{Failure, Outcome};
 use super::meter::Meter;

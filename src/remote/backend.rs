@@ -24,7 +24,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub(super) type Dial = Box<dyn Fn() -> Result<Box<dyn Link>> + Send>;
 
-pub(super) struct RemoteBackend {
+pub(crate) struct RemoteBackend {
     address: String,
     dial: Dial,
     /// Or why there is none.

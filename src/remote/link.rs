@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) trait Link: Send {
+pub(crate) trait Link: Send {
     /// It never waits. A failure shows in the next answer.
     fn send(&mut self, frame: Frame);
 

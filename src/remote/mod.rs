@@ -1,38 +1,11 @@
-//! Layers and FFNs on other machines.
+//! Layers and FFNs on other machines, where a [`worker`](crate::worker) runs them.
 //!
-//! A [`Worker`] opens its own copy of a model, and an engine names it with a [`Remote`]. On equal hardware, the reply
-//! has the bits that it has on one machine.
-//!
-//! ```
-//! use redraft::remote::{Remote, Worker, WorkerConfig};
-//! use redraft::{Backend, Engine, Request};
-//!
-//! let demo = || Engine::demo().backend(Backend::Cpu);
-//! let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-//! let address = listener.local_addr().unwrap();
-//! let mut config = WorkerConfig::default();
-//! config.key = Some("sesame".into());
-//! let worker = Worker::new(demo(), config)?;
-//! std::thread::spawn(|| worker.serve(listener));
-//!
-//! let divided = demo().remote(Remote::layers(0..=3, address.to_string()).key("sesame")).build()?;
-//! let request = Request::text("Ada the fox").max_tokens(8);
-//! assert_eq!(divided.generate(request.clone())?.text, demo().build()?.generate(request)?.text);
-//! # Ok::<(), redraft::Error>(())
-//! ```
+//! On equal hardware, the reply has the bits that it has on one machine.
 
-mod admission;
-mod backend;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
-mod link;
-mod protocol;
-mod session;
+pub(crate) mod backend;
+pub(crate) mod link;
+pub(crate) mod protocol;
 mod share;
-#[cfg(test)]
-mod tests;
-mod worker;
 
 pub use share::Remote;
 pub(crate) use share::attach;
-pub use worker::{Worker, WorkerConfig};

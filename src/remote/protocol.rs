@@ -17,25 +17,25 @@ use crate::error::{ensure, error};
 use crate::weights::{Matrix, MixerWeights, TargetWeights};
 
 /// Releases may differ in their bits, so both ends must be of one. The last number counts changes to the messages.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
-pub(super) const SERVICE: &str = "redraft.Worker";
-pub(super) const METHOD: &str = "/redraft.Worker/Run";
-pub(super) const VERSION_HEADER: &str = "redraft-protocol";
-pub(super) const KEY_HEADER: &str = "redraft-key-bin";
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
+pub(crate) const SERVICE: &str = "redraft.Worker";
+pub(crate) const METHOD: &str = "/redraft.Worker/Run";
+pub(crate) const VERSION_HEADER: &str = "redraft-protocol";
+pub(crate) const KEY_HEADER: &str = "redraft-key-bin";
 const KEY_VARIABLE: &str = "REDRAFT_WORKER_KEY";
 
-pub(super) const MAX_FRAME_BYTES: usize = 256 << 20;
+pub(crate) const MAX_FRAME_BYTES: usize = 256 << 20;
 /// Decoded, an operation may take a hundred times its bytes.
 const MAX_HEAD_BYTES: usize = 2 << 20;
 /// Flow control lets a whole chunk of a prompt go in one round trip.
-pub(super) const WINDOW_BYTES: u32 = 64 << 20;
+pub(crate) const WINDOW_BYTES: u32 = 64 << 20;
 /// Each end pings after this silence, and gives up on the other if the answer takes `PING_TIMEOUT`.
-pub(super) const PING_INTERVAL: Duration = Duration::from_secs(2);
-pub(super) const PING_TIMEOUT: Duration = Duration::from_secs(8);
+pub(crate) const PING_INTERVAL: Duration = Duration::from_secs(2);
+pub(crate) const PING_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// The one message of the stream.
 #[derive(Clone, PartialEq, prost::Message)]
-pub(super) struct Frame {
+pub(crate) struct Frame {
     /// A [`Request`] or a [`Welcome`] in postcard's encoding. An answer has none.
     #[prost(bytes = "vec", tag = "1")]
     pub head: Vec<u8>,
@@ -61,10 +61,10 @@ impl Frame {
     }
 }
 
-pub(super) type Digest = [u8; 32];
+pub(crate) type Digest = [u8; 32];
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Welcome {
+pub(crate) struct Welcome {
     pub model: String,
     /// See [`layer_digests`].
     pub layers: Vec<Digest>,
@@ -89,7 +89,7 @@ impl Welcome {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Request {
+pub(crate) enum Request {
     /// Of the worker's own matrices. The name is a tensor's.
     Load {
         name: String,
@@ -106,7 +106,7 @@ pub(super) enum Request {
 
 /// A pass without its words.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Operations {
+pub(crate) struct Operations {
     pub ops: Vec<Op>,
     pub segments: Vec<Segment>,
 }
@@ -118,7 +118,7 @@ impl Operations {
 }
 
 /// The words that a pass reads.
-pub(super) fn answer_words(pass: &Pass) -> usize {
+pub(crate) fn answer_words(pass: &Pass) -> usize {
     pass.ops.iter().map(|op| if let Op::Read { len, .. } = op { *len } else { 0 }).fold(0, usize::saturating_add)
 }
 
@@ -129,12 +129,12 @@ fn sha256<'a>(pieces: impl IntoIterator<Item = &'a [u8]>) -> Digest {
     std::array::from_fn(|index| digest.as_ref()[index])
 }
 
-pub(super) fn stack_digest(stack: &[Matrix]) -> Digest {
+pub(crate) fn stack_digest(stack: &[Matrix]) -> Digest {
     sha256(stack.iter().flat_map(|matrix| [&matrix.data[..], bytemuck::cast_slice(&matrix.scales)]))
 }
 
 /// Of each layer's vectors, which tell another model at once. Its matrices are compared as they are loaded.
-pub(super) fn layer_digests(target: &TargetWeights) -> Vec<Digest> {
+pub(crate) fn layer_digests(target: &TargetWeights) -> Vec<Digest> {
     let digests = target.layers.iter().map(|layer| {
         let mut vectors = vec![&layer.mixer_norm, &layer.ffn_norm];
         match &layer.mixer {
@@ -147,16 +147,16 @@ pub(super) fn layer_digests(target: &TargetWeights) -> Vec<Digest> {
 }
 
 /// The key that was given, or else the environment's.
-pub(super) fn key(given: Option<&String>) -> Result<String> {
+pub(crate) fn key(given: Option<&String>) -> Result<String> {
     let key = given.cloned().or_else(|| std::env::var(KEY_VARIABLE).ok()).filter(|key| !key.is_empty());
     key.ok_or_else(|| error!(InvalidInput, "a worker and its clients need the same key: set {KEY_VARIABLE}"))
 }
 
-pub(super) fn read_pem(path: &Path) -> Result<Vec<u8>> {
+pub(crate) fn read_pem(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).map_err(|cause| error!(InvalidInput, "cannot read {}: {cause}", path.display()))
 }
 
 /// A transport's own message says little; its deepest cause says what happened.
-pub(super) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
 }

@@ -14,7 +14,7 @@ use crate::model::Placement;
 use crate::weights::TargetWeights;
 use crate::{Error, Result};
 
-/// Part of a model, and the [`Worker`](super::Worker) that runs it. Layers are counted from 0.
+/// Part of a model, and the [`Worker`](crate::worker::Worker) that runs it. Layers are counted from 0.
 ///
 /// ```
 /// use redraft::remote::Remote;

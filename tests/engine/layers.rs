@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-const ROOMS: [&str; 12] = [
+const ROOMS: [&str; 13] = [
     "cli",
     "server",
+    "worker",
     "engine",
     "remote",
     "speculate",

@@ -2,7 +2,8 @@
 
 use std::net::TcpListener;
 
-use redraft::remote::{Remote, Worker, WorkerConfig};
+use redraft::remote::Remote;
+use redraft::worker::{Worker, WorkerConfig};
 use redraft::{Backend, Engine, EngineBuilder, ErrorKind, KvType, Quantization, Request};
 
 use crate::support::*;

@@ -3,10 +3,10 @@
 use tonic::metadata::MetadataValue;
 
 use super::fuzz::{Conversation, cpu};
-use super::protocol::{self, Frame, Operations, Request};
 use super::{Worker, WorkerConfig};
 use crate::backend::vulkan::{self, VulkanBackend};
 use crate::backend::{Backend, Buffer, Op, Segment, mix};
+use crate::remote::protocol::{self, Frame, Operations, Request};
 use crate::{Engine, ErrorKind};
 
 fn changed_passes_are_refused_or_run(backend: (Box<dyn Backend>, bool), count: u32) {

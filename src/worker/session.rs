@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::admission::{Handles, Shapes, admit};
-use super::protocol::{self, Digest, Frame, Operations, Request, Welcome};
 use crate::Result;
 use crate::backend::{Backend, Capabilities, Op, Pass, Results, WeightShape};
 use crate::error::{ensure, error};
+use crate::remote::protocol::{self, Digest, Frame, Operations, Request, Welcome};
 use crate::text::printable;
 use crate::weights::{DType, LayerWeights, Matrix, TargetWeights};
 

@@ -3,7 +3,6 @@
 //! Backends trust the model that records for them, and a GPU may not survive a bad index. So nothing reaches one
 //! unless it is an operation of a layer, has the shapes of the worker's own model, and stays inside its buffers.
 
-use super::protocol::{self, MAX_FRAME_BYTES};
 use crate::Result;
 use crate::backend::{
     Activations, Attention, Buffer, Combine, DeltaNet, DeltaState, ExpertMatMul, HeadTransform, KvCache, MAX_TREE_ROWS,
@@ -11,6 +10,7 @@ use crate::backend::{
 };
 use crate::error::{ensure, error};
 use crate::model::{MAX_PASS_ROWS, MAX_SLOTS};
+use crate::remote::protocol::{self, MAX_FRAME_BYTES};
 use crate::weights::{AttentionShape, CONV_TAPS, DeltaShape, FfnWeights, TargetWeights};
 
 const MAX_WIDTH: usize = 1 << 20;

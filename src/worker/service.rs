@@ -17,10 +17,10 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::protocol::{self, Frame, MAX_FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES, root_cause};
 use super::session::{Budget, Session};
 use crate::backend::Capabilities;
 use crate::error::{ensure, error};
+use crate::remote::protocol::{self, Frame, MAX_FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES, root_cause};
 use crate::text::printable;
 use crate::{Backend, EngineBuilder, ErrorKind, Result};
 

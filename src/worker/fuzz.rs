@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::backend::RemoteBackend;
-use super::link::Link;
-use super::protocol::{Frame, Operations, Request};
 use super::session::{Budget, Session};
 use crate::Result;
 use crate::backend::cpu::{self, CpuBackend};
 use crate::backend::{Backend, Devices, KvFormat, Op, Side};
 use crate::model::{Capacity, Input, Kept, LayerSides, Loader, Model, Placement, Requested};
+use crate::remote::backend::RemoteBackend;
+use crate::remote::link::Link;
+use crate::remote::protocol::{Frame, Operations, Request};
 use crate::weights::{self, Source};
 
 /// A session that has loaded a model, and what its client has sent.
