@@ -28,6 +28,14 @@ fn small_buffers_few_workgroups_and_no_optional_features_give_the_same_bits() {
     let small = Limits { buffer_range: 320 << 10, workgroup_count: 5, ..Limits::default() };
     assert!(logit_bits(limited(floats(), small)) == logit_bits(floats()));
     let mut bare = limited(pair(), Limits::minimal());
+    bare.vulkan.no_optional_features = true;
+    assert!(logit_bits(bare) == logit_bits(pair()));
+}
+
+#[test]
+#[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
+fn the_poorest_gpu_gives_the_same_bits() {
+    let mut bare = limited(pair(), Limits::minimal());
     (bare.vulkan.no_optional_features, bare.vulkan.gpu_tiles) = (true, true);
     assert!(logit_bits(bare) == logit_bits(pair()));
 }

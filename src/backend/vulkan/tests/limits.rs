@@ -16,9 +16,14 @@ fn logits(options: Options, rows: usize) -> (Vec<u32>, VulkanBackend) {
 }
 
 #[test]
-fn tiles_and_optional_features_change_no_bit() {
+fn the_tiles_of_a_gpu_change_no_bit() {
+    assert!(logits(Options { gpu_tiles: true, ..Options::default() }, 40).0 == logits(Options::default(), 40).0);
+}
+
+#[test]
+#[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
+fn the_poorest_gpu_changes_no_bit() {
     let (expected, _) = logits(Options::default(), 40);
-    assert!(logits(Options { gpu_tiles: true, ..Options::default() }, 40).0 == expected);
     assert!(logits(poorest_gpu(), 40).0 == expected);
     assert!(logits(Options { no_optional_features: false, ..poorest_gpu() }, 40).0 == expected);
 }

@@ -49,6 +49,7 @@ mod conformance {
     }
 
     #[test]
+    #[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
     fn on_the_poorest_gpu() {
         quickly(poorest_gpu(), &["weights_f16", "weights_q4_0"]);
     }
