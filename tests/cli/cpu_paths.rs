@@ -13,7 +13,8 @@ fn every_vector_path_gives_the_same_logits() {
     };
     let (best, expected) = generate("");
     assert!(best.exits(0).stdout.starts_with(OPENING) && !expected.is_empty());
-    for (word, name) in [("avx512", "AVX-512 VNNI"), ("avx-vnni", "AVX-VNNI"), ("avx2", "AVX2"), ("neon", "NEON")] {
+    let words = ["avx512", "avx512bw", "avx-vnni", "avx2", "neon"];
+    for (word, name) in words.into_iter().zip(["AVX-512 VNNI", "AVX-512 BW", "AVX-VNNI", "AVX2", "NEON"]) {
         let (forced, logits) = generate(word);
         if forced.code == Some(0) {
             assert!(forced.stderr.contains(&format!("CPU ({name}")) && logits == expected, "{forced:#?}");

@@ -9,7 +9,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use super::activations::{BLOCK, Block, CENTRE, GROUP};
 use super::formats::{Factors, Format, Scaling, Tile, with_format};
 use super::packed::{PANEL, PREFETCH, Sums};
-use super::simd::{Floats, Path, Portable, Simd, Words, across_panel, unrolled};
+use super::simd::{Floats, Path, Portable, Simd, Words, unrolled, with_dot_products};
 use crate::weights::DType;
 
 /// Adds to each of `sums` the panel's product with the row whose first block is at that entry of `rows`.
@@ -18,7 +18,7 @@ pub(super) fn multiply(path: Path, dtype: DType, panel: &[u8], input: &[Block], 
 }
 
 fn multiply_as<T: Format>(path: Path, panel: &[u8], input: &[Block], rows: &[u32], sums: &mut [Sums]) {
-    across_panel!(path, |s| multiply_on::<_, T>(s, panel, input, rows, sums));
+    with_dot_products!(path, |s| multiply_on::<_, T>(s, panel, input, rows, sums));
 }
 
 /// 32 columns of a panel.

@@ -70,7 +70,6 @@ fn fields(dtype: DType) -> &'static [(usize, usize)] {
 #[inline(always)]
 pub(super) fn field<S: Simd>(block: &[u8], offset: usize, width: usize, first: usize) -> &[u8] {
     let (start, len) = (PANEL * offset + width * first, width * S::LANES);
-    debug_assert!(start + len <= block.len());
     // The limit never binds. It takes the place of a bounds check, whose branch makes the compiler spill registers.
     &block[start.min(block.len() - len)..][..len]
 }

@@ -27,7 +27,7 @@ impl EveryPath {
     fn new() -> Self {
         let available = Isa::available();
         // Where there is no other path, the thread count is still put to the test.
-        let others = available[..(available.len() - 1).max(1)].iter().zip([9, 2, 5]);
+        let others = available[..(available.len() - 1).max(1)].iter().zip([9, 2, 5, 3]);
         Self {
             portable: backend(Isa::Portable, 1),
             others: others.map(|(&isa, threads)| backend(isa, threads)).collect(),
@@ -102,7 +102,7 @@ impl Backend for EveryPath {
 
 #[test]
 fn a_path_is_forced_by_its_word_or_refused() {
-    for (word, isa) in ["avx512", "avx-vnni", "AVX2", "neon", "portable"].into_iter().zip(Isa::ALL) {
+    for (word, isa) in ["avx512", "avx512bw", "avx-vnni", "AVX2", "neon", "portable"].into_iter().zip(Isa::ALL) {
         assert_eq!(Isa::from_word(word).unwrap(), isa);
         match CpuBackend::new(&Options { threads: Some(1), isa: Some(isa) }) {
             Ok(backend) => assert_eq!(backend.capabilities.name, format!("CPU ({isa}, 1 thread)")),
@@ -117,7 +117,7 @@ fn a_path_is_forced_by_its_word_or_refused() {
     assert_eq!(Isa::from_word("").unwrap(), Isa::available()[0]);
     assert_eq!(
         Isa::from_word("sse").unwrap_err().to_string(),
-        "REDRAFT_CPU holds \"sse\"; the known words are avx512, avx-vnni, avx2, neon, portable"
+        "REDRAFT_CPU holds \"sse\"; the known words are avx512, avx512bw, avx-vnni, avx2, neon, portable"
     );
 }
 

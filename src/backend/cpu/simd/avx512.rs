@@ -1,11 +1,13 @@
-//! AVX-512 with VNNI: registers of 16 lanes.
+//! AVX-512: registers of 16 lanes. With VNNI, only the integer products differ.
 
 use std::arch::x86_64::*;
 
 use super::{Floats, LANES, Lanes, Simd, Table, Words, array, operator};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512<const VNNI: bool = false>(());
+
+pub(crate) type Avx512Vnni = Avx512<true>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct F(__m512);
@@ -17,6 +19,7 @@ pub(crate) struct W(__m512i);
 macro_rules! detected {
     ($body:expr) => {
         // SAFETY: every use has a value of this file's types at hand, and those exist only once `detect` has passed.
+        // The one instruction of VNNI is used only under `VNNI`.
         unsafe { $body }
     };
 }
@@ -29,29 +32,41 @@ fn cast<A: Copy, B: Copy>(value: A) -> B {
     unsafe { std::mem::transmute_copy(&value) }
 }
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self(()))
     }
 }
 
-impl Simd for Avx512 {
+/// The sum of each lane's two `i16`.
+#[inline(always)]
+fn add_halves(pairs: __m512i) -> __m512i {
+    detected!(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)))
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type F = F;
     type W = W;
+    const BYTE_OFFSET: u8 = if VNNI { 128 } else { 0 };
+    const SUMS_IN_16_BITS: bool = !VNNI;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         fn enter<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enter_with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
         // SAFETY: `self` exists only once `detect` has found these features.
-        unsafe { enter(kernel) }
+        unsafe { if VNNI { enter_with_vnni(kernel) } else { enter(kernel) } }
     }
 
     #[inline(always)]
@@ -90,11 +105,27 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot<const N: usize>(self, mut sums: [W; N], codes: W, _bits: u32, x: [u32; N]) -> [W; N] {
+    fn dot<const N: usize>(self, mut sums: [W; N], W(codes): W, bits: u32, x: [u32; N]) -> [W; N] {
         for row in 0..N {
-            sums[row] = W(detected!(_mm512_dpbusd_epi32(sums[row].0, codes.0, self.splat_word(x[row]).0)));
+            let (W(sum), W(x)) = (sums[row], self.splat_word(x[row]));
+            sums[row] = W(detected!(if VNNI {
+                _mm512_dpbusd_epi32(sum, codes, x)
+            } else if bits < 7 {
+                _mm512_add_epi16(sum, _mm512_maddubs_epi16(codes, x))
+            } else if bits == 7 {
+                _mm512_add_epi32(sum, add_halves(_mm512_maddubs_epi16(codes, x)))
+            } else {
+                // Two products fit 16 bits only if the unsigned factor is a magnitude, so the signs move to `x`.
+                let x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), x);
+                _mm512_add_epi32(sum, add_halves(_mm512_maddubs_epi16(_mm512_abs_epi8(codes), x)))
+            }));
         }
         sums
+    }
+
+    #[inline(always)]
+    fn total(self, sums: W, bits: u32) -> W {
+        if VNNI || bits >= 7 { sums } else { W(add_halves(sums.0)) }
     }
 
     #[inline(always)]

@@ -4,8 +4,8 @@
 //!
 //! A [`Simd`] value proves that the processor has its instructions, and vectors can only be made from one: that is
 //! why the kernels are safe code. A function that touches vectors must be `#[inline(always)]` up to its
-//! [`vectorized!`] or [`across_panel!`], and must not pass them through closures, or it is compiled without those
-//! instructions.
+//! [`vectorized!`], [`across_panel!`] or [`with_dot_products!`], and must not pass them through closures, or it is
+//! compiled without those instructions.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -22,7 +22,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 pub(super) use pair::Pair;
 pub(crate) use path::Isa;
-pub(super) use path::{Path, across_panel, enter, vectorized};
+pub(super) use path::{Path, across_panel, enter, vectorized, with_dot_products};
 pub(super) use portable::Portable;
 pub(super) use table::Table;
 

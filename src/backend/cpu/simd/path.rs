@@ -6,7 +6,7 @@ use super::Portable;
 #[cfg(target_arch = "aarch64")]
 use super::neon::Neon;
 #[cfg(target_arch = "x86_64")]
-use super::{avx2::Avx2, avx2::AvxVnni, avx512::Avx512};
+use super::{avx2::Avx2, avx2::AvxVnni, avx512::Avx512, avx512::Avx512Vnni};
 use crate::Result;
 use crate::error::error;
 
@@ -14,6 +14,7 @@ use crate::error::error;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Isa {
     Avx512Vnni,
+    Avx512,
     AvxVnni,
     Avx2,
     Neon,
@@ -22,7 +23,7 @@ pub(crate) enum Isa {
 
 impl Isa {
     /// Best first.
-    pub const ALL: [Isa; 5] = [Self::Avx512Vnni, Self::AvxVnni, Self::Avx2, Self::Neon, Self::Portable];
+    pub const ALL: [Isa; 6] = [Self::Avx512Vnni, Self::Avx512, Self::AvxVnni, Self::Avx2, Self::Neon, Self::Portable];
 
     /// The paths that this processor can run, best first.
     pub fn available() -> Vec<Isa> {
@@ -47,6 +48,7 @@ impl Isa {
     fn word(self) -> &'static str {
         match self {
             Self::Avx512Vnni => "avx512",
+            Self::Avx512 => "avx512bw",
             Self::AvxVnni => "avx-vnni",
             Self::Avx2 => "avx2",
             Self::Neon => "neon",
@@ -59,6 +61,7 @@ impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Avx512Vnni => "AVX-512 VNNI",
+            Self::Avx512 => "AVX-512 BW",
             Self::AvxVnni => "AVX-VNNI",
             Self::Avx2 => "AVX2",
             Self::Neon => "NEON with dot products",
@@ -67,12 +70,11 @@ impl fmt::Display for Isa {
     }
 }
 
-/// An [`Isa`] that this processor has.
+/// An [`Isa`] that this processor has. VNNI runs only the integer products.
 #[derive(Clone, Copy)]
 pub(crate) enum Path {
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
-    /// AVX-VNNI runs only the products, and leaves the other kernels to AVX2.
+    Avx512(Avx512, Option<Avx512Vnni>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2, Option<AvxVnni>),
     #[cfg(target_arch = "aarch64")]
@@ -84,7 +86,9 @@ impl Path {
     pub fn new(isa: Isa) -> Option<Self> {
         match isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Vnni => Avx512::detect().map(Self::Avx512),
+            Isa::Avx512Vnni => Some(Self::Avx512(Avx512::detect()?, Some(Avx512Vnni::detect()?))),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => Some(Self::Avx512(Avx512::detect()?, None)),
             #[cfg(target_arch = "x86_64")]
             Isa::AvxVnni => Some(Self::Avx2(Avx2::detect()?, Some(AvxVnni::detect()?))),
             #[cfg(target_arch = "x86_64")]
@@ -101,7 +105,7 @@ impl Path {
     pub fn sums_in_16_bits(self) -> bool {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_, None) => true,
+            Self::Avx512(_, None) | Self::Avx2(_, None) => true,
             _ => false,
         }
     }
@@ -124,7 +128,7 @@ macro_rules! vectorized {
         use $crate::backend::cpu::simd::{Pair, enter};
         match $path {
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512(register) => enter!(register, $s, $body),
+            Path::Avx512(register, _) => enter!(register, $s, $body),
             #[cfg(target_arch = "x86_64")]
             Path::Avx2(register, _) => enter!(Pair(register), $s, $body),
             #[cfg(target_arch = "aarch64")]
@@ -140,15 +144,28 @@ macro_rules! across_panel {
         use $crate::backend::cpu::simd::{Pair, enter};
         match $path {
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512(register) => enter!(Pair(register), $s, $body),
+            Path::Avx512(register, _) => enter!(Pair(register), $s, $body),
             #[cfg(target_arch = "x86_64")]
-            Path::Avx2(_, Some(register)) => enter!(Pair(Pair(register)), $s, $body),
-            #[cfg(target_arch = "x86_64")]
-            Path::Avx2(register, None) => enter!(Pair(Pair(register)), $s, $body),
+            Path::Avx2(register, _) => enter!(Pair(Pair(register)), $s, $body),
             #[cfg(target_arch = "aarch64")]
             Path::Neon(register) => enter!(Pair(Pair(Pair(register))), $s, $body),
             Path::Portable(register) => enter!(Pair(register), $s, $body),
         }
     }};
 }
-pub(crate) use {across_panel, enter, vectorized};
+
+/// The same for the integer products, which use VNNI where the path has it.
+macro_rules! with_dot_products {
+    ($path:expr, |$s:ident| $body:expr) => {{
+        #[cfg(target_arch = "x86_64")]
+        use $crate::backend::cpu::simd::{Pair, enter};
+        match $path {
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx512(_, Some(register)) => enter!(Pair(register), $s, $body),
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx2(_, Some(register)) => enter!(Pair(Pair(register)), $s, $body),
+            path => $crate::backend::cpu::simd::across_panel!(path, |$s| $body),
+        }
+    }};
+}
+pub(crate) use {across_panel, enter, vectorized, with_dot_products};

@@ -3,7 +3,7 @@
 const MAX_ENTRIES: usize = 1024;
 
 #[repr(C, align(64))]
-#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(crate) struct Table {
     /// Each entry in 16 bits, with its upper half moved down by `shift` into the gaps of its lower half.
     pub(super) folded: [u16; MAX_ENTRIES],
