@@ -20,7 +20,7 @@ on_both_backends!(
     dflash_drafts,
     dflash2_drafts,
     drafts_with_a_causal_sliding_layer,
-    every_dialect_drafts_alike,
+    a_drafter_drafts_alike_from_gguf,
     mtp_drafts,
 );
 
@@ -178,7 +178,7 @@ fn mtp_drafts(backend: Backend) {
     assert_drafts(backend, [with_mtp_head().path().to_str().unwrap(), "target-mtp"], Path::new("mtp"), "mtp");
 }
 
-fn every_dialect_drafts_alike(backend: Backend) {
+fn a_drafter_drafts_alike_from_gguf(backend: Backend) {
     let rounds = |drafter: &str| {
         let engine = pair(backend).drafter(fixture(drafter)).build().unwrap();
         engine.generate(exactly(ask(STORY), 100).speculation(drafts(15))).unwrap().stats
@@ -186,7 +186,6 @@ fn every_dialect_drafts_alike(backend: Backend) {
     let expected = rounds("pair/dflash");
     assert!(expected.tokens_per_round() > 6.0, "{expected:?}");
     assert_eq!(rounds("gguf/dflash.llamacpp.gguf").rounds, expected.rounds);
-    assert_eq!(rounds("gguf/dflash.beellama.gguf").rounds, expected.rounds);
 }
 
 #[test]

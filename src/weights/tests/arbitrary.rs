@@ -7,11 +7,10 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::edit::{Gguf, Table, floats, safetensors};
+use super::edit::{BEELLAMA, Gguf, LLAMA_CPP, Table, floats, safetensors};
 use super::*;
 
-const GGUFS: [&str; 4] =
-    ["gguf/target-mixed.gguf", "gguf/llama-bf16.gguf", "gguf/dflash.llamacpp.gguf", "gguf/dflash.beellama.gguf"];
+const GGUFS: [&str; 4] = ["gguf/target-mixed.gguf", "gguf/llama-bf16.gguf", LLAMA_CPP, BEELLAMA];
 
 /// Places, and the bytes to put there.
 fn edits() -> impl Strategy<Value = Vec<(Index, u8)>> {

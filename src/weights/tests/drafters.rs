@@ -2,15 +2,13 @@
 
 use serde_json::json;
 
-use super::edit::{Gguf, Scratch, floats, rename};
+use super::edit::{BEELLAMA, Gguf, LLAMA_CPP, Scratch, floats, rename, whole_file};
 use super::*;
-
-const LLAMA_CPP: &str = "gguf/dflash.llamacpp.gguf";
-const BEELLAMA: &str = "gguf/dflash.beellama.gguf";
 
 #[test]
 fn all_dialects_give_the_same_drafter() {
-    let [z_lab, llama_cpp, beellama] = ["pair/dflash", LLAMA_CPP, BEELLAMA].map(|name| drafter(fixture(name)));
+    let z_lab = drafter(fixture("pair/dflash"));
+    let [llama_cpp, beellama] = [LLAMA_CPP, BEELLAMA].map(|name| drafter(Scratch::file(whole_file(name))));
     assert_eq!([z_lab.dialect, llama_cpp.dialect, beellama.dialect], ["z-lab", "llama.cpp", "beellama"]);
     assert_eq!(z_lab.taps, [1, 3, 6]);
     assert!(z_lab.embedding.is_none() && z_lab.head.is_none());
@@ -97,8 +95,8 @@ fn pairs_that_cannot_work_are_refused() {
     let (model, mut report) = (target(fixture("pair/target")), Report::default());
     let pair = |path: &Path| cause(path, open_drafter(&source(path), &model, &quiet));
     report.add("another hidden size", pair(&fixture("models/hybrid-dflash")));
-    let path = fixture(BEELLAMA);
-    report.add("a drafter as the target", cause(&path, open_target(&source(&path), &quiet)));
+    let file = Scratch::file(whole_file(BEELLAMA));
+    report.add("a drafter as the target", cause(file.as_ref(), open_target(&source(&file), &quiet)));
     for patch in [
         json!({"vocab_size": 1024}),
         json!({"num_target_layers": 12}),

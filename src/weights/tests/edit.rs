@@ -13,6 +13,19 @@ use crate::weights::huggingface::{CONFIG, WEIGHTS, shards};
 use crate::weights::tensors::{OtherType, Tensor, Tensors};
 use crate::weights::{Bytes, DType};
 
+pub const LLAMA_CPP: &str = "gguf/dflash.llamacpp.gguf";
+pub const BEELLAMA: &str = "gguf/dflash.beellama-header.gguf";
+
+/// beellama's drafter is stored without its tensors, since they are the same bytes as in llama.cpp's.
+pub fn whole_file(name: &str) -> Vec<u8> {
+    const LLAMA_CPP_HEADER_BYTES: usize = 2080;
+    let mut bytes = fs::read(fixture(name)).unwrap();
+    if name == BEELLAMA {
+        bytes.extend(&whole_file(LLAMA_CPP)[LLAMA_CPP_HEADER_BYTES..]);
+    }
+    bytes
+}
+
 pub type Table = BTreeMap<String, Tensor>;
 
 pub fn floats(shape: &[usize], value: f32) -> Tensor {
@@ -160,7 +173,7 @@ pub struct Gguf {
 impl Gguf {
     pub fn read(name: &str) -> Self {
         let mut tensors = Tensors::default();
-        let parsed = header::parse(&fs::read(fixture(name)).unwrap().into(), &mut tensors).unwrap();
+        let parsed = header::parse(&whole_file(name).into(), &mut tensors).unwrap();
         let value = |key| parsed.list(key, Some).map_or_else(|_| parsed.settings("").get(key).unwrap(), Value::from);
         Self { metadata: parsed.keys().map(|key| (key.into(), value(key))).collect(), tensors: tensors.into_map() }
     }
