@@ -105,9 +105,11 @@ vec4 unpack_scaled(uint codes, uint scales, uint key) {
     return vec4(unpack_codes(codes)) * unpack_half_pair(scales >> key % 2 * 16).x;
 }
 
-uvec4 fetch_key(uint page, uint key, uint quad) {
-    uint at = page + key_word(key, quad);
-    return Q8_0 ? uvec4(key_pairs[at / 2], key_words[page + scale_word(key, quad)], 0) : key_quads[at / 4];
+// The eight elements from `quad + later` on, where `later` is 0 or `quad` starts a block of 32. So written, the
+// compiler loads a block's scale once.
+uvec4 fetch_key(uint page, uint key, uint quad, uint later) {
+    uint at = page + key_word(key, quad + later), scale_at = page + scale_word(key, quad + later / 8 * 8);
+    return Q8_0 ? uvec4(key_pairs[at / 2], key_words[scale_at], 0) : key_quads[at / 4];
 }
 
 // Eight elements.
@@ -120,9 +122,10 @@ float add_score(float sum, mat2x4 key, uint q, uint quad) {
     return add_products(add_products(sum, key[0], tile[q * QUADS + quad]), key[1], tile[q * QUADS + quad + 1]);
 }
 
-uvec2 fetch_value(uint page, uint key) {
-    uint at = page + value_word(key, LANE);
-    return Q8_0 ? uvec2(value_words[at], value_words[page + scale_word(key, LANE)]) : value_pairs[at / 2];
+// The same for the value of `key + later`, where `later` is 0 or `key` is even: two keys share a word of scales.
+uvec2 fetch_value(uint page, uint key, uint later) {
+    uint at = page + value_word(key + later, LANE), scale_at = page + scale_word(key, LANE) + later / 2;
+    return Q8_0 ? uvec2(value_words[at], value_words[scale_at]) : value_pairs[at / 2];
 }
 
 vec4 unpack_value(uvec2 words, uint key) {
@@ -132,7 +135,7 @@ vec4 unpack_value(uvec2 words, uint key) {
 void score(uint page, uint key, inout vec4 scores[FOURS]) {
     [[dont_unroll]] for (uint first = 0; first < QUADS; first += 2 * AHEAD) {
         uvec4 fetched[AHEAD];
-        [[unroll]] for (uint i = 0; i < AHEAD; i++) fetched[i] = fetch_key(page, key, first + 2 * i);
+        [[unroll]] for (uint i = 0; i < AHEAD; i++) fetched[i] = fetch_key(page, key, first, 2 * i);
         [[unroll]] for (uint i = 0; i < AHEAD; i++) {
             mat2x4 elements = unpack_key(fetched[i], key);
             [[unroll]] for (uint q = 0; q < QUERIES; q++) {
@@ -148,7 +151,7 @@ void add_values(uint page, uvec2 keys, bool some_masked, inout vec4 outputs[QUER
     uint start = page_at(page);
     [[dont_unroll]] for (uint first = keys.x / VALUES_AHEAD * VALUES_AHEAD; first < keys.y; first += VALUES_AHEAD) {
         uvec2 fetched[VALUES_AHEAD];
-        [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) fetched[i] = fetch_value(start, first + i);
+        [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) fetched[i] = fetch_value(start, first, i);
         [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) {
             vec4 value = unpack_value(fetched[i], i);
             [[unroll]] for (uint q = 0; q < QUERIES; q++) {

@@ -12,7 +12,7 @@
 layout(local_size_x_id = 7) in;
 layout(constant_id = 4) const uint ROWS = 16;
 layout(constant_id = 5) const uint OUTPUTS = 32;
-// The rows come from a job of the routing buffer, and the weights from its expert. This needs `STAGES_INPUTS`.
+// The rows come from a job of the routing buffer, and the weights from its expert.
 layout(constant_id = 6) const bool ROUTED = false;
 layout(constant_id = 7) const uint INVOCATIONS = 32;
 layout(constant_id = 8) const uint TEAMS = 1;
@@ -21,12 +21,10 @@ layout(constant_id = 9) const uint ROW_SUBGROUPS = 1;
 // The blocks in shared memory at a time, and how many such runs are in flight. Their product divides a row's blocks.
 layout(constant_id = 10) const uint STAGED = 2;
 layout(constant_id = 11) const uint DEPTH = 1;
-// Whether the inputs' codes go through shared memory too.
-layout(constant_id = 12) const bool STAGES_INPUTS = false;
-layout(constant_id = 13) const uint SUBGROUP = 32;
-layout(constant_id = 14) const uint M = 16;
-layout(constant_id = 15) const uint N = 16;
-layout(constant_id = 16) const uint K = 32;
+layout(constant_id = 12) const uint SUBGROUP = 32;
+layout(constant_id = 13) const uint M = 16;
+layout(constant_id = 14) const uint N = 16;
+layout(constant_id = 15) const uint K = 32;
 layout(constant_id = 17) const bool GATED = false;
 
 #include "include/work.glsl"
@@ -54,10 +52,7 @@ uint span_at(uint step) {
 void start_fetching() {
     uint step = span_at(team * segment_steps);
     next_header = fetch_header(tile, tile_lane, step / GROUP_STEPS);
-    [[unroll]] for (uint run = 0; run < DEPTH; run++) {
-        fetch_run(run, tile, tile_lane, step + run * STAGED);
-        if (!STAGES_INPUTS) fetch_input_codes(run, step + run * STAGED);
-    }
+    [[unroll]] for (uint run = 0; run < DEPTH; run++) fetch_run(run, tile, tile_lane, step + run * STAGED);
 }
 
 void sum_segment(uint segment) {
@@ -76,9 +71,8 @@ void sum_segment(uint segment) {
             fetch_run(run, tile, tile_lane, next + run * STAGED);
             team_barrier();
             if (TEAMS == 1 || step < end) {
-                [[unroll]] for (uint slot = 0; slot < STAGED; slot++) multiply_block(run, slot);
+                [[unroll]] for (uint slot = 0; slot < STAGED; slot++) multiply_block(slot);
             }
-            if (!STAGES_INPUTS) fetch_input_codes(run, next + run * STAGED);
             team_barrier();
         }
     }
@@ -94,7 +88,7 @@ void multiply_in_teams() {
         sum_segment(first + team);
         [[unroll]] for (uint i = 0; i < MS * NS; i++) {
             uint at = team * TEAM_VECTORS + (i % NS * N * OUTPUTS + i / NS * M) / 4;
-            coopMatStore(sums[i], staged, at * PAIRS, OUTPUTS / 4 * PAIRS, BY_COLUMN);
+            coopMatStore(sums[i], staged, at, OUTPUTS / 4, BY_COLUMN);
         }
         SHARED_BARRIER(gl_ScopeWorkgroup);
         [[unroll]] for (uint i = 0; i < ITEMS; i++) {
@@ -123,7 +117,7 @@ void multiply_as_one_team() {
     }
     [[unroll]] for (uint i = 0; i < MS * NS; i++) {
         uint at = gl_SubgroupID * (M * N / 4), r = own_row + i % NS * N, first = own_output + i / NS * M;
-        coopMatStore(totals[i], staged, at * PAIRS, M / 4 * PAIRS, BY_COLUMN);
+        coopMatStore(totals[i], staged, at, M / 4, BY_COLUMN);
         SHARED_BARRIER(gl_ScopeSubgroup);
         for (uint item = gl_SubgroupInvocationID; item < M * N / 4; item += SUBGROUP) {
             store_products(r + item * 4 / M, first + item * 4 % M, staged_floats(at + item));

@@ -19,7 +19,7 @@ void score_ancestors(uint four) {
     vec4 scores = vec4(0.0);
     [[dont_unroll]] for (uint quad = 0; quad < QUADS; quad += 2) {
         uvec4 fetched[4];
-        [[unroll]] for (uint i = 0; i < 4; i++) fetched[i] = fetch_key(pages[i], places[i] % PAGE, quad);
+        [[unroll]] for (uint i = 0; i < 4; i++) fetched[i] = fetch_key(pages[i], places[i] % PAGE, quad, 0);
         [[unroll]] for (uint i = 0; i < 4; i++) {
             scores[i] = add_score(scores[i], unpack_key(fetched[i], places[i]), four * 4 + i, quad);
         }
@@ -36,7 +36,7 @@ void add_ancestors(uint page, inout vec4 outputs[QUERIES]) {
             vec4 own = weights[four * CHUNK + key];
             [[unroll]] for (uint i = 0; i < 4; i++) {
                 uint q = four * 4 + i, place = ancestor_of(q, chunk_start + key - segment.position);
-                vec4 value = unpack_value(fetch_value(page_of(place), place % PAGE), place);
+                vec4 value = unpack_value(fetch_value(page_of(place), place % PAGE, 0), place);
                 outputs[q] = mix(fma(own[i].xxxx, value, outputs[q]), outputs[q], bvec4(own[i] == MASKED));
             }
         }

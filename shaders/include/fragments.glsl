@@ -19,40 +19,40 @@ const int BY_ROW = gl_CooperativeMatrixLayoutRowMajor, BY_COLUMN = gl_Cooperativ
 // it, and one fma takes the bias off again exactly, since the bias times a weight's scale is exact.
 const float BIAS = 12582912.0;
 
+// The vectors that 16 codes take. A fragment starts at a vector, so the narrowest leave half of theirs empty.
+const uint HALF_VECTORS = K < 16 ? 2 : 1, FRAGMENT_VECTORS = K * HALF_VECTORS / 16;
 // Halves with scales of their own have 16 zeros between them, so that a fragment of 32 columns can take either alone.
-const uint BLOCK_VECTORS = PARTS + 1;
-// In vectors of 16 bytes. Odd strides spread the rows over the banks.
-const uint WEIGHT_STRIDE = STAGED * BLOCK_VECTORS | 1, INPUT_STRIDE = STAGED * 2 | 1;
+const uint BLOCK_VECTORS = (PARTS + 1) * HALF_VECTORS;
+// In vectors. Odd strides spread the rows over the banks.
+const uint WEIGHT_STRIDE = STAGED * BLOCK_VECTORS | 1, INPUT_STRIDE = STAGED * 2 * HALF_VECTORS | 1;
 const uint INPUTS_AT = OUTPUTS * WEIGHT_STRIDE;
-const uint CODE_VECTORS = INPUTS_AT + (STAGES_INPUTS ? ROWS * INPUT_STRIDE : 0);
+const uint CODE_VECTORS = INPUTS_AT + ROWS * INPUT_STRIDE;
 // The sums leave through the same memory.
 const uint SUM_VECTORS = (TEAMS > 1 ? ROWS * OUTPUTS : TEAM_SUBGROUPS * M * N) / 4;
 const uint TEAM_VECTORS = CODE_VECTORS > SUM_VECTORS ? CODE_VECTORS : SUM_VECTORS;
 // Scales, then offsets; the scale, then sums.
 const uint WEIGHT_FACTORS = OFFSETS ? 2 * PARTS : PARTS, INPUT_FACTORS = OFFSETS ? 1 + PARTS : 1;
 
-// Fragments are addressed in the elements of an array, and the narrowest starts at any 8 bytes.
-const uint PAIRS = 2;
-shared uvec2 staged[TEAMS * TEAM_VECTORS * PAIRS];
+// Fragments must be aligned to 16 bytes, which no narrower element would ensure.
+shared uvec4 staged[TEAMS * TEAM_VECTORS];
 shared int weight_factors[TEAMS * STAGED * WEIGHT_FACTORS * OUTPUTS];
 shared int input_factors[TEAMS * STAGED * INPUT_FACTORS * ROWS];
-layout(binding = 2) readonly buffer InputPairs { uvec2 input_pairs[]; };
 
 // This invocation's team and its lane in it, and where its subgroup's fragments start.
 uint team, lane, own_output, own_row;
 // What has been fetched for the next `DEPTH` runs of `STAGED` blocks.
 PackedStep next_weights[DEPTH * WEIGHT_ITEMS];
 Step next_inputs[DEPTH * INPUT_ITEMS];
-InputCodes next_codes[DEPTH * STAGED * NS * KS];
 Words sums[MS * NS];
 
-void put_vector(uint at, uvec4 vector) {
-    staged[2 * at] = vector.xy;
-    staged[2 * at + 1] = vector.zw;
+// Stages 16 codes, as half number `index` of the block at `at`.
+void put_codes(uint at, uint index, uvec4 codes) {
+    staged[at + index * HALF_VECTORS] = codes;
+    if (HALF_VECTORS > 1) staged[at + index * HALF_VECTORS + 1] = codes.zwzw;
 }
 
 vec4 staged_floats(uint at) {
-    return uintBitsToFloat(uvec4(staged[2 * at], staged[2 * at + 1]));
+    return uintBitsToFloat(staged[at]);
 }
 
 // A lane stages one output, and these blocks of a run.
@@ -65,7 +65,7 @@ uint weight_codes_at(uint output_index, uint slot) {
 }
 
 uint input_codes_at(uint row, uint slot) {
-    return team * TEAM_VECTORS + INPUTS_AT + row * INPUT_STRIDE + slot * 2;
+    return team * TEAM_VECTORS + INPUTS_AT + row * INPUT_STRIDE + slot * 2 * HALF_VECTORS;
 }
 
 uint weight_factors_at(uint slot, uint factor) {
@@ -81,29 +81,14 @@ void fetch_run(uint run, uint tile, uint tile_lane, uint step) {
         next_weights[run * WEIGHT_ITEMS + i] = fetch_step(tile, tile_lane, step + weight_slot(i));
     }
     [[unroll]] for (uint i = 0; i < INPUT_ITEMS; i++) {
-        uint item = (lane + i * TEAM_LANES) % (ROWS * STAGED), row = input_row(item % ROWS), block = step + item / ROWS;
-        Step x = load_inputs(row, block);
-        // The validation layer takes a variable from which only fragments are loaded for one that is written.
-        uint at = scales_at(row, block, cols / 32) * PAIRS;
-        if (!STAGES_INPUTS) x.v[2] = uvec4(input_pairs[at], input_pairs[at + 1]);
-        next_inputs[run * INPUT_ITEMS + i] = x;
-    }
-}
-
-// Takes the inputs' codes straight from their panel, whose last rows may hold anything.
-void fetch_input_codes(uint run, uint step) {
-    [[unroll]] for (uint n = 0; n < NS; n++) {
-        uint row = first_row + min(own_row + n * N, (row_count - 1) / N * N);
-        [[unroll]] for (uint i = 0; i < STAGED * KS; i++) {
-            uint slot = i / KS, k = i % KS, at = codes_at(row, step + slot, cols / 32) * PAIRS + k * K * PAIRS / 16;
-            coopMatLoad(next_codes[((run * STAGED + slot) * NS + n) * KS + k], input_pairs, at, 2 * PAIRS, BY_COLUMN);
-        }
+        uint item = (lane + i * TEAM_LANES) % (ROWS * STAGED);
+        next_inputs[run * INPUT_ITEMS + i] = load_inputs(input_row(item % ROWS), step + item / ROWS);
     }
 }
 
 void clear_between_halves() {
     [[unroll]] for (uint i = 0; i < WEIGHT_ITEMS; i++) {
-        put_vector(weight_codes_at(lane % OUTPUTS, weight_slot(i)) + 1, uvec4(0));
+        put_codes(weight_codes_at(lane % OUTPUTS, weight_slot(i)), 1, uvec4(0));
     }
 }
 
@@ -112,8 +97,8 @@ void stage_run(uint run, Header header, uint index) {
     [[unroll]] for (uint i = 0; i < WEIGHT_ITEMS; i++) {
         uint slot = weight_slot(i), at = weight_codes_at(lane % OUTPUTS, slot);
         Step weights = decode_step(next_weights[run * WEIGHT_ITEMS + i], header, index + slot);
-        put_vector(at, weights.v[0]);
-        put_vector(at + PARTS, weights.v[1]);
+        put_codes(at, 0, weights.v[0]);
+        put_codes(at, PARTS, weights.v[1]);
         [[unroll]] for (uint f = 0; f < WEIGHT_FACTORS; f++) {
             weight_factors[weight_factors_at(slot, f) + lane % OUTPUTS] = int(weights.v[2][f * 2 / PARTS]);
         }
@@ -122,10 +107,8 @@ void stage_run(uint run, Header header, uint index) {
         uint item = lane + i * TEAM_LANES, row = item % ROWS, slot = item / ROWS;
         if (ROWS * STAGED % TEAM_LANES != 0 && slot >= STAGED) continue;
         Step x = next_inputs[run * INPUT_ITEMS + i];
-        if (STAGES_INPUTS) {
-            put_vector(input_codes_at(row, slot), x.v[0]);
-            put_vector(input_codes_at(row, slot) + 1, x.v[1]);
-        }
+        put_codes(input_codes_at(row, slot), 0, x.v[0]);
+        put_codes(input_codes_at(row, slot), 1, x.v[1]);
         [[unroll]] for (uint f = 0; f < INPUT_FACTORS; f++) {
             input_factors[input_factors_at(slot, f) + row] = int(x.v[2][f == 0 ? 0 : f + PARTS - 1]);
         }
@@ -140,14 +123,13 @@ void add_dots(inout Words sum, Words dots, Words scales, Words offsets, Words in
     }
 }
 
-void multiply_block(uint run, uint slot) {
+void multiply_block(uint slot) {
     InputCodes codes[NS * KS];
     Words input_scales[NS];
     [[unroll]] for (uint n = 0; n < NS; n++) {
         [[unroll]] for (uint k = 0; k < KS; k++) {
-            uint at = input_codes_at(own_row + n * N, slot) * PAIRS + k * K * PAIRS / 16;
-            if (STAGES_INPUTS) coopMatLoad(codes[n * KS + k], staged, at, INPUT_STRIDE * PAIRS, BY_COLUMN);
-            else codes[n * KS + k] = next_codes[((run * STAGED + slot) * NS + n) * KS + k];
+            uint at = input_codes_at(own_row + n * N, slot) + k * FRAGMENT_VECTORS;
+            coopMatLoad(codes[n * KS + k], staged, at, INPUT_STRIDE, BY_COLUMN);
         }
         coopMatLoad(input_scales[n], input_factors, input_factors_at(slot, 0) + own_row + n * N, 0, BY_ROW);
     }
@@ -164,8 +146,8 @@ void multiply_block(uint run, uint slot) {
             uint first = own_output + m * M;
             WeightCodes weights[PART_KS];
             [[unroll]] for (uint k = 0; k < PART_KS; k++) {
-                uint at = (weight_codes_at(first, slot) + part) * PAIRS + (first_k + k) * K * PAIRS / 16;
-                coopMatLoad(weights[k], staged, at, WEIGHT_STRIDE * PAIRS, BY_ROW);
+                uint at = weight_codes_at(first, slot) + part * HALF_VECTORS + (first_k + k) * FRAGMENT_VECTORS;
+                coopMatLoad(weights[k], staged, at, WEIGHT_STRIDE, BY_ROW);
             }
             Words scales, offsets = Words(0);
             coopMatLoad(scales, weight_factors, weight_factors_at(slot, part) + first, 0, BY_COLUMN);

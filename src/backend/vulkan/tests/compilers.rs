@@ -30,6 +30,8 @@ fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
         let tasks = [(1, false), (16, false), (512, false), (1, true), (16, true), (512, true)];
         all.extend(tasks.map(|(rows, routed)| tuning.choose(Task::product(shape, rows, routed))));
         all.extend([1, 16].map(|rows| tuning.choose(Task::gated(shape, rows))));
+        // The largest workgroups, which have the fewest registers to spare.
+        all.extend(tuning.candidates(Task::gated(shape, 8)).into_iter().filter(|variant| variant.width == 8));
         all.insert(Variant::new(Kernel::Embed, &Layout::new(dtype, shape.cols).constants(), 1));
         if matches!(dtype, DType::Q4_K | DType::Q6_K) {
             let widest = [Task::product(shape, 512, false), Task::gated(shape, 16)];
@@ -94,8 +96,8 @@ fn misses(variant: Variant, compiled: &Compiled, amd: bool) -> Vec<&'static str>
     let mut target = |met: bool, name| misses.extend((!met).then_some(name));
     target(compiled.spills == 0, "no spills");
     if variant.kernel == Kernel::AttentionChunks {
-        // Mesa's NVIDIA compiler gives each load one of the six scoreboards, and waits when it has none left.
-        let least = if amd { 8 } else { 6 };
+        // Mesa's NVIDIA compiler has six scoreboards. Each load takes one, and one may guard the loads' addresses.
+        let least = if amd { 8 } else { 5 };
         target(compiled.inner_loop.as_ref().is_some_and(|inner| inner.loads_in_flight >= least), "loads in flight");
     }
     let Some(steps) = steps_per_turn(variant) else { return misses };
@@ -104,9 +106,9 @@ fn misses(variant: Variant, compiled: &Compiled, amd: bool) -> Vec<&'static str>
         return misses;
     }
     let Some(inner) = &compiled.inner_loop else { return vec!["a loop that can be found"] };
-    target(inner.bytes_in_flight >= 64, "64 bytes in flight");
-    // Narrower cuts spend instructions in order to start more workgroups.
-    if variant.kernel == Kernel::MatMulCooperative && variant.outputs() >= 32 {
+    // A listing does not tell weights from inputs, so the steps that the source fetches ahead are counted too.
+    target(inner.bytes_in_flight >= 64 && steps >= 4, "64 bytes in flight");
+    if variant.kernel == Kernel::MatMulCooperative {
         target(
             inner.instructions / steps <= if dtype == DType::Q4_K { 230 } else { 300 },
             "instructions for 32 weights",
@@ -138,7 +140,7 @@ fn compiler_table() {
             let per_step = steps_per_turn(variant).map_or(String::new(), |steps| (instructions / steps).to_string());
             format!("{instructions} | {per_step} | {loads} | {loads_in_flight} | {bytes_in_flight}")
         });
-        let own = if variant.kernel.name().starts_with("matmul") { &variant.constants[5..13] } else { &[] };
+        let own = if variant.kernel.name().starts_with("matmul") { &variant.constants[5..12] } else { &[] };
         println!("| {variant} | {own:?} | {} | {} | {inner} |", compiled.registers, compiled.spills);
         let misses = misses(variant, &compiled, device.driver.contains("radv"));
         missed.extend(misses.iter().map(|target| format!("{variant} {own:?}: {target}")));

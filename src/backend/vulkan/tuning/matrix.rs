@@ -4,6 +4,7 @@ use super::{BLOCK_ROWS, BUSY_WORKGROUPS, Candidates, Product, Tuning};
 use crate::backend::vulkan::features::Fragments;
 use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::repack::{Layout, TILE};
+use crate::weights::DType;
 
 /// How `matmul_cooperative.comp` cuts up a product, under the names of its constants.
 #[derive(Clone, Copy)]
@@ -15,15 +16,14 @@ struct Cut {
     row_subgroups: usize,
     staged: usize,
     depth: usize,
-    stages_inputs: bool,
 }
 
 impl Cut {
     /// As `fragments.glsl` declares them.
     fn shared_bytes(&self, layout: &Layout, fragments: Fragments) -> usize {
         let (parts, offsets) = (layout.scaled_parts(), usize::from(layout.has_offsets()));
-        let input_codes = if self.stages_inputs { self.rows * ((2 * self.staged) | 1) } else { 0 };
-        let code_bytes = 16 * (self.outputs * ((self.staged * (parts + 1)) | 1) + input_codes);
+        let stride = |halves: usize| (self.staged * halves * 16usize.div_ceil(fragments.k)) | 1;
+        let code_bytes = 16 * (self.outputs * stride(parts + 1) + self.rows * stride(2));
         let sums =
             if self.teams > 1 { self.rows * self.outputs } else { self.team_subgroups * fragments.m * fragments.n };
         let factors = self.staged * (parts * (1 + offsets) * self.outputs + (1 + parts * offsets) * self.rows);
@@ -117,7 +117,11 @@ impl Tuning {
     fn lane_per_output(&self, product: Product, width: usize, outputs: usize) -> Variant {
         let layout = product.layout();
         let room = self.room_for_teams(product, width, outputs).min(32 << 10);
-        let most_teams = (self.invocations / outputs).min(room / (4 * width * outputs));
+        // These types decode into many registers, of which a large workgroup leaves each invocation too few.
+        let is_heavy =
+            !product.shape.dtype.is_integer() || matches!(product.shape.dtype, DType::IQ4_NL | DType::IQ4_XS);
+        let invocations = if is_heavy { self.invocations.min(4096 / width) } else { self.invocations };
+        let most_teams = (invocations / outputs).min(room / (4 * width * outputs));
         let teams = even_teams(layout.segments(), most_teams);
         // The loads in flight share the registers with the rows' sums.
         let vectors = if width <= 2 { 8 } else { 4 };
@@ -143,24 +147,17 @@ impl Tuning {
     fn cooperative_blocks(&self, product: Product, fragments: Fragments) -> Candidates {
         let (layout, Fragments { subgroup, m, .. }) = (product.layout(), fragments);
         let many_outputs = product.routed || product.gated || product.shape.rows >= 32 * BUSY_WORKGROUPS;
-        // The outputs, and the blocks that a lane stages at a time and has in flight.
-        let narrow = [(m.max(subgroup / 2), 2, 4), (m.max(subgroup / 2), 1, 2)];
-        let wide = [(subgroup, 2, 4), (subgroup, 1, 2)];
-        let shapes = if many_outputs { [wide, narrow] } else { [narrow, wide] };
-        let tried = match product {
-            Product { gated: true, .. } => 2,
-            Product { routed, rows, .. } if routed || rows > 2 * BLOCK_ROWS => 1,
-            _ => 4,
-        };
-        let cuts = shapes.as_flattened()[..tried].iter().map(|&(outputs, items, ahead)| {
-            let staged = layout.even_steps(items * subgroup.div_ceil(outputs));
-            let depth = (layout.even_steps(ahead * subgroup.div_ceil(outputs) / layout.step_vectors()) / staged).max(1);
-            let (rows, stages_inputs) = (BLOCK_ROWS, product.routed);
-            let one =
-                Cut { rows, outputs, teams: 1, team_subgroups: 1, row_subgroups: 1, staged, depth, stages_inputs };
+        let (narrow, wide) = (m.max(subgroup / 2), subgroup);
+        let outputs = if many_outputs { [wide, narrow] } else { [narrow, wide] };
+        let tried = if product.routed || product.gated || product.rows > 2 * BLOCK_ROWS { 1 } else { 2 };
+        let cuts = outputs[..tried].iter().map(|&outputs| {
+            // A lane stages two blocks at a time, and has 64 bytes of them in flight.
+            let (rows, lanes_per_output) = (BLOCK_ROWS, subgroup.div_ceil(outputs));
+            let staged = layout.even_steps(2 * lanes_per_output);
+            let depth = (layout.even_steps(4 * lanes_per_output / layout.step_vectors()) / staged).max(1);
+            let one = Cut { rows, outputs, teams: 1, team_subgroups: 1, row_subgroups: 1, staged, depth };
             // More invocations than this would leave each too few registers, on AMD's integrated GPUs first.
-            let is_light = !product.gated && outputs < subgroup && items == 1;
-            let most = self.invocations.min(if is_light { 512 } else { 384 }) / subgroup;
+            let most = self.invocations.min(384) / subgroup;
             let most = most.min(self.room_for_teams(product, rows, outputs) / one.shared_bytes(&layout, fragments));
             Cut { teams: even_teams(layout.segments(), most), ..one }
         });
@@ -174,7 +171,7 @@ impl Tuning {
         let shapes = [(4, 8, 8, 2), (8, 8, 8, 2), (4, 4, 4, 2), (2, 4, 4, 2)];
         let cuts = shapes.into_iter().map(|(across, down, team_subgroups, row_subgroups)| {
             let (rows, outputs) = (across * n, down * m);
-            Cut { rows, outputs, teams: 1, team_subgroups, row_subgroups, staged: 2, depth: 1, stages_inputs: true }
+            Cut { rows, outputs, teams: 1, team_subgroups, row_subgroups, staged: 2, depth: 1 }
         });
         cuts.filter(|cut| !product.routed && product.rows > BLOCK_ROWS && cut.rows <= product.rows)
             .filter_map(|cut| self.cooperative(product, fragments, cut))
@@ -183,13 +180,13 @@ impl Tuning {
 
     fn cooperative(&self, product: Product, fragments: Fragments, cut: Cut) -> Option<Variant> {
         let (layout, Fragments { subgroup, m, n, k }) = (product.layout(), fragments);
-        let Cut { rows, outputs, teams, team_subgroups, row_subgroups, staged, depth, stages_inputs } = cut;
+        let Cut { rows, outputs, teams, team_subgroups, row_subgroups, staged, depth } = cut;
         let (team_lanes, span) = (team_subgroups * subgroup, staged * depth);
         let lanes_share_evenly = team_lanes.is_multiple_of(outputs) && (outputs * staged).is_multiple_of(team_lanes);
         let fits = teams * team_lanes <= self.invocations
             && cut.shared_bytes(&layout, fragments) <= self.room_for_teams(product, rows, outputs);
         let own = [rows, outputs, product.routed.into(), teams * team_lanes, teams, row_subgroups, staged, depth];
-        let constants = [&own[..], &[stages_inputs.into(), subgroup, m, n, k]].concat();
+        let constants = [&own[..], &[subgroup, m, n, k]].concat();
         (lanes_share_evenly && fits && layout.even_steps(span) == span)
             .then(|| Variant::matrix(Kernel::MatMulCooperative, &layout, &constants))
     }
