@@ -173,7 +173,10 @@ impl Worker {
         sequence.matcher = job.matcher.take();
         sequence.stats.queue_time = job.lap();
         job.number = self.cache.next_request();
-        let (job, sequence) = (self.jobs.push_mut(job), self.sequences.push_mut(sequence));
+        let index = self.jobs.len();
+        self.jobs.push(job);
+        self.sequences.push(sequence);
+        let (job, sequence) = (&mut self.jobs[index], &mut self.sequences[index]);
         if caching {
             let (model, turn_ids) = (&mut self.decoder.model, self.text.checkpoint_ids());
             job.checkpoints = self.cache.resume(model, &mut sequence.state, &sequence.tokens, turn_ids)?;

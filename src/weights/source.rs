@@ -125,11 +125,14 @@ fn open_path(path: &Path, reach: Reach, progress: Progress) -> Result<Opened> {
         Some(name) => Hub::from_environment()?.open(name, reach, progress),
         #[cfg(not(feature = "hub"))]
         Some(_) => Err(error!(Load, "hub names need redraft's `hub` feature")),
-        #[cfg(feature = "hub")]
-        None if let Some(name) = hub::suggest(path) => {
-            Err(error!(Load, "there is no such file or folder; for a model on the Hugging Face hub, write {name}"))
+        None => {
+            #[cfg(feature = "hub")]
+            if let Some(name) = hub::suggest(path) {
+                let advice = format!("for a model on the Hugging Face hub, write {name}");
+                return Err(error!(Load, "there is no such file or folder; {advice}"));
+            }
+            locate::open(path)
         }
-        None => locate::open(path),
     }
 }
 
