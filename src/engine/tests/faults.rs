@@ -51,7 +51,9 @@ fn while_generating() {
     let (loaded, expected) = (faults.calls(), engine.unwrap().generate(request()).unwrap().tokens);
     assert!(faults.calls() >= loaded + 8);
     let mut longest = 0;
-    for (nth, fault) in (loaded + 1..=faults.calls()).flat_map(|nth| FAULTS.map(|fault| (nth, fault))) {
+    // The two fatal faults take turns, since each case loads an engine.
+    let faults_at = |nth| [FAULTS[0], FAULTS[1 + nth as usize / 2 % 2]].map(|fault| (nth, fault));
+    for (nth, fault) in (loaded + 1..=faults.calls()).flat_map(faults_at) {
         let (faults, engine) = build(nth, fault);
         let engine = engine.unwrap();
         let streams = [(); 2].map(|()| engine.stream(request()));

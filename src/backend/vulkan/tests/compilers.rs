@@ -22,7 +22,7 @@ fn shape(dtype: DType, (rows, cols): (usize, usize)) -> WeightShape {
     WeightShape { dtype, rows, cols, experts: 1 }
 }
 
-/// Every candidate for the commonest types, the first for the others, and all other kernels.
+/// Every candidate for the commonest types, the likeliest for the others, and all other kernels.
 fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
     let mut all = BTreeSet::new();
     for dtype in DType::ALL {
@@ -30,8 +30,8 @@ fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
         let tasks = [(1, false), (16, false), (512, false), (1, true), (16, true), (512, true)];
         all.extend(tasks.map(|(rows, routed)| tuning.choose(Task::product(shape, rows, routed))));
         all.extend([1, 16].map(|rows| tuning.choose(Task::gated(shape, rows))));
-        // The largest workgroups, which have the fewest registers to spare.
-        all.extend(tuning.candidates(Task::gated(shape, 8)).into_iter().filter(|variant| variant.width == 8));
+        // These have the fewest registers to spare.
+        all.extend([8, 16].into_iter().flat_map(|rows| tuning.candidates(Task::gated(shape, rows))));
         all.insert(Variant::new(Kernel::Embed, &Layout::new(dtype, shape.cols).constants(), 1));
         if matches!(dtype, DType::Q4_K | DType::Q6_K) {
             let widest = [Task::product(shape, 512, false), Task::gated(shape, 16)];
@@ -82,10 +82,13 @@ fn inspect(context: &Context, pipeline: vk::Pipeline) -> Compiled {
 
 /// The steps of weights that a lane decodes in one turn of a matrix kernel's inner loop.
 fn steps_per_turn(variant: Variant) -> Option<usize> {
-    let [.., outputs, _, a, b, _, staged, depth] = *variant.constants.first_chunk::<12>().unwrap();
-    match variant.kernel {
-        Kernel::MatMul | Kernel::MatMulDot => Some(b as usize),
-        Kernel::MatMulCooperative => Some((outputs * staged * depth / (a / b)) as usize),
+    match (variant.kernel, *variant.constants.first_chunk::<12>().unwrap()) {
+        (Kernel::MatMul | Kernel::MatMulDot, [.., outputs, _, _, ahead, _, lanes, _]) => {
+            Some((ahead * outputs / lanes) as usize)
+        }
+        (Kernel::MatMulCooperative, [.., outputs, _, invocations, teams, _, staged, depth]) => {
+            Some((outputs * staged * depth / (invocations / teams)) as usize)
+        }
         _ => None,
     }
 }

@@ -53,6 +53,21 @@ fn wide_products_of_each_kind_of_block_have_the_bits_of_the_plainest() {
 }
 
 #[test]
+fn lanes_with_two_outputs_have_the_bits_of_the_plainest() {
+    const LANES: usize = 10;
+    let mut backend = gpu();
+    for task in [Task::product(shape(DType::Q6_K), 4, false), Task::gated(shape(DType::Q4_0), 4)] {
+        let mut candidates = backend.runtime.tuning.candidates(task);
+        candidates.retain(|variant| {
+            variant.kernel != Kernel::MatMulCooperative && variant.outputs() == 2 * variant.constants[LANES] as usize
+        });
+        let offered = backend.runtime.context.adapter.device.subgroup_size <= 32;
+        assert_eq!(candidates.len(), usize::from(offered));
+        assert_eq!(backend.guarded(|runtime| runtime.differing(task, &candidates.into_iter().collect())).unwrap(), []);
+    }
+}
+
+#[test]
 fn candidates_are_timed_once_and_the_choice_is_kept() {
     let folder = tempfile::tempdir().unwrap();
     let start = || {

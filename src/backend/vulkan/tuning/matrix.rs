@@ -36,27 +36,19 @@ fn even_teams(segments: usize, most: usize) -> usize {
     segments.div_ceil(segments.div_ceil(most.max(1)))
 }
 
-/// A software device runs on the host's vector registers. With the 16 of AVX2, a kernel of 16 rows spills so much that
-/// two of 8 are quicker.
-fn most_software_rows() -> usize {
-    #[cfg(target_arch = "x86_64")]
-    if !std::arch::is_x86_feature_detected!("avx512f") {
-        return BLOCK_ROWS / 2;
-    }
-    BLOCK_ROWS
-}
-
 impl Tuning {
     /// The likeliest to be fastest comes first.
     pub(super) fn product_candidates(&self, product: Product) -> Candidates {
         let Product { shape, rows, routed, .. } = product;
         if self.software {
-            let width = match (rows, routed) {
-                (1, _) => 1,
-                (_, true) => BLOCK_ROWS,
-                (_, false) => rows.clamp(4, most_software_rows()),
+            // Most of a row's cost there is unpacking its inputs, which a lane does once for all its outputs.
+            let (width, lanes) = match (rows, routed) {
+                (1, _) => (1, TILE),
+                (_, true) => (BLOCK_ROWS, TILE),
+                (..=4, false) => (4, TILE / 2),
+                (_, false) => (8, TILE / 4),
             };
-            return Candidates::from_elem(self.plain_product(product, width), 1);
+            return Candidates::from_elem(self.whole_rows(product, width, lanes), 1);
         }
         let (mut lanes, width) =
             (Candidates::new(), if routed && rows > 1 { BLOCK_ROWS } else { rows.min(BLOCK_ROWS) });
@@ -68,7 +60,8 @@ impl Tuning {
             (_, _) => &[64, 32],
         };
         let tried = if routed || rows > BLOCK_ROWS { 1 } else { outputs.len() };
-        lanes.extend(outputs[..tried].iter().map(|&outputs| self.lane_per_output(product, width, outputs)));
+        lanes.extend(outputs[..tried].iter().map(|&outputs| self.in_teams(product, width, outputs, outputs)));
+        lanes.extend(self.two_outputs_a_lane(product, width));
 
         let fragments = self.features.fragments.filter(|_| shape.dtype.is_integer() && rows >= 4);
         let blocks = fragments.map(|fragments| self.cooperative_blocks(product, fragments)).unwrap_or_default();
@@ -93,7 +86,9 @@ impl Tuning {
             return Candidates::from_elem(apart, 1);
         }
         let Product { shape, rows, .. } = product;
-        let lanes = Candidates::from_elem(self.lane_per_output(product, rows, if rows > 4 { 64 } else { 32 }), 1);
+        let outputs = if rows > 4 { 64 } else { 32 };
+        let mut lanes = Candidates::from_elem(self.in_teams(product, rows, outputs, outputs), 1);
+        lanes.extend(self.two_outputs_a_lane(product, rows));
         let fragments = self.features.fragments.filter(|_| shape.dtype.is_integer() && rows >= 4);
         let blocks = fragments.map(|fragments| self.cooperative_blocks(product, fragments)).unwrap_or_default();
         let order = if rows <= 4 { [lanes, blocks] } else { [blocks, lanes] };
@@ -105,30 +100,41 @@ impl Tuning {
         self.shared_memory - if product.gated { 5 * width * outputs.max(32) } else { 32 }
     }
 
-    /// One invocation takes a whole row of weights. At one row, this is what all other variants are compared with.
-    pub fn plain_product(&self, product: Product, width: usize) -> Variant {
-        Variant::matrix(self.lane_kernel(product), &product.layout(), &[width, TILE, product.routed.into(), 1, 1])
+    /// What all other variants are compared with.
+    pub(super) fn plainest_product(&self, product: Product) -> Variant {
+        self.whole_rows(product, 1, TILE)
+    }
+
+    /// Each of the `lanes` takes whole rows of weights.
+    fn whole_rows(&self, product: Product, width: usize, lanes: usize) -> Variant {
+        let own = [width, TILE, product.routed.into(), 1, 1, 0, lanes];
+        Variant::matrix(self.lane_kernel(product), &product.layout(), &own)
     }
 
     fn lane_kernel(&self, product: Product) -> Kernel {
         if self.features.integer_dot && product.shape.dtype.is_integer() { Kernel::MatMulDot } else { Kernel::MatMul }
     }
 
-    fn lane_per_output(&self, product: Product, width: usize, outputs: usize) -> Variant {
-        let layout = product.layout();
+    /// Teams of `lanes` take the segments of a row side by side.
+    fn in_teams(&self, product: Product, width: usize, outputs: usize, lanes: usize) -> Variant {
+        let (layout, dtype) = (product.layout(), product.shape.dtype);
         let room = self.room_for_teams(product, width, outputs).min(32 << 10);
         // These types decode into many registers, of which a large workgroup leaves each invocation too few.
-        let is_heavy =
-            !product.shape.dtype.is_integer() || matches!(product.shape.dtype, DType::IQ4_NL | DType::IQ4_XS);
+        let is_heavy = !dtype.is_integer() || matches!(dtype, DType::IQ4_NL | DType::IQ4_XS);
         let invocations = if is_heavy { self.invocations.min(4096 / width) } else { self.invocations };
-        let most_teams = (invocations / outputs).min(room / (4 * width * outputs));
-        let teams = even_teams(layout.segments(), most_teams);
+        let teams = even_teams(layout.segments(), (invocations / outputs).min(room / (4 * width * outputs)));
         // The loads in flight share the registers with the rows' sums.
         let vectors = if width <= 2 { 8 } else { 4 };
-        let ahead = layout.even_steps(vectors / layout.step_vectors());
-        let whole_subgroups = outputs.is_multiple_of(self.largest_subgroup);
-        let own = [width, outputs, product.routed.into(), teams, ahead, whole_subgroups.into()];
+        let ahead = layout.even_steps((vectors * lanes / outputs / layout.step_vectors()).max(1));
+        let whole_subgroups = lanes.is_multiple_of(self.largest_subgroup);
+        let own = [width, outputs, product.routed.into(), teams, ahead, whole_subgroups.into(), lanes];
         Variant::matrix(self.lane_kernel(product), &layout, &own)
+    }
+
+    /// This halves the loads of inputs, where a team is still whole subgroups.
+    fn two_outputs_a_lane(&self, product: Product, width: usize) -> Option<Variant> {
+        let may_pay = !product.routed && width >= 4 && (TILE / 2).is_multiple_of(self.largest_subgroup);
+        may_pay.then(|| self.in_teams(product, width, TILE, TILE / 2))
     }
 
     fn tiled(&self, product: Product) -> Option<Variant> {

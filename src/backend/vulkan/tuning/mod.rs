@@ -179,7 +179,7 @@ impl Tuning {
     pub fn reference(&self, task: Task) -> Variant {
         match task {
             Task::Product(product) if product.gated => Kernel::SwiGlu.into(),
-            Task::Product(product) => self.plain_product(product, 1),
+            Task::Product(product) => self.plainest_product(product),
             Task::Attention { format, head_dim, .. } => self.attention(format, head_dim, 4),
         }
     }
