@@ -122,7 +122,7 @@ float add_score(float sum, mat2x4 key, uint q, uint quad) {
     return add_products(add_products(sum, key[0], tile[q * QUADS + quad]), key[1], tile[q * QUADS + quad + 1]);
 }
 
-// The same for the value of `key + later`, where `later` is 0 or `key` is even: two keys share a word of scales.
+// The value of `key + later`, where `later` is 0 or `key` is even: two keys share a word of scales.
 uvec2 fetch_value(uint page, uint key, uint later) {
     uint at = page + value_word(key + later, LANE), scale_at = page + scale_word(key, LANE) + later / 2;
     return Q8_0 ? uvec2(value_words[at], value_words[scale_at]) : value_pairs[at / 2];

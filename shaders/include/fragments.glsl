@@ -33,7 +33,7 @@ const uint TEAM_VECTORS = CODE_VECTORS > SUM_VECTORS ? CODE_VECTORS : SUM_VECTOR
 // Scales, then offsets; the scale, then sums.
 const uint WEIGHT_FACTORS = OFFSETS ? 2 * PARTS : PARTS, INPUT_FACTORS = OFFSETS ? 1 + PARTS : 1;
 
-// Fragments must be aligned to 16 bytes, which no narrower element would ensure.
+// Fragments must be aligned to 16 bytes. The factors are, since the size of every shared array is a multiple of that.
 shared uvec4 staged[TEAMS * TEAM_VECTORS];
 shared int weight_factors[TEAMS * STAGED * WEIGHT_FACTORS * OUTPUTS];
 shared int input_factors[TEAMS * STAGED * INPUT_FACTORS * ROWS];
