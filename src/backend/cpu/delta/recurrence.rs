@@ -4,7 +4,7 @@ use super::MAX_HEAD_DIM;
 use crate::backend::Visit;
 use crate::backend::cpu::activations::{BLOCK, blocks, blocks_mut};
 use crate::backend::cpu::pool::span;
-use crate::backend::cpu::simd::{Floats, Lanes, Path, Simd, vectorized};
+use crate::backend::cpu::simd::{Floats, Lanes, Path, Simd, unrolled, vectorized};
 
 pub(super) type Head = [f32; MAX_HEAD_DIM];
 
@@ -99,25 +99,29 @@ fn update<S: Simd, const OUTPUT: bool, const ADVANCE: bool>(
     mut fetch: *const u8,
 ) -> ([S::F; 2], [S::F; 2]) {
     let (mut outputs, mut recalled) = ([[s.splat(0.0); 2]; WAYS], [[s.splat(0.0); 2]; WAYS]);
-    let vectors = query.as_chunks::<WAYS>().0.iter().zip(key.as_chunks::<WAYS>().0).zip(next_key.as_chunks::<WAYS>().0);
-    for (rows, ((query, key), next_key)) in strip.iter_mut().zip(vectors) {
-        for way in 0..WAYS {
-            let (query, key, next_key) = (s.splat(query[way]), s.splat(key[way]), s.splat(next_key[way]));
-            for half in 0..2 {
-                s.prefetch(fetch);
-                fetch = fetch.wrapping_add(size_of::<Lanes>());
-                let old = s.load(&rows[way][half]);
-                let state = key.mul_add(change[half], decay * old);
-                if ADVANCE {
-                    rows[way][half] = state.to_array();
-                }
-                recalled[way][half] = if ADVANCE { state } else { old }.mul_add(next_key, recalled[way][half]);
-                if OUTPUT {
-                    outputs[way][half] = state.mul_add(query, outputs[way][half]);
+    unrolled!(for sweep in [0, 1] {
+        // Where registers are few, the sums of both halves would spill, so each half has a sweep of its own.
+        let halves = if S::PAIRS { sweep..sweep + 1 } else { 2 * sweep..2 };
+        let [query, key, next_key] = [query, key, next_key].map(|head| head.as_chunks::<WAYS>().0);
+        for (rows, ((query, key), next_key)) in strip.iter_mut().zip(query.iter().zip(key).zip(next_key)) {
+            for way in 0..WAYS {
+                let (query, key, next_key) = (s.splat(query[way]), s.splat(key[way]), s.splat(next_key[way]));
+                for half in halves.clone() {
+                    s.prefetch(fetch);
+                    fetch = fetch.wrapping_add(size_of::<Lanes>());
+                    let old = s.load(&rows[way][half]);
+                    let state = key.mul_add(change[half], decay * old);
+                    if ADVANCE {
+                        rows[way][half] = state.to_array();
+                    }
+                    recalled[way][half] = if ADVANCE { state } else { old }.mul_add(next_key, recalled[way][half]);
+                    if OUTPUT {
+                        outputs[way][half] = state.mul_add(query, outputs[way][half]);
+                    }
                 }
             }
         }
-    }
+    });
     (total(outputs), total(recalled))
 }
 
