@@ -118,7 +118,13 @@ impl<S: Simd> Tile<'_, S> {
     /// Moves the bits at `from` of a word to `to`.
     #[inline(always)]
     fn moved(self, offset: usize, from: usize, to: usize) -> S::W {
-        self.word(offset).rotate_right(from.wrapping_sub(to) as u32)
+        if from >= to { self.word(offset) >> (from - to) as u32 } else { self.word(offset) << (to - from) as u32 }
+    }
+
+    /// Two bits of each of a word's codes, at bit `to`, from 16 words that `regroup_by_part` has filled.
+    #[inline(always)]
+    fn pairs(self, offset: usize, part: usize, word: usize, to: usize) -> S::W {
+        self.moved(offset + 32 * (part / 4) + 16 * (word / 4) + 4 * (part % 4), 2 * (word % 4), to) & LOW_PAIRS << to
     }
 
     /// A word of codes from 16 bytes that hold the first half in their low nibbles and the second in their high ones.
@@ -288,7 +294,7 @@ formats! {
     IQ4_XS, 8, Signed: t.levels(8 + 16 * part, word), {
         t.signed(t.half(0) * t.six_bit_scale((4 + part / 2, 4 * (part % 2)), (2 + part / 4, 2 * (part % 4))))
     };
-    Q2_K, 2, Halves: t.word(16 + 32 * (part / 4) + 4 * word) >> (2 * (part % 4) as u32) & LOW_PAIRS, {
+    Q2_K, 2, Halves: t.pairs(16, part, word, 0), {
         let (first, second) = (t.byte(2 * part), t.byte(2 * part + 1));
         let (scale, bias) = (t.half(80), t.s.splat(0.0) - t.half(82));
         Factors {
@@ -297,17 +303,14 @@ formats! {
         }
     };
     // The codes are multiplied by 8, which gives them the centre of Q6_K's.
-    Q3_K, 6, CentredHalves: {
-        t.moved(32 + 32 * (part / 4) + 4 * word, 2 * (part % 4), 3) & LOW_PAIRS << 3
-            | t.moved(4 * word, part, 5) & FIFTH_BITS << 1
-    }, {
+    Q3_K, 6, CentredHalves: t.pairs(32, part, word, 3) | t.moved(4 * part, word, 5) & FIFTH_BITS << 1, {
         let (low, low_bit, high, high_bit) = (96 + 2 * part % 8, part / 4 * 4, 104 + 2 * part % 4, part / 2 * 2);
         let scale = t.half(108) * t.s.splat(0.125);
         let first = t.six_bit_scale((low, low_bit), (high, high_bit));
         t.centred_halves([scale * first, scale * t.six_bit_scale((low + 1, low_bit), (high + 1, high_bit))])
     };
     Q4_K, 4: t.nibbles(16 + 16 * part, word), t.with_minimums(part);
-    Q5_K, 5: t.nibbles(48 + 16 * part, word) | t.moved(16 + 4 * word, part, 4) & FIFTH_BITS, t.with_minimums(part);
+    Q5_K, 5: t.nibbles(48 + 16 * part, word) | t.moved(16 + 4 * part, word, 4) & FIFTH_BITS, t.with_minimums(part);
     Q6_K, 6, CentredHalves: t.six_bits(24 * part, word), {
         let scale = t.half(208);
         t.centred_halves([scale * t.byte(192 + 2 * part).convert(), scale * t.byte(193 + 2 * part).convert()])

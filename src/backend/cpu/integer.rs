@@ -23,7 +23,7 @@ fn multiply_as<T: Format>(path: Path, panel: &[u8], input: &[Block], rows: &[u32
 
 /// 32 columns of a panel.
 trait Columns<S: Simd> {
-    fn codes(&self, word: usize) -> S::W;
+    fn codes(&mut self, word: usize) -> S::W;
     fn factors(&self) -> Factors<S>;
 }
 
@@ -36,7 +36,7 @@ struct Encoded<'a, S, T> {
 
 impl<S: Simd, T: Format> Columns<S> for Encoded<'_, S, T> {
     #[inline(always)]
-    fn codes(&self, word: usize) -> S::W {
+    fn codes(&mut self, word: usize) -> S::W {
         T::codes(self.tile, self.part, word)
     }
 
@@ -53,7 +53,7 @@ struct Decoded<S: Simd> {
 
 impl<S: Simd> Columns<S> for Decoded<S> {
     #[inline(always)]
-    fn codes(&self, word: usize) -> S::W {
+    fn codes(&mut self, word: usize) -> S::W {
         self.codes[word]
     }
 
@@ -66,7 +66,7 @@ impl<S: Simd> Columns<S> for Decoded<S> {
 impl<S: Simd> Decoded<S> {
     /// Takes only the factors that the type's scaling uses.
     #[inline(always)]
-    fn fill<T: Format>(&mut self, encoded: &Encoded<S, T>) {
+    fn fill_factors<T: Format>(&mut self, encoded: &Encoded<S, T>) {
         let (Factors { scales, biases }, halves) = (encoded.factors(), 1 + usize::from(T::SCALING.has_halves()));
         for half in 0..halves {
             self.factors.scales[half] = scales[half];
@@ -74,6 +74,10 @@ impl<S: Simd> Decoded<S> {
                 self.factors.biases[half] = biases[half];
             }
         }
+    }
+
+    #[inline(always)]
+    fn fill_codes<T: Format>(&mut self, encoded: &mut Encoded<S, T>) {
         if T::HAS_CODEBOOK {
             // Two words of codes share their look-ups. Written out, this loop takes minutes to compile.
             for (run, codes) in self.codes.as_chunks_mut().0.iter_mut().enumerate() {
@@ -91,6 +95,26 @@ impl<S: Simd> Decoded<S> {
     }
 }
 
+/// Columns whose codes are decoded as the row that has no partner uses them, and kept for the pairs. The stores then
+/// overlap that row's products.
+struct Decoding<'a, S: Simd, T> {
+    encoded: Encoded<'a, S, T>,
+    decoded: &'a mut Decoded<S>,
+}
+
+impl<S: Simd, T: Format> Columns<S> for Decoding<'_, S, T> {
+    #[inline(always)]
+    fn codes(&mut self, word: usize) -> S::W {
+        self.decoded.codes[word] = self.encoded.codes(word);
+        self.decoded.codes[word]
+    }
+
+    #[inline(always)]
+    fn factors(&self) -> Factors<S> {
+        self.decoded.factors
+    }
+}
+
 #[inline(always)]
 fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows: &[u32], sums: &mut [Sums]) {
     let (parts, block_bytes) = const { (T::DTYPE.block().0 / BLOCK, PANEL * T::DTYPE.block().1) };
@@ -104,19 +128,29 @@ fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows
         for part in 0..parts {
             // The first part of a block may need its last field, so the distance counts from the end.
             s.prefetch_ahead(block, block_bytes + PREFETCH + part * (block_bytes / parts), block_bytes / parts);
-            let encoded = Encoded::<S, T> { tile: Tile { s, block, first: 0 }, part, format: Default::default() };
+            let mut encoded = Encoded::<S, T> { tile: Tile { s, block, first: 0 }, part, format: Default::default() };
             // Constant conditions keep the code that a path does not use from being compiled at all.
             if const { S::PAIRS && !T::HAS_CODEBOOK } && is_alone {
-                apply::<S, T, 1>(s, &encoded, [&input[rows[0] as usize]], std::array::from_mut(&mut sums[0]));
+                apply::<S, T, 1>(s, &mut encoded, [&input[rows[0] as usize]], std::array::from_mut(&mut sums[0]));
             } else {
-                decoded.fill(&encoded);
+                decoded.fill_factors(&encoded);
+                if const { !S::PAIRS || T::HAS_CODEBOOK } {
+                    decoded.fill_codes(&mut encoded);
+                    for (row, sums) in rows.iter().zip(&mut *sums) {
+                        apply::<S, T, 1>(s, decoded, [&input[*row as usize]], std::array::from_mut(sums));
+                    }
+                } else if let ([row], [sums, ..]) = (rows, &mut *sums) {
+                    // Otherwise the compiler keeps the factors in registers, and spills the sums.
+                    compiler_fence(Ordering::SeqCst);
+                    let decoding = &mut Decoding { encoded, decoded };
+                    apply::<S, T, 1>(s, decoding, [&input[*row as usize]], std::array::from_mut(sums));
+                } else {
+                    decoded.fill_codes(&mut encoded);
+                }
                 if S::PAIRS {
                     for ([first, second], sums) in row_pairs.as_chunks().0.iter().zip(sum_pairs.as_chunks_mut().0) {
                         apply::<S, T, 2>(s, decoded, [&input[*first as usize], &input[*second as usize]], sums);
                     }
-                }
-                for (row, sums) in rows.iter().zip(&mut *sums) {
-                    apply::<S, T, 1>(s, decoded, [&input[*row as usize]], std::array::from_mut(sums));
                 }
             }
             input = &input[GROUP..];
@@ -126,7 +160,12 @@ fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows
 
 /// Each of the `N` rows takes the steps that it would take alone.
 #[inline(always)]
-fn apply<S: Simd, T: Format, const N: usize>(s: S, weights: &impl Columns<S>, x: [&Block; N], sums: &mut [Sums; N]) {
+fn apply<S: Simd, T: Format, const N: usize>(
+    s: S,
+    weights: &mut impl Columns<S>,
+    x: [&Block; N],
+    sums: &mut [Sums; N],
+) {
     for x in x {
         s.prefetch(std::ptr::from_ref(x).wrapping_add(2 * GROUP).cast());
     }
@@ -142,7 +181,7 @@ fn apply<S: Simd, T: Format, const N: usize>(s: S, weights: &impl Columns<S>, x:
 
 /// The products of the weights with each row's codes.
 #[inline(always)]
-fn products<S: Simd, T: Format, const N: usize>(s: S, weights: &impl Columns<S>, x: [&Block; N]) -> [S::F; N] {
+fn products<S: Simd, T: Format, const N: usize>(s: S, weights: &mut impl Columns<S>, x: [&Block; N]) -> [S::F; N] {
     // Sums of 16 bits hold 32 products of 4-bit codes, and 16 of 5-bit codes.
     let (restarts, zero) = (S::SUMS_IN_16_BITS && T::BITS == 5, [s.splat_word(0); N]);
     let first = add_half::<S, T, N>(s, zero, weights, x, 0);
@@ -165,7 +204,7 @@ fn products<S: Simd, T: Format, const N: usize>(s: S, weights: &impl Columns<S>,
 #[inline(always)]
 fn products_by_halves<S: Simd, T: Format, const N: usize>(
     s: S,
-    weights: &impl Columns<S>,
+    weights: &mut impl Columns<S>,
     x: [&Block; N],
 ) -> [S::F; N] {
     let (is_centred, zero) = (T::SCALING == Scaling::CentredHalves, [s.splat_word(0); N]);
@@ -180,7 +219,7 @@ fn products_by_halves<S: Simd, T: Format, const N: usize>(
         let Factors { scales, biases } = weights.factors();
         for row in 0..N {
             let dot = s.total(dots[row], T::BITS).convert();
-            products[row] = if half == 0 { dot * scales[0] } else { dot.mul_add(scales[1], products[row]) };
+            products[row] = if half == 0 { s.pin(dot * scales[0]) } else { dot.mul_add(scales[1], products[row]) };
             if !is_centred {
                 let per_centring = biases[half] * s.splat(-1.0 / CENTRE as f32);
                 products[row] = s.total(centrings[row], 6).convert().mul_add(per_centring, products[row]);
@@ -195,7 +234,7 @@ fn products_by_halves<S: Simd, T: Format, const N: usize>(
 fn add_half<S: Simd, T: Format, const N: usize>(
     s: S,
     mut sums: [S::W; N],
-    weights: &impl Columns<S>,
+    weights: &mut impl Columns<S>,
     x: [&Block; N],
     half: usize,
 ) -> [S::W; N] {

@@ -173,9 +173,16 @@ fn interleave(dtype: DType, rows: &[u8], panel: &mut [u8]) {
         }
         match dtype {
             DType::Q5_0 | DType::Q5_1 => spread_fifth_bits(&mut block[PANEL * (block_bytes - 20)..]),
+            DType::Q2_K => regroup_by_part(words(&mut block[PANEL * 16..PANEL * 80]), 2),
+            DType::Q3_K => {
+                regroup_by_part(words(&mut block[..PANEL * 32]), 1);
+                regroup_by_part(words(&mut block[PANEL * 32..PANEL * 96]), 2);
+            }
             DType::Q4_K | DType::Q5_K => {
                 regroup_scales(&mut block[PANEL * 4..]);
-                regroup_nibbles(words(&mut block[PANEL * (block_bytes - 128)..]));
+                let (fifth_bits, nibbles) = block[PANEL * 16..].split_at_mut(PANEL * (block_bytes - 16 - 128));
+                regroup_by_part(words(fifth_bits), 1);
+                regroup_nibbles(words(nibbles));
             }
             DType::Q6_K => regroup_six_bits(words(block)),
             DType::IQ2_XXS => {
@@ -200,7 +207,7 @@ fn transpose<const WIDTH: usize>(rows: &[u8], row_bytes: usize, packed: &mut [u8
     }
 }
 
-/// Moves bit `4 * word + byte` to bit `word` of that byte, from where a rotation and a mask put it in its place.
+/// Moves bit `4 * word + byte` to bit `word` of that byte, from where a shift and a mask put it in its place.
 fn spread_fifth_bits(fields: &mut [u8]) {
     for field in &mut fields.as_chunks_mut().0[..PANEL] {
         let bits = u32::from_le_bytes(*field);
@@ -238,15 +245,30 @@ fn regroup_indices(words: &mut [Words]) {
     }
 }
 
-/// Gives each part of Q4_K and Q5_K four words of its own, laid out as in Q4_0. The file has two parts in eight words.
-fn regroup_nibbles(words: &mut [Words]) {
-    for two_parts in words.chunks_exact_mut(8) {
-        let (first, second) = two_parts.split_at_mut(4);
-        for (first, second) in first.as_flattened_mut().iter_mut().zip(second.as_flattened_mut()) {
-            let exchanged = (*first >> 4 ^ *second) & 0x0f0f_0f0f;
-            (*first, *second) = (*first ^ exchanged << 4, *second ^ exchanged);
+/// In the file, a byte has `bits` bits for each of several parts. This transposes each set of `8 / bits` words, so that
+/// a word serves one part. The decoders then shift by constants, and need no rotation, which AVX2 and NEON lack.
+fn regroup_by_part(words: &mut [Words], bits: usize) {
+    for (shift, mask) in [(4, 0x0f0f_0f0f), (2, 0x3333_3333), (1, 0x5555_5555)] {
+        if shift >= bits {
+            exchange_bits(words, shift / bits, shift, mask);
         }
     }
+}
+
+/// Swaps the bits of each word under `mask << shift` with those under `mask` of the word that is `distance` later.
+fn exchange_bits(words: &mut [Words], distance: usize, shift: usize, mask: u32) {
+    for both in words.chunks_exact_mut(2 * distance) {
+        let (first, second) = both.split_at_mut(distance);
+        for (first, second) in first.as_flattened_mut().iter_mut().zip(second.as_flattened_mut()) {
+            let exchanged = (*first >> shift ^ *second) & mask;
+            (*first, *second) = (*first ^ exchanged << shift, *second ^ exchanged);
+        }
+    }
+}
+
+/// Gives each part of Q4_K and Q5_K four words of its own, laid out as in Q4_0. The file has two parts in eight words.
+fn regroup_nibbles(words: &mut [Words]) {
+    exchange_bits(words, 4, 4, 0x0f0f_0f0f);
 }
 
 /// Gives each part of Q6_K six words of its own, which one mask turns into its first six words of codes. The top two

@@ -141,6 +141,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn pin(self, value: F) -> F {
+        F(cast(detected!(pin(cast(value.0)))))
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         detected!(_mm_prefetch::<_MM_HINT_T0>(address.cast()));
     }

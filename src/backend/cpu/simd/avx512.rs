@@ -213,11 +213,6 @@ impl Words for W {
     type Floats = F;
 
     #[inline(always)]
-    fn rotate_right(self, count: u32) -> W {
-        W(detected!(_mm512_rorv_epi32(self.0, _mm512_set1_epi32(count as i32))))
-    }
-
-    #[inline(always)]
     fn look_up(self, table: [u8; 16]) -> W {
         W(detected!(_mm512_shuffle_epi8(cast([table; 4]), self.0)))
     }

@@ -72,6 +72,12 @@ pub(super) trait Simd: Copy {
         sums
     }
 
+    /// Has `value` computed here. Where registers are few, that frees those of its operands.
+    #[inline(always)]
+    fn pin(self, value: Self::F) -> Self::F {
+        value
+    }
+
     /// Asks for a cache line. The address need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
@@ -171,12 +177,6 @@ pub(super) trait Words:
     + Shr<u32, Output = Self>
 {
     type Floats: Floats<Words = Self>;
-
-    /// The count is taken modulo 32.
-    #[inline(always)]
-    fn rotate_right(self, count: u32) -> Self {
-        self >> (count % 32) | self << (count.wrapping_neg() % 32)
-    }
 
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: [u8; 16]) -> Self;

@@ -76,6 +76,11 @@ impl<S: Simd> Simd for Pair<S> {
     }
 
     #[inline(always)]
+    fn pin(self, value: Self::F) -> Self::F {
+        Two(self.0.pin(value.0), self.0.pin(value.1))
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         self.0.prefetch(address);
     }
@@ -147,11 +152,6 @@ impl<V: Floats> Floats for Two<V> {
 
 impl<V: Words> Words for Two<V> {
     type Floats = Two<V::Floats>;
-
-    #[inline(always)]
-    fn rotate_right(self, count: u32) -> Self {
-        Two(self.0.rotate_right(count), self.1.rotate_right(count))
-    }
 
     #[inline(always)]
     fn look_up(self, table: [u8; 16]) -> Self {

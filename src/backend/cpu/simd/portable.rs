@@ -156,11 +156,6 @@ operator!(W, Shr<u32>, shr, |a, b| W(each(|i| a.0[i].wrapping_shr(b))));
 impl Words for W {
     type Floats = F;
 
-    #[inline]
-    fn rotate_right(self, count: u32) -> W {
-        W(each(|i| self.0[i].rotate_right(count)))
-    }
-
     #[inline(never)]
     fn look_up(self, table: [u8; 16]) -> W {
         W(cast(cast::<_, [u8; 4 * LANES]>(self.0).map(|byte| table[usize::from(byte & 15)])))
