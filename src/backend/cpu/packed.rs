@@ -246,7 +246,7 @@ fn regroup_indices(words: &mut [Words]) {
 }
 
 /// In the file, a byte has `bits` bits for each of several parts. This transposes each set of `8 / bits` words, so that
-/// a word serves one part. The decoders then shift by constants, and need no rotation, which AVX2 and NEON lack.
+/// a word serves one part. The decoders then shift by constants, which takes fewer instructions.
 fn regroup_by_part(words: &mut [Words], bits: usize) {
     for (shift, mask) in [(4, 0x0f0f_0f0f), (2, 0x3333_3333), (1, 0x5555_5555)] {
         if shift >= bits {

@@ -101,6 +101,7 @@ fn update<S: Simd, const OUTPUT: bool, const ADVANCE: bool>(
     let (mut outputs, mut recalled) = ([[s.splat(0.0); 2]; WAYS], [[s.splat(0.0); 2]; WAYS]);
     unrolled!(for sweep in [0, 1] {
         // Where registers are few, the sums of both halves would spill, so each half has a sweep of its own.
+        // Elsewhere the first sweep takes both, and the second is empty.
         let halves = if S::PAIRS { sweep..sweep + 1 } else { 2 * sweep..2 };
         let [query, key, next_key] = [query, key, next_key].map(|head| head.as_chunks::<WAYS>().0);
         for (rows, ((query, key), next_key)) in strip.iter_mut().zip(query.iter().zip(key).zip(next_key)) {

@@ -42,7 +42,8 @@ pub(super) trait Simd: Copy {
     const BYTE_OFFSET: u8 = 128;
     /// See [`Simd::dot`].
     const SUMS_IN_16_BITS: bool = false;
-    /// Whether the products take two rows at a time, which pays where decoded weights do not fit the registers.
+    /// Whether registers are too few for decoded weights. The products then take two rows at a time, and the delta net
+    /// half a strip.
     const PAIRS: bool = false;
 
     /// Calls `kernel` in a function of its own that may use this path's instructions.
