@@ -21,10 +21,20 @@ fn main() -> ExitCode {
     )
 }
 
+fn cargo(root: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO"));
+    command.current_dir(root);
+    // `cargo run` sets these for xtask. Build scripts watch them, so the library would be built anew, here and after.
+    let is_own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| is_own(&name.to_string_lossy())) {
+        command.env_remove(name);
+    }
+    command
+}
+
 fn compile_shaders(root: &Path) -> Result<()> {
-    let status = Command::new(env!("CARGO"))
+    let status = cargo(root)
         .args(["run", "--quiet", "--package", "xtask", "--bin", "shaders", "--features", "shaderc"])
-        .current_dir(root)
         .status()?;
     if status.success() { Ok(()) } else { Err("the shaders were not compiled".into()) }
 }
@@ -34,9 +44,8 @@ fn compiler_tables(root: &Path) -> Result<()> {
     let mut failed = Vec::new();
     for gpu in ["navi31", "strix1", "gfx1201", "ampere"] {
         let runner = format!("target.'cfg(all())'.runner = ['scripts/on-driver', '{gpu}']");
-        let status = Command::new(env!("CARGO"))
+        let status = cargo(root)
             .args(["--config", &runner, "test", "--quiet", "--lib", "compiler_table", "--", "--ignored", "--nocapture"])
-            .current_dir(root)
             .status()?;
         failed.extend((!status.success()).then_some(gpu));
     }
