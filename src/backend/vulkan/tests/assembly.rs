@@ -25,7 +25,8 @@ fn code(line: &str) -> &str {
 fn loaded_bytes(line: &str) -> Option<usize> {
     let load = |word: &&str| ["buffer_load", "global_load", "ld.global"].iter().any(|name| word.starts_with(name));
     let size = code(line).split_whitespace().find(load)?.rsplit(['_', '.']).next()?;
-    Some(size[1..].parse::<usize>().unwrap() / 8)
+    // No kernel loads by a format, but gfx1201's listings have the odd `buffer_load_format_x`.
+    (size != "x").then(|| size[1..].parse::<usize>().unwrap() / 8)
 }
 
 /// What follows `marker`, up to the first character that cannot be in a number.
