@@ -75,10 +75,12 @@ impl Features {
             control.subgroup_size_control,
             control.compute_full_subgroups,
         ];
+        let subgroup = 32.max(sizes.min_subgroup_size).min(sizes.max_subgroup_size) as usize;
         let cooperative = needed == [vk::TRUE; 6]
             && (!sizes_vary || sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE))
-            && in_compute;
-        let subgroup = 32.max(sizes.min_subgroup_size).min(sizes.max_subgroup_size) as usize;
+            && in_compute
+            // Lavapipe offers them at subgroups of 16 too, and then crashes as it compiles them.
+            && (kind != DeviceKind::Software || subgroup == 8);
         Self {
             integer_dot: dot.shader_integer_dot_product == vk::TRUE && native_dot && ballot,
             fragments: cooperative.then(|| Fragments::largest(instance, raw, subgroup)).flatten(),
