@@ -71,7 +71,12 @@ fn check_tree(decoder: &mut Decoder, history: usize, rows: usize) -> Result<()> 
         let input = Input { state: &mut tree, tokens: &tokens, parents: &parents, tentative: true, logits: rows };
         assert!(forward(decoder, input)?[node as usize] == expected[0], "{case}: the logits differ");
         decoder.model.commit(&mut [Kept { state: &mut tree, tokens: &kept, path: &path, redecode: node % 4 == 3 }]);
-        assert!(memory(decoder, tree)? == memory(decoder, chain)?, "{case}: the memory differs");
+        for (stage, (tree, chain)) in memory(decoder, tree)?.iter().zip(&memory(decoder, chain)?).enumerate() {
+            assert_eq!(tree.len(), chain.len(), "{case}");
+            let wrong: Vec<_> = tree.iter().zip(chain).enumerate().filter(|(_, (tree, chain))| tree != chain).collect();
+            let (count, first) = (wrong.len(), &wrong[..wrong.len().min(20)]);
+            assert!(count == 0, "{case}: {count} of {} words differ in reading {stage}: {first:x?}", tree.len());
+        }
     }
     decoder.model.discard(start);
     Ok(())
@@ -102,5 +107,9 @@ fn on_the_cpu() {
 #[test]
 fn on_vulkan() {
     check(hybrid(Backend::Vulkan), &[(253, 20)]);
+}
+
+#[test]
+fn on_vulkan_and_the_host_with_an_8_bit_cache() {
     check(hybrid(Backend::Vulkan).kv_type(KvType::Q8_0).devices([0, 0]).gpu_layers(3), &[(62, 9)]);
 }
