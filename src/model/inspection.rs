@@ -32,23 +32,30 @@ impl Model {
 
     /// Scratch and rollback records. What has been recorded so far still runs first.
     pub fn poison_scratch(&mut self) {
-        let scratch = &self.scratch[0];
-        let activations = [scratch.normed, scratch.inner]
-            .into_iter()
-            .flat_map(|rows| rows.quantized.into_iter().chain([rows.values]));
-        let others = [scratch.residual, scratch.update, scratch.rotation, scratch.routing, self.logits.buffer];
-        let records = self.target.delta_layers().map(|(layer, _)| layer.state.record);
-        self.poison(activations.chain(others).chain(scratch.projected).chain(records).collect());
+        let mut buffers = vec![(Side::MAIN, self.logits.buffer)];
+        for (side, scratch) in self.scratch.iter().enumerate() {
+            let activations = [scratch.normed, scratch.inner]
+                .into_iter()
+                .flat_map(|rows| rows.quantized.into_iter().chain([rows.values]));
+            let others = [scratch.residual, scratch.update, scratch.rotation, scratch.routing];
+            buffers.extend(activations.chain(others).chain(scratch.projected).map(|buffer| (Side(side), buffer)));
+        }
+        buffers.extend(self.target.delta_layers().map(|(layer, side)| (side, layer.state.record)));
+        self.poison(buffers);
     }
 
     /// Scratch, states and caches, while no sequence is open.
     pub fn poison_memory(&mut self) {
         self.poison_scratch();
-        let ring = self.ring.iter().map(|ring| ring.buffer);
-        self.poison(self.store.regions.iter().map(|region| region.buffer).chain(ring).collect());
+        let ring = self.ring.iter().map(|ring| (Side::MAIN, ring.buffer));
+        self.poison(self.store.regions.iter().map(|region| (region.side, region.buffer)).chain(ring).collect());
     }
 
-    fn poison(&mut self, buffers: Vec<Buffer>) {
-        buffers.into_iter().for_each(|buffer| self.program.push(Op::Fill { buffer, word: NAN }));
+    fn poison(&mut self, buffers: Vec<(Side, Buffer)>) {
+        for (side, buffer) in buffers {
+            self.program.switch(side, None);
+            self.program.push(Op::Fill { buffer, word: NAN });
+        }
+        self.program.switch(Side::MAIN, None);
     }
 }

@@ -43,6 +43,8 @@ fn check_tree(decoder: &mut Decoder, history: usize, rows: usize) -> Result<()> 
         counter += 1;
         mix(counter) % bound as u32
     };
+    // The drafter never runs here, so its pages would hold whatever the driver left in them.
+    decoder.model.poison_memory();
     let mut state = decoder.model.open(TREE_SLOT, true);
     for chunk in (0..history).map(|_| below(760)).collect::<Vec<_>>().chunks(PAGE) {
         take_in(decoder, &mut state, chunk, 1)?;
