@@ -129,24 +129,10 @@ fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows
             // The first part of a block may need its last field, so the distance counts from the end.
             s.prefetch_ahead(block, block_bytes + PREFETCH + part * (block_bytes / parts), block_bytes / parts);
             let mut encoded = Encoded::<S, T> { tile: Tile { s, block, first: 0 }, part, format: Default::default() };
-            // Constant conditions keep the code that a path does not use from being compiled at all.
-            if const { S::PAIRS && !T::HAS_CODEBOOK } && is_alone {
+            if const { decodes_in_use::<S, T>() } && is_alone {
                 apply::<S, T, 1>(s, &mut encoded, [&input[rows[0] as usize]], std::array::from_mut(&mut sums[0]));
             } else {
-                decoded.fill_factors(&encoded);
-                if const { !S::PAIRS || T::HAS_CODEBOOK } {
-                    decoded.fill_codes(&mut encoded);
-                    for (row, sums) in rows.iter().zip(&mut *sums) {
-                        apply::<S, T, 1>(s, decoded, [&input[*row as usize]], std::array::from_mut(sums));
-                    }
-                } else if let ([row], [sums, ..]) = (rows, &mut *sums) {
-                    // Otherwise the compiler keeps the factors in registers, and spills the sums.
-                    compiler_fence(Ordering::SeqCst);
-                    let decoding = &mut Decoding { encoded, decoded };
-                    apply::<S, T, 1>(s, decoding, [&input[*row as usize]], std::array::from_mut(sums));
-                } else {
-                    decoded.fill_codes(&mut encoded);
-                }
+                decode_and_apply(encoded, decoded, input, rows, sums);
                 if S::PAIRS {
                     for ([first, second], sums) in row_pairs.as_chunks().0.iter().zip(sum_pairs.as_chunks_mut().0) {
                         apply::<S, T, 2>(s, decoded, [&input[*first as usize], &input[*second as usize]], sums);
@@ -154,6 +140,39 @@ fn multiply_on<S: Simd, T: Format>(s: S, panel: &[u8], mut input: &[Block], rows
                 }
             }
             input = &input[GROUP..];
+        }
+    }
+}
+
+/// Whether a row that has no partner decodes the codes as it uses them. As a constant condition, this keeps the code
+/// that a path does not use from being compiled at all.
+const fn decodes_in_use<S: Simd, T: Format>() -> bool {
+    S::PAIRS && !T::HAS_CODEBOOK
+}
+
+/// Fills `decoded`, and applies it to the rows that are not in pairs.
+#[inline(always)]
+fn decode_and_apply<S: Simd, T: Format>(
+    mut encoded: Encoded<S, T>,
+    decoded: &mut Decoded<S>,
+    input: &[Block],
+    rows: &[u32],
+    sums: &mut [Sums],
+) {
+    let s = encoded.tile.s;
+    decoded.fill_factors(&encoded);
+    if const { decodes_in_use::<S, T>() }
+        && let ([row], [sums, ..]) = (rows, &mut *sums)
+    {
+        // Otherwise the compiler keeps the factors in registers, and spills the sums.
+        compiler_fence(Ordering::SeqCst);
+        let decoding = &mut Decoding { encoded, decoded };
+        return apply::<S, T, 1>(s, decoding, [&input[*row as usize]], std::array::from_mut(sums));
+    }
+    decoded.fill_codes(&mut encoded);
+    if const { !decodes_in_use::<S, T>() } {
+        for (row, sums) in rows.iter().zip(sums) {
+            apply::<S, T, 1>(s, decoded, [&input[*row as usize]], std::array::from_mut(sums));
         }
     }
 }
