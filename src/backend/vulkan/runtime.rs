@@ -164,7 +164,10 @@ impl Runtime {
         match &warnings[..] {
             [] => {}
             [only] => tracing::warn!("{only}"),
-            [first, rest @ ..] => tracing::warn!("{first}, with {} more; `redraft doctor` names them", rest.len()),
+            [first, rest @ ..] => {
+                tracing::warn!("{first}, with {} more; `--verbose` names them", rest.len());
+                rest.iter().for_each(|warning| tracing::debug!("{warning}"));
+            }
         }
         // The pass's tables may be placeholders, so a broken bound means nothing yet.
         let schedule = self.lower(pass)?.schedule;
