@@ -15,8 +15,8 @@ const uint WEIGHT_ITEMS = OUTPUTS * STAGED / TEAM_LANES, INPUT_ITEMS = (ROWS * S
 #define Words coopmat<int, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
 const int BY_ROW = gl_CooperativeMatrixLayoutRowMajor, BY_COLUMN = gl_CooperativeMatrixLayoutColumnMajor;
 
-// A dot product that starts from this float's bits ends as the bits of this float plus itself. That saves converting
-// it, and one fma takes the bias off again exactly, since the bias times a weight's scale is exact.
+// A dot product that starts from this float's bits ends as the bits of this float plus itself. An exact subtraction then
+// converts it. Folding that into the scaling would need a scale of few bits, and an `fma` that the device really fuses.
 const float BIAS = 12582912.0;
 
 // The vectors that 16 codes take. A fragment starts at a vector, so the narrowest leave half of theirs empty.
@@ -118,7 +118,7 @@ void stage_run(uint run, Header header, uint index) {
 void add_dots(inout Words sum, Words dots, Words scales, Words offsets, Words input_scales, Words input_sums) {
     [[unroll]] for (int i = 0; i < dots.length(); i++) {
         vec4 factors = intBitsToFloat(ivec4(scales[i], offsets[i], input_scales[i], input_sums[i]));
-        float scaled_dot = fma(intBitsToFloat(dots[i]), factors.x, factors.x * -BIAS);
+        float scaled_dot = fma(intBitsToFloat(dots[i]) - BIAS, factors.x, 0.0);
         sum[i] = floatBitsToInt(add_part(intBitsToFloat(sum[i]), scaled_dot, factors.y, factors.z, factors.w));
     }
 }

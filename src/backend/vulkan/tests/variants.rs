@@ -36,20 +36,43 @@ fn one_wrong_cooperative_variant_turns_them_all_off() {
     assert!(tuning.choose(wide).width > 16, "a prefill keeps its wide tiles");
 }
 
-/// With cooperative matrices, the types differ in their parts and offsets; with none, these are the wide fallbacks.
-#[test]
-fn wide_products_of_each_kind_of_block_have_the_bits_of_the_plainest() {
+/// Each case has a type, the rows, and whether they go to experts. Without cooperative matrices, it checks the fallback.
+fn check_first_choices(cases: impl IntoIterator<Item = (DType, usize, bool)>) {
     let mut backend = gpu();
-    let cases =
-        [(DType::Q8_0, 64, false), (DType::Q6_K, 16, false), (DType::Q2_K, 32, false), (DType::Q4_1, 512, true)];
     for (dtype, rows, routed) in cases {
         let task = Task::product(shape(dtype), rows, routed);
         let variant = backend.runtime.tuning.choose(task);
-        if std::env::var_os("REDRAFT_TEST_COOPERATIVE").is_some() {
-            assert_eq!(variant.kernel, Kernel::MatMulCooperative);
+        if std::env::var_os("REDRAFT_TEST_COOPERATIVE").is_some() && dtype.is_integer() && rows >= 16 {
+            assert_eq!(variant.kernel, Kernel::MatMulCooperative, "{dtype:?}");
         }
         assert_eq!(backend.guarded(|runtime| runtime.differing(task, &BTreeSet::from([variant]))).unwrap(), []);
     }
+}
+
+/// The types differ in their parts and offsets, and NVFP4's scales use all the bits of an f32.
+#[test]
+fn wide_products_of_each_kind_of_block_have_the_bits_of_the_plainest() {
+    check_first_choices([
+        (DType::Q8_0, 64, false),
+        (DType::Q6_K, 16, false),
+        (DType::Q2_K, 32, false),
+        (DType::NVFP4, 16, false),
+        (DType::Q4_1, 512, true),
+    ]);
+}
+
+#[test]
+#[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
+fn products_of_every_type_have_the_bits_of_the_plainest() {
+    check_first_choices(DType::ALL.into_iter().flat_map(|dtype| [1, 16, 512].map(|rows| (dtype, rows, false))));
+}
+
+#[test]
+fn a_tile_of_floats_leaves_room_in_the_least_shared_memory() {
+    let limits = Limits { shared_memory: Limits::minimal().shared_memory, ..Limits::default() };
+    let backend = backend(Options { gpu_tiles: true, limits, ..Options::default() });
+    let variant = backend.runtime.tuning.choose(Task::product(shape(DType::F16), 512, false));
+    assert_eq!((variant.kernel, variant.width), (Kernel::MatMulTiled, 32));
 }
 
 #[test]

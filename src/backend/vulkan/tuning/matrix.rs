@@ -144,7 +144,8 @@ impl Tuning {
             _ if product.shape.dtype.is_integer() => return None,
             _ => Kernel::MatMulTiled,
         };
-        let rows = if self.invocations >= 256 { 64 } else { 32 };
+        // A tile of 64 rows stages 16 KiB, and the kernel declares a few bytes besides.
+        let rows = if self.invocations >= 256 && self.shared_memory > 16 << 10 { 64 } else { 32 };
         let variant = Variant::matrix(kernel, &product.layout(), &[rows, TILE, 0, 4 * rows]);
         (!product.routed && product.rows >= rows).then_some(variant)
     }
