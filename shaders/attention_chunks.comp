@@ -1,7 +1,7 @@
 #version 460
-// One chunk of one KV head against a tile of the queries that share it. A team of 64 lanes takes a page: a lane per key
-// for the scores, then a lane per four elements for the output. The pages' outputs are added in order.
-// A block's tiles are neighbouring groups, and share keys in the cache.
+// One KV head against a tile of the queries that share it. A team of 64 lanes takes a page: a lane per key for the
+// scores, then a lane per four elements for the output. A block's tiles are neighbouring groups, and share keys in the
+// cache.
 #include "include/common.glsl"
 
 layout(local_size_x = 64, local_size_y_id = 3) in;
@@ -11,6 +11,9 @@ layout(constant_id = 2) const uint HEAD_DIM = 256;
 layout(constant_id = 3) const uint TEAMS = 1;
 // The loads of keys that are in flight together, which divides those of a key. Values are half as wide.
 layout(constant_id = 4) const uint AHEAD = 1;
+// `Reach` in `kernel.rs`: whether a group takes a chunk, one of its pages, or all chunks in turn.
+layout(constant_id = 5) const uint REACH = 0;
+const bool TAKES_PAGE = REACH == 1, TAKES_CONTEXT = REACH == 2;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
     uint heads;
@@ -34,32 +37,40 @@ layout(push_constant) uniform Parameters {
 #define head_dim HEAD_DIM
 #include "include/jobs.glsl"
 #include "include/page.glsl"
+#include "include/cache_reads.glsl"
+#include "include/partials.glsl"
 
-layout(binding = 1) writeonly buffer Partials { vec4 partials[]; };
+layout(binding = 1) buffer Partials { vec4 partials[]; };
 layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
-layout(binding = 3) readonly buffer Keys { uint key_words[]; };
-layout(binding = 3) readonly buffer KeyPairs { uvec2 key_pairs[]; };
-layout(binding = 3) readonly buffer KeyQuads { uvec4 key_quads[]; };
-layout(binding = 4) readonly buffer Values { uint value_words[]; };
-layout(binding = 4) readonly buffer ValuePairs { uvec2 value_pairs[]; };
 
 const uint QUADS = HEAD_DIM / 4, CHUNK = CHUNK_PAGES * PAGE;
+// What a group takes at a time.
+const uint PAGES = TAKES_PAGE ? 1 : CHUNK_PAGES, KEYS = PAGES * PAGE;
 // Queries go in fours through the softmax.
 const uint FOURS = QUERIES / 4;
-// A chunk's maximum and sum are taken over so many interleaved runs of keys, and then over the runs.
-const uint RUNS = 16;
+// A page's maximum and sum are taken over so many interleaved runs of keys, and then over the runs.
+const uint RUNS = 4;
 // The weight of a key that a query does not see.
 const float MASKED = -1.0;
 // The tile's queries, and later its outputs.
 shared vec4 tile[QUERIES * QUADS];
 // Scores, and later their exponentials.
-shared vec4 weights[FOURS * CHUNK];
-shared vec4 run_tops[FOURS * RUNS];
-shared vec4 run_sums[FOURS * RUNS];
+shared vec4 weights[FOURS * KEYS];
+shared vec4 run_tops[FOURS * PAGES * RUNS];
+shared vec4 run_sums[FOURS * PAGES * RUNS];
+// For each query: the keys that it sees, its pages' factors, and the (maximum, sum) of its chunk and of those before.
+shared uvec2 spans[QUERIES];
+shared vec4 factors[QUERIES];
+shared vec2 totals[QUERIES];
+shared vec2 earlier_totals[QUERIES];
 
 Block block;
 Segment segment;
-uint first_query, kv_head, chunk_start;
+uint first_query, kv_head, first_key;
+// The keys that the tile's queries see in the cache's own order.
+uvec2 seen_by_any, seen_by_all;
+
+#define TEAM (TEAMS > 1 ? gl_LocalInvocationID.y : 0)
 
 // The (row in the block, head) of a query. A tile is padded with copies of the block's last one.
 uvec2 query_of(uint q) {
@@ -83,9 +94,9 @@ uvec2 span_of(uint q) {
     return span_at(segment.paths == NONE ? row_of(q) : table[table[segment.paths + row_of(q)]]);
 }
 
-// The keys of one of the chunk's pages that lie in `span`.
+// The keys of one of the group's pages that lie in `span`.
 uvec2 keys_in(uint page, uvec2 span) {
-    uint start = chunk_start + page * PAGE;
+    uint start = first_key + page * PAGE;
     return clamp(span, start, start + PAGE) - start;
 }
 
@@ -94,42 +105,11 @@ uint page_of(uint position) {
 }
 
 uint page_at(uint page) {
-    return page_of(chunk_start + page * PAGE);
-}
-
-vec4 unpack_halves(uvec2 words) {
-    return vec4(unpack_half_pair(words.x), unpack_half_pair(words.y));
-}
-
-vec4 unpack_scaled(uint codes, uint scales, uint key) {
-    return vec4(unpack_codes(codes)) * unpack_half_pair(scales >> key % 2 * 16).x;
-}
-
-// The eight elements from `quad + later` on, where `later` is 0 or `quad` starts a block of 32. So written, the
-// compiler loads a block's scale once.
-uvec4 fetch_key(uint page, uint key, uint quad, uint later) {
-    uint at = page + key_word(key, quad + later), scale_at = page + scale_word(key, quad + later / 8 * 8);
-    return Q8_0 ? uvec4(key_pairs[at / 2], key_words[scale_at], 0) : key_quads[at / 4];
-}
-
-// Eight elements.
-mat2x4 unpack_key(uvec4 words, uint key) {
-    if (Q8_0) return mat2x4(unpack_scaled(words.x, words.z, key), unpack_scaled(words.y, words.z, key));
-    return mat2x4(unpack_halves(words.xy), unpack_halves(words.zw));
+    return page_of(first_key + page * PAGE);
 }
 
 float add_score(float sum, mat2x4 key, uint q, uint quad) {
     return add_products(add_products(sum, key[0], tile[q * QUADS + quad]), key[1], tile[q * QUADS + quad + 1]);
-}
-
-// The value of `key + later`, where `later` is 0 or `key` is even: two keys share a word of scales.
-uvec2 fetch_value(uint page, uint key, uint later) {
-    uint at = page + value_word(key + later, LANE), scale_at = page + scale_word(key, LANE) + later / 2;
-    return Q8_0 ? uvec2(value_words[at], value_words[scale_at]) : value_pairs[at / 2];
-}
-
-vec4 unpack_value(uvec2 words, uint key) {
-    return Q8_0 ? unpack_scaled(words.x, words.y, key) : unpack_halves(words);
 }
 
 void score(uint page, uint key, inout vec4 scores[FOURS]) {
@@ -155,7 +135,7 @@ void add_values(uint page, uvec2 keys, bool some_masked, inout vec4 outputs[QUER
         [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) {
             vec4 value = unpack_value(fetched[i], i);
             [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-                float weight = weights[q / 4 * CHUNK + page * PAGE + first + i][q % 4];
+                float weight = weights[q / 4 * KEYS + page * PAGE + first + i][q % 4];
                 bool is_masked = some_masked && (weight == MASKED || first + i >= keys.y);
                 outputs[q] = mix(fma(vec4(weight), value, outputs[q]), outputs[q], bvec4(is_masked));
             }
@@ -176,84 +156,86 @@ Block block_of_job(uint job) {
 bvec4 seen_by(uint four, uint key) {
     bvec4 seen;
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        uvec2 span = span_of(four * 4 + i);
-        seen[i] = chunk_start + key >= span.x && chunk_start + key < span.y;
+        uvec2 span = spans[four * 4 + i];
+        seen[i] = first_key + key >= span.x && first_key + key < span.y;
     }
     return seen;
 }
 
 #include "include/branches.glsl"
 
-vec4 top_of(uint four) {
+vec4 top_of(uint four, uint page) {
     vec4 top = vec4(LOWEST);
-    for (uint run = 0; run < RUNS; run++) top = max(top, run_tops[four * RUNS + run]);
+    [[unroll]] for (uint run = 0; run < RUNS; run++) top = max(top, run_tops[(four * PAGES + page) * RUNS + run]);
     return top;
 }
 
-void main() {
-    if (GROUP >= end_group) return;
-    uint slot = GROUP / tiles / head_count, team = TEAMS > 1 ? gl_LocalInvocationID.y : 0;
-    first_query = GROUP % tiles * QUERIES;
-    kv_head = GROUP / tiles % head_count;
-    block = block_of_job(first_job + slot);
-    if (first_query >= block.rows * ratio) return;
-    segment = segment_of_row(row_map, block.first_row);
-    chunk_start = (block.first_chunk + first_job + slot - block.first_job) * CHUNK;
-    bool is_tree = segment.paths != NONE;
-    uvec2 earliest = span_at(is_tree ? 0 : row_of(0)), latest = span_at(row_of(QUERIES - 1));
-    uvec2 seen_by_any = uvec2(earliest.x, latest.y), seen_by_all = uvec2(latest.x, earliest.y);
-    // From where a tree begins, each query has keys of its own.
-    if (is_tree) seen_by_any.y = seen_by_all.y = segment.position;
-    bool has_branches = is_tree && segment.position < chunk_start + CHUNK;
+vec4 sum_of(uint four, uint page) {
+    vec4 sum = vec4(0.0);
+    [[unroll]] for (uint run = 0; run < RUNS; run++) sum += run_sums[(four * PAGES + page) * RUNS + run];
+    return sum;
+}
 
+// Fills `weights` with scores.
+void score_keys(bool has_branches) {
     [[unroll]] for (uint i = 0; i < QUERIES / TEAMS; i++) {
-        uint q = team + i * TEAMS, source = ((block.first_row + query_of(q).x) * heads + query_of(q).y) * QUADS;
+        uint q = TEAM + i * TEAMS, source = ((block.first_row + query_of(q).x) * heads + query_of(q).y) * QUADS;
         if (LANE < QUADS) tile[q * QUADS + LANE] = queries[source + LANE];
     }
     barrier();
-    for (uint page = team; page < CHUNK_PAGES; page += TEAMS) {
+    for (uint page = TEAM; page < PAGES; page += TEAMS) {
         vec4 scores[FOURS];
         [[unroll]] for (uint four = 0; four < FOURS; four++) scores[four] = vec4(0.0);
         uvec2 keys = keys_in(page, seen_by_any);
         if (LANE >= keys.x && LANE < keys.y) score(page_at(page), LANE, scores);
         [[unroll]] for (uint four = 0; four < FOURS; four++) {
             uint key = page * PAGE + LANE;
-            weights[four * CHUNK + key] = mix(vec4(LOWEST), scores[four], seen_by(four, key));
+            weights[four * KEYS + key] = mix(vec4(LOWEST), scores[four], seen_by(four, key));
         }
     }
     barrier();
     if (has_branches) {
-        for (uint four = team; four < FOURS; four += TEAMS) score_ancestors(four);
+        for (uint four = TEAM; four < FOURS; four += TEAMS) score_ancestors(four);
         barrier();
     }
+}
 
-    bool leads_run = team == 0 && LANE < FOURS * RUNS;
-    uint run_start = LANE / RUNS * CHUNK + LANE % RUNS;
+// Turns the scores into exponentials, each page by its own maximum. The next barrier publishes `run_sums`.
+void weigh_keys() {
+    bool leads_run = TEAM == 0 && LANE < FOURS * PAGES * RUNS;
+    uint run_start = LANE / RUNS * PAGE + LANE % RUNS;
     if (leads_run) {
         vec4 top = vec4(LOWEST);
-        for (uint key = 0; key < CHUNK; key += RUNS) top = max(top, weights[run_start + key]);
+        for (uint key = 0; key < PAGE; key += RUNS) top = max(top, weights[run_start + key]);
         run_tops[LANE] = top;
     }
     barrier();
-    [[unroll]] for (uint four = 0; four < FOURS; four++) {
-        vec4 top = top_of(four);
-        for (uint key = team * PAGE + LANE; key < CHUNK; key += TEAMS * PAGE) {
-            uint at = four * CHUNK + key;
-            weights[at] = mix(vec4(MASKED), exp_of_negative(weights[at] - top), seen_by(four, key));
+    for (uint page = TEAM; page < PAGES; page += TEAMS) {
+        [[unroll]] for (uint four = 0; four < FOURS; four++) {
+            uint key = page * PAGE + LANE, at = four * KEYS + key;
+            weights[at] = mix(vec4(MASKED), exp_of_negative(weights[at] - top_of(four, page)), seen_by(four, key));
         }
+    }
+    if (TEAM == 0 && LANE < QUERIES) {
+        vec4 tops = vec4(LOWEST);
+        [[unroll]] for (uint page = 0; page < PAGES; page++) tops[page] = top_of(LANE / 4, page)[LANE % 4];
+        factors[LANE] = page_factors(tops, totals[LANE].x);
     }
     barrier();
     if (leads_run) {
         vec4 sum = vec4(0.0);
-        for (uint key = 0; key < CHUNK; key += RUNS) {
+        for (uint key = 0; key < PAGE; key += RUNS) {
             vec4 weight = weights[run_start + key];
             sum = mix(sum + weight, sum, equal(weight, vec4(MASKED)));
         }
         run_sums[LANE] = sum;
     }
+}
 
-    for (uint first_page = 0; first_page < CHUNK_PAGES; first_page += TEAMS) {
-        uint page = first_page + team;
+// Fills `tile` with outputs, to which the teams add their pages in turn.
+void add_pages(bool has_branches) {
+    for (uint first_page = 0; first_page < PAGES; first_page += TEAMS) {
+        uint page = first_page + TEAM;
         vec4 outputs[QUERIES];
         [[unroll]] for (uint q = 0; q < QUERIES; q++) outputs[q] = vec4(0.0);
         uvec2 keys = keys_in(page, seen_by_any);
@@ -263,23 +245,73 @@ void main() {
         }
         if (LANE < QUADS && has_branches) add_ancestors(page, outputs);
         for (uint turn = 0; turn < TEAMS; turn++) {
-            if (turn == team && LANE < QUADS) {
+            if (turn == TEAM && LANE < QUADS) {
                 [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-                    tile[q * QUADS + LANE] = page == 0 ? outputs[q] : tile[q * QUADS + LANE] + outputs[q];
+                    uint at = q * QUADS + LANE;
+                    tile[at] = TAKES_PAGE ? outputs[q] : add_page(page, tile[at], outputs[q], factors[q][page]);
                 }
             }
             barrier();
         }
     }
+}
 
-    for (uint q = team; q < min(QUERIES, block.rows * ratio - first_query); q += TEAMS) {
-        uint at = partial_at(CARRY_SLOTS + slot, query_of(q).x, query_of(q).y);
-        if (LANE < QUADS) partials[at + LANE] = tile[q * QUADS + LANE];
+uint result_at(uint slot, uint q) {
+    return partial_at(CARRY_SLOTS + slot, query_of(q).x, query_of(q).y);
+}
+
+// Folds the keys from `first_key` on into the slot, since registers are short. A lane reads back only its own words.
+// `folded` has the totals of the query that a lane leads.
+void attend(uint slot, inout Partial folded) {
+    bool has_branches = segment.paths != NONE && segment.position < first_key + KEYS;
+    score_keys(has_branches);
+    weigh_keys();
+    add_pages(has_branches);
+
+    uint real_queries = min(QUERIES, block.rows * ratio - first_query);
+    if (TEAM == 0 && LANE < real_queries) {
+        vec4 sums = vec4(0.0);
+        [[unroll]] for (uint page = 0; page < PAGES; page++) sums[page] = sum_of(LANE / 4, page)[LANE % 4];
+        totals[LANE].y = TAKES_PAGE ? sums.x : chunk_sum(sums, factors[LANE]);
+        earlier_totals[LANE] = vec2(folded.top, folded.sum);
+        Partial own = Partial(vec4(0.0), totals[LANE].x, totals[LANE].y);
+        folded = TAKES_CONTEXT ? fold(folded, own) : own;
+        partials[result_at(slot, LANE) + QUADS] = vec4(folded.top, folded.sum, 0.0, 0.0);
     }
-    if (team == 0 && LANE < min(QUERIES, block.rows * ratio - first_query)) {
-        vec4 sum = vec4(0.0);
-        for (uint run = 0; run < RUNS; run++) sum += run_sums[LANE / 4 * RUNS + run];
-        uint at = partial_at(CARRY_SLOTS + slot, query_of(LANE).x, query_of(LANE).y);
-        partials[at + QUADS] = vec4(top_of(LANE / 4)[LANE % 4], sum[LANE % 4], 0.0, 0.0);
+    if (TAKES_CONTEXT) barrier();
+    // No barrier need follow: a lane next writes only the parts of `tile` that it reads here.
+    for (uint q = TEAM; q < real_queries && LANE < QUADS; q += TEAMS) {
+        uint at = result_at(slot, q) + LANE;
+        vec4 values = tile[q * QUADS + LANE];
+        if (TAKES_CONTEXT) {
+            Partial earlier = Partial(partials[at], earlier_totals[q].x, earlier_totals[q].y);
+            values = fold(earlier, Partial(values, totals[q].x, totals[q].y)).values;
+        }
+        partials[at] = values;
     }
+}
+
+void main() {
+    if (GROUP >= end_group) return;
+    const uint JOB_SLOTS = CHUNK / KEYS;
+    uint slot = GROUP / tiles / head_count, job = first_job + slot / JOB_SLOTS;
+    first_query = GROUP % tiles * QUERIES;
+    kv_head = GROUP / tiles % head_count;
+    block = block_of_job(job);
+    if (first_query >= block.rows * ratio) return;
+    segment = segment_of_row(row_map, block.first_row);
+    bool is_tree = segment.paths != NONE;
+    uvec2 earliest = span_at(is_tree ? 0 : row_of(0)), latest = span_at(row_of(QUERIES - 1));
+    seen_by_any = uvec2(earliest.x, latest.y);
+    seen_by_all = uvec2(latest.x, earliest.y);
+    // From where a tree begins, each query has keys of its own.
+    if (is_tree) seen_by_any.y = seen_by_all.y = segment.position;
+    if (TEAM == 0 && LANE < QUERIES) spans[LANE] = span_of(LANE);
+
+    Partial folded = NO_KEYS;
+    first_key = (block.first_chunk + job - block.first_job) * CHUNK + slot % JOB_SLOTS * PAGE;
+    do {
+        attend(slot, folded);
+        first_key += CHUNK;
+    } while (TAKES_CONTEXT && first_key < latest.y);
 }

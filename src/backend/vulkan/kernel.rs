@@ -64,6 +64,16 @@ kernels! {
 /// The id of the constant that makes a matrix kernel take a whole [`Gated`](super::fusion::Gated).
 const GATED: usize = 17;
 
+/// The keys that a workgroup of attention takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reach {
+    Chunk,
+    /// One page of a chunk, for four times the workgroups.
+    Page,
+    /// All chunks in turn, folded into one partial result.
+    Context,
+}
+
 /// A kernel with its specialisation constants: one pipeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Variant {
@@ -96,6 +106,11 @@ impl Variant {
         self.constants[GATED] == 1
     }
 
+    /// Of [`Kernel::AttentionChunks`].
+    pub fn reach(&self) -> Reach {
+        [Reach::Chunk, Reach::Page, Reach::Context][self.constants[5] as usize]
+    }
+
     /// The outputs that a workgroup of a matrix kernel takes. A gated one quantises them, in blocks of 32.
     pub fn outputs(&self) -> usize {
         (self.constants[5] as usize).max(if self.is_gated() { 32 } else { 1 })
@@ -121,7 +136,7 @@ impl fmt::Display for Variant {
                 write!(f, " {:?} x{width}{routed}{gated}", DType::ALL[first])
             }
             Embed => write!(f, " {:?}", DType::ALL[first]),
-            AttentionChunks => write!(f, " {format:?} x{width}"),
+            AttentionChunks => write!(f, " {format:?} x{width} by {:?}", self.reach()),
             StoreKv | MoveKv => write!(f, " {format:?}"),
             DeltaRecurrence => write!(f, " {first}"),
             _ => Ok(()),

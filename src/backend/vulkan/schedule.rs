@@ -97,11 +97,11 @@ pub struct Schedule {
     pub largest_submission: u64,
     /// Times each dispatch, and keeps it apart from the others.
     pub profile: bool,
+    pub submission_work: u64,
     since_barrier: Vec<Access>,
     /// Whether a submission has ended yet, and the work since.
     started: bool,
     work: u64,
-    submission_work: u64,
     workgroup_count: u32,
 }
 

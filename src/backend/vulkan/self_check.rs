@@ -111,7 +111,7 @@ impl Runtime {
         match task {
             Task::Product(product) if product.gated => probe.gated(product.shape)?,
             Task::Product(product) => probe.product(product, due)?,
-            Task::Attention { format, head_dim, .. } => probe.attention(format, head_dim)?,
+            Task::Attention(tile) => probe.attention(tile.format, tile.head_dim)?,
         }
         let floats = probe.pass.ops.iter().find_map(|op| if let Op::Read { len, .. } = op { Some(*len) } else { None });
         let (floats, pass) = (floats.unwrap_or_default(), probe.pass);
@@ -228,7 +228,7 @@ impl Probe<'_> {
         Ok(())
     }
 
-    /// A block of rows across the border between two chunks.
+    /// A block of rows across the border between two chunks, of which the second has empty pages.
     fn attention(&mut self, format: KvFormat, head_dim: usize) -> Result<()> {
         let (heads, rows, positions) = (3, 7, 4 * PAGE + 3);
         let page_count = positions.div_ceil(PAGE);

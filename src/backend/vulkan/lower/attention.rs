@@ -1,26 +1,32 @@
 //! The KV cache and attention: the store beside the queries' transform, then chunks and their fold, wave after wave.
 //!
-//! A verify pass fits one wave until its context is tens of thousands of tokens long. A deep prefill takes many, and
-//! since each fold goes on from the last one's sums, their number does not show in the result.
+//! A verify pass fits one wave until its context is tens of thousands of tokens long. So does a prefill whose
+//! workgroups fold their own chunks. A deeper one takes many, and since each fold goes on from the last one's sums,
+//! their number does not show in the result.
 
 use std::ops::Range;
 
 use ash::vk;
 
 use super::{Emitted, Lowering, MAX_ITERATIONS, arguments, extent};
-use crate::backend::vulkan::kernel::{Kernel, Variant};
+use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::tuning::BLOCK_ROWS;
+use crate::backend::vulkan::tuning::attention::{
+    AttentionWork, CHUNK, CHUNK_PAGES, MOST_FOLDED_CHUNKS, workgroup_work,
+};
 use crate::backend::vulkan::workspace::Area;
 use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv};
 
 /// As in `jobs.glsl`.
-const CHUNK: usize = 4 * PAGE;
 const CARRY_SLOTS: usize = 2;
+/// What a wave of one job needs, whatever its reach.
+const FEWEST_SLOTS: usize = CARRY_SLOTS + CHUNK_PAGES;
+/// A workgroup that folds makes fewer loop iterations than this for a chunk.
+const CHUNK_ITERATIONS: usize = 150;
+const _: () = assert!(MOST_FOLDED_CHUNKS * CHUNK_ITERATIONS <= MAX_ITERATIONS);
 /// Wider than any context, and small enough to add to a position.
 const NO_WINDOW: usize = 1 << 30;
-/// A float multiply-add, in 8-bit ones.
-const FLOAT_WORK: usize = 4;
 
 /// One row's partial result for one chunk.
 fn partial_words(op: &Attention) -> usize {
@@ -30,9 +36,10 @@ fn partial_words(op: &Attention) -> usize {
 /// The scratch with which `rows` rows take one wave at any position, or `ceiling` if that is less.
 pub fn attention_words(op: &Attention, rows: usize, ceiling: usize) -> usize {
     let keys = op.cache.max_positions.min(2 * op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW) + BLOCK_ROWS + CHUNK);
-    let carry = CARRY_SLOTS * rows.min(BLOCK_ROWS);
-    let slots = rows.next_multiple_of(rows.clamp(1, BLOCK_ROWS)) * keys.div_ceil(CHUNK) + carry;
-    slots.saturating_mul(partial_words(op)).min(ceiling).max((CARRY_SLOTS + 1) * partial_words(op))
+    let block_rows = rows.clamp(1, BLOCK_ROWS);
+    let slots = rows.next_multiple_of(block_rows) * keys.div_ceil(CHUNK) + CARRY_SLOTS * block_rows;
+    let words = slots.max(FEWEST_SLOTS * block_rows).saturating_mul(partial_words(op));
+    words.min(ceiling).max(FEWEST_SLOTS * partial_words(op))
 }
 
 /// The positions that some of a segment's `rows` see. Any row of a tree may be as shallow as the first.
@@ -42,6 +49,23 @@ fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize
     let end = if op.causal { rows.end } else { (segment.rows as usize).min(rows.end - 1 + ahead) };
     (start + if segment.parents.len > 0 || op.anchored { 0 } else { rows.start } + 1).saturating_sub(window)
         ..start + end
+}
+
+/// Rows of one segment, and the chunks of which they see something.
+struct Block {
+    rows: Range<usize>,
+    chunks: Range<usize>,
+}
+
+/// The `Block`s of `jobs.glsl`, and one more whose first job is the number of jobs.
+fn number_jobs(blocks: &[Block], reach: Reach) -> Vec<[u32; 4]> {
+    let (mut numbered, mut jobs) = (Vec::new(), 0);
+    for Block { rows, chunks } in blocks {
+        numbered.push([jobs, rows.start, rows.len(), chunks.start].map(|n| n as u32));
+        jobs += if reach == Reach::Context { 1 } else { chunks.len() };
+    }
+    numbered.push([jobs as u32, 0, 0, 0]);
+    numbered
 }
 
 /// The KV heads that lie in one pair of slabs.
@@ -111,22 +135,34 @@ impl Lowering<'_> {
         let trees = self.pass.segments(op.batch).iter().filter(|segment| segment.parents.len > 0).count();
         self.fits("trees that are not causal", if causal { 0 } else { trees }, 0);
         let room = scratch.words / partial_words(op);
-        self.fits("attention's scratch rows", CARRY_SLOTS + 1, room);
-        let block_rows = self.longest_segment(op.batch).min(BLOCK_ROWS).min(room / (CARRY_SLOTS + 1)).max(1);
-        let wave_jobs = (room / block_rows).saturating_sub(CARRY_SLOTS).clamp(1, MAX_ITERATIONS / 2);
-        let block_list = self.blocks(op, block_rows);
+        self.fits("attention's scratch rows", FEWEST_SLOTS, room);
+        let block_rows = self.longest_segment(op.batch).min(BLOCK_ROWS).min(room / FEWEST_SLOTS).max(1);
+        let own_blocks = self.blocks(op, block_rows);
+        let wave_slots = (room / block_rows).saturating_sub(CARRY_SLOTS).min(MAX_ITERATIONS / 2);
+        let seen = own_blocks.iter().map(|block| block.chunks.len());
+        let (chunks, most_chunks) = (seen.clone().sum(), seen.fold(1, usize::max));
+        let submission_work = self.out.schedule.submission_work;
+        let work = AttentionWork { rows, block_rows, chunks, most_chunks, wave_slots, submission_work };
+        let variant = self.tuning.choose_attention(op, work);
+        let (job_slots, group_keys) = match variant.reach() {
+            Reach::Page => (CHUNK_PAGES, PAGE),
+            Reach::Chunk => (1, CHUNK),
+            Reach::Context => (1, CHUNK * most_chunks),
+        };
+        let wave_jobs = (wave_slots / job_slots).max(1);
+        let block_list = number_jobs(&own_blocks, variant.reach());
         let (blocks, partials) = (self.tabulate(block_list.as_flattened()), scratch.raw);
         let block_of = |job: usize| block_list.partition_point(|block| block[0] as usize <= job) - 1;
         let jobs = block_list[block_list.len() - 1][0] as usize;
 
-        let variant = self.tuning.choose_attention(op, block_rows, jobs);
         let tiles = (block_rows * ratio).div_ceil(variant.width);
-        let chunk_work = 2 * CHUNK * head_dim * variant.width.max(8) * FLOAT_WORK;
+        let group_work = workgroup_work(variant, head_dim, group_keys);
         let (row_map, window) = (self.batch(op.batch).row_map, op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW));
         let cache = self.heads(&op.cache, op.batch, |segment| visible(op, segment, 0..segment.rows as usize));
         for (wave, first_job) in (0..jobs).step_by(wave_jobs).enumerate() {
             let end_job = jobs.min(first_job + wave_jobs);
-            let (first_block, end_block, count) = (block_of(first_job), block_of(end_job - 1) + 1, end_job - first_job);
+            let (first_block, end_block) = (block_of(first_job), block_of(end_job - 1) + 1);
+            let slots = (end_job - first_job) * job_slots;
             for &Heads { keys, values, first_head, head_count, part_words } in &cache {
                 let chunks = arguments::AttentionChunks {
                     partials,
@@ -149,7 +185,7 @@ impl Lowering<'_> {
                     head_count,
                     part_words,
                 };
-                self.dispatch(variant, chunks, (count * head_count * tiles, chunk_work));
+                self.dispatch(variant, chunks, (slots * head_count * tiles, group_work));
             }
             let fold = arguments::AttentionFold {
                 values: output,
@@ -164,11 +200,12 @@ impl Lowering<'_> {
                 first_job,
                 end_job,
                 carry_slot: wave % 2,
+                job_slots,
                 gated,
                 quantize,
             };
             let folded = end_block - first_block;
-            let fold_work = (count.div_ceil(folded) + 2) * head_dim * WORD_WORK;
+            let fold_work = (slots.div_ceil(folded) + 2) * head_dim * WORD_WORK;
             self.dispatch(Kernel::AttentionFold, fold, (folded * block_rows * heads, fold_work));
         }
     }
@@ -194,19 +231,17 @@ impl Lowering<'_> {
         self.dispatch(Kernel::AttentionQueries, arguments, (rows * heads, 2 * head_dim * WORD_WORK));
     }
 
-    /// The `Block`s of `jobs.glsl`, and one more whose first job is the number of jobs.
-    fn blocks(&self, op: &Attention, block_rows: usize) -> Vec<[u32; 4]> {
-        let (mut blocks, mut jobs) = (Vec::new(), 0);
+    fn blocks(&self, op: &Attention, block_rows: usize) -> Vec<Block> {
+        let mut blocks = Vec::new();
         for segment in self.pass.segments(op.batch) {
-            for first in (0..segment.rows as usize).step_by(block_rows) {
-                let rows = first..(segment.rows as usize).min(first + block_rows);
-                let keys = visible(op, segment, rows.clone());
-                blocks
-                    .push([jobs, segment.first_row as usize + first, rows.len(), keys.start / CHUNK].map(|n| n as u32));
-                jobs += keys.end.div_ceil(CHUNK) - keys.start / CHUNK;
+            let (first_row, rows) = (segment.first_row as usize, segment.rows as usize);
+            for first in (0..rows).step_by(block_rows) {
+                let end = rows.min(first + block_rows);
+                let keys = visible(op, segment, first..end);
+                let chunks = keys.start / CHUNK..keys.end.div_ceil(CHUNK);
+                blocks.push(Block { rows: first_row + first..first_row + end, chunks });
             }
         }
-        blocks.push([jobs as u32, 0, 0, 0]);
         blocks
     }
 

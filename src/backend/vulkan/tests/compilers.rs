@@ -5,12 +5,14 @@ use std::collections::{BTreeSet, HashMap};
 use ash::{khr, vk};
 
 use super::assembly::InnerLoop;
+use super::attention::{record, workgroups};
 use super::*;
 use crate::backend::KvFormat;
 use crate::backend::vulkan::cache::Cache;
 use crate::backend::vulkan::context::Context;
-use crate::backend::vulkan::kernel::{Kernel, Variant};
+use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
 use crate::backend::vulkan::pipelines::Pipelines;
+use crate::backend::vulkan::tuning::attention::AttentionTile;
 use crate::backend::vulkan::tuning::{Task, Tuning};
 
 /// The (outputs, inputs) of Qwen3.5's matrices of over 4M weights, short of the output matrix.
@@ -39,9 +41,8 @@ fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
         }
     }
     for format in [KvFormat::F16, KvFormat::Q8_0] {
-        all.extend(
-            Task::Attention { format, head_dim: 256, queries: 16 }.and_narrower().map(|task| tuning.choose(task)),
-        );
+        let widest = Task::Attention(AttentionTile { format, head_dim: 256, queries: 16, reach: Reach::Context });
+        all.extend(widest.and_narrower().map(|task| tuning.choose(task)));
         all.insert(Variant::new(Kernel::StoreKv, &[format as usize], 1));
     }
     all.extend([32, 64, 128].map(|head_dim| tuning.recurrence(head_dim)));
@@ -160,6 +161,16 @@ fn compiler_table() {
         println!("| {} x {} | {workgroups:?} | {busy}% |", shape.rows, shape.cols);
         if busy < 95 || SHAPES_4B.contains(&size) && workgroups[0] < 256 {
             missed.push(format!("{size:?}: 256 workgroups at one row, and 95% of the lanes busy"));
+        }
+    }
+
+    println!("\n| Attention, up to 1,024 keys | Reach and workgroups at 1, 16 and 512 rows |\n|---|---|");
+    let mut backend = VulkanBackend::new(&Options::default()).unwrap();
+    for (name, heads) in [("4B", 16), ("27B", 24)] {
+        let started = [1, 16, 512].map(|rows| workgroups(&record(&mut backend, heads, &[(rows, 1024 - rows)])));
+        println!("| {name} | {started:?} |");
+        if started.iter().any(|&(_, workgroups)| workgroups < 64) {
+            missed.push(format!("{name}: 64 workgroups of attention"));
         }
     }
     assert!(missed.is_empty(), "targets missed: {missed:#?}");

@@ -2,8 +2,8 @@
 
 use super::network::{ALL_LAYERS, Layer, Network, POSITIONS, SEQUENCES, run};
 use super::*;
+use crate::backend::Op;
 use crate::backend::vulkan::schedule::Command;
-use crate::backend::{Activations, Attention, HeadTransform, KvCache, KvFormat, Op, PAGE, Segment};
 
 fn cost(backend: &mut VulkanBackend, pass: &Pass, counter: fn(Counters) -> u64) -> u64 {
     let before = counter(backend.counters());
@@ -82,43 +82,6 @@ fn work_cut_into_many_submissions_gives_the_same_bits_after_one_wait() {
     assert!(run(&mut backend, &pass).unwrap() == expected);
     assert!(backend.counters().submissions > before.submissions + 50);
     assert_eq!(backend.counters().host_waits, before.host_waits + 1);
-}
-
-/// The 27B model's attention, recorded but not run.
-#[test]
-fn submissions_stay_bounded_however_deep_a_prefill_is() {
-    let mut backend = backend(Options::default());
-    let (rows, heads, kv_heads, head_dim, format, max_positions) = (512, 24, 4, 256, KvFormat::F16, 262_144);
-    let mut alloc = |parts, words: usize| backend.alloc("test", parts, 4 * words).unwrap();
-    let [keys, values] = [(); 2].map(|()| alloc(kv_heads, format.page_words(head_dim)));
-    let [queries, output] = [(); 2].map(|()| alloc(1, rows * heads * head_dim));
-    let submissions = [0, 50_000, max_positions - rows].map(|position| {
-        let mut pass = Pass::default();
-        let pages = pass.add_words(vec![0; max_positions / PAGE]);
-        let batch =
-            pass.add_segments([Segment { rows: rows as u32, position: position as u32, pages, ..Default::default() }]);
-        pass.push(Op::Attention(Attention {
-            queries,
-            heads,
-            gated: false,
-            transform: HeadTransform { norm: None, eps: 0.0, rotation: queries, pairs: 32, adjacent_pairs: false },
-            cache: KvCache { keys, values, format, kv_heads, head_dim, max_positions },
-            causal: true,
-            window: None,
-            anchored: false,
-            batch,
-            output: Activations { values: output, quantized: None },
-        }));
-        let lowered = backend.runtime.lower(&pass).unwrap();
-        let bound = backend.runtime.pace.submission_work();
-        assert!(lowered.fault.is_none() && lowered.schedule.largest_submission <= bound);
-        let submissions =
-            1 + lowered.schedule.commands.iter().filter(|command| matches!(command, Command::Submit)).count();
-        let multiply_adds = (2 * rows * heads * head_dim * position) as u64;
-        assert!(submissions as u64 >= multiply_adds / bound);
-        submissions
-    });
-    assert!(submissions.is_sorted() && submissions[2] > 4 * submissions[1], "{submissions:?}");
 }
 
 #[test]

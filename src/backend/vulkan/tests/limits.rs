@@ -2,9 +2,7 @@
 
 use super::network::{ALL_LAYERS, Network, matrix, run};
 use super::*;
-use crate::backend::{
-    Activations, Attention, HeadTransform, KvCache, KvFormat, MatMul, Norm, Op, PAGE, Segment, StoreKv,
-};
+use crate::backend::{Activations, MatMul, Norm, Op};
 use crate::weights::DType;
 
 /// The logits of a plain step, of verify blocks and of a prefill chunk.
@@ -43,8 +41,9 @@ fn weights_caches_and_states_are_split_below_the_buffer_range() {
 #[test]
 fn attention_in_many_waves_has_the_bits_of_one() {
     let mut backend = backend(Options::default());
-    let network = Network::load(&mut backend, 40).unwrap();
-    let mut pass = network.pass(&[network::Layer::Attention], 1, 40, 900);
+    let network = Network::load(&mut backend, 72).unwrap();
+    // Waves then end in the middle of blocks.
+    let mut pass = network.pass(&[network::Layer::Attention], 1, 72, 704);
     let mut dispatches = Vec::new();
     // The scratch area is sized by the positions that a cache says it has, and only grows.
     let results = [1, 256, 512, network::POSITIONS].map(|positions| {
@@ -60,44 +59,6 @@ fn attention_in_many_waves_has_the_bits_of_one() {
     });
     assert!(dispatches[0] >= dispatches[3] + 6, "{dispatches:?}");
     assert!(results.iter().all(|result| *result == results[3]));
-}
-
-/// The query is zero, so the output is the mean of the values, of which only the first and last pages' are not zero.
-#[test]
-fn attention_reaches_both_ends_of_the_longest_context() {
-    const POSITIONS: usize = 262_144;
-    let mut backend = backend(Options::default());
-    let (head_dim, format) = (32, KvFormat::F16);
-    let [keys, values, rows, output] =
-        [(); 4].map(|()| backend.alloc("test", 1, 12 * format.page_words(head_dim)).unwrap());
-    let cache = KvCache { keys, values, format, kv_heads: 1, head_dim, max_positions: POSITIONS };
-    let transform = HeadTransform { norm: None, eps: 0.0, rotation: rows, pairs: 0, adjacent_pairs: false };
-    let (mut pass, mut results) = (Pass::default(), Results::default());
-    let pages = pass.add_words([0].into_iter().chain(std::iter::repeat_n(1, POSITIONS / PAGE - 2)).chain([2]));
-    for (position, value) in [(0, 4096f32), (PAGE, 0.0), (POSITIONS - PAGE, 8192.0)] {
-        let batch =
-            pass.add_segments([Segment { rows: PAGE as u32, position: position as u32, pages, ..Default::default() }]);
-        pass.push(Op::Fill { buffer: rows, word: value.to_bits() });
-        pass.push(Op::StoreKv(StoreKv { keys: rows, values: rows, transform, cache, batch }));
-    }
-    pass.push(Op::Fill { buffer: rows, word: 0 });
-    let batch = pass.add_segments([Segment { rows: 1, position: POSITIONS as u32 - 1, pages, ..Default::default() }]);
-    let (output, gated, causal, window) = (Activations { values: output, quantized: None }, false, true, None);
-    pass.push(Op::Attention(Attention {
-        queries: rows,
-        heads: 1,
-        gated,
-        transform,
-        cache,
-        causal,
-        window,
-        anchored: false,
-        batch,
-        output,
-    }));
-    pass.push(Op::Read { buffer: output.values, part: 0, offset: 0, len: head_dim });
-    backend.execute(&pass, &mut results).unwrap();
-    assert_eq!(results.words, [3f32.to_bits(); 32]);
 }
 
 #[test]

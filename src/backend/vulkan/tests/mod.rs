@@ -2,6 +2,7 @@
 
 mod arguments;
 mod assembly;
+mod attention;
 mod compilers;
 mod costs;
 mod faults;

@@ -1,18 +1,20 @@
 //! Which variant of a kernel runs. Every choice made here leaves the bits of the results as they are.
 
+pub mod attention;
 mod matrix;
 
 use std::collections::{HashMap, HashSet};
 
 use smallvec::SmallVec;
 
+use self::attention::AttentionTile;
 use super::context::Context;
 use super::features::Features;
 use super::fusion::Gated;
 use super::kernel::{Kernel, Variant};
 use super::kind::DeviceKind;
 use super::repack::Layout;
-use crate::backend::{Attention, KvFormat, Op, Pass, WeightShape};
+use crate::backend::{Op, Pass, WeightShape};
 
 pub type Candidates = SmallVec<[Variant; 4]>;
 
@@ -20,7 +22,6 @@ pub type Candidates = SmallVec<[Variant; 4]>;
 pub const BLOCK_ROWS: usize = 16;
 /// More rows than this change no choice.
 const MOST_ROWS: usize = 512;
-const MOST_QUERIES: usize = 16;
 /// The fewest workgroups that keep a large GPU busy.
 const BUSY_WORKGROUPS: usize = 256;
 
@@ -28,12 +29,7 @@ const BUSY_WORKGROUPS: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Task {
     Product(Product),
-    /// `queries` share a KV head.
-    Attention {
-        format: KvFormat,
-        head_dim: usize,
-        queries: usize,
-    },
+    Attention(AttentionTile),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,18 +60,16 @@ impl Task {
         matches!(self, Self::Product(Product { gated: true, .. }))
     }
 
-    fn attention(op: &Attention, block_rows: usize) -> Self {
-        let queries = (block_rows * op.heads / op.cache.kv_heads).next_power_of_two().clamp(4, MOST_QUERIES);
-        Self::Attention { format: op.cache.format, head_dim: op.cache.head_dim, queries }
-    }
-
     /// Those of `pass`, each followed by its narrower ones. Gated ones come last, since they can use the others.
     pub fn all_of(pass: &Pass) -> Vec<Vec<Self>> {
         let mut seen = HashSet::new();
         let widest = pass.ops.iter().filter_map(|op| match op {
             Op::MatMul(op) => Some(Self::product(op.weights.shape, op.rows, false)),
             Op::ExpertMatMul(op) => Some(Self::product(op.weights.shape, op.routing.rows, true)),
-            Op::Attention(op) => Some(Self::attention(op, pass.rows(op.batch).min(BLOCK_ROWS))),
+            Op::Attention(op) => {
+                let rows = pass.rows(op.batch);
+                Some(Self::Attention(AttentionTile::widest(op, rows, rows.min(BLOCK_ROWS))))
+            }
             _ => None,
         });
         let gated = Gated::all_of(&pass.ops).map(|Gated { gate, .. }| Self::gated(gate.weights.shape, gate.rows));
@@ -87,9 +81,7 @@ impl Task {
             Self::Product(product) => {
                 (product.rows > 1).then_some(Self::Product(Product { rows: product.rows / 2, ..product }))
             }
-            Self::Attention { format, head_dim, queries } => {
-                (queries > 4).then_some(Self::Attention { format, head_dim, queries: queries / 2 })
-            }
+            Self::Attention(tile) => tile.narrower().map(Self::Attention),
         })
     }
 }
@@ -110,6 +102,8 @@ pub struct Tuning {
     /// Matrix kernels of this width sum a row in one segment, as if a compiler had reordered them.
     #[cfg(test)]
     pub miscompiled_width: Option<usize>,
+    #[cfg(test)]
+    pub forced_reach: Option<fn(attention::AttentionWork) -> super::kernel::Reach>,
 }
 
 impl Tuning {
@@ -125,6 +119,8 @@ impl Tuning {
             forced: None,
             #[cfg(test)]
             miscompiled_width: None,
+            #[cfg(test)]
+            forced_reach: None,
         }
     }
 
@@ -150,28 +146,11 @@ impl Tuning {
         forced.or_else(|| task.and_narrower().find_map(own)).unwrap_or_else(|| self.reference(task))
     }
 
-    /// A wide tile of queries decodes each key for more of them, but a GPU gains more from having enough workgroups.
-    pub fn choose_attention(&self, op: &Attention, block_rows: usize, jobs: usize) -> Variant {
-        let queries = block_rows * op.heads / op.cache.kv_heads;
-        let mut variant = None;
-        for task in Task::attention(op, block_rows).and_narrower() {
-            let chosen = variant.insert(self.choose(task));
-            if self.software || jobs * op.cache.kv_heads * queries.div_ceil(chosen.width) >= BUSY_WORKGROUPS {
-                break;
-            }
-        }
-        variant.expect("a task is the first of its narrower ones")
-    }
-
     pub fn candidates(&self, task: Task) -> Candidates {
         match task {
             Task::Product(product) if product.gated => self.gated_candidates(product),
             Task::Product(product) => self.product_candidates(product),
-            Task::Attention { format, head_dim, queries } => {
-                // Each query has its elements, a weight for each key of the chunk, and the maxima and sums of 16 runs.
-                let fits = 4 * queries * (head_dim + 256 + 2 * 16) <= self.shared_memory;
-                fits.then(|| self.attention(format, head_dim, queries)).into_iter().collect()
-            }
+            Task::Attention(tile) => self.attention_candidates(tile),
         }
     }
 
@@ -180,17 +159,8 @@ impl Tuning {
         match task {
             Task::Product(product) if product.gated => Kernel::SwiGlu.into(),
             Task::Product(product) => self.plainest_product(product),
-            Task::Attention { format, head_dim, .. } => self.attention(format, head_dim, 4),
+            Task::Attention(tile) => self.plainest_attention(tile),
         }
-    }
-
-    fn attention(&self, format: KvFormat, head_dim: usize, queries: usize) -> Variant {
-        let (teams, ahead) = match self.software {
-            true => (1, 1),
-            false => (if self.invocations >= 256 { 4 } else { 2 }, if head_dim.is_multiple_of(64) { 8 } else { 4 }),
-        };
-        let constants = [(format == KvFormat::Q8_0).into(), queries, head_dim, teams, ahead];
-        Variant::new(Kernel::AttentionChunks, &constants, queries)
     }
 
     /// The workgroups that share a row in a norm. Each of them sums the whole row, which pays only for a few rows.

@@ -1,0 +1,176 @@
+//! How attention is cut into workgroups, waves and submissions, none of which may show in its bits.
+
+use super::*;
+use crate::backend::check::assert_passes;
+use crate::backend::vulkan::kernel::{Kernel, Reach};
+use crate::backend::vulkan::schedule::{Command, Schedule};
+use crate::backend::vulkan::tuning::Task;
+use crate::backend::vulkan::tuning::attention::{AttentionTile, CHUNK, MOST_FOLDED_CHUNKS};
+use crate::backend::{Activations, Attention, HeadTransform, KvCache, KvFormat, Op, PAGE, Segment, Span, StoreKv, mix};
+
+const LONGEST_CONTEXT: usize = 262_144;
+
+fn gpu() -> VulkanBackend {
+    let mut backend = backend(Options { gpu_tiles: true, ..Options::default() });
+    backend.runtime.pace.least_work = 1 << 39;
+    backend
+}
+
+/// Causal attention whose queries are taken as they are.
+fn plain_attention(heads: usize, cache: KvCache, batch: Span, [queries, output]: [Buffer; 2]) -> Attention {
+    Attention {
+        queries,
+        heads,
+        gated: false,
+        transform: HeadTransform { norm: None, eps: 0.0, rotation: queries, pairs: 0, adjacent_pairs: false },
+        cache,
+        causal: true,
+        window: None,
+        anchored: false,
+        batch,
+        output: Activations { values: output, quantized: None },
+    }
+}
+
+/// The attention of Qwen3.5 for these (rows, position), recorded but not run. 4B has 16 heads, and 27B has 24.
+pub fn record(backend: &mut VulkanBackend, heads: usize, segments: &[(usize, usize)]) -> Schedule {
+    let (kv_heads, head_dim, format, max_positions) = (4, 256, KvFormat::F16, LONGEST_CONTEXT);
+    let (mut pass, mut all_rows) = (Pass::default(), 0);
+    let pages = pass.add_words(vec![0; max_positions / PAGE]);
+    let batch = pass.add_segments(segments.iter().map(|&(rows, position)| {
+        let first_row = all_rows as u32;
+        all_rows += rows;
+        Segment { first_row, rows: rows as u32, position: position as u32, pages, ..Segment::default() }
+    }));
+    let mut alloc = |parts, words: usize| backend.alloc("test", parts, 4 * words).unwrap();
+    let [keys, values] = [(); 2].map(|()| alloc(kv_heads, format.page_words(head_dim)));
+    let cache = KvCache { keys, values, format, kv_heads, head_dim, max_positions };
+    let buffers = [(); 2].map(|()| alloc(1, all_rows * heads * head_dim));
+    pass.push(Op::Attention(plain_attention(heads, cache, batch, buffers)));
+    let lowered = backend.runtime.lower(&pass).unwrap();
+    assert!(lowered.fault.is_none());
+    lowered.schedule
+}
+
+/// The reach and the number of the workgroups that read keys.
+pub fn workgroups(schedule: &Schedule) -> (Reach, u32) {
+    let all: Vec<_> = schedule.dispatches().filter(|one| one.variant.kernel == Kernel::AttentionChunks).collect();
+    (all[0].variant.reach(), all.iter().map(|one| one.parameters[1] - one.parameters[0]).sum())
+}
+
+#[test]
+fn one_row_at_a_thousand_keys_starts_a_workgroup_for_each_page() {
+    let mut backend = gpu();
+    assert_eq!(workgroups(&record(&mut backend, 16, &[(1, 1023)])), (Reach::Page, 64));
+    assert_eq!(workgroups(&record(&mut backend, 16, &[(1, 8191)])), (Reach::Chunk, 128));
+    assert_eq!(workgroups(&record(&mut backend, 16, &[(16, 1008)])), (Reach::Chunk, 256));
+}
+
+#[test]
+fn a_prefill_folds_in_its_workgroups_unless_some_would_run_alone() {
+    let mut backend = gpu();
+    let schedule = record(&mut backend, 24, &[(512, 8192)]);
+    assert_eq!(workgroups(&schedule).0, Reach::Context);
+    assert_eq!(schedule.dispatches().count(), 3, "the queries, the keys, and the output");
+    for segments in [&[(32, 8192)][..], &[(511, 0), (1, 20_000)], &[(512, 40_000)]] {
+        assert_eq!(workgroups(&record(&mut backend, 24, segments)).0, Reach::Chunk, "{segments:?}");
+    }
+    backend.runtime.pace.least_work = 1 << 34;
+    assert_eq!(workgroups(&record(&mut backend, 24, &[(512, 8192)])).0, Reach::Chunk, "in many submissions");
+}
+
+#[test]
+fn submissions_stay_bounded_however_deep_a_prefill_is() {
+    let (rows, heads, head_dim) = (512, 24, 256);
+    for mut backend in [backend(Options::default()), gpu()] {
+        let submissions = [0, 30_000, 50_000, LONGEST_CONTEXT - rows].map(|position| {
+            let schedule = record(&mut backend, heads, &[(rows, position)]);
+            let bound = backend.runtime.pace.submission_work();
+            assert!(schedule.largest_submission <= bound);
+            let submissions = 1 + schedule.commands.iter().filter(|command| matches!(command, Command::Submit)).count();
+            let multiply_adds = (2 * rows * heads * head_dim * position) as u64;
+            assert!(submissions as u64 >= multiply_adds / bound);
+            submissions
+        });
+        assert!(submissions.is_sorted() && submissions[3] > 4 * submissions[2], "{submissions:?}");
+    }
+}
+
+/// The checks compare batches of many sizes, with windows and trees, and here each size has a reach of its own.
+#[test]
+fn every_reach_has_the_same_bits() {
+    let mut backend = backend(Options::default());
+    backend.runtime.tuning.forced_reach =
+        Some(|work| [Reach::Page, Reach::Chunk, Reach::Context][mix((work.rows + work.chunks) as u32) as usize % 3]);
+    for check in ["attention_f16", "attention_bits_f16", "attention_trees_f16"] {
+        assert_passes(check, &mut backend);
+    }
+}
+
+fn assert_bits_of_the_plainest(tasks: impl IntoIterator<Item = Task>) {
+    let mut backend = gpu();
+    for task in tasks {
+        let candidates = backend.runtime.tuning.candidates(task).into_iter().collect();
+        assert_eq!(backend.guarded(|runtime| runtime.differing(task, &candidates)).unwrap(), []);
+    }
+}
+
+#[test]
+fn the_widest_and_the_narrowest_tile_of_a_gpu_have_the_bits_of_the_plainest() {
+    let tile = |(queries, reach)| AttentionTile { format: KvFormat::F16, head_dim: 32, queries, reach };
+    assert_bits_of_the_plainest([(16, Reach::Context), (4, Reach::Page)].map(tile).map(Task::Attention));
+}
+
+#[test]
+#[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
+fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
+    let widest = AttentionTile { format: KvFormat::Q8_0, head_dim: 256, queries: 16, reach: Reach::Context };
+    assert_bits_of_the_plainest(Task::Attention(widest).and_narrower());
+}
+
+#[test]
+fn a_reach_that_is_turned_off_gives_way_to_chunks() {
+    let mut backend = gpu();
+    for segments in [[(1, 1023)], [(512, 8192)]] {
+        let schedule = record(&mut backend, 24, &segments);
+        assert_ne!(workgroups(&schedule).0, Reach::Chunk);
+        let wrong = schedule.dispatches().find(|one| one.variant.kernel == Kernel::AttentionChunks).unwrap();
+        backend.runtime.tuning.turn_off(wrong.variant);
+        assert_eq!(workgroups(&record(&mut backend, 24, &segments)).0, Reach::Chunk);
+    }
+}
+
+/// The query is zero, so the output is the mean of the values, of which only the first and last pages' are not zero.
+fn assert_both_ends_are_reached(mut backend: VulkanBackend, positions: usize) {
+    let (head_dim, format) = (32, KvFormat::F16);
+    let [keys, values, rows, output] =
+        [(); 4].map(|()| backend.alloc("test", 1, 12 * format.page_words(head_dim)).unwrap());
+    let cache = KvCache { keys, values, format, kv_heads: 1, head_dim, max_positions: positions };
+    let (mut pass, mut results) = (Pass::default(), Results::default());
+    let pages = pass.add_words([0].into_iter().chain(std::iter::repeat_n(1, positions / PAGE - 2)).chain([2]));
+    let batch = pass.add_segments([Segment { rows: 1, position: positions as u32 - 1, pages, ..Default::default() }]);
+    let attention = plain_attention(1, cache, batch, [rows, output]);
+    for (position, share) in [(0, 1), (PAGE, 0), (positions - PAGE, 2)] {
+        let batch =
+            pass.add_segments([Segment { rows: PAGE as u32, position: position as u32, pages, ..Default::default() }]);
+        pass.push(Op::Fill { buffer: rows, word: ((share * positions / PAGE) as f32).to_bits() });
+        pass.push(Op::StoreKv(StoreKv { keys: rows, values: rows, transform: attention.transform, cache, batch }));
+    }
+    pass.push(Op::Fill { buffer: rows, word: 0 });
+    pass.push(Op::Attention(attention));
+    pass.push(Op::Read { buffer: output, part: 0, offset: 0, len: head_dim });
+    backend.execute(&pass, &mut results).unwrap();
+    assert_eq!(results.words, [3f32.to_bits(); 32]);
+}
+
+#[test]
+fn attention_reaches_both_ends_of_the_longest_context() {
+    assert_both_ends_are_reached(backend(Options::default()), LONGEST_CONTEXT);
+}
+
+#[test]
+fn a_workgroup_reaches_both_ends_of_the_most_that_it_folds() {
+    let mut backend = gpu();
+    backend.runtime.tuning.forced_reach = Some(|_| Reach::Context);
+    assert_both_ends_are_reached(backend, MOST_FOLDED_CHUNKS * CHUNK);
+}
