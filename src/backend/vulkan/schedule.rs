@@ -230,6 +230,14 @@ mod tests {
     }
 
     #[test]
+    fn only_the_first_commands_get_a_head_start() {
+        let mut schedule = Schedule::new(u64::MAX, u32::MAX);
+        (0..3 * HEAD_START).for_each(|_| schedule.dispatch(Kernel::Norm.into(), &[], &[], 1, 1));
+        let ends = schedule.commands.iter().enumerate().filter(|(_, command)| matches!(command, Command::Submit));
+        assert_eq!(Vec::from_iter(ends.map(|(index, _)| index)), [HEAD_START]);
+    }
+
+    #[test]
     fn groups_are_covered_once_within_the_limits() {
         for groups in (1..300).chain([1000, 4097]) {
             let mut schedule = Schedule::new(1000, 5);

@@ -7,6 +7,7 @@ use super::kernel::Variant;
 use super::repack::TILE;
 use super::runtime::Runtime;
 use super::store::Split;
+use super::tuning::attention::CHUNK;
 use super::tuning::{BLOCK_ROWS, Product, Task};
 use crate::Result;
 use crate::backend::{
@@ -228,9 +229,10 @@ impl Probe<'_> {
         Ok(())
     }
 
-    /// A block of rows across the border between two chunks, of which the second has empty pages.
+    /// A block of rows across the border to a third chunk, which has empty pages. With two chunks, a variant that folds
+    /// could pass on the partial result that the one before it left.
     fn attention(&mut self, format: KvFormat, head_dim: usize) -> Result<()> {
-        let (heads, rows, positions) = (3, 7, 4 * PAGE + 3);
+        let (heads, rows, positions) = (3, 7, 2 * CHUNK + 3);
         let page_count = positions.div_ceil(PAGE);
         let cache_words = page_count * format.page_words(head_dim);
         let (keys, values) = (self.buffer(cache_words)?, self.buffer(cache_words)?);

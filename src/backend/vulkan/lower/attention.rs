@@ -13,7 +13,7 @@ use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::tuning::BLOCK_ROWS;
 use crate::backend::vulkan::tuning::attention::{
-    AttentionWork, CHUNK, CHUNK_PAGES, MOST_FOLDED_CHUNKS, workgroup_work,
+    AttentionWork, Block, CHUNK, CHUNK_PAGES, MOST_FOLDED_CHUNKS, workgroup_work,
 };
 use crate::backend::vulkan::workspace::Area;
 use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv};
@@ -22,7 +22,7 @@ use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment,
 const CARRY_SLOTS: usize = 2;
 /// What a wave of one job needs, whatever its reach.
 const FEWEST_SLOTS: usize = CARRY_SLOTS + CHUNK_PAGES;
-/// A workgroup that folds makes fewer loop iterations than this for a chunk.
+/// With a GPU's teams, a lane makes fewer loop iterations than this for a chunk that holds no tree.
 const CHUNK_ITERATIONS: usize = 150;
 const _: () = assert!(MOST_FOLDED_CHUNKS * CHUNK_ITERATIONS <= MAX_ITERATIONS);
 /// Wider than any context, and small enough to add to a position.
@@ -49,12 +49,6 @@ fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize
     let end = if op.causal { rows.end } else { (segment.rows as usize).min(rows.end - 1 + ahead) };
     (start + if segment.parents.len > 0 || op.anchored { 0 } else { rows.start } + 1).saturating_sub(window)
         ..start + end
-}
-
-/// Rows of one segment, and the chunks of which they see something.
-struct Block {
-    rows: Range<usize>,
-    chunks: Range<usize>,
 }
 
 /// The `Block`s of `jobs.glsl`, and one more whose first job is the number of jobs.
@@ -139,15 +133,13 @@ impl Lowering<'_> {
         let block_rows = self.longest_segment(op.batch).min(BLOCK_ROWS).min(room / FEWEST_SLOTS).max(1);
         let own_blocks = self.blocks(op, block_rows);
         let wave_slots = (room / block_rows).saturating_sub(CARRY_SLOTS).min(MAX_ITERATIONS / 2);
-        let seen = own_blocks.iter().map(|block| block.chunks.len());
-        let (chunks, most_chunks) = (seen.clone().sum(), seen.fold(1, usize::max));
         let submission_work = self.out.schedule.submission_work;
-        let work = AttentionWork { rows, block_rows, chunks, most_chunks, wave_slots, submission_work };
+        let work = AttentionWork { rows, block_rows, blocks: &own_blocks, wave_slots, submission_work };
         let variant = self.tuning.choose_attention(op, work);
         let (job_slots, group_keys) = match variant.reach() {
             Reach::Page => (CHUNK_PAGES, PAGE),
             Reach::Chunk => (1, CHUNK),
-            Reach::Context => (1, CHUNK * most_chunks),
+            Reach::Context => (1, CHUNK * work.most_chunks()),
         };
         let wave_jobs = (wave_slots / job_slots).max(1);
         let block_list = number_jobs(&own_blocks, variant.reach());

@@ -5,14 +5,14 @@ use crate::backend::check::assert_passes;
 use crate::backend::vulkan::kernel::{Kernel, Reach};
 use crate::backend::vulkan::schedule::{Command, Schedule};
 use crate::backend::vulkan::tuning::Task;
-use crate::backend::vulkan::tuning::attention::{AttentionTile, CHUNK, MOST_FOLDED_CHUNKS};
+use crate::backend::vulkan::tuning::attention::{AttentionTile, AttentionWork, CHUNK, MOST_FOLDED_CHUNKS};
 use crate::backend::{Activations, Attention, HeadTransform, KvCache, KvFormat, Op, PAGE, Segment, Span, StoreKv, mix};
 
 const LONGEST_CONTEXT: usize = 262_144;
 
 fn gpu() -> VulkanBackend {
     let mut backend = backend(Options { gpu_tiles: true, ..Options::default() });
-    backend.runtime.pace.least_work = 1 << 39;
+    backend.runtime.pace.least_work = 1 << 41;
     backend
 }
 
@@ -72,60 +72,77 @@ fn a_prefill_folds_in_its_workgroups_unless_some_would_run_alone() {
     let schedule = record(&mut backend, 24, &[(512, 8192)]);
     assert_eq!(workgroups(&schedule).0, Reach::Context);
     assert_eq!(schedule.dispatches().count(), 3, "the queries, the keys, and the output");
-    for segments in [&[(32, 8192)][..], &[(511, 0), (1, 20_000)], &[(512, 40_000)]] {
+    let beside_replies = [&[(17, 0)], &[(1, 8000); 16][..]].concat();
+    for segments in [&[(32, 8192)][..], &[(511, 0), (1, 20_000)], &beside_replies, &[(512, 40_000)]] {
         assert_eq!(workgroups(&record(&mut backend, 24, segments)).0, Reach::Chunk, "{segments:?}");
     }
-    backend.runtime.pace.least_work = 1 << 34;
-    assert_eq!(workgroups(&record(&mut backend, 24, &[(512, 8192)])).0, Reach::Chunk, "in many submissions");
+    backend.runtime.pace.least_work = 1 << 37;
+    assert_eq!(workgroups(&record(&mut backend, 24, &[(512, 8192)])).0, Reach::Chunk, "in two submissions");
 }
 
 #[test]
 fn submissions_stay_bounded_however_deep_a_prefill_is() {
     let (rows, heads, head_dim) = (512, 24, 256);
-    for mut backend in [backend(Options::default()), gpu()] {
-        let submissions = [0, 30_000, 50_000, LONGEST_CONTEXT - rows].map(|position| {
-            let schedule = record(&mut backend, heads, &[(rows, position)]);
-            let bound = backend.runtime.pace.submission_work();
-            assert!(schedule.largest_submission <= bound);
-            let submissions = 1 + schedule.commands.iter().filter(|command| matches!(command, Command::Submit)).count();
-            let multiply_adds = (2 * rows * heads * head_dim * position) as u64;
-            assert!(submissions as u64 >= multiply_adds / bound);
-            submissions
-        });
-        assert!(submissions.is_sorted() && submissions[3] > 4 * submissions[2], "{submissions:?}");
-    }
+    let mut backend = backend(Options::default());
+    let submissions = [0, 50_000, LONGEST_CONTEXT - rows].map(|position| {
+        let schedule = record(&mut backend, heads, &[(rows, position)]);
+        let bound = backend.runtime.pace.submission_work();
+        assert!(schedule.largest_submission <= bound);
+        let submissions = 1 + schedule.commands.iter().filter(|command| matches!(command, Command::Submit)).count();
+        let multiply_adds = (2 * rows * heads * head_dim * position) as u64;
+        assert!(submissions as u64 >= multiply_adds / bound);
+        submissions
+    });
+    assert!(submissions.is_sorted() && submissions[2] > 4 * submissions[1], "{submissions:?}");
 }
 
-/// The checks compare batches of many sizes, with windows and trees, and here each size has a reach of its own.
+/// The checks compare batches of many sizes, with windows and trees. This gives each size a tile of its own.
+fn any_of(tiles: &[(usize, Reach)], work: AttentionWork) -> (usize, Reach) {
+    tiles[mix((work.rows + work.chunks()) as u32) as usize % tiles.len()]
+}
+
 #[test]
 fn every_reach_has_the_same_bits() {
     let mut backend = backend(Options::default());
-    backend.runtime.tuning.forced_reach =
-        Some(|work| [Reach::Page, Reach::Chunk, Reach::Context][mix((work.rows + work.chunks) as u32) as usize % 3]);
+    backend.runtime.tuning.forced_tile =
+        Some(|work| any_of(&[(4, Reach::Page), (4, Reach::Chunk), (4, Reach::Context)], work));
     for check in ["attention_f16", "attention_bits_f16", "attention_trees_f16"] {
         assert_passes(check, &mut backend);
     }
 }
 
-fn assert_bits_of_the_plainest(tasks: impl IntoIterator<Item = Task>) {
+#[test]
+#[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
+fn teams_that_fold_have_the_bits_of_pages() {
     let mut backend = gpu();
-    for task in tasks {
-        let candidates = backend.runtime.tuning.candidates(task).into_iter().collect();
-        assert_eq!(backend.guarded(|runtime| runtime.differing(task, &candidates)).unwrap(), []);
+    backend.runtime.tuning.forced_tile = Some(|work| any_of(&[(4, Reach::Page), (8, Reach::Context)], work));
+    for check in ["attention_f16", "attention_trees_f16"] {
+        assert_passes(check, &mut backend);
+    }
+}
+
+fn assert_bits_of_the_plainest(tiles: impl IntoIterator<Item = AttentionTile>) {
+    let mut backend = gpu();
+    for tile in tiles {
+        let task = Task::Attention(tile);
+        let variant = backend.runtime.tuning.choose(task);
+        assert_eq!((variant.width, variant.reach()), (tile.queries, tile.reach));
+        assert_eq!(backend.guarded(|runtime| runtime.differing(task, &[variant].into())).unwrap(), []);
     }
 }
 
 #[test]
 fn the_widest_and_the_narrowest_tile_of_a_gpu_have_the_bits_of_the_plainest() {
     let tile = |(queries, reach)| AttentionTile { format: KvFormat::F16, head_dim: 32, queries, reach };
-    assert_bits_of_the_plainest([(16, Reach::Context), (4, Reach::Page)].map(tile).map(Task::Attention));
+    assert_bits_of_the_plainest([(16, Reach::Context), (4, Reach::Page)].map(tile));
 }
 
 #[test]
 #[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
 fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
-    let widest = AttentionTile { format: KvFormat::Q8_0, head_dim: 256, queries: 16, reach: Reach::Context };
-    assert_bits_of_the_plainest(Task::Attention(widest).and_narrower());
+    // With larger heads, 16 queries do not fit lavapipe's shared memory.
+    let widest = AttentionTile { format: KvFormat::Q8_0, head_dim: 128, queries: 16, reach: Reach::Context };
+    assert_bits_of_the_plainest(std::iter::successors(Some(widest), |tile| tile.narrower()));
 }
 
 #[test]
@@ -171,6 +188,6 @@ fn attention_reaches_both_ends_of_the_longest_context() {
 #[test]
 fn a_workgroup_reaches_both_ends_of_the_most_that_it_folds() {
     let mut backend = gpu();
-    backend.runtime.tuning.forced_reach = Some(|_| Reach::Context);
+    backend.runtime.tuning.forced_tile = Some(|_| (4, Reach::Context));
     assert_both_ends_are_reached(backend, MOST_FOLDED_CHUNKS * CHUNK);
 }

@@ -79,3 +79,20 @@ fn a_loss_that_the_driver_does_not_report_gives_no_stale_results() {
     backend.runtime.queue.drops_work = true;
     assert_eq!(backend.execute(&pass, &mut results).unwrap_err().kind(), ErrorKind::DeviceLost);
 }
+
+#[test]
+fn timestamps_that_are_not_ready_cost_only_the_timings() {
+    let mut backend = backend(Options::default());
+    let (buffer, mut pass, mut results) = (backend.alloc("word", 1, 4).unwrap(), Pass::default(), Results::default());
+    pass.write(buffer, [7]);
+    pass.push(Op::Mark);
+    pass.push(Op::Read { buffer, part: 0, offset: 0, len: 1 });
+    let outcome = backend.guarded(|runtime| {
+        let mut lowered = runtime.lower(&pass)?;
+        // Its query is reset with the others, and never written.
+        lowered.schedule.stamps.extend(lowered.schedule.stamps.last().copied());
+        runtime.run(&pass, lowered, &mut results)
+    });
+    outcome.unwrap();
+    assert_eq!((results.words, results.marks), (vec![7], vec![]));
+}

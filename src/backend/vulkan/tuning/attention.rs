@@ -1,8 +1,10 @@
 //! How attention is cut into workgroups: by the queries in a tile, and by the keys that a workgroup reaches.
 
+use std::ops::Range;
+
 use super::{BLOCK_ROWS, BUSY_WORKGROUPS, Candidates, Task, Tuning};
 use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
-use crate::backend::{Attention, KvFormat, PAGE};
+use crate::backend::{Attention, KvCache, KvFormat, PAGE};
 
 /// As in `jobs.glsl`.
 pub const CHUNK_PAGES: usize = 4;
@@ -37,7 +39,7 @@ impl AttentionTile {
     }
 
     /// The next tile that makes more workgroups of the same work.
-    pub(super) fn narrower(self) -> Option<Self> {
+    pub fn narrower(self) -> Option<Self> {
         match self.reach {
             Reach::Context => Some(Self { reach: Reach::Chunk, ..self }),
             Reach::Chunk if self.queries > FEWEST_QUERIES => Some(Self { queries: self.queries / 2, ..self }),
@@ -47,19 +49,37 @@ impl AttentionTile {
     }
 }
 
+/// Rows of one segment, and the chunks of which they see something.
+pub struct Block {
+    pub rows: Range<usize>,
+    pub chunks: Range<usize>,
+}
+
 /// The size of one attention over a batch.
 #[derive(Clone, Copy)]
-pub struct AttentionWork {
+pub struct AttentionWork<'a> {
     pub rows: usize,
     pub block_rows: usize,
-    /// The chunks that the blocks see, summed.
-    pub chunks: usize,
-    /// Those of the block that sees the most.
-    pub most_chunks: usize,
+    pub blocks: &'a [Block],
     /// The partial results of a block that fit the workspace at once.
     pub wave_slots: usize,
     /// Past this, a dispatch is cut into parts that wait for each other.
     pub submission_work: u64,
+}
+
+/// Gives the queries and the reach, in place of the choice.
+#[cfg(test)]
+pub type TileRule = fn(AttentionWork) -> (usize, Reach);
+
+impl AttentionWork<'_> {
+    pub fn chunks(&self) -> usize {
+        self.blocks.iter().map(|block| block.chunks.len()).sum()
+    }
+
+    /// Those of the block that sees the most.
+    pub fn most_chunks(&self) -> usize {
+        self.blocks.iter().map(|block| block.chunks.len()).fold(1, usize::max)
+    }
 }
 
 /// What a workgroup costs for so many keys, in 8-bit multiply-adds, of which a float one counts as four.
@@ -71,25 +91,29 @@ impl Tuning {
     /// A wide tile decodes each key for more queries, and a long reach writes fewer partial results, but a GPU gains
     /// more from having enough workgroups.
     pub fn choose_attention(&self, op: &Attention, work: AttentionWork) -> Variant {
-        let queries = work.block_rows * op.heads / op.cache.kv_heads;
+        let KvCache { kv_heads, head_dim, .. } = op.cache;
         let serves = |variant: &Variant| {
-            let workgroups = work.chunks * op.cache.kv_heads * queries.div_ceil(variant.width);
+            let tiles = |rows: usize| kv_heads * (rows * op.heads / kv_heads).div_ceil(variant.width);
+            // As many as have work, if each takes one chunk.
+            let workgroups: usize = work.blocks.iter().map(|block| block.chunks.len() * tiles(block.rows.len())).sum();
             match variant.reach() {
                 Reach::Context => {
-                    let longest = workgroup_work(*variant, op.cache.head_dim, work.most_chunks * CHUNK) as u64;
+                    let longest = work.most_chunks();
+                    let started = (work.blocks.len() * tiles(work.block_rows)) as u64;
+                    let is_whole =
+                        started * workgroup_work(*variant, head_dim, longest * CHUNK) as u64 <= work.submission_work;
                     // Short blocks beside a long one count for less.
-                    let together = (workgroups / work.most_chunks).min((work.submission_work / longest) as usize);
-                    together >= BUSY_FOLDING_WORKGROUPS && work.most_chunks <= MOST_FOLDED_CHUNKS
+                    is_whole && longest <= MOST_FOLDED_CHUNKS && workgroups / longest >= BUSY_FOLDING_WORKGROUPS
                 }
                 Reach::Chunk if variant.width == FEWEST_QUERIES => workgroups > SPARSE_WORKGROUPS,
                 Reach::Chunk => self.software || workgroups >= BUSY_WORKGROUPS,
-                Reach::Page => work.chunks * CHUNK_PAGES <= work.wave_slots,
+                Reach::Page => work.chunks() * CHUNK_PAGES <= work.wave_slots,
             }
         };
         let tile = AttentionTile::widest(op, work.rows, work.block_rows);
         #[cfg(test)]
-        if let Some(reach) = self.forced_reach {
-            return self.attention(AttentionTile { queries: FEWEST_QUERIES, reach: reach(work), ..tile });
+        if let Some((queries, reach)) = self.forced_tile.map(|tile_for| tile_for(work)) {
+            return self.attention(AttentionTile { queries, reach, ..tile });
         }
         let widest = Task::Attention(tile);
         let chosen = self.forced.or_else(|| widest.and_narrower().map(|task| self.choose(task)).find(serves));

@@ -103,7 +103,7 @@ pub struct Tuning {
     #[cfg(test)]
     pub miscompiled_width: Option<usize>,
     #[cfg(test)]
-    pub forced_reach: Option<fn(attention::AttentionWork) -> super::kernel::Reach>,
+    pub forced_tile: Option<attention::TileRule>,
 }
 
 impl Tuning {
@@ -120,7 +120,7 @@ impl Tuning {
             #[cfg(test)]
             miscompiled_width: None,
             #[cfg(test)]
-            forced_reach: None,
+            forced_tile: None,
         }
     }
 
