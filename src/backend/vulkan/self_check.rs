@@ -237,18 +237,23 @@ impl Probe<'_> {
         let cache_words = page_count * format.page_words(head_dim);
         let (keys, values) = (self.buffer(cache_words)?, self.buffer(cache_words)?);
         let cache = KvCache { keys, values, format, kv_heads: 1, head_dim, max_positions: positions };
-        let source = self.random(positions * head_dim)?;
-        let transform = HeadTransform { norm: None, eps: 0.0, rotation: source, pairs: 0, adjacent_pairs: false };
-        let pages = self.pass.add_words(0..page_count as u32);
-        let [stored, batch] = [positions, rows].map(|rows| {
-            let (position, rows) = ((positions - rows) as u32, rows as u32);
-            self.pass.add_segments([Segment { rows, position, pages, ..Segment::default() }])
-        });
-        self.pass.push(Op::StoreKv(StoreKv { keys: source, values: source, transform, cache, batch: stored }));
-
         let len = rows * heads * head_dim;
+        let queries = self.random(len)?;
+        let transform = HeadTransform { norm: None, eps: 0.0, rotation: queries, pairs: 0, adjacent_pairs: false };
+        let pages = self.pass.add_words(0..page_count as u32);
+        let segment = |position: usize, rows: usize| {
+            [Segment { rows: rows as u32, position: position as u32, pages, ..Segment::default() }]
+        };
+        // Chunk by chunk, since the floats of all positions would need a far larger buffer than the cache.
+        for position in (0..positions).step_by(CHUNK) {
+            let rows = CHUNK.min(positions - position);
+            let (source, batch) = (self.random(rows * head_dim)?, self.pass.add_segments(segment(position, rows)));
+            self.pass.push(Op::StoreKv(StoreKv { keys: source, values: source, transform, cache, batch }));
+        }
+
+        let batch = self.pass.add_segments(segment(positions - rows, rows));
         let output = Activations { values: self.buffer(len)?, quantized: None };
-        let (queries, gated, causal, window) = (source, false, true, None);
+        let (gated, causal, window) = (false, true, None);
         self.pass.push(Op::Attention(Attention {
             queries,
             heads,
