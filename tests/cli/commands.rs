@@ -9,7 +9,9 @@ fn the_demo_tells_its_story_twice_and_compares_the_bits() {
     let finished = on_cpu("verify --show-drafts").run().exits(0);
     assert!(finished.stderr.contains("a toy") && finished.stderr.contains(STORY));
     let report = finished.stdout.replace(['⟦', '⟧', '⟨', '⟩'], "");
-    assert_eq!((report.matches(OPENING).count(), report.matches("equal\n").count()), (2, 5), "{report}");
+    // `auto` goes by timings, so on a busy machine it may draft too little, and the comparison is repeated.
+    let tellings = if finished.stderr.contains("story: `auto` seldom drafted") { 4 } else { 2 };
+    assert_eq!((report.matches(OPENING).count(), report.matches("equal\n").count()), (tellings, 5), "{report}");
     assert!(report.contains("Drafted equals plain in every bit"), "{report}");
 }
 
