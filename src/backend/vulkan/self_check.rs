@@ -7,7 +7,6 @@ use super::kernel::Variant;
 use super::repack::TILE;
 use super::runtime::Runtime;
 use super::store::Split;
-use super::tuning::attention::CHUNK;
 use super::tuning::{BLOCK_ROWS, Product, Task};
 use crate::Result;
 use crate::backend::{
@@ -229,31 +228,25 @@ impl Probe<'_> {
         Ok(())
     }
 
-    /// A block of rows across the border to a third chunk, which has empty pages. With two chunks, a variant that folds
-    /// could pass on the partial result that the one before it left.
+    /// A block of rows across the border between two chunks, of which the second has empty pages.
     fn attention(&mut self, format: KvFormat, head_dim: usize) -> Result<()> {
-        let (heads, rows, positions) = (3, 7, 2 * CHUNK + 3);
+        let (heads, rows, positions) = (3, 7, 4 * PAGE + 3);
         let page_count = positions.div_ceil(PAGE);
         let cache_words = page_count * format.page_words(head_dim);
         let (keys, values) = (self.buffer(cache_words)?, self.buffer(cache_words)?);
         let cache = KvCache { keys, values, format, kv_heads: 1, head_dim, max_positions: positions };
-        let len = rows * heads * head_dim;
-        let queries = self.random(len)?;
-        let transform = HeadTransform { norm: None, eps: 0.0, rotation: queries, pairs: 0, adjacent_pairs: false };
+        let source = self.random(positions * head_dim)?;
+        let transform = HeadTransform { norm: None, eps: 0.0, rotation: source, pairs: 0, adjacent_pairs: false };
         let pages = self.pass.add_words(0..page_count as u32);
-        let segment = |position: usize, rows: usize| {
-            [Segment { rows: rows as u32, position: position as u32, pages, ..Segment::default() }]
-        };
-        // Chunk by chunk, since the floats of all positions would need a far larger buffer than the cache.
-        for position in (0..positions).step_by(CHUNK) {
-            let rows = CHUNK.min(positions - position);
-            let (source, batch) = (self.random(rows * head_dim)?, self.pass.add_segments(segment(position, rows)));
-            self.pass.push(Op::StoreKv(StoreKv { keys: source, values: source, transform, cache, batch }));
-        }
+        let [stored, batch] = [positions, rows].map(|rows| {
+            let (position, rows) = ((positions - rows) as u32, rows as u32);
+            self.pass.add_segments([Segment { rows, position, pages, ..Segment::default() }])
+        });
+        self.pass.push(Op::StoreKv(StoreKv { keys: source, values: source, transform, cache, batch: stored }));
 
-        let batch = self.pass.add_segments(segment(positions - rows, rows));
+        let len = rows * heads * head_dim;
         let output = Activations { values: self.buffer(len)?, quantized: None };
-        let (gated, causal, window) = (false, true, None);
+        let (queries, gated, causal, window) = (source, false, true, None);
         self.pass.push(Op::Attention(Attention {
             queries,
             heads,

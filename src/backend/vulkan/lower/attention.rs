@@ -126,6 +126,11 @@ impl Lowering<'_> {
         let Emitted { values: output, quantized, quantize } = self.activations(op.output, rows, heads * head_dim);
         self.transform_queries(op, queries, output);
 
+        if self.tuning.forced.is_some() {
+            // A variant that is being checked must not pass on the partial results of the one before it.
+            self.out.schedule.fill(scratch.raw, scratch.words, f32::NAN.to_bits());
+        }
+
         let trees = self.pass.segments(op.batch).iter().filter(|segment| segment.parents.len > 0).count();
         self.fits("trees that are not causal", if causal { 0 } else { trees }, 0);
         let room = scratch.words / partial_words(op);
@@ -177,6 +182,10 @@ impl Lowering<'_> {
                     head_count,
                     part_words,
                 };
+                #[cfg(test)]
+                if self.tuning.miscompiled_attention == Some(variant) {
+                    continue;
+                }
                 self.dispatch(variant, chunks, (slots * head_count * tiles, group_work));
             }
             let fold = arguments::AttentionFold {

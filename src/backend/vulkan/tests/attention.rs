@@ -132,6 +132,15 @@ fn assert_bits_of_the_plainest(tiles: impl IntoIterator<Item = AttentionTile>) {
 }
 
 #[test]
+fn a_variant_that_writes_nothing_does_not_pass_on_the_results_of_the_plainest() {
+    let mut backend = backend(Options::default());
+    let task = Task::Attention(AttentionTile { format: KvFormat::F16, head_dim: 32, queries: 8, reach: Reach::Chunk });
+    let variant = backend.runtime.tuning.choose(task);
+    backend.runtime.tuning.miscompiled_attention = Some(variant);
+    assert_eq!(backend.guarded(|runtime| runtime.differing(task, &[variant].into())).unwrap(), [variant]);
+}
+
+#[test]
 fn the_widest_and_the_narrowest_tile_of_a_gpu_have_the_bits_of_the_plainest() {
     let tile = |(queries, reach)| AttentionTile { format: KvFormat::F16, head_dim: 32, queries, reach };
     assert_bits_of_the_plainest([(16, Reach::Context), (4, Reach::Page)].map(tile));

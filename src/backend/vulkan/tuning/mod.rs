@@ -102,6 +102,9 @@ pub struct Tuning {
     /// Matrix kernels of this width sum a row in one segment, as if a compiler had reordered them.
     #[cfg(test)]
     pub miscompiled_width: Option<usize>,
+    /// This variant of attention writes nothing, as if a compiler had dropped its stores.
+    #[cfg(test)]
+    pub miscompiled_attention: Option<Variant>,
     #[cfg(test)]
     pub forced_tile: Option<attention::TileRule>,
 }
@@ -119,6 +122,8 @@ impl Tuning {
             forced: None,
             #[cfg(test)]
             miscompiled_width: None,
+            #[cfg(test)]
+            miscompiled_attention: None,
             #[cfg(test)]
             forced_tile: None,
         }
