@@ -132,6 +132,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     fn prefetch(self, address: *const u8) {
         detected!(_mm_prefetch::<_MM_HINT_T0>(address.cast()));
     }
+
+    /// On Zen 4, VNNI's kernels stream a third slower if they fetch into the first-level cache. AVX2's do not.
+    #[inline(always)]
+    fn prefetch_from_memory(self, address: *const u8) {
+        if VNNI { detected!(_mm_prefetch::<_MM_HINT_T1>(address.cast())) } else { self.prefetch(address) }
+    }
 }
 
 operator!(F, Add<F>, add, |a, b| F(detected!(_mm512_add_ps(a.0, b.0))));

@@ -83,11 +83,17 @@ pub(super) trait Simd: Copy {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
+    /// The same, for a line that has to come from memory.
+    #[inline(always)]
+    fn prefetch_from_memory(self, address: *const u8) {
+        self.prefetch(address);
+    }
+
     /// Asks for `len` bytes, `distance` past the start of `bytes`.
     #[inline(always)]
     fn prefetch_ahead(self, bytes: &[u8], distance: usize, len: usize) {
         for line in 0..len.div_ceil(LINE) {
-            self.prefetch(bytes.as_ptr().wrapping_add(distance).wrapping_add(line * LINE));
+            self.prefetch_from_memory(bytes.as_ptr().wrapping_add(distance).wrapping_add(line * LINE));
         }
     }
 

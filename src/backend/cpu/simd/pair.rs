@@ -84,6 +84,11 @@ impl<S: Simd> Simd for Pair<S> {
     fn prefetch(self, address: *const u8) {
         self.0.prefetch(address);
     }
+
+    #[inline(always)]
+    fn prefetch_from_memory(self, address: *const u8) {
+        self.0.prefetch_from_memory(address);
+    }
 }
 
 /// Implements operators of two vectors, and of a vector and a word.
