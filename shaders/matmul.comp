@@ -1,5 +1,5 @@
 #version 460
-// Part of a tile of weights times a few rows. Each lane owns one to four outputs, decodes their weights once and
+// Part of a tile of weights times a few rows. Each lane owns one or more outputs, decodes their weights once and
 // applies them to all rows. Teams of lanes take the segments of K side by side.
 #ifdef PACKED_DOT
 #extension GL_EXT_integer_dot_product : require

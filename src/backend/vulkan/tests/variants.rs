@@ -10,6 +10,9 @@ use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::tuning::Task;
 use crate::backend::{Activations, MatMul, Op};
 
+/// The id of that constant in `matmul.comp`.
+const LANES: usize = 10;
+
 fn gpu() -> VulkanBackend {
     backend(Options { gpu_tiles: true, ..Options::default() })
 }
@@ -77,7 +80,6 @@ fn a_tile_of_floats_leaves_room_in_the_least_shared_memory() {
 
 #[test]
 fn lanes_with_two_outputs_have_the_bits_of_the_plainest() {
-    const LANES: usize = 10;
     let mut backend = gpu();
     for task in [Task::product(shape(DType::Q6_K), 4, false), Task::gated(shape(DType::Q4_0), 4)] {
         let mut candidates = backend.runtime.tuning.candidates(task);
@@ -87,6 +89,18 @@ fn lanes_with_two_outputs_have_the_bits_of_the_plainest() {
         let offered = backend.runtime.context.adapter.device.subgroup_size <= 32;
         assert_eq!(candidates.len(), usize::from(offered));
         assert_eq!(backend.guarded(|runtime| runtime.differing(task, &candidates.into_iter().collect())).unwrap(), []);
+    }
+}
+
+#[test]
+fn a_software_device_takes_eight_outputs_a_lane_for_one_row_of_a_large_matrix() {
+    let mut backend = backend(Options::default());
+    backend.runtime.tuning.software = true;
+    for dtype in [DType::Q6_K, DType::BF16] {
+        let task = Task::product(shape(dtype), 1, false);
+        let variant = backend.runtime.tuning.choose(task);
+        assert_eq!(variant.outputs(), 8 * variant.constants[LANES] as usize);
+        assert_eq!(backend.guarded(|runtime| runtime.differing(task, &[variant].into())).unwrap(), []);
     }
 }
 

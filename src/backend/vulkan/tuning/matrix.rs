@@ -43,6 +43,8 @@ impl Tuning {
         if self.software {
             // Most of a row's cost there is unpacking its inputs, which a lane does once for all its outputs.
             let (width, lanes) = match (rows, routed) {
+                // This takes longer to compile than it would ever save on a small matrix.
+                (1, false) if shape.rows * shape.cols >= 1 << 20 => (1, TILE / 8),
                 (1, _) => (1, TILE),
                 (_, true) => (BLOCK_ROWS, TILE),
                 (..=4, false) => (4, TILE / 2),
