@@ -1,19 +1,36 @@
 // Attention within a tree. Sums are grouped by position, so a query takes each of its ancestors in the place of its
-// position, with the steps that a chain's key takes there.
+// position, with the steps that a chain's key takes there. Needs a function `query_quad`.
 
-// Where the ancestor of this depth lies in the cache. Past the query's own depth, that is its own row.
-uint ancestor_of(uint q, uint depth) {
-    uint path = table[segment.paths + row_of(q)];
-    return segment.position + table[path + 1 + min(depth, table[path])];
+float add_score(float sum, mat2x4 key, uint q, uint quad) {
+    return add_products(add_products(sum, key[0], query_quad(q, quad)), key[1], query_quad(q, quad + 1));
 }
 
-// A lane takes one depth, for four queries.
-void score_ancestors(uint four) {
-    uint key = segment.position + LANE - first_key;
-    if (key >= KEYS || LANE > row_of(QUERIES - 1)) return;
+uint depth_of(uint key) {
+    return first_key + key - segment.position;
+}
+
+// Whether one of the tile's queries may have an ancestor in the place of this key.
+bool is_ancestor(uint key) {
+    return depth_of(key) <= row_of(QUERIES - 1);
+}
+
+// The positions of the ancestors of four queries.
+uvec2 ancestors_of(uint four) {
+    uint end = 0;
+    [[unroll]] for (uint i = 0; i < 4; i++) end = max(end, spans[four * 4 + i].y);
+    return uvec2(segment.position, end);
+}
+
+// Where a query's ancestor lies in the cache. Past the query's own depth, that is its own row.
+uint ancestor_of(uint q, uint key) {
+    uint path = table[segment.paths + row_of(q)];
+    return segment.position + table[path + 1 + min(depth_of(key), table[path])];
+}
+
+vec4 score_ancestors(uint four, uint key) {
     uvec4 places, pages;
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        places[i] = ancestor_of(four * 4 + i, LANE);
+        places[i] = ancestor_of(four * 4 + i, key);
         pages[i] = page_of(places[i]);
     }
     vec4 scores = vec4(0.0);
@@ -24,21 +41,10 @@ void score_ancestors(uint four) {
             scores[i] = add_score(scores[i], unpack_key(fetched[i], places[i]), four * 4 + i, quad);
         }
     }
-    weights[four * KEYS + key] = mix(vec4(LOWEST), scores, seen_by(four, key));
+    return mix(vec4(LOWEST), scores, seen_by(four, key));
 }
 
-void add_ancestors(uint page, inout vec4 outputs[QUERIES]) {
-    [[unroll]] for (uint four = 0; four < FOURS; four++) {
-        uint end = 0;
-        [[unroll]] for (uint i = 0; i < 4; i++) end = max(end, spans[four * 4 + i].y);
-        uvec2 keys = keys_in(page, uvec2(segment.position, end)) + page * PAGE;
-        [[dont_unroll]] for (uint key = keys.x; key < keys.y; key++) {
-            vec4 own = weights[four * KEYS + key];
-            [[unroll]] for (uint i = 0; i < 4; i++) {
-                uint q = four * 4 + i, place = ancestor_of(q, first_key + key - segment.position);
-                vec4 value = unpack_value(fetch_value(page_of(place), place % PAGE, 0), place);
-                outputs[q] = mix(fma(own[i].xxxx, value, outputs[q]), outputs[q], bvec4(own[i] == MASKED));
-            }
-        }
-    }
+vec4 add_ancestor(vec4 sum, float weight, uint q, uint key, uint quad) {
+    uint place = ancestor_of(q, key);
+    return add_unless_masked(sum, weight, unpack_value(fetch_value(page_of(place), place % PAGE, 0, quad), place));
 }

@@ -28,8 +28,8 @@ mat2x4 unpack_key(uvec4 words, uint key) {
 }
 
 // The value of `key + later`, where `later` is 0 or `key` is even: two keys share a word of scales.
-uvec2 fetch_value(uint page, uint key, uint later) {
-    uint at = page + value_word(key + later, LANE), scale_at = page + scale_word(key, LANE) + later / 2;
+uvec2 fetch_value(uint page, uint key, uint later, uint quad) {
+    uint at = page + value_word(key + later, quad), scale_at = page + scale_word(key, quad) + later / 2;
     return Q8_0 ? uvec2(value_words[at], value_words[scale_at]) : value_pairs[at / 2];
 }
 

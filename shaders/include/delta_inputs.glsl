@@ -7,10 +7,10 @@
 #include "window.glsl"
 
 // A staged row is its query, its key, and the values of this group's columns.
-const uint KEY_AT = HEAD_DIM / 4, VALUES_AT = 2 * KEY_AT, ROW_VECTORS = VALUES_AT + 8;
+const uint KEY_AT = HEAD_DIM / 4, VALUES_AT = 2 * KEY_AT, ROW_VECTORS = VALUES_AT + COLUMNS / 4;
 // An odd stride spreads the rows over the banks.
 const uint ROW_STRIDE = ROW_VECTORS + 1;
-const uint INVOCATIONS = 32 * TEAMS, ROW_ITEMS = (ROW_VECTORS + INVOCATIONS - 1) / INVOCATIONS;
+const uint ROW_ITEMS = (ROW_VECTORS + INVOCATIONS - 1) / INVOCATIONS;
 shared vec4 staged[STAGED_ROWS * ROW_STRIDE];
 // For each row: the scale that normalises the query, and the decay; the scale of the key, and beta.
 shared vec2 factors[2 * STAGED_ROWS];

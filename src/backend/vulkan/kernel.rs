@@ -34,6 +34,7 @@ macro_rules! kernels {
 
 kernels! {
     Adjust: "adjust",
+    AttentionBlock: "attention_block",
     AttentionChunks: "attention_chunks",
     AttentionFold: "attention_fold",
     AttentionQueries: "attention_queries",
@@ -59,6 +60,13 @@ kernels! {
     Spread: "spread",
     StoreKv: "store_kv",
     SwiGlu: "swiglu",
+}
+
+impl Kernel {
+    #[cfg(test)]
+    pub fn reads_keys(self) -> bool {
+        matches!(self, Self::AttentionBlock | Self::AttentionChunks)
+    }
 }
 
 /// The id of the constant that makes a matrix kernel take a whole [`Gated`](super::fusion::Gated).
@@ -106,9 +114,14 @@ impl Variant {
         self.constants[GATED] == 1
     }
 
-    /// Of [`Kernel::AttentionChunks`].
+    /// Of [`Kernel::DeltaRecurrence`]: whether it applies the gated norm too.
+    pub fn normalises(&self) -> bool {
+        self.constants[4] == 1
+    }
+
+    /// Of [`Kernel::AttentionBlock`] and [`Kernel::AttentionChunks`].
     pub fn reach(&self) -> Reach {
-        [Reach::Chunk, Reach::Page, Reach::Context][self.constants[5] as usize]
+        [Reach::Chunk, Reach::Page, Reach::Context][self.constants[4] as usize]
     }
 
     /// The outputs that a workgroup of a matrix kernel takes. A gated one quantises them, in blocks of 32.
@@ -136,9 +149,9 @@ impl fmt::Display for Variant {
                 write!(f, " {:?} x{width}{routed}{gated}", DType::ALL[first])
             }
             Embed => write!(f, " {:?}", DType::ALL[first]),
-            AttentionChunks => write!(f, " {format:?} x{width} by {:?}", self.reach()),
+            AttentionBlock | AttentionChunks => write!(f, " {format:?} x{width} by {:?}", self.reach()),
             StoreKv | MoveKv => write!(f, " {format:?}"),
-            DeltaRecurrence => write!(f, " {first}"),
+            DeltaRecurrence => write!(f, " {first}{}", if self.normalises() { " with its norm" } else { "" }),
             _ => Ok(()),
         }
     }

@@ -21,6 +21,7 @@ mod memory;
 mod options;
 mod pace;
 mod pipelines;
+mod probe;
 mod queue;
 mod repack;
 mod runtime;
@@ -29,6 +30,7 @@ mod self_check;
 mod store;
 #[cfg(test)]
 mod tests;
+mod timed_passes;
 mod timing;
 mod tuning;
 mod workspace;

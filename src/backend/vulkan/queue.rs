@@ -228,8 +228,8 @@ impl Queue {
                     };
                     device.cmd_copy_buffer(buffer, from.0, to.0, &(0..count).map(region).collect::<SmallVec<[_; 8]>>());
                 }
-                &Command::Fill { buffer: target, word } => {
-                    device.cmd_fill_buffer(buffer, target, 0, vk::WHOLE_SIZE, word)
+                &Command::Fill { buffer: target, words, word } => {
+                    device.cmd_fill_buffer(buffer, target, 0, 4 * words as u64, word)
                 }
                 Command::Barrier => {
                     let accesses =

@@ -158,7 +158,7 @@ impl Runtime {
         self.check_halves()?;
         // A software device takes seconds to compile a variant.
         let timed = self.context.adapter.device.kind != DeviceKind::Software && self.context.timestamp_bits > 0;
-        let mut warnings = if timed { self.time_products(pass)? } else { Vec::new() };
+        let mut warnings = if timed { self.time_variants(pass)? } else { Vec::new() };
         // The check runs every width up to those of this pass, which also makes their pipelines.
         warnings.extend(self.self_check(pass)?);
         match &warnings[..] {

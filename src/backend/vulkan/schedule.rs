@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::kernel::Variant;
 
 /// The bindings of the one descriptor set layout.
-pub const BINDINGS: usize = 11;
+pub const BINDINGS: usize = 14;
 /// The words of push constants that every device has.
 pub const PUSH_WORDS: usize = 32;
 /// What moving a word costs, in multiply-adds.
@@ -51,6 +51,7 @@ pub enum Command {
     Copy(Transfer),
     Fill {
         buffer: vk::Buffer,
+        words: usize,
         word: u32,
     },
     Barrier,
@@ -163,8 +164,9 @@ impl Schedule {
         self.push(Command::Copy(transfer), &[access(from, false), access(to, true)], (count * len * WORD_WORK) as u64);
     }
 
+    /// Fills the first `words`, of which there must be some.
     pub fn fill(&mut self, buffer: vk::Buffer, words: usize, word: u32) {
-        self.push(Command::Fill { buffer, word }, &[Access::whole(buffer, true)], (words * WORD_WORK) as u64);
+        self.push(Command::Fill { buffer, words, word }, &[Access::whole(buffer, true)], (words * WORD_WORK) as u64);
     }
 
     pub fn dispatches(&self) -> impl Iterator<Item = &Dispatch> {

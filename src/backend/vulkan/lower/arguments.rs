@@ -86,7 +86,7 @@ arguments! {
         writes logits;
         entries: usize, count: usize
     }
-    AttentionChunks for AttentionChunks {
+    AttentionChunks for AttentionBlock, AttentionChunks {
         writes partials, reads queries, reads keys, reads values;
         heads: usize, blocks: usize, block_rows: usize, first_block: usize, end_block: usize, first_job: usize,
         row_map: usize, ratio: usize, tiles: usize, causal: bool, window: usize, anchored: bool,
@@ -116,10 +116,10 @@ arguments! {
         quantize: bool, rows: usize, width: usize, head_dim: usize, eps: f32, segments: usize, channels: usize
     }
     DeltaRecurrence for DeltaRecurrence {
-        writes matrices, writes outputs, writes record, writes windows, reads inputs, reads conv,
-        reads alpha, reads beta, reads decay, reads dt_bias;
-        segments: usize, replay: bool, record_words: usize,
-        key_heads: usize, value_heads: usize, tiled_heads: bool, first_head: usize, head_count: usize, part_words: usize
+        writes values, writes quantized, reads gate, reads weight, writes matrices, writes record, writes windows,
+        reads inputs, reads conv, reads alpha, reads beta, reads decay, reads dt_bias;
+        segments: usize, replay: bool, record_words: usize, key_heads: usize, value_heads: usize, tiled_heads: bool,
+        first_head: usize, head_count: usize, part_words: usize, eps: f32, quantize: bool
     }
     Embed for Embed {
         reads weights, reads ids, writes embedded;

@@ -126,11 +126,6 @@ impl Lowering<'_> {
         let Emitted { values: output, quantized, quantize } = self.activations(op.output, rows, heads * head_dim);
         self.transform_queries(op, queries, output);
 
-        if self.tuning.forced.is_some() {
-            // A variant that is being checked must not pass on the partial results of the one before it.
-            self.out.schedule.fill(scratch.raw, scratch.words, f32::NAN.to_bits());
-        }
-
         let trees = self.pass.segments(op.batch).iter().filter(|segment| segment.parents.len > 0).count();
         self.fits("trees that are not causal", if causal { 0 } else { trees }, 0);
         let room = scratch.words / partial_words(op);
@@ -151,6 +146,12 @@ impl Lowering<'_> {
         let (blocks, partials) = (self.tabulate(block_list.as_flattened()), scratch.raw);
         let block_of = |job: usize| block_list.partition_point(|block| block[0] as usize <= job) - 1;
         let jobs = block_list[block_list.len() - 1][0] as usize;
+
+        if self.tuning.forced.is_some() {
+            // A variant that is being checked must not pass on the partial results of the one before it.
+            let words = (CARRY_SLOTS + jobs.min(wave_jobs) * job_slots) * block_rows * partial_words(op);
+            self.out.schedule.fill(partials, words.min(scratch.words), f32::NAN.to_bits());
+        }
 
         let tiles = (block_rows * ratio).div_ceil(variant.width);
         let group_work = workgroup_work(variant, head_dim, group_keys);

@@ -1,10 +1,11 @@
-//! The gated delta net: the convolution and the recurrence, then the gated norm beside the windows' move.
+//! The gated delta net: the convolution and the recurrence, the gated norm, and the move of the windows.
 
 use ash::vk;
 
 use super::{Emitted, GROUP_ELEMENTS, Lowering, arguments, extent, per_quad};
-use crate::backend::vulkan::kernel::Kernel;
+use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::schedule::WORD_WORK;
+use crate::backend::vulkan::tuning::Task;
 use crate::backend::{DeltaNet, DeltaState, Segment, Span};
 use crate::weights::{CONV_TAPS, DeltaShape};
 
@@ -17,7 +18,10 @@ impl Lowering<'_> {
         self.fits("paths, or trees without a record", self.pass.segments(op.batch).iter().filter(is_amiss).count(), 0);
         let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
         let recurrence = arguments::DeltaRecurrence {
-            outputs: values,
+            values,
+            quantized,
+            gate: self.buffer(op.gate, rows * width),
+            weight: self.buffer(op.norm, head_dim),
             inputs: self.buffer(op.qkv, rows * channels),
             conv: self.buffer(op.conv, channels * CONV_TAPS),
             alpha: self.buffer(op.alpha, rows * value_heads),
@@ -25,12 +29,17 @@ impl Lowering<'_> {
             decay: self.buffer(op.decay, value_heads),
             dt_bias: self.buffer(op.dt_bias, value_heads),
             replay: false,
+            eps,
+            quantize,
             ..self.replay_arguments(&op.state, op.batch)
         };
-        self.advance(&op.state, op.batch, recurrence);
+        let variant = self.tuning.choose(Task::delta(shape, self.longest_segment(op.batch)));
+        self.advance(variant, &op.state, op.batch, recurrence);
 
-        let arguments::DeltaRecurrence { windows, inputs, segments, .. } = recurrence;
-        let (gate, weight) = (self.buffer(op.gate, rows * width), self.buffer(op.norm, head_dim));
+        let arguments::DeltaRecurrence { gate, weight, windows, inputs, segments, .. } = recurrence;
+        // With only the windows left, the output is not bound, so that they can move beside the product that reads it.
+        let (values, quantized, rows) =
+            if variant.normalises() { (windows, windows, 0) } else { (values, quantized, rows) };
         let norm = arguments::DeltaNorm {
             values,
             quantized,
@@ -47,7 +56,8 @@ impl Lowering<'_> {
             channels,
         };
         let (norm_groups, group_work) = per_quad(rows * width, CONV_TAPS);
-        let window_groups = op.batch.len as usize * channels.div_ceil(GROUP_ELEMENTS);
+        let moves_windows = self.pass.segments(op.batch).iter().any(|segment| segment.record.is_none());
+        let window_groups = if moves_windows { op.batch.len as usize * channels.div_ceil(GROUP_ELEMENTS) } else { 0 };
         self.dispatch(Kernel::DeltaNorm, norm, (norm_groups + window_groups, group_work));
     }
 
@@ -55,15 +65,18 @@ impl Lowering<'_> {
         let recorded = self.pass.segments(batch).iter().filter(|segment| segment.record.is_some()).count();
         self.fits("recorded segments", batch.len as usize, recorded);
         let replay = self.replay_arguments(state, batch);
-        self.advance(state, batch, replay);
+        self.advance(self.tuning.recurrence(state.shape.head_dim), state, batch, replay);
     }
 
     /// All but the matrices. The record also stands for the buffers that a replay does not use.
     fn replay_arguments(&mut self, state: &DeltaState, batch: Span) -> arguments::DeltaRecurrence {
         let (DeltaShape { key_heads, value_heads, tiled_heads, .. }, record) = (state.shape, self.record(state, batch));
         arguments::DeltaRecurrence {
+            values: record,
+            quantized: record,
+            gate: record,
+            weight: record,
             matrices: record,
-            outputs: record,
             record,
             windows: self.buffer(state.windows, self.entries(batch) * DeltaState::window_words(state.shape)),
             inputs: record,
@@ -81,23 +94,26 @@ impl Lowering<'_> {
             first_head: 0,
             head_count: 0,
             part_words: 0,
+            eps: 0.0,
+            quantize: false,
         }
     }
 
-    fn advance(&mut self, state: &DeltaState, batch: Span, common: arguments::DeltaRecurrence) {
+    fn advance(&mut self, variant: Variant, state: &DeltaState, batch: Span, common: arguments::DeltaRecurrence) {
         let (DeltaShape { value_heads, head_dim, .. }, sequences) = (state.shape, batch.len as usize);
         self.loops("the delta net", 2 * self.longest_segment(batch));
+        let columns = if variant.normalises() { head_dim } else { 32 };
         let words = self.entries(batch) * DeltaState::matrix_words(state.shape);
         let matrices = self.parts(state.matrices, value_heads, words);
         // One row's work is small, but it waits for the row before.
-        let group_work = 32 * head_dim * (2 * WORD_WORK + 16 * self.pass.rows(batch).div_ceil(sequences.max(1)));
+        let group_work = columns * head_dim * (2 * WORD_WORK + 16 * self.pass.rows(batch).div_ceil(sequences.max(1)));
         for (slab, heads) in matrices.slabs() {
             let head_count = heads.end.min(value_heads).saturating_sub(heads.start);
             let (first_head, part_words) = (heads.start, matrices.unit_words);
             let arguments =
                 arguments::DeltaRecurrence { matrices: slab.raw, first_head, head_count, part_words, ..common };
-            let groups = sequences * head_count * head_dim / 32;
-            self.dispatch(self.tuning.recurrence(head_dim), arguments, (groups, group_work));
+            let groups = sequences * head_count * head_dim / columns;
+            self.dispatch(variant, arguments, (groups, group_work));
         }
     }
 

@@ -1,11 +1,13 @@
 //! How attention is cut into workgroups, waves and submissions, none of which may show in its bits.
 
+use std::collections::BTreeSet;
+
 use super::*;
 use crate::backend::check::assert_passes;
-use crate::backend::vulkan::kernel::{Kernel, Reach};
-use crate::backend::vulkan::schedule::{Command, Schedule};
+use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
+use crate::backend::vulkan::schedule::{Command, Dispatch, Schedule};
 use crate::backend::vulkan::tuning::Task;
-use crate::backend::vulkan::tuning::attention::{AttentionTile, AttentionWork, CHUNK, MOST_FOLDED_CHUNKS};
+use crate::backend::vulkan::tuning::attention::{AttentionSize, AttentionWork, CHUNK, MOST_FOLDED_CHUNKS};
 use crate::backend::{Activations, Attention, HeadTransform, KvCache, KvFormat, Op, PAGE, Segment, Span, StoreKv, mix};
 
 const LONGEST_CONTEXT: usize = 262_144;
@@ -52,10 +54,22 @@ pub fn record(backend: &mut VulkanBackend, heads: usize, segments: &[(usize, usi
     lowered.schedule
 }
 
+fn readers_of_keys(schedule: &Schedule) -> impl Iterator<Item = &Dispatch> {
+    schedule.dispatches().filter(|one| one.variant.kernel.reads_keys())
+}
+
+fn variant_of(schedule: &Schedule) -> Variant {
+    readers_of_keys(schedule).next().unwrap().variant
+}
+
 /// The reach and the number of the workgroups that read keys.
 pub fn workgroups(schedule: &Schedule) -> (Reach, u32) {
-    let all: Vec<_> = schedule.dispatches().filter(|one| one.variant.kernel == Kernel::AttentionChunks).collect();
-    (all[0].variant.reach(), all.iter().map(|one| one.parameters[1] - one.parameters[0]).sum())
+    (variant_of(schedule).reach(), readers_of_keys(schedule).map(|one| one.parameters[1] - one.parameters[0]).sum())
+}
+
+/// That of a prefill, whose narrower sizes are all the others.
+pub fn widest(format: KvFormat, head_dim: usize, ratio: usize) -> Task {
+    Task::Attention(AttentionSize { format, head_dim, ratio, block_rows: 16, head_chunks: 256, folds: true })
 }
 
 #[test]
@@ -63,7 +77,23 @@ fn one_row_at_a_thousand_keys_starts_a_workgroup_for_each_page() {
     let mut backend = gpu();
     assert_eq!(workgroups(&record(&mut backend, 16, &[(1, 1023)])), (Reach::Page, 64));
     assert_eq!(workgroups(&record(&mut backend, 16, &[(1, 8191)])), (Reach::Chunk, 128));
-    assert_eq!(workgroups(&record(&mut backend, 16, &[(16, 1008)])), (Reach::Chunk, 256));
+}
+
+/// Four KV heads have 64 pages at 1,024 keys, and 512 chunks at 32,768.
+#[test]
+fn a_key_is_read_by_one_workgroup_for_a_whole_block() {
+    let mut backend = gpu();
+    for (heads, rows) in [(16, 5), (16, 16), (24, 3), (24, 8), (24, 16)] {
+        assert_eq!(workgroups(&record(&mut backend, heads, &[(rows, 1024 - rows)])), (Reach::Page, 64));
+        assert_eq!(workgroups(&record(&mut backend, heads, &[(rows, 32_768 - rows)])), (Reach::Chunk, 512));
+    }
+}
+
+#[test]
+fn a_block_that_fits_no_workgroup_is_shared_evenly() {
+    assert_eq!(variant_of(&record(&mut gpu(), 32, &[(16, 1008)])).width, 64);
+    let mut poorest = backend(poorest_gpu());
+    assert_eq!(variant_of(&record(&mut poorest, 32, &[(16, 1008)])).kernel, Kernel::AttentionChunks);
 }
 
 #[test]
@@ -121,47 +151,67 @@ fn teams_that_fold_have_the_bits_of_pages() {
     }
 }
 
-fn assert_bits_of_the_plainest(tiles: impl IntoIterator<Item = AttentionTile>) {
-    let mut backend = gpu();
-    for tile in tiles {
-        let task = Task::Attention(tile);
-        let variant = backend.runtime.tuning.choose(task);
-        assert_eq!((variant.width, variant.reach()), (tile.queries, tile.reach));
-        assert_eq!(backend.guarded(|runtime| runtime.differing(task, &[variant].into())).unwrap(), []);
+#[test]
+fn whole_blocks_have_the_bits_of_narrow_tiles() {
+    let mut backend = backend(Options::default());
+    backend.runtime.tuning.forced_tile = Some(|work| any_of(&[(4, Reach::Chunk), (48, Reach::Chunk)], work));
+    for check in ["attention_f16", "attention_bits_f16", "attention_trees_f16"] {
+        assert_passes(check, &mut backend);
     }
+}
+
+#[test]
+#[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
+fn blocks_of_every_reach_have_the_bits_of_narrow_tiles() {
+    let mut backend = backend(Options::default());
+    backend.runtime.tuning.forced_tile =
+        Some(|work| any_of(&[(4, Reach::Chunk), (32, Reach::Page), (96, Reach::Chunk)], work));
+    for check in ["attention_q8_0", "attention_bits_q8_0", "attention_trees_q8_0"] {
+        assert_passes(check, &mut backend);
+    }
+}
+
+/// Each (queries, reach) that is `wanted` must be a candidate for `widest` or a narrower size.
+fn assert_bits_of_the_plainest(widest: Task, wanted: &[(usize, Reach)]) {
+    let mut backend = gpu();
+    let all = widest.and_narrower().flat_map(|task| backend.runtime.tuning.candidates(task));
+    let due: BTreeSet<_> = all.filter(|variant| wanted.contains(&(variant.width, variant.reach()))).collect();
+    assert_eq!(due.len(), wanted.len());
+    assert_eq!(backend.guarded(|runtime| runtime.differing(widest, &due)).unwrap(), []);
 }
 
 #[test]
 fn a_variant_that_writes_nothing_does_not_pass_on_the_results_of_the_plainest() {
     let mut backend = backend(Options::default());
-    let task = Task::Attention(AttentionTile { format: KvFormat::F16, head_dim: 32, queries: 8, reach: Reach::Chunk });
+    let task = widest(KvFormat::F16, 32, 1);
     let variant = backend.runtime.tuning.choose(task);
     backend.runtime.tuning.miscompiled_attention = Some(variant);
     assert_eq!(backend.guarded(|runtime| runtime.differing(task, &[variant].into())).unwrap(), [variant]);
 }
 
 #[test]
-fn the_widest_and_the_narrowest_tile_of_a_gpu_have_the_bits_of_the_plainest() {
-    let tile = |(queries, reach)| AttentionTile { format: KvFormat::F16, head_dim: 32, queries, reach };
-    assert_bits_of_the_plainest([(16, Reach::Context), (4, Reach::Page)].map(tile));
+fn the_widest_and_the_narrowest_tiles_of_a_gpu_have_the_bits_of_the_plainest() {
+    let tiles = [(16, Reach::Context), (96, Reach::Page), (4, Reach::Page)];
+    assert_bits_of_the_plainest(widest(KvFormat::F16, 32, 6), &tiles);
 }
 
 #[test]
 #[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
 fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
+    let mut tiles = vec![(16, Reach::Context)];
+    tiles.extend([64, 32, 16, 8, 4].map(|queries| (queries, Reach::Chunk)));
+    tiles.extend([64, 32, 4].map(|queries| (queries, Reach::Page)));
     // With larger heads, 16 queries do not fit lavapipe's shared memory.
-    let widest = AttentionTile { format: KvFormat::Q8_0, head_dim: 128, queries: 16, reach: Reach::Context };
-    assert_bits_of_the_plainest(std::iter::successors(Some(widest), |tile| tile.narrower()));
+    assert_bits_of_the_plainest(widest(KvFormat::Q8_0, 128, 4), &tiles);
 }
 
 #[test]
-fn a_reach_that_is_turned_off_gives_way_to_chunks() {
+fn a_variant_that_is_turned_off_gives_way_to_another() {
     let mut backend = gpu();
-    for segments in [[(1, 1023)], [(512, 8192)]] {
-        let schedule = record(&mut backend, 24, &segments);
-        assert_ne!(workgroups(&schedule).0, Reach::Chunk);
-        let wrong = schedule.dispatches().find(|one| one.variant.kernel == Kernel::AttentionChunks).unwrap();
-        backend.runtime.tuning.turn_off(wrong.variant);
+    for segments in [[(1, 1023)], [(16, 1008)], [(512, 8192)]] {
+        let wrong = variant_of(&record(&mut backend, 24, &segments));
+        assert_ne!(wrong.reach(), Reach::Chunk);
+        backend.runtime.tuning.turn_off(wrong);
         assert_eq!(workgroups(&record(&mut backend, 24, &segments)).0, Reach::Chunk);
     }
 }

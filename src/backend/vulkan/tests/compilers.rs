@@ -5,20 +5,21 @@ use std::collections::{BTreeSet, HashMap};
 use ash::{khr, vk};
 
 use super::assembly::InnerLoop;
-use super::attention::{record, workgroups};
+use super::attention::{record, widest, workgroups};
 use super::*;
 use crate::backend::KvFormat;
 use crate::backend::vulkan::cache::Cache;
 use crate::backend::vulkan::context::Context;
 use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
 use crate::backend::vulkan::pipelines::Pipelines;
-use crate::backend::vulkan::tuning::attention::AttentionTile;
 use crate::backend::vulkan::tuning::{Task, Tuning};
+use crate::weights::DeltaShape;
 
 /// The (outputs, inputs) of Qwen3.5's matrices of over 4M weights, short of the output matrix.
 const SHAPES_4B: [(usize, usize); 5] = [(8192, 2560), (4096, 2560), (2560, 4096), (9216, 2560), (2560, 9216)];
 const SHAPES_27B: [(usize, usize); 7] =
     [(10240, 5120), (6144, 5120), (12288, 5120), (1024, 5120), (5120, 6144), (17408, 5120), (5120, 17408)];
+const ROWS: [usize; 6] = [1, 2, 4, 8, 16, 512];
 
 fn shape(dtype: DType, (rows, cols): (usize, usize)) -> WeightShape {
     WeightShape { dtype, rows, cols, experts: 1 }
@@ -36,16 +37,20 @@ fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
         all.extend([8, 16].into_iter().flat_map(|rows| tuning.candidates(Task::gated(shape, rows))));
         all.insert(Variant::new(Kernel::Embed, &Layout::new(dtype, shape.cols).constants(), 1));
         if matches!(dtype, DType::Q4_K | DType::Q6_K) {
-            let widest = [Task::product(shape, 512, false), Task::gated(shape, 16)];
+            let narrow = WeightShape { rows: 2560, ..shape };
+            let widest = [Task::product(shape, 512, false), Task::product(narrow, 16, false), Task::gated(shape, 16)];
             all.extend(widest.into_iter().flat_map(Task::and_narrower).flat_map(|task| tuning.candidates(task)));
         }
     }
     for format in [KvFormat::F16, KvFormat::Q8_0] {
-        let widest = Task::Attention(AttentionTile { format, head_dim: 256, queries: 16, reach: Reach::Context });
-        all.extend(widest.and_narrower().map(|task| tuning.choose(task)));
+        let sizes = [4, 6].into_iter().flat_map(|ratio| widest(format, 256, ratio).and_narrower());
+        all.extend(sizes.flat_map(|task| tuning.candidates(task)));
         all.insert(Variant::new(Kernel::StoreKv, &[format as usize], 1));
     }
-    all.extend([32, 64, 128].map(|head_dim| tuning.recurrence(head_dim)));
+    for head_dim in [32, 64, 128] {
+        let shape = DeltaShape { key_heads: 16, value_heads: 32, head_dim, tiled_heads: true };
+        all.extend(tuning.candidates(Task::delta(shape, 1)));
+    }
     let covered: Vec<Kernel> = all.iter().map(|variant| variant.kernel).collect();
     let rest = Kernel::ALL.iter().filter(|kernel| !covered.contains(kernel) && !kernel.name().starts_with("matmul"));
     all.extend(rest.map(|&kernel| Variant::from(kernel)));
@@ -104,6 +109,12 @@ fn misses(variant: Variant, compiled: &Compiled, amd: bool) -> Vec<&'static str>
         let least = if amd { 8 } else { 5 };
         target(compiled.inner_loop.as_ref().is_some_and(|inner| inner.loads_in_flight >= least), "loads in flight");
     }
+    if variant.kernel == Kernel::AttentionBlock {
+        // Its loads are a slice ahead of the inner loop, which has 256 multiply-adds for a chunk and 128 for a page.
+        let most = if variant.reach() == Reach::Page { 192 } else { 384 };
+        let is_lean = |inner: &InnerLoop| inner.loads == 0 && inner.instructions <= most;
+        target(compiled.inner_loop.as_ref().is_some_and(is_lean), "1.5 instructions for a multiply-add");
+    }
     let Some(steps) = steps_per_turn(variant) else { return misses };
     let dtype = DType::ALL[variant.constants[0] as usize];
     if !matches!(dtype, DType::Q4_K | DType::Q6_K) || variant.width > 16 {
@@ -150,17 +161,20 @@ fn compiler_table() {
         missed.extend(misses.iter().map(|target| format!("{variant} {own:?}: {target}")));
     }
 
-    println!("\n| Q4_K | Workgroups at 1, 16 and 512 rows, before timing | Lanes busy |\n|---|---|---|");
+    println!("\n| Q4_K | Workgroups at {ROWS:?} rows, before timing | The most that are timed | Lanes busy |");
+    println!("|---|---|---|---|");
     for size in SHAPES_4B.into_iter().chain(SHAPES_27B) {
         let (shape, layout) = (shape(DType::Q4_K, size), Layout::new(DType::Q4_K, size.1));
-        let workgroups = [1, 16, 512].map(|rows: usize| {
-            let variant = tuning.choose(Task::product(shape, rows, false));
-            shape.rows.div_ceil(variant.outputs()) * rows.div_ceil(variant.width)
+        let workgroups = ROWS.map(|rows| {
+            let started = |variant: Variant| shape.rows.div_ceil(variant.outputs()) * rows.div_ceil(variant.width);
+            Vec::from_iter(tuning.candidates(Task::product(shape, rows, false)).into_iter().map(started))
         });
+        let first = workgroups.each_ref().map(|all| all[0]);
+        let most = workgroups.map(|all| all.into_iter().max().unwrap());
         let busy = 100 * shape.cols / (layout.segments() * layout.segment_steps() * layout.step_cols());
-        println!("| {} x {} | {workgroups:?} | {busy}% |", shape.rows, shape.cols);
-        if busy < 95 || SHAPES_4B.contains(&size) && workgroups[0] < 256 {
-            missed.push(format!("{size:?}: 256 workgroups at one row, and 95% of the lanes busy"));
+        println!("| {} x {} | {first:?} | {most:?} | {busy}% |", shape.rows, shape.cols);
+        if busy < 95 || SHAPES_4B.contains(&size) && (first[0] < 256 || most.iter().any(|&count| count < 256)) {
+            missed.push(format!("{size:?}: 256 workgroups, and 95% of the lanes busy"));
         }
     }
 

@@ -11,22 +11,35 @@ fn cost(backend: &mut VulkanBackend, pass: &Pass, counter: fn(Counters) -> u64) 
     counter(backend.counters()) - before
 }
 
-/// With 24 delta-net layers, 8 of attention and what surrounds them, that is 4B's 365 dispatches and 271 barriers.
+fn dispatches_and_barriers(backend: &mut VulkanBackend, pass: &Pass) -> [usize; 2] {
+    let schedule = backend.runtime.lower(pass).unwrap().schedule;
+    let barriers = schedule.commands.iter().filter(|command| matches!(command, Command::Barrier));
+    [schedule.dispatches().count(), barriers.count()]
+}
+
+/// With 24 delta-net layers, 8 of attention and what surrounds them, that is 4B's 341 dispatches and 247 barriers.
 #[test]
 fn a_layer_has_few_dispatches_and_barriers_on_a_gpu() {
     let mut backend = backend(Options { gpu_tiles: true, ..Options::default() });
     let network = Network::load(&mut backend, 16).unwrap();
-    for (layer, expected) in [(Layer::Attention, [12, 9]), (Layer::Delta, [11, 8])] {
+    for (layer, expected) in [(Layer::Attention, [12, 9]), (Layer::Delta, [10, 7])] {
         for rows in [1, 16] {
-            let [one, two] = [1, 2].map(|layers| {
-                let schedule =
-                    backend.runtime.lower(&network.pass(&vec![layer; layers], 1, rows, 900)).unwrap().schedule;
-                let barriers = schedule.commands.iter().filter(|command| matches!(command, Command::Barrier));
-                [schedule.dispatches().count(), barriers.count()]
-            });
+            let passes = [1, 2].map(|layers| network.pass(&vec![layer; layers], 1, rows, 900));
+            let [one, two] = passes.map(|pass| dispatches_and_barriers(&mut backend, &pass));
             assert_eq!([two[0] - one[0], two[1] - one[1]], expected, "{layer:?} at {rows} rows");
         }
     }
+}
+
+#[test]
+fn the_windows_of_a_plain_step_move_without_a_barrier_of_their_own() {
+    let mut backend = backend(Options { gpu_tiles: true, ..Options::default() });
+    let mut pass = Network::load(&mut backend, 16).unwrap().pass(&[Layer::Delta; 2], 1, 1, 900);
+    let [recorded, plain] = [Some(0), None].map(|record| {
+        pass.segments[0].record = record;
+        dispatches_and_barriers(&mut backend, &pass)
+    });
+    assert_eq!(plain, [recorded[0] + 2, recorded[1]]);
 }
 
 #[test]

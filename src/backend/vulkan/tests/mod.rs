@@ -10,6 +10,7 @@ mod limits;
 mod network;
 mod reports;
 mod start;
+mod timing;
 mod variants;
 
 use super::*;

@@ -1,14 +1,12 @@
-//! The variants among which a GPU chooses, and the choice.
+//! The variants among which a GPU chooses.
 
 use std::collections::BTreeSet;
 
-use super::network::{ALL_LAYERS, Network, matrix, run};
+use super::network::{ALL_LAYERS, Network, run};
 use super::*;
-use crate::backend::SwiGlu;
-use crate::backend::vulkan::cache::Cache;
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::tuning::Task;
-use crate::backend::{Activations, MatMul, Op};
+use crate::weights::DeltaShape;
 
 /// The id of that constant in `matmul.comp`.
 const LANES: usize = 10;
@@ -105,62 +103,37 @@ fn a_software_device_takes_eight_outputs_a_lane_for_one_row_of_a_large_matrix() 
 }
 
 #[test]
-fn candidates_are_timed_once_and_the_choice_is_kept() {
-    let folder = tempfile::tempdir().unwrap();
-    let start = || {
-        let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
-        backend.runtime.cache = Cache::new(Some(folder.path()), &backend.runtime.context.adapter.properties);
-        let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
-        let [values, output] = [(); 2].map(|()| backend.alloc("rows", 1, 1024).unwrap());
-        let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
-        pass.push(Op::MatMul(MatMul { weights, input, rows: 1, accumulate: false, output }));
-        backend.runtime.time_products(&pass).unwrap();
-        let timestamps = backend.runtime.context.timestamp_bits > 0;
-        let fastest = backend.runtime.tuning.fastest.get(&Task::product(weights.shape, 1, false)).copied();
-        assert_eq!(fastest.is_some(), timestamps, "a device without timestamps takes the first candidate");
-        (fastest, backend.counters().dispatches)
-    };
-    let (fastest, dispatches) = start();
-    assert!(dispatches > 0);
-    assert_eq!(start(), (fastest, if fastest.is_some() { 0 } else { dispatches }));
+fn quarter_tiles_of_half_the_rows_have_the_bits_of_the_plainest() {
+    let (mut backend, task) = (gpu(), Task::product(shape(DType::Q4_K), 8, false));
+    let mut candidates = backend.runtime.tuning.candidates(task);
+    candidates.retain(|variant| (variant.width, variant.outputs()) == (4, 16));
+    assert_eq!(candidates.len(), 1);
+    assert_eq!(backend.guarded(|runtime| runtime.differing(task, &candidates.into_iter().collect())).unwrap(), []);
+}
 
-    let file = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
-    std::fs::write(file, "damaged by a full disk").unwrap();
-    assert_eq!(start().1, dispatches);
+fn delta_net(head_dim: usize) -> DeltaShape {
+    DeltaShape { key_heads: 16, value_heads: 32, head_dim, tiled_heads: true }
 }
 
 #[test]
-fn a_candidate_with_other_bits_is_not_timed() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
-    backend.runtime.cache = Cache::new(Some(folder.path()), &backend.runtime.context.adapter.properties);
-    backend.runtime.tuning.miscompiled_width = Some(2);
-    let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
-    let [values, output] = [(); 2].map(|()| backend.alloc("rows", 1, 1024).unwrap());
-    let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
-    pass.push(Op::MatMul(MatMul { weights, input, rows: 2, accumulate: false, output }));
-    let warnings = backend.runtime.time_products(&pass).unwrap();
-    assert!(!warnings.is_empty() && warnings.iter().all(|warning| warning.contains("x2 differs")), "{warnings:?}");
-    assert_eq!(backend.runtime.tuning.fastest.get(&Task::product(weights.shape, 2, false)), None);
+fn a_recurrence_with_its_norm_has_the_bits_of_one_without() {
+    let mut backend = gpu();
+    for head_dim in [32, 128] {
+        let task = Task::delta(delta_net(head_dim), 16);
+        let variant = backend.runtime.tuning.choose(task);
+        assert!(variant.normalises() && !backend.runtime.tuning.reference(task).normalises());
+        assert_eq!(backend.guarded(|runtime| runtime.differing(task, &[variant].into())).unwrap(), []);
+    }
 }
 
 #[test]
-fn a_gated_product_is_timed_fused_and_apart() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
-    backend.runtime.cache = Cache::new(Some(folder.path()), &backend.runtime.context.adapter.properties);
-    let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
-    let [values, gate, up, output] = [(); 4].map(|()| backend.alloc("rows", 1, 1024).unwrap());
-    let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
-    let activation = SwiGlu { gate, up, rows: 1, width: 64, output: Activations { values: output, quantized: None } };
-    let [gate, up] = [gate, up].map(|output| MatMul { weights, input, rows: 1, accumulate: false, output });
-    // In the order in which a model records them.
-    pass.ops.extend([Op::MatMul(up), Op::MatMul(gate), Op::SwiGlu(activation)]);
-    backend.runtime.time_products(&pass).unwrap();
-    let task = Task::gated(weights.shape, 1);
-    let (tuning, timestamps) = (&backend.runtime.tuning, backend.runtime.context.timestamp_bits > 0);
-    assert!(tuning.candidates(task).len() > 1);
-    assert_eq!(tuning.fastest.get(&task).is_some_and(|fastest| tuning.candidates(task).contains(fastest)), timestamps);
+fn the_norm_stays_apart_in_a_prefill_on_a_small_device_and_where_its_variant_is_wrong() {
+    let [block, prefill] = [16, 17].map(|rows| Task::delta(delta_net(128), rows));
+    assert!(!backend(poorest_gpu()).runtime.tuning.choose(block).normalises());
+    let tuning = &mut gpu().runtime.tuning;
+    assert!(!tuning.choose(prefill).normalises());
+    tuning.turn_off(tuning.choose(block));
+    assert_eq!(tuning.choose(block), tuning.reference(block));
 }
 
 #[test]

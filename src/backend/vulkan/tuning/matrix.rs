@@ -1,6 +1,6 @@
 //! The variants that can run a matrix product. All of them give the same bits.
 
-use super::{BLOCK_ROWS, BUSY_WORKGROUPS, Candidates, Product, Tuning};
+use super::{BLOCK_ROWS, BUSY_WORKGROUPS, Candidates, Product, Tuning, even_teams};
 use crate::backend::vulkan::features::Fragments;
 use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::repack::{Layout, TILE};
@@ -31,11 +31,6 @@ impl Cut {
     }
 }
 
-/// The fewest teams that take `segments` in as few turns as `most` teams would.
-fn even_teams(segments: usize, most: usize) -> usize {
-    segments.div_ceil(segments.div_ceil(most.max(1)))
-}
-
 impl Tuning {
     /// The likeliest to be fastest comes first.
     pub(super) fn product_candidates(&self, product: Product) -> Candidates {
@@ -64,6 +59,11 @@ impl Tuning {
         let tried = if routed || rows > BLOCK_ROWS { 1 } else { outputs.len() };
         lanes.extend(outputs[..tried].iter().map(|&outputs| self.in_teams(product, width, outputs, outputs)));
         lanes.extend(self.two_outputs_a_lane(product, width));
+        if !routed && (8..=BLOCK_ROWS).contains(&rows) && shape.rows < 32 * BUSY_WORKGROUPS {
+            // For enough workgroups: a quarter of a tile, and if need be half the rows, whose weights are then cached.
+            let width = if shape.rows < 16 * BUSY_WORKGROUPS { width / 2 } else { width };
+            lanes.push(self.in_teams(product, width, 16, 16));
+        }
 
         let fragments = self.features.fragments.filter(|_| shape.dtype.is_integer() && rows >= 4);
         let blocks = fragments.map(|fragments| self.cooperative_blocks(product, fragments)).unwrap_or_default();

@@ -1,13 +1,14 @@
 //! Which variant of a kernel runs. Every choice made here leaves the bits of the results as they are.
 
 pub mod attention;
+mod delta;
 mod matrix;
 
 use std::collections::{HashMap, HashSet};
 
 use smallvec::SmallVec;
 
-use self::attention::AttentionTile;
+use self::attention::AttentionSize;
 use super::context::Context;
 use super::features::Features;
 use super::fusion::Gated;
@@ -15,6 +16,7 @@ use super::kernel::{Kernel, Variant};
 use super::kind::DeviceKind;
 use super::repack::Layout;
 use crate::backend::{Op, Pass, WeightShape};
+use crate::weights::DeltaShape;
 
 pub type Candidates = SmallVec<[Variant; 4]>;
 
@@ -29,7 +31,8 @@ const BUSY_WORKGROUPS: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Task {
     Product(Product),
-    Attention(AttentionTile),
+    Attention(AttentionSize),
+    Delta(Recurrence),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +42,13 @@ pub struct Product {
     pub routed: bool,
     /// Stands for a whole [`Gated`]. The variant of [`Kernel::SwiGlu`] runs its operations apart.
     pub gated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Recurrence {
+    pub shape: DeltaShape,
+    /// Those of the longest segment.
+    pub rows: usize,
 }
 
 impl Product {
@@ -56,6 +66,10 @@ impl Task {
         Self::Product(Product { shape, rows: rows.next_power_of_two().min(BLOCK_ROWS), routed: false, gated: true })
     }
 
+    pub fn delta(shape: DeltaShape, rows: usize) -> Self {
+        Self::Delta(Recurrence { shape, rows: rows.next_power_of_two().min(2 * BLOCK_ROWS) })
+    }
+
     fn is_gated(self) -> bool {
         matches!(self, Self::Product(Product { gated: true, .. }))
     }
@@ -66,10 +80,8 @@ impl Task {
         let widest = pass.ops.iter().filter_map(|op| match op {
             Op::MatMul(op) => Some(Self::product(op.weights.shape, op.rows, false)),
             Op::ExpertMatMul(op) => Some(Self::product(op.weights.shape, op.routing.rows, true)),
-            Op::Attention(op) => {
-                let rows = pass.rows(op.batch);
-                Some(Self::Attention(AttentionTile::widest(op, rows, rows.min(BLOCK_ROWS))))
-            }
+            Op::Attention(op) => Some(Self::Attention(AttentionSize::widest(op, pass.rows(op.batch)))),
+            Op::DeltaNet(op) => Some(Self::delta(op.state.shape, pass.rows(op.batch))),
             _ => None,
         });
         let gated = Gated::all_of(&pass.ops).map(|Gated { gate, .. }| Self::gated(gate.weights.shape, gate.rows));
@@ -81,9 +93,15 @@ impl Task {
             Self::Product(product) => {
                 (product.rows > 1).then_some(Self::Product(Product { rows: product.rows / 2, ..product }))
             }
-            Self::Attention(tile) => tile.narrower().map(Self::Attention),
+            Self::Attention(size) => size.narrower().map(Self::Attention),
+            Self::Delta(Recurrence { shape, rows }) => (rows > 1).then(|| Self::delta(shape, rows / 2)),
         })
     }
+}
+
+/// The fewest teams that take `items` in as few turns as `most` teams would.
+fn even_teams(items: usize, most: usize) -> usize {
+    items.div_ceil(items.div_ceil(most.max(1)))
 }
 
 pub struct Tuning {
@@ -97,7 +115,7 @@ pub struct Tuning {
     disabled: HashSet<Variant>,
     /// The candidates that were timed to be fastest on this device.
     pub fastest: HashMap<Task, Variant>,
-    /// Runs in place of any choice that it can stand for, in order to be checked or timed.
+    /// Runs in place of any choice that it can stand for, in order to be checked.
     pub forced: Option<Variant>,
     /// Matrix kernels of this width sum a row in one segment, as if a compiler had reordered them.
     #[cfg(test)]
@@ -155,7 +173,8 @@ impl Tuning {
         match task {
             Task::Product(product) if product.gated => self.gated_candidates(product),
             Task::Product(product) => self.product_candidates(product),
-            Task::Attention(tile) => self.attention_candidates(tile),
+            Task::Attention(size) => self.attention_candidates(size),
+            Task::Delta(recurrence) => self.delta_candidates(recurrence),
         }
     }
 
@@ -164,17 +183,13 @@ impl Tuning {
         match task {
             Task::Product(product) if product.gated => Kernel::SwiGlu.into(),
             Task::Product(product) => self.plainest_product(product),
-            Task::Attention(tile) => self.plainest_attention(tile),
+            Task::Attention(size) => self.plainest_attention(size),
+            Task::Delta(recurrence) => self.recurrence(recurrence.shape.head_dim),
         }
     }
 
     /// The workgroups that share a row in a norm. Each of them sums the whole row, which pays only for a few rows.
     pub fn norm_slices(&self, rows: usize, most: usize) -> usize {
         if self.software || rows > 4 * BLOCK_ROWS { 1 } else { most }
-    }
-
-    pub fn recurrence(&self, head_dim: usize) -> Variant {
-        let (teams, staged_rows) = if self.software { (1, 1) } else { (head_dim / 32, 8) };
-        Variant::new(Kernel::DeltaRecurrence, &[head_dim, teams, staged_rows], 1)
     }
 }

@@ -1,0 +1,93 @@
+//! The choice among variants by timing them.
+
+use std::path::Path;
+
+use super::network::{Layer, Network, matrix, run};
+use super::*;
+use crate::backend::vulkan::cache::Cache;
+use crate::backend::vulkan::tuning::Task;
+use crate::backend::{Activations, MatMul, Op, SwiGlu};
+
+fn gpu_with_cache(folder: &Path) -> VulkanBackend {
+    let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
+    backend.runtime.cache = Cache::new(Some(folder), &backend.runtime.context.adapter.properties);
+    backend
+}
+
+#[test]
+fn candidates_are_timed_once_and_the_choice_is_kept() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || {
+        let mut backend = gpu_with_cache(folder.path());
+        let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
+        let [values, output] = [(); 2].map(|()| backend.alloc("rows", 1, 1024).unwrap());
+        let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
+        pass.push(Op::MatMul(MatMul { weights, input, rows: 1, accumulate: false, output }));
+        backend.runtime.time_variants(&pass).unwrap();
+        let timestamps = backend.runtime.context.timestamp_bits > 0;
+        let fastest = backend.runtime.tuning.fastest.get(&Task::product(weights.shape, 1, false)).copied();
+        assert_eq!(fastest.is_some(), timestamps, "a device without timestamps takes the first candidate");
+        (fastest, backend.counters().dispatches)
+    };
+    let (fastest, dispatches) = start();
+    assert!(dispatches > 0);
+    assert_eq!(start(), (fastest, if fastest.is_some() { 0 } else { dispatches }));
+
+    let file = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+    std::fs::write(file, "damaged by a full disk").unwrap();
+    assert_eq!(start().1, dispatches);
+}
+
+#[test]
+fn a_candidate_with_other_bits_is_not_timed() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut backend = gpu_with_cache(folder.path());
+    backend.runtime.tuning.miscompiled_width = Some(2);
+    let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
+    let [values, output] = [(); 2].map(|()| backend.alloc("rows", 1, 1024).unwrap());
+    let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
+    pass.push(Op::MatMul(MatMul { weights, input, rows: 2, accumulate: false, output }));
+    let warnings = backend.runtime.time_variants(&pass).unwrap();
+    assert!(!warnings.is_empty() && warnings.iter().all(|warning| warning.contains("x2 differs")), "{warnings:?}");
+    assert_eq!(backend.runtime.tuning.fastest.get(&Task::product(weights.shape, 2, false)), None);
+}
+
+#[test]
+fn a_gated_product_is_timed_fused_and_apart() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut backend = gpu_with_cache(folder.path());
+    let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
+    let [values, gate, up, output] = [(); 4].map(|()| backend.alloc("rows", 1, 1024).unwrap());
+    let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
+    let activation = SwiGlu { gate, up, rows: 1, width: 64, output: Activations { values: output, quantized: None } };
+    let [gate, up] = [gate, up].map(|output| MatMul { weights, input, rows: 1, accumulate: false, output });
+    // In the order in which a model records them.
+    pass.ops.extend([Op::MatMul(up), Op::MatMul(gate), Op::SwiGlu(activation)]);
+    backend.runtime.time_variants(&pass).unwrap();
+    let task = Task::gated(weights.shape, 1);
+    let (tuning, timestamps) = (&backend.runtime.tuning, backend.runtime.context.timestamp_bits > 0);
+    assert!(tuning.candidates(task).len() > 1);
+    assert_eq!(tuning.fastest.get(&task).is_some_and(|fastest| tuning.candidates(task).contains(fastest)), timestamps);
+}
+
+#[test]
+fn attention_and_the_delta_net_are_timed_at_the_sizes_that_a_model_reaches_and_leave_its_memory_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut backend = gpu_with_cache(folder.path());
+    let pass = Network::load(&mut backend, 16).unwrap().pass(&[Layer::Attention, Layer::Delta], 1, 2, 900);
+    let expected = run(&mut backend, &pass).unwrap();
+    let mut mixers = pass.clone();
+    mixers.ops.retain(|op| matches!(op, Op::Attention(_) | Op::DeltaNet(_)));
+    assert_eq!(backend.guarded(|runtime| runtime.time_variants(&mixers)).unwrap(), [""; 0]);
+
+    // 1,024 positions are 16 chunks of the four KV heads.
+    let is_reached = |task: &Task| !matches!(task, Task::Attention(size) if size.head_chunks > 16);
+    let (tuning, timestamps) = (&backend.runtime.tuning, backend.runtime.context.timestamp_bits > 0);
+    let tasks = Task::all_of(&mixers).concat();
+    assert_eq!(tasks.iter().filter(|task| is_reached(task)).count(), 4);
+    for task in tasks {
+        let is_timed = tuning.fastest.get(&task).is_some_and(|fastest| tuning.candidates(task).contains(fastest));
+        assert_eq!(is_timed, timestamps && is_reached(&task), "{task:?}");
+    }
+    assert!(run(&mut backend, &pass).unwrap() == expected);
+}
