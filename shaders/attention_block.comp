@@ -116,7 +116,7 @@ vec2 weigh_page(uint page) {
     stage_weights(page, LANE, PAGE);
     [[dont_unroll]] for (uint four = first_four; four < first_four + TEAM_FOURS; four++) {
         uint at = four * PAGE + LANE;
-        if (reaches_tree() && is_ancestor(key)) staged[at] = score_ancestors(four, key);
+        if (has_queries() && reaches_tree() && is_ancestor(key)) staged[at] = score_ancestors(four, key);
         else staged[at] = mix(vec4(LOWEST), staged[at], seen_by(four, key));
     }
     barrier();

@@ -144,7 +144,7 @@ void main() {
     fetch_inputs(0);
     load_state();
     for (uint first = 0; first < segment.visits; first += STAGED_ROWS) {
-        // With teams, the last row's own barrier came after its reads.
+        // With teams, a barrier has followed the last reads of the staged rows: the last row's own, or the norm's.
         if (TEAMS == 1 && first > 0) barrier();
         stage_inputs(first);
         if (NORMALISES) advance_and_normalise(first);

@@ -21,8 +21,10 @@ layout(constant_id = 8) const uint AHEAD = 1;
 layout(constant_id = 9) const bool WHOLE_SUBGROUPS = false;
 // A team's. With fewer than `OUTPUTS`, each load of the inputs serves several outputs.
 layout(constant_id = 10) const uint LANES = 64;
+// Integer weights are multiplied two at a time. Then `AHEAD` is 1, and the rows are not routed.
+layout(constant_id = 11) const bool PAIRED = false;
 layout(constant_id = 17) const bool GATED = false;
-const uint INVOCATIONS = LANES * TEAMS, LANE_OUTPUTS = OUTPUTS / LANES;
+const uint INVOCATIONS = LANES * TEAMS, LANE_OUTPUTS = OUTPUTS / LANES, FETCHED = AHEAD * LANE_OUTPUTS;
 
 #include "include/work.glsl"
 
@@ -32,6 +34,8 @@ shared float segment_sums[TEAMS > 1 ? TEAMS * ROWS * OUTPUTS : 1];
 
 // Of the segment at hand, as [row][output].
 float sums[ROWS * LANE_OUTPUTS];
+
+#include "include/paired.glsl"
 
 void sum_segment(uint tile, uint lane, uint segment) {
     uint input_rows[ROWS];
@@ -47,15 +51,15 @@ void sum_segment(uint tile, uint lane, uint segment) {
         }
         uint steps = AHEAD < GROUP_STEPS ? min(GROUP_STEPS, end - first) : GROUP_STEPS;
         for (uint step = 0; step < steps; step += AHEAD) {
-            PackedStep fetched[AHEAD * LANE_OUTPUTS];
-            [[unroll]] for (uint i = 0; i < AHEAD * LANE_OUTPUTS; i++) {
+            PackedStep fetched[FETCHED];
+            [[unroll]] for (uint i = 0; i < FETCHED; i++) {
                 fetched[i] = fetch_step(tile, lane + i % LANE_OUTPUTS * LANES, first + step + i / LANE_OUTPUTS);
             }
             // Only now are the headers waited for, so that they fly with the weights.
             [[unroll]] for (uint o = 0; o < (AHEAD > 1 ? LANE_OUTPUTS : 0); o++) {
                 headers[o] = decode_header(packed_headers[o]);
             }
-            Step weights[AHEAD * LANE_OUTPUTS];
+            Step weights[FETCHED];
             [[unroll]] for (uint i = 0; i < AHEAD; i++) {
                 uint at = i * LANE_OUTPUTS, index = first + step + i;
                 [[unroll]] for (uint o = 0; o < LANE_OUTPUTS; o++) {
@@ -64,7 +68,8 @@ void sum_segment(uint tile, uint lane, uint segment) {
                 // A panel is padded, and the sums of rows past the last are dropped.
                 [[unroll]] for (uint r = 0; r < (ROUTED ? 1 : ROWS); r++) {
                     Step x = INTEGER && !ROUTED ? load_codes(first_row, r, index) : load_inputs(input_rows[r], index);
-                    [[unroll]] for (uint o = 0; o < LANE_OUTPUTS; o++) {
+                    if (PAIRED) add_paired_step(r, weights, x);
+                    [[unroll]] for (uint o = 0; o < (PAIRED ? 0 : LANE_OUTPUTS); o++) {
                         sums[r * LANE_OUTPUTS + o] = add_step(sums[r * LANE_OUTPUTS + o], weights[at + o], x);
                     }
                 }

@@ -16,6 +16,14 @@ uint hash(uint x) {
     return x ^ x >> 16;
 }
 
+// `ln(1 + x)`. Near 1, a device's `log` has only an absolute error bound.
+float log_1p(float x) {
+    if (abs(x) > 0.125) return log(1.0 + x);
+    float series = 0.0;
+    [[unroll]] for (int n = 8; n > 0; n--) series = fma(series, -x, 1.0 / float(n));
+    return series * x;
+}
+
 float gumbel(uint key, uint token) {
     float u = (float(int(hash(hash(token ^ key) + key) >> 9)) + 0.5) / 8388608.0;
     return -log(-log_1p(u - 1.0));

@@ -59,14 +59,6 @@ float add_products(float sum, vec4 a, vec4 b) {
     return result;
 }
 
-// `ln(1 + x)`. Near 1, a device's `log` has only an absolute error bound.
-float log_1p(float x) {
-    if (abs(x) > 0.125) return log(1.0 + x);
-    float series = 0.0;
-    [[unroll]] for (int n = 8; n > 0; n--) series = fma(series, -x, 1.0 / float(n));
-    return series * x;
-}
-
 // `exp(x)` for x up to 0, where it is exactly 1. A device's own `exp` has only an error bound, and may differ between
 // two pipelines.
 vec4 exp_of_negative(vec4 x) {

@@ -117,6 +117,14 @@ void stage_vectors(uint first_visit) {
     }
 }
 
+// `ln(1 + exp(x))`, without the device's `exp` and `log`. The logarithm is twice the series of `atanh`, up to 1/3.
+float softplus(float x) {
+    float small = exp_of_negative(vec4(-abs(x))).x, ratio = small / (2.0 + small), series = 0.0;
+    const float TERMS[8] = float[](2.0 / 15.0, 2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 0.4, 2.0 / 3.0, 2.0);
+    [[unroll]] for (uint i = 0; i < 8; i++) series = fma(series, ratio * ratio, TERMS[i]);
+    return fma(series, ratio, x > 0.0 ? x : 0.0);
+}
+
 void stage_factors(uint first_visit) {
     uint index = first_visit + LANE / 2, visit = visit_at(segment, index);
     uint of_key = LANE % 2, source = LANE / 2 * ROW_STRIDE + of_key * KEY_AT;
@@ -128,7 +136,7 @@ void stage_factors(uint first_visit) {
     float gate = fetched_gate;
     if (!replay) {
         float dt = gate + dt_bias[head];
-        gate = of_key == 0 ? exp(decay[head] * (dt > 20.0 ? dt : log_1p(exp(dt)))) : sigmoid(gate);
+        gate = of_key == 0 ? exp_of_negative(vec4(decay[head] * softplus(dt))).x : sigmoid(gate);
     }
     factors[LANE] = vec2(scale, gate);
     if (records(index, visit) && first_column == 0) recorded_floats[recorded_gate_at(visit & VISITED_ROW, of_key)] = gate;

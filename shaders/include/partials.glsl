@@ -1,4 +1,4 @@
-// How attention joins its partial results: four pages into a chunk, and chunks from left to right. Either of its
+// How attention joins its partial results: four pages into a chunk, and chunks from left to right. Any of its
 // kernels may do that, with the same bits.
 
 // A softmax over some keys, not yet divided by its sum.

@@ -22,6 +22,9 @@ pub struct Pipelines {
     pub set_layout: vk::DescriptorSetLayout,
     pub layout: vk::PipelineLayout,
     pub flags: vk::PipelineCreateFlags,
+    /// Fails to compile, as if the driver refused it.
+    #[cfg(test)]
+    pub refused: Option<Variant>,
     made: HashMap<Variant, vk::Pipeline>,
     cache: vk::PipelineCache,
     widen_halves: bool,
@@ -38,6 +41,8 @@ impl Pipelines {
             set_layout: Default::default(),
             layout: Default::default(),
             flags: Default::default(),
+            #[cfg(test)]
+            refused: None,
             made: HashMap::new(),
             cache: Default::default(),
             widen_halves: false,
@@ -120,6 +125,10 @@ impl Pipelines {
     fn compile(&self, variant: Variant) -> Result<vk::Pipeline> {
         let (context, device) = (&self.context, &self.context.device);
         let failed = |result| context.failure(&format!("compiling {variant}"), result);
+        #[cfg(test)]
+        if self.refused == Some(variant) {
+            return Err(failed(vk::Result::ERROR_INITIALIZATION_FAILED));
+        }
         let mut code = ash::util::read_spv(&mut Cursor::new(variant.kernel.spirv()))
             .map_err(|cause| error!(Internal, "{variant} is not SPIR-V: {cause}"))?;
         if context.features.keeps_special_values {

@@ -175,7 +175,8 @@ impl<'a> Probe<'a> {
         let batch = self.pass.add_segments([Segment { rows: 2, parents: Span::default(), ..tree }]);
         self.pass.push(Op::DeltaReplay { state: op.state, batch });
         self.read_activations(op.output, 2 * TREE.len(), shape.value_width());
-        self.read(op.state.matrices, 2 * DeltaState::matrix_words(shape));
+        let (buffer, len) = (op.state.matrices, 2 * DeltaState::matrix_words(shape));
+        self.pass.ops.extend((0..shape.value_heads).map(|part| Op::Read { buffer, part, offset: 0, len }));
         self.read(op.state.windows, 2 * DeltaState::window_words(shape));
         Ok(())
     }

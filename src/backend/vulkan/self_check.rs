@@ -1,16 +1,24 @@
 //! The start-up check: on this device, with this compiler, every variant in use must give its reference's bits.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::kernel::Variant;
 use super::probe::Probe;
 use super::repack::TILE;
 use super::runtime::Runtime;
 use super::tuning::{BLOCK_ROWS, Task};
-use crate::Result;
 use crate::backend::{Buffer, Embed, Op, Pass, Results, WeightShape};
 use crate::error::ensure;
 use crate::weights::DType;
+use crate::{Error, ErrorKind, Result};
+
+/// Tells a driver's refusal to compile from a lack of memory or a lost device, which no other variant would mend.
+fn refusal<T>(compiled: Result<T>) -> Result<Option<Error>> {
+    match compiled {
+        Err(error) if error.kind() != ErrorKind::Internal => Err(error),
+        _ => Ok(compiled.err()),
+    }
+}
 
 impl Runtime {
     /// Checks the variants that `pass` may use at its widths and below. Turns off those that differ, and names them.
@@ -18,7 +26,7 @@ impl Runtime {
         let (mut warnings, all) = (Vec::new(), Task::all_of(pass));
         let tuning = &self.tuning;
         let in_use = all.iter().flatten().flat_map(|&task| [tuning.choose(task), tuning.reference(task)]);
-        self.queue.pipelines.make_all(in_use)?;
+        self.compile_ahead(in_use.collect())?;
         for tasks in all {
             // Turning one off brings another into use, which then needs checking in its turn.
             loop {
@@ -33,18 +41,27 @@ impl Runtime {
         Ok(warnings)
     }
 
+    /// A variant that the driver refuses is dealt with when its turn comes to be checked.
+    pub fn compile_ahead(&mut self, variants: BTreeSet<Variant>) -> Result<()> {
+        refusal(self.queue.pipelines.make_all(variants)).map(drop)
+    }
+
+    /// Those that do not compile go too.
     pub fn turn_off_differing(&mut self, task: Task, mut due: BTreeSet<Variant>) -> Result<Vec<String>> {
         due.retain(|variant| !self.checked.contains(variant) && self.tuning.is_usable(variant));
-        let differing = self.with_temporaries(|runtime| runtime.differing(task, &due))?;
+        let (reference, mut faults) = (self.tuning.reference(task), BTreeMap::new());
+        for &variant in due.iter().filter(|&&variant| variant != reference) {
+            faults.extend(refusal(self.queue.pipelines.get(variant))?.map(|error| (variant, error.to_string())));
+        }
+        let compiled = due.iter().copied().filter(|variant| !faults.contains_key(variant)).collect();
+        let differing = self.with_temporaries(|runtime| runtime.differing(task, &compiled))?;
+        faults.extend(differing.into_iter().map(|variant| (variant, self.difference(task, variant))));
         self.checked.extend(due);
         let mut warnings = Vec::new();
-        for variant in differing {
+        for (variant, fault) in faults {
             if self.tuning.is_usable(&variant) {
                 self.tuning.turn_off(variant);
-                warnings.push(format!(
-                    "{}, and is turned off; replies are right without it",
-                    self.difference(task, variant)
-                ));
+                warnings.push(format!("{fault}; that variant is turned off, and replies are right without it"));
             }
         }
         Ok(warnings)
@@ -57,7 +74,7 @@ impl Runtime {
         let mut warnings = Vec::new();
         for widest in [Task::product(shape, 512, false), Task::gated(shape, BLOCK_ROWS)] {
             let due: BTreeSet<_> = widest.and_narrower().flat_map(|task| self.tuning.candidates(task)).collect();
-            self.queue.pipelines.make_all(due.iter().copied())?;
+            self.compile_ahead(due.clone())?;
             warnings.extend(self.turn_off_differing(widest, due)?);
         }
         ensure!(warnings.is_empty(), Mismatch, "{}", warnings[0]);
@@ -114,7 +131,7 @@ impl Runtime {
         let (floats, pass) = (floats.unwrap_or_default(), probe.pass);
         let (mut expected, mut got) = (Results::default(), Results::default());
         self.run_forced(&pass, reference, &mut expected)?;
-        // 8-bit codes, which some probes read after its floats, can be any bits.
+        // 8-bit codes, which some probes read after their floats, can be any bits.
         let finite = expected.words[..floats].iter().all(|&word| f32::from_bits(word).is_finite());
         ensure!(finite, Internal, "{} computes no numbers with {reference}", self.context.adapter.device.name);
         let mut differing = Vec::new();

@@ -69,9 +69,12 @@ impl Runtime {
             return Ok(warnings);
         }
         tracing::info!("timing the kernels for this model on {}, once", self.context.adapter.device.name);
-        self.queue.pipelines.make_all(due.iter().flat_map(|(_, candidates)| candidates.iter().copied()))?;
+        self.compile_ahead(due.iter().flat_map(|(_, candidates)| candidates.iter().copied()).collect())?;
+        // All are checked first, since one task's timed pass may run another's kernels.
+        for (task, candidates) in &due {
+            warnings.extend(self.turn_off_differing(*task, candidates.iter().copied().collect())?);
+        }
         for (task, mut candidates) in due {
-            warnings.extend(self.turn_off_differing(task, candidates.iter().copied().collect())?);
             candidates.retain(|variant| self.tuning.is_usable(variant));
             let fastest = match self.with_temporaries(|runtime| runtime.fastest(pass, task, &candidates)) {
                 Ok(Some(fastest)) => fastest,
@@ -95,13 +98,18 @@ impl Runtime {
                 self.tuning.fastest.insert(task, variant);
                 let lowered = self.lower(&timed);
                 self.tuning.fastest.remove(&task);
-                self.run(&timed, lowered?, &mut results)?;
+                let lowered = lowered?;
+                // Attention by pages gives way to chunks where the workspace is small.
+                if lowered.schedule.dispatches().all(|dispatch| dispatch.variant != variant) {
+                    continue;
+                }
+                self.run(&timed, lowered, &mut results)?;
                 let [_, time] = results.marks[..] else { return Ok(None) };
                 *best = time.min(*best);
             }
         }
         let is_timed = |op: &&Op| matches!(op, Op::MatMul(_) | Op::Attention(_) | Op::DeltaNet(_));
-        let repeats = timed.ops.iter().filter(is_timed).count() as u32;
+        let repeats = timed.ops.iter().skip_while(|op| !matches!(op, Op::Mark)).filter(is_timed).count() as u32;
         for (variant, time) in candidates.iter().zip(&times) {
             tracing::debug!("{}: {:?} with {}", key(task), *time / repeats, name(variant));
         }

@@ -206,6 +206,17 @@ fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
 }
 
 #[test]
+fn a_depth_that_was_not_timed_takes_the_kernel_that_won_before_it() {
+    let tuning = &mut gpu().runtime.tuning;
+    let Task::Attention(prefill) = widest(KvFormat::F16, 128, 4) else { unreachable!() };
+    let [shallow, deep] = [16, 256].map(|head_chunks| AttentionSize { head_chunks, folds: false, ..prefill });
+    assert_eq!(tuning.choose(Task::Attention(deep)).kernel, Kernel::AttentionBlock);
+    tuning.fastest.insert(Task::Attention(shallow), tuning.reference(Task::Attention(shallow)));
+    let chosen = tuning.choose(Task::Attention(deep));
+    assert_eq!((chosen.kernel, chosen.width), (Kernel::AttentionChunks, 16));
+}
+
+#[test]
 fn a_variant_that_is_turned_off_gives_way_to_another() {
     let mut backend = gpu();
     for segments in [[(1, 1023)], [(16, 1008)], [(512, 8192)]] {

@@ -5,12 +5,14 @@ mod fingerprint;
 
 use std::path::Path;
 
-use super::network::{ALL_LAYERS, Network, run};
+use super::network::{ALL_LAYERS, Network, matrix, run};
 use super::*;
 use crate::backend::vulkan::cache::Cache;
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::pipelines::Pipelines;
 use crate::backend::vulkan::schedule::Command;
+use crate::backend::vulkan::tuning::Task;
+use crate::backend::{Activations, MatMul, Op};
 
 #[test]
 fn the_spirv_is_that_of_the_sources() {
@@ -91,4 +93,28 @@ fn the_start_up_check_turns_off_a_width_that_sums_in_another_order() {
     let warnings = backend.runtime.self_check(&eight).unwrap();
     assert!(warnings.len() == 1 && warnings[0].contains("Q4_K x8 differs"), "{warnings:?}");
     assert!(run(&mut backend, &eight).unwrap() == expected);
+}
+
+#[test]
+fn a_variant_that_the_driver_refuses_is_turned_off_unless_it_is_the_plainest() {
+    let mut backend = backend(Options::default());
+    let weights = backend.load(&[matrix(DType::Q8_0, 64, 32, 0)]).unwrap();
+    let [values, output] = [(); 2].map(|()| backend.alloc("rows", 1, 1024).unwrap());
+    let (input, mut pass) = (Activations { values, quantized: Some(values) }, Pass::default());
+    pass.push(Op::MatMul(MatMul { weights, input, rows: 2, accumulate: false, output }));
+    let task = Task::product(weights.shape, 2, false);
+    let (wide, plainest) = (backend.runtime.tuning.choose(task), backend.runtime.tuning.reference(task));
+
+    backend.runtime.queue.pipelines.refused = Some(wide);
+    let warnings = backend.runtime.self_check(&pass).unwrap();
+    assert!(warnings.len() == 1 && warnings[0].contains(&format!("compiling {wide}")), "{warnings:?}");
+    assert_ne!(backend.runtime.tuning.choose(task), wide);
+    backend.prepare(&pass).unwrap();
+
+    // This drops the pipelines that were made.
+    backend.runtime.queue.pipelines.widen_halves_by_hand();
+    backend.runtime.queue.pipelines.refused = Some(plainest);
+    backend.runtime.tuning.fastest.insert(task, plainest);
+    let error = backend.prepare(&pass).unwrap_err();
+    assert!(error.to_string().contains(&format!("compiling {plainest}")), "{error}");
 }

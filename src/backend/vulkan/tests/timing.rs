@@ -78,13 +78,16 @@ fn attention_and_the_delta_net_are_timed_at_the_sizes_that_a_model_reaches_and_l
     let expected = run(&mut backend, &pass).unwrap();
     let mut mixers = pass.clone();
     mixers.ops.retain(|op| matches!(op, Op::Attention(_) | Op::DeltaNet(_)));
+    // Its weights evict the caches.
+    let product = pass.ops.iter().find_map(|op| if let &Op::MatMul(op) = op { Some(op) } else { None }).unwrap();
+    mixers.push(Op::MatMul(MatMul { rows: 1, ..product }));
     assert_eq!(backend.guarded(|runtime| runtime.time_variants(&mixers)).unwrap(), [""; 0]);
 
     // 1,024 positions are 16 chunks of the four KV heads.
     let is_reached = |task: &Task| !matches!(task, Task::Attention(size) if size.head_chunks > 16);
     let (tuning, timestamps) = (&backend.runtime.tuning, backend.runtime.context.timestamp_bits > 0);
     let tasks = Task::all_of(&mixers).concat();
-    assert_eq!(tasks.iter().filter(|task| is_reached(task)).count(), 4);
+    assert_eq!(tasks.iter().filter(|task| is_reached(task)).count(), 5);
     for task in tasks {
         let is_timed = tuning.fastest.get(&task).is_some_and(|fastest| tuning.candidates(task).contains(fastest));
         assert_eq!(is_timed, timestamps && is_reached(&task), "{task:?}");

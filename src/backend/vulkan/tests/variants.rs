@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use super::network::{ALL_LAYERS, Network, run};
+use super::network::{ALL_LAYERS, Network, matrix, run};
 use super::*;
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::tuning::Task;
+use crate::backend::{Activations, MatMul, Norm, Op};
 use crate::weights::DeltaShape;
 
-/// The id of that constant in `matmul.comp`.
+/// The ids of those constants in `matmul.comp`.
 const LANES: usize = 10;
+const PAIRED: usize = 11;
 
 fn gpu() -> VulkanBackend {
     backend(Options { gpu_tiles: true, ..Options::default() })
@@ -91,14 +93,45 @@ fn lanes_with_two_outputs_have_the_bits_of_the_plainest() {
 }
 
 #[test]
-fn a_software_device_takes_eight_outputs_a_lane_for_one_row_of_a_large_matrix() {
+fn a_software_device_takes_eight_outputs_a_lane_of_a_large_matrix() {
     let mut backend = backend(Options::default());
     backend.runtime.tuning.software = true;
-    for dtype in [DType::Q6_K, DType::BF16] {
-        let task = Task::product(shape(dtype), 1, false);
+    for (dtype, rows) in [(DType::Q6_K, 1), (DType::BF16, 1), (DType::Q4_K, 2)] {
+        let task = Task::product(shape(dtype), rows, false);
         let variant = backend.runtime.tuning.choose(task);
         assert_eq!(variant.outputs(), 8 * variant.constants[LANES] as usize);
         assert_eq!(backend.guarded(|runtime| runtime.differing(task, &[variant].into())).unwrap(), []);
+    }
+}
+
+#[test]
+fn paired_products_do_not_overflow_on_the_largest_weights_and_inputs() {
+    const COLS: usize = 256;
+    let mut backend = backend(Options::default());
+    backend.runtime.tuning.software = true;
+    let [source, values, quantized, output] = [(); 4].map(|()| backend.alloc("rows", 1, 64 * COLS).unwrap());
+    let input = Activations { values, quantized: Some(quantized) };
+    for (dtype, scales) in [(DType::Q4_K, 0..16), (DType::Q5_K, 0..16), (DType::Q6_K, 192..210), (DType::Q8_0, 0..2)] {
+        // Each output has one byte for all its codes.
+        let bytes = [0x00, 0xff, 0x80, 0x7f].map(|byte| vec![byte; dtype.row_bytes(COLS)]);
+        let mut data = bytes.concat();
+        data.chunks_mut(dtype.block().1).for_each(|block| block[scales.clone()].fill(0x11));
+        let weights = backend.load(&[Matrix { data: data.into(), ..matrix(dtype, 4, COLS, 0) }]).unwrap();
+        let mut pass = Pass::default();
+        pass.write(source, [1f32, -1.0].into_iter().flat_map(|x| [x.to_bits(); COLS]));
+        let norm = Norm { input: source, gather: None, weight: None, eps: 0.0, rows: 2, width: COLS, output: input };
+        pass.push(Op::Norm(norm));
+        pass.push(Op::MatMul(MatMul { weights, input, rows: 2, accumulate: false, output }));
+        pass.push(Op::Read { buffer: output, part: 0, offset: 0, len: 8 });
+
+        let (task, tuning) = (Task::product(weights.shape, 2, false), &backend.runtime.tuning);
+        let variants = [tuning.choose(task), tuning.reference(task)];
+        assert_eq!(variants.map(|variant| variant.constants[PAIRED]), [1, 0]);
+        let [paired, plainest] = variants.map(|variant| {
+            backend.runtime.tuning.fastest.insert(task, variant);
+            run(&mut backend, &pass).unwrap()
+        });
+        assert_eq!(paired, plainest, "{dtype:?}");
     }
 }
 

@@ -160,6 +160,13 @@ impl Tuning {
         tiles.into_iter().map(|(queries, reach)| self.attention(size, queries, reach)).collect()
     }
 
+    /// One sequence may be too short to time a size that a batch reaches. The next depth then decides on the kernel.
+    pub(super) fn winner_when_shallower(&self, size: AttentionSize) -> Option<Kernel> {
+        let shallower = HEAD_CHUNKS.into_iter().rev().filter(|&fewer| fewer < size.head_chunks);
+        let mut tasks = shallower.map(|head_chunks| Task::Attention(AttentionSize { head_chunks, ..size }));
+        tasks.find_map(|task| self.fastest.get(&task)).map(|fastest| fastest.kernel)
+    }
+
     /// All of a block's if they fit a workgroup, or else an even share. `None` if that is no more than one team's.
     fn block_queries(&self, size: AttentionSize) -> Option<usize> {
         // A slice of keys and queries, or a page of scores; and for each query, four runs twice and six words more.

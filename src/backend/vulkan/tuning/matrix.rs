@@ -36,16 +36,7 @@ impl Tuning {
     pub(super) fn product_candidates(&self, product: Product) -> Candidates {
         let Product { shape, rows, routed, .. } = product;
         if self.software {
-            // Most of a row's cost there is unpacking its inputs, which a lane does once for all its outputs.
-            let (width, lanes) = match (rows, routed) {
-                // This takes longer to compile than it would ever save on a small matrix.
-                (1, false) if shape.rows * shape.cols >= 1 << 20 => (1, TILE / 8),
-                (1, _) => (1, TILE),
-                (_, true) => (BLOCK_ROWS, TILE),
-                (..=4, false) => (4, TILE / 2),
-                (_, false) => (8, TILE / 4),
-            };
-            return Candidates::from_elem(self.whole_rows(product, width, lanes), 1);
+            return Candidates::from_elem(self.software_product(product), 1);
         }
         let (mut lanes, width) =
             (Candidates::new(), if routed && rows > 1 { BLOCK_ROWS } else { rows.min(BLOCK_ROWS) });
@@ -81,6 +72,21 @@ impl Tuning {
         candidates
     }
 
+    /// Much of a row's cost on a software device is unpacking its inputs, which a lane does once for all its outputs.
+    fn software_product(&self, product: Product) -> Variant {
+        let Product { shape, rows, routed, .. } = product;
+        // Eight outputs a lane take longer to compile than they would ever save on a small matrix.
+        let is_large = shape.rows * shape.cols >= 1 << 20;
+        let (width, lanes) = match rows {
+            _ if routed => (if rows == 1 { 1 } else { BLOCK_ROWS }, TILE),
+            _ if is_large && (rows == 1 || shape.dtype.is_integer()) => (rows.min(8), TILE / 8),
+            1 => (1, TILE),
+            ..=4 => (4, TILE / 2),
+            _ => (8, TILE / 4),
+        };
+        self.whole_rows(product, width, lanes, width > 1 && !routed && shape.dtype.is_integer())
+    }
+
     /// Fusing saves a barrier and a small kernel, but leaves fewer workgroups.
     pub(super) fn gated_candidates(&self, product: Product) -> Candidates {
         let apart = Kernel::SwiGlu.into();
@@ -104,12 +110,12 @@ impl Tuning {
 
     /// What all other variants are compared with.
     pub(super) fn plainest_product(&self, product: Product) -> Variant {
-        self.whole_rows(product, 1, TILE)
+        self.whole_rows(product, 1, TILE, false)
     }
 
     /// Each of the `lanes` takes whole rows of weights.
-    fn whole_rows(&self, product: Product, width: usize, lanes: usize) -> Variant {
-        let own = [width, TILE, product.routed.into(), 1, 1, 0, lanes];
+    fn whole_rows(&self, product: Product, width: usize, lanes: usize, paired: bool) -> Variant {
+        let own = [width, TILE, product.routed.into(), 1, 1, 0, lanes, paired.into()];
         Variant::matrix(self.lane_kernel(product), &product.layout(), &own)
     }
 

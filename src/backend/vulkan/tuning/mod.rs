@@ -20,7 +20,7 @@ use crate::weights::DeltaShape;
 
 pub type Candidates = SmallVec<[Variant; 4]>;
 
-/// The rows of a verify block. Up to here, weights and keys are read once.
+/// The rows of a verify block: the most that share one load of a weight or a key, outside prefill's tiles.
 pub const BLOCK_ROWS: usize = 16;
 /// More rows than this change no choice.
 const MOST_ROWS: usize = 512;
@@ -163,7 +163,10 @@ impl Tuning {
         let usable = |variant: &Variant| self.is_usable(variant);
         let own = |task| {
             let fastest = self.fastest.get(&task).copied().filter(usable);
-            fastest.or_else(|| self.candidates(task).into_iter().find(usable))
+            fastest.or_else(|| {
+                let winner = if let Task::Attention(size) = task { self.winner_when_shallower(size) } else { None };
+                self.candidates(task).into_iter().filter(usable).min_by_key(|variant| Some(variant.kernel) != winner)
+            })
         };
         let forced = self.forced.filter(|forced| task.is_gated() || forced.kernel != Kernel::SwiGlu);
         forced.or_else(|| task.and_narrower().find_map(own)).unwrap_or_else(|| self.reference(task))
