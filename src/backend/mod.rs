@@ -123,6 +123,11 @@ pub(crate) trait Backend: Send {
         Ok(())
     }
 
+    /// The same for experts, attention and the delta net.
+    fn check_layer_variants(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Fails if a backend on another machine has been lost, and with it all that its buffers held.
     fn check_link(&mut self) -> Result<()> {
         Ok(())

@@ -113,7 +113,11 @@ impl Backend for VulkanBackend {
     }
 
     fn check_variants(&mut self, dtype: DType) -> Result<()> {
-        self.guarded(|runtime| runtime.check_candidates(dtype))
+        self.guarded(|runtime| runtime.check_product_candidates(dtype))
+    }
+
+    fn check_layer_variants(&mut self) -> Result<()> {
+        self.guarded(Runtime::check_layer_candidates)
     }
 
     fn counters(&self) -> Counters {

@@ -72,7 +72,7 @@ impl<'a> Probe<'a> {
         Ok(weights)
     }
 
-    fn activations(&mut self, rows: usize, width: usize) -> Result<Activations> {
+    pub fn activations(&mut self, rows: usize, width: usize) -> Result<Activations> {
         let quantized = Some(self.buffer(Activations::quantized_bytes(rows, width) / 4)?);
         Ok(Activations { values: self.buffer(rows * width)?, quantized })
     }

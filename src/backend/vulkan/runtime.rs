@@ -33,7 +33,7 @@ pub struct Runtime {
     pub tuning: Tuning,
     pub pace: Pace,
     pub cache: Cache,
-    /// The variants that have been compared with their reference.
+    /// The variants that have been compared with their reference, or did not compile.
     pub checked: HashSet<Variant>,
     pub halves_checked: bool,
     pub workspace: Workspace,
@@ -144,11 +144,20 @@ impl Runtime {
     }
 
     pub fn lower(&mut self, pass: &Pass) -> Result<Lowered> {
+        self.lower_into(pass, self.schedule())
+    }
+
+    /// For a pass on which variants are timed.
+    pub fn lower_timed(&mut self, pass: &Pass) -> Result<Lowered> {
+        self.lower_into(pass, self.schedule().with_exact_marks())
+    }
+
+    fn lower_into(&mut self, pass: &Pass, mut schedule: Schedule) -> Result<Lowered> {
         self.upload()?;
         if !self.workspace.holds(Needs::for_pass(pass, self.slab_words(), false)) {
             self.reserve(Needs::for_pass(pass, self.slab_words(), true))?;
         }
-        let (mut schedule, timestamps) = (self.schedule(), self.context.timestamp_bits > 0);
+        let timestamps = self.context.timestamp_bits > 0;
         schedule.profile = timestamps && self.profile.is_some();
         Ok(Lowering::new(pass, &self.store, &self.workspace, &self.tuning, schedule).finish(timestamps))
     }
@@ -165,7 +174,7 @@ impl Runtime {
             [] => {}
             [only] => tracing::warn!("{only}"),
             [first, rest @ ..] => {
-                tracing::warn!("{first}, with {} more; `--verbose` names them", rest.len());
+                tracing::warn!("{first}. So are {} more, which `--verbose` names", rest.len());
                 rest.iter().for_each(|warning| tracing::debug!("{warning}"));
             }
         }

@@ -99,6 +99,7 @@ pub struct Schedule {
     /// Times each dispatch, and keeps it apart from the others.
     pub profile: bool,
     pub submission_work: u64,
+    exact_marks: bool,
     since_barrier: Vec<Access>,
     /// Whether a submission has ended yet, and the work since.
     started: bool,
@@ -114,12 +115,18 @@ impl Schedule {
             total_work: 0,
             largest_submission: 0,
             profile: false,
+            exact_marks: false,
             since_barrier: Vec::new(),
             started: false,
             work: 0,
             submission_work,
             workgroup_count,
         }
+    }
+
+    /// No kernel runs across a mark, and no head start puts a submission between two of them.
+    pub fn with_exact_marks(self) -> Self {
+        Self { exact_marks: true, started: true, ..self }
     }
 
     /// `accesses` are in the order of the bindings, and `group_work` is one group's cost in multiply-adds.
@@ -177,6 +184,9 @@ impl Schedule {
     }
 
     pub fn stamp(&mut self, stamp: Stamp) {
+        if self.exact_marks {
+            self.barrier();
+        }
         self.commands.push(Command::Timestamp);
         self.stamps.push(stamp);
     }
@@ -229,6 +239,14 @@ mod tests {
         assert_eq!(barriers(&[first, [(1, 0), (3, 0)]]), 0, "read after read");
         assert_eq!(barriers(&[first, [(2, 10), (1, 10)]]), 0, "neighbouring ranges");
         assert_eq!(barriers(&[first, [(1, 0), (3, 0)], [(2, 0), (4, 0)], [(3, 0), (5, 0)]]), 1, "a shared barrier");
+    }
+
+    #[test]
+    fn exact_marks_follow_a_barrier_and_have_no_head_start_between_them() {
+        let mut schedule = Schedule::new(u64::MAX, u32::MAX).with_exact_marks();
+        (1..=2 * HEAD_START as u64).for_each(|buffer| schedule.fill(vk::Buffer::from_raw(buffer), 1, 0));
+        schedule.stamp(Stamp::Mark);
+        assert!(matches!(schedule.commands[2 * HEAD_START..], [Command::Barrier, Command::Timestamp]));
     }
 
     #[test]

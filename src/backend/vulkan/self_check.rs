@@ -6,10 +6,11 @@ use super::kernel::Variant;
 use super::probe::Probe;
 use super::repack::TILE;
 use super::runtime::Runtime;
+use super::tuning::attention::AttentionSize;
 use super::tuning::{BLOCK_ROWS, Task};
-use crate::backend::{Buffer, Embed, Op, Pass, Results, WeightShape};
+use crate::backend::{Buffer, Embed, KvFormat, Op, Pass, Results, WeightShape};
 use crate::error::ensure;
-use crate::weights::DType;
+use crate::weights::{DType, DeltaShape};
 use crate::{Error, ErrorKind, Result};
 
 /// Tells a driver's refusal to compile from a lack of memory or a lost device, which no other variant would mend.
@@ -21,24 +22,24 @@ fn refusal<T>(compiled: Result<T>) -> Result<Option<Error>> {
 }
 
 impl Runtime {
-    /// Checks the variants that `pass` may use at its widths and below. Turns off those that differ, and names them.
+    /// Checks the variants that `pass` may use at its widths and below. Turns off those that fail, and names them.
     pub fn self_check(&mut self, pass: &Pass) -> Result<Vec<String>> {
         let (mut warnings, all) = (Vec::new(), Task::all_of(pass));
         let tuning = &self.tuning;
         let in_use = all.iter().flatten().flat_map(|&task| [tuning.choose(task), tuning.reference(task)]);
         self.compile_ahead(in_use.collect())?;
-        for tasks in all {
-            // Turning one off brings another into use, which then needs checking in its turn.
-            loop {
-                let chosen = tasks.iter().map(|&task| self.tuning.choose(task));
-                let due: BTreeSet<_> = chosen.filter(|variant| !self.checked.contains(variant)).collect();
-                if due.is_empty() {
-                    break;
-                }
-                warnings.extend(self.turn_off_differing(tasks[0], due)?);
-            }
+        // Turning one off brings others into use, in any task, which then need checking in their turn.
+        while let Some((task, due)) = all.iter().find_map(|tasks| self.unchecked_choices(tasks)) {
+            warnings.extend(self.turn_off_differing(task, due)?);
         }
         Ok(warnings)
+    }
+
+    /// With the first of `tasks`, whose probe serves them all.
+    fn unchecked_choices(&self, tasks: &[Task]) -> Option<(Task, BTreeSet<Variant>)> {
+        let chosen = tasks.iter().map(|&task| self.tuning.choose(task));
+        let due: BTreeSet<_> = chosen.filter(|variant| !self.checked.contains(variant)).collect();
+        (!due.is_empty()).then_some((tasks[0], due))
     }
 
     /// A variant that the driver refuses is dealt with when its turn comes to be checked.
@@ -61,18 +62,32 @@ impl Runtime {
         for (variant, fault) in faults {
             if self.tuning.is_usable(&variant) {
                 self.tuning.turn_off(variant);
-                warnings.push(format!("{fault}; that variant is turned off, and replies are right without it"));
+                warnings.push(format!("{fault}, so that variant is turned off; replies are right without it"));
             }
         }
         Ok(warnings)
     }
 
-    /// Checks every candidate for a matrix of this type, whether it would be chosen or not. Those that differ are turned
-    /// off, as at load, so that later checks are of what a model would run.
-    pub fn check_candidates(&mut self, dtype: DType) -> Result<()> {
+    pub fn check_product_candidates(&mut self, dtype: DType) -> Result<()> {
         let shape = WeightShape { dtype, rows: 2560, cols: 2560, experts: 1 };
+        self.check_candidates([Task::product(shape, 512, false), Task::gated(shape, BLOCK_ROWS)])
+    }
+
+    /// Experts, attention and the delta net, at the sizes of Qwen3.5.
+    pub fn check_layer_candidates(&mut self) -> Result<()> {
+        let experts = WeightShape { dtype: DType::Q4_K, rows: 512, cols: 2048, experts: 1 };
+        let delta = DeltaShape { key_heads: 16, value_heads: 32, head_dim: 128, tiled_heads: true };
+        let attention = [KvFormat::F16, KvFormat::Q8_0]
+            .into_iter()
+            .flat_map(|format| [4, 6].map(|ratio| Task::Attention(AttentionSize::prefill(format, 256, ratio))));
+        self.check_candidates(attention.chain([Task::product(experts, 512, true), Task::delta(delta, BLOCK_ROWS)]))
+    }
+
+    /// Checks every candidate for these and all narrower tasks, whether it would be chosen or not. Those that fail are
+    /// turned off, as at load, so that later checks are of what a model would run.
+    fn check_candidates(&mut self, tasks: impl IntoIterator<Item = Task>) -> Result<()> {
         let mut warnings = Vec::new();
-        for widest in [Task::product(shape, 512, false), Task::gated(shape, BLOCK_ROWS)] {
+        for widest in tasks {
             let due: BTreeSet<_> = widest.and_narrower().flat_map(|task| self.tuning.candidates(task)).collect();
             self.compile_ahead(due.clone())?;
             warnings.extend(self.turn_off_differing(widest, due)?);

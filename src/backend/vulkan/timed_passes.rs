@@ -23,7 +23,8 @@ pub fn attention_layers(pass: &Pass, size: AttentionSize) -> impl Iterator<Item 
         let chunks = size.head_chunks.div_ceil(op.cache.kv_heads);
         let most_keys = op.cache.max_positions.min(op.window.unwrap_or(usize::MAX));
         let reaches = chunks * CHUNK <= most_keys && AttentionSize::of(&op, size.block_rows, chunks) == size;
-        reaches.then_some((op, chunks * CHUNK))
+        let has_rows = size.block_rows <= pass.rows(op.batch).next_power_of_two();
+        (reaches && has_rows).then_some((op, chunks * CHUNK))
     })
 }
 

@@ -51,7 +51,7 @@ fn name(variant: &Variant) -> String {
 }
 
 impl Runtime {
-    /// Returns a warning for each candidate that gave wrong bits, and so did not take part.
+    /// Returns a warning for each candidate that failed its check, and so did not take part.
     pub fn time_variants(&mut self, pass: &Pass) -> Result<Vec<String>> {
         let saved = self.cache.read_choices().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         let (mut choices, mut due): (Choices, _) = (saved.unwrap_or_default(), Vec::new());
@@ -70,7 +70,7 @@ impl Runtime {
         }
         tracing::info!("timing the kernels for this model on {}, once", self.context.adapter.device.name);
         self.compile_ahead(due.iter().flat_map(|(_, candidates)| candidates.iter().copied()).collect())?;
-        // All are checked first, since one task's timed pass may run another's kernels.
+        // These are all checked first, since one task's timed pass may run another's kernels.
         for (task, candidates) in &due {
             warnings.extend(self.turn_off_differing(*task, candidates.iter().copied().collect())?);
         }
@@ -79,7 +79,7 @@ impl Runtime {
             let fastest = match self.with_temporaries(|runtime| runtime.fastest(pass, task, &candidates)) {
                 Ok(Some(fastest)) => fastest,
                 Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
-                // The first candidate serves, and the next start tries again.
+                // The likeliest candidate serves, and the next start tries again.
                 _ => continue,
             };
             self.tuning.fastest.insert(task, fastest);
@@ -96,7 +96,7 @@ impl Runtime {
         for _ in 0..TURNS {
             for (&variant, best) in candidates.iter().zip(&mut times) {
                 self.tuning.fastest.insert(task, variant);
-                let lowered = self.lower(&timed);
+                let lowered = self.lower_timed(&timed);
                 self.tuning.fastest.remove(&task);
                 let lowered = lowered?;
                 // Attention by pages gives way to chunks where the workspace is small.
@@ -110,9 +110,10 @@ impl Runtime {
         }
         let is_timed = |op: &&Op| matches!(op, Op::MatMul(_) | Op::Attention(_) | Op::DeltaNet(_));
         let repeats = timed.ops.iter().skip_while(|op| !matches!(op, Op::Mark)).filter(is_timed).count() as u32;
-        for (variant, time) in candidates.iter().zip(&times) {
-            tracing::debug!("{}: {:?} with {}", key(task), *time / repeats, name(variant));
+        let ran = candidates.iter().zip(times).filter(|&(_, time)| time < Duration::MAX);
+        for (variant, time) in ran.clone() {
+            tracing::debug!("{}: {:?} with {}", key(task), time / repeats, name(variant));
         }
-        Ok(candidates.iter().zip(times).min_by_key(|&(_, time)| time).map(|(&variant, _)| variant))
+        Ok(ran.min_by_key(|&(_, time)| time).map(|(&variant, _)| variant))
     }
 }

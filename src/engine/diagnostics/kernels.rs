@@ -12,7 +12,7 @@ use crate::{EngineBuilder, Result};
 pub fn check_kernels(builder: &EngineBuilder, mut report: impl FnMut(&str, Result<()>)) -> Result<String> {
     let mut backend = devices::open(builder)?.backend;
     // Most checks end in a product of this type, and would all fail for one variant that a model would never run.
-    report("variants", backend.check_variants(DType::Q8_0));
+    report("variants", backend.check_variants(DType::Q8_0).and(backend.check_layer_variants()));
     for check in CHECKS {
         report(check.name, (check.run)(backend.as_mut(), Depth::Quick));
     }

@@ -67,9 +67,8 @@ pub fn workgroups(schedule: &Schedule) -> (Reach, u32) {
     (variant_of(schedule).reach(), readers_of_keys(schedule).map(|one| one.parameters[1] - one.parameters[0]).sum())
 }
 
-/// That of a prefill, whose narrower sizes are all the others.
 pub fn widest(format: KvFormat, head_dim: usize, ratio: usize) -> Task {
-    Task::Attention(AttentionSize { format, head_dim, ratio, block_rows: 16, head_chunks: 256, folds: true })
+    Task::Attention(AttentionSize::prefill(format, head_dim, ratio))
 }
 
 #[test]
@@ -190,6 +189,20 @@ fn a_variant_that_writes_nothing_does_not_pass_on_the_results_of_the_plainest() 
 }
 
 #[test]
+fn the_check_of_all_layers_names_a_wrong_variant_of_attention() {
+    let mut backend = backend(Options::default());
+    backend.check_layer_variants().unwrap();
+    let candidates = backend
+        .runtime
+        .tuning
+        .candidates(Task::Attention(AttentionSize { folds: false, ..AttentionSize::prefill(KvFormat::Q8_0, 256, 4) }));
+    backend.runtime.checked.clear();
+    backend.runtime.tuning.miscompiled_attention = Some(candidates[0]);
+    let error = backend.check_layer_variants().unwrap_err();
+    assert!(error.to_string().contains(&format!("{} differs", candidates[0])), "{error}");
+}
+
+#[test]
 fn the_widest_and_the_narrowest_tiles_of_a_gpu_have_the_bits_of_the_plainest() {
     let tiles = [(16, Reach::Context), (96, Reach::Page), (4, Reach::Page)];
     assert_bits_of_the_plainest(widest(KvFormat::F16, 32, 6), &tiles);
@@ -208,7 +221,7 @@ fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
 #[test]
 fn a_depth_that_was_not_timed_takes_the_kernel_that_won_before_it() {
     let tuning = &mut gpu().runtime.tuning;
-    let Task::Attention(prefill) = widest(KvFormat::F16, 128, 4) else { unreachable!() };
+    let prefill = AttentionSize::prefill(KvFormat::F16, 128, 4);
     let [shallow, deep] = [16, 256].map(|head_chunks| AttentionSize { head_chunks, folds: false, ..prefill });
     assert_eq!(tuning.choose(Task::Attention(deep)).kernel, Kernel::AttentionBlock);
     tuning.fastest.insert(Task::Attention(shallow), tuning.reference(Task::Attention(shallow)));

@@ -5,7 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use ash::{khr, vk};
 
 use super::assembly::InnerLoop;
-use super::attention::{record, widest, workgroups};
+use super::attention::widest;
+use super::workgroups::{missed_workgroups, shape};
 use super::*;
 use crate::backend::KvFormat;
 use crate::backend::vulkan::cache::Cache;
@@ -14,16 +15,6 @@ use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
 use crate::backend::vulkan::pipelines::Pipelines;
 use crate::backend::vulkan::tuning::{Task, Tuning};
 use crate::weights::DeltaShape;
-
-/// The (outputs, inputs) of Qwen3.5's matrices of over 4M weights, short of the output matrix.
-const SHAPES_4B: [(usize, usize); 5] = [(8192, 2560), (4096, 2560), (2560, 4096), (9216, 2560), (2560, 9216)];
-const SHAPES_27B: [(usize, usize); 7] =
-    [(10240, 5120), (6144, 5120), (12288, 5120), (1024, 5120), (5120, 6144), (17408, 5120), (5120, 17408)];
-const ROWS: [usize; 6] = [1, 2, 4, 8, 16, 512];
-
-fn shape(dtype: DType, (rows, cols): (usize, usize)) -> WeightShape {
-    WeightShape { dtype, rows, cols, experts: 1 }
-}
 
 /// Every candidate for the commonest types, the likeliest for the others, and all other kernels.
 fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
@@ -161,31 +152,6 @@ fn compiler_table() {
         missed.extend(misses.iter().map(|target| format!("{variant} {own:?}: {target}")));
     }
 
-    println!("\n| Q4_K | Workgroups at {ROWS:?} rows, before timing | The most that are timed | Lanes busy |");
-    println!("|---|---|---|---|");
-    for size in SHAPES_4B.into_iter().chain(SHAPES_27B) {
-        let (shape, layout) = (shape(DType::Q4_K, size), Layout::new(DType::Q4_K, size.1));
-        let workgroups = ROWS.map(|rows| {
-            let started = |variant: Variant| shape.rows.div_ceil(variant.outputs()) * rows.div_ceil(variant.width);
-            Vec::from_iter(tuning.candidates(Task::product(shape, rows, false)).into_iter().map(started))
-        });
-        let first = workgroups.each_ref().map(|all| all[0]);
-        let most = workgroups.map(|all| all.into_iter().max().unwrap());
-        let busy = 100 * shape.cols / (layout.segments() * layout.segment_steps() * layout.step_cols());
-        println!("| {} x {} | {first:?} | {most:?} | {busy}% |", shape.rows, shape.cols);
-        if busy < 95 || SHAPES_4B.contains(&size) && (first[0] < 256 || most.iter().any(|&count| count < 256)) {
-            missed.push(format!("{size:?}: 256 workgroups, and 95% of the lanes busy"));
-        }
-    }
-
-    println!("\n| Attention, up to 1,024 keys | Reach and workgroups at 1, 16 and 512 rows |\n|---|---|");
-    let mut backend = VulkanBackend::new(&Options::default()).unwrap();
-    for (name, heads) in [("4B", 16), ("27B", 24)] {
-        let started = [1, 16, 512].map(|rows| workgroups(&record(&mut backend, heads, &[(rows, 1024 - rows)])));
-        println!("| {name} | {started:?} |");
-        if started.iter().any(|&(_, workgroups)| workgroups < 64) {
-            missed.push(format!("{name}: 64 workgroups of attention"));
-        }
-    }
+    missed.extend(missed_workgroups());
     assert!(missed.is_empty(), "targets missed: {missed:#?}");
 }

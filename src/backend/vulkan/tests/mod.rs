@@ -12,6 +12,7 @@ mod reports;
 mod start;
 mod timing;
 mod variants;
+mod workgroups;
 
 use super::*;
 use crate::ErrorKind;

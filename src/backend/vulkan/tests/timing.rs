@@ -6,7 +6,8 @@ use super::network::{Layer, Network, matrix, run};
 use super::*;
 use crate::backend::vulkan::cache::Cache;
 use crate::backend::vulkan::tuning::Task;
-use crate::backend::{Activations, MatMul, Op, SwiGlu};
+use crate::backend::vulkan::tuning::attention::AttentionSize;
+use crate::backend::{Activations, Attention, MatMul, Op, Segment, SwiGlu};
 
 fn gpu_with_cache(folder: &Path) -> VulkanBackend {
     let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
@@ -93,4 +94,21 @@ fn attention_and_the_delta_net_are_timed_at_the_sizes_that_a_model_reaches_and_l
         assert_eq!(is_timed, timestamps && is_reached(&task), "{task:?}");
     }
     assert!(run(&mut backend, &pass).unwrap() == expected);
+}
+
+/// An MTP head has the target's attention, but only in passes of one row.
+#[test]
+fn a_block_is_timed_only_on_layers_that_have_its_rows() {
+    let mut backend = backend(Options::default());
+    let network = Network::load(&mut backend, 16).unwrap();
+    let mut pass = network.pass(&[Layer::Attention], 1, 12, 900);
+    let at = pass.ops.iter().position(|op| matches!(op, Op::Attention(_))).unwrap();
+    let Op::Attention(op) = pass.ops[at] else { unreachable!() };
+    let batch = pass.add_segments([Segment { rows: 1, ..pass.segments(op.batch)[0] }]);
+    pass.ops.insert(at, Op::Attention(Attention { batch, ..op }));
+
+    let timed = backend.runtime.timed_pass(&pass, Task::Attention(AttentionSize::of(&op, 16, 1))).unwrap();
+    let rows =
+        timed.ops.iter().filter_map(|op| if let Op::Attention(op) = op { Some(timed.rows(op.batch)) } else { None });
+    assert_eq!(Vec::from_iter(rows), [12]);
 }

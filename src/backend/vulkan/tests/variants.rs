@@ -39,6 +39,22 @@ fn one_wrong_cooperative_variant_turns_them_all_off() {
     assert!(tuning.choose(wide).width > 16, "a prefill keeps its wide tiles");
 }
 
+#[test]
+fn what_replaces_a_cooperative_variant_is_checked_even_if_that_one_had_passed() {
+    let (mut backend, mut pass) = (gpu(), Pass::default());
+    let [values, output] = [(); 2].map(|()| backend.alloc("rows", 1, 4096).unwrap());
+    let input = Activations { values, quantized: Some(values) };
+    let [_, later] = [DType::Q8_0, DType::Q4_0].map(|dtype| {
+        let weights = backend.load(&[matrix(dtype, 64, 32, 0)]).unwrap();
+        pass.push(Op::MatMul(MatMul { weights, input, rows: 8, accumulate: false, output }));
+        Task::product(weights.shape, 8, false)
+    });
+    let runtime = &mut backend.runtime;
+    runtime.queue.pipelines.refused = Some(runtime.tuning.choose(later));
+    assert_eq!(runtime.self_check(&pass).unwrap().len(), 1);
+    assert!(Task::all_of(&pass).concat().iter().all(|&task| runtime.checked.contains(&runtime.tuning.choose(task))));
+}
+
 /// Each case has a type, the rows, and whether they go to experts. Without cooperative matrices, it checks the fallback.
 fn check_first_choices(cases: impl IntoIterator<Item = (DType, usize, bool)>) {
     let mut backend = gpu();
@@ -111,7 +127,8 @@ fn paired_products_do_not_overflow_on_the_largest_weights_and_inputs() {
     backend.runtime.tuning.software = true;
     let [source, values, quantized, output] = [(); 4].map(|()| backend.alloc("rows", 1, 64 * COLS).unwrap());
     let input = Activations { values, quantized: Some(quantized) };
-    for (dtype, scales) in [(DType::Q4_K, 0..16), (DType::Q5_K, 0..16), (DType::Q6_K, 192..210), (DType::Q8_0, 0..2)] {
+    use DType::*;
+    for (dtype, scales) in [(Q4_K, 0..16), (Q5_0, 0..2), (Q5_K, 0..16), (Q6_K, 192..210), (Q8_0, 0..2)] {
         // Each output has one byte for all its codes.
         let bytes = [0x00, 0xff, 0x80, 0x7f].map(|byte| vec![byte; dtype.row_bytes(COLS)]);
         let mut data = bytes.concat();

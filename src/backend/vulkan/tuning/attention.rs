@@ -52,6 +52,11 @@ impl AttentionSize {
         Self { folds: rows > BLOCK_ROWS, ..Self::of(op, rows.min(BLOCK_ROWS), 0).deepest() }
     }
 
+    /// Its narrower sizes are all the others.
+    pub fn prefill(format: KvFormat, head_dim: usize, ratio: usize) -> Self {
+        Self { format, head_dim, ratio, block_rows: BLOCK_ROWS, head_chunks: BUSY_WORKGROUPS, folds: true }
+    }
+
     fn deepest(self) -> Self {
         Self { head_chunks: BUSY_WORKGROUPS, ..self }
     }

@@ -111,7 +111,7 @@ pub struct Tuning {
     invocations: usize,
     shared_memory: usize,
     largest_subgroup: usize,
-    /// The variants that gave other bits than their reference.
+    /// The variants that gave other bits than their reference, or did not compile.
     disabled: HashSet<Variant>,
     /// The candidates that were timed to be fastest on this device.
     pub fastest: HashMap<Task, Variant>,
@@ -158,7 +158,7 @@ impl Tuning {
             && (variant.kernel != Kernel::MatMulCooperative || self.features.fragments.is_some())
     }
 
-    /// The fastest candidate, or the first. If all are turned off, a narrower task's serves.
+    /// The fastest candidate, or the likeliest. If all are turned off, a narrower task's serves.
     pub fn choose(&self, task: Task) -> Variant {
         let usable = |variant: &Variant| self.is_usable(variant);
         let own = |task| {
@@ -168,7 +168,9 @@ impl Tuning {
                 self.candidates(task).into_iter().filter(usable).min_by_key(|variant| Some(variant.kernel) != winner)
             })
         };
-        let forced = self.forced.filter(|forced| task.is_gated() || forced.kernel != Kernel::SwiGlu);
+        // The reference of a gated product runs its two products apart, each with its own reference.
+        let is_part = |forced: Variant| forced.kernel == Kernel::SwiGlu && !task.is_gated();
+        let forced = self.forced.map(|forced| if is_part(forced) { self.reference(task) } else { forced });
         forced.or_else(|| task.and_narrower().find_map(own)).unwrap_or_else(|| self.reference(task))
     }
 
