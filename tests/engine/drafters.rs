@@ -53,7 +53,7 @@ fn small_models_and_the_mtp_head_are_exact(backend: Backend) {
     for (builder, kind) in [(mtp, "mtp"), (pair(backend).drafter(fixture(SMALL_HYBRID)), "model")] {
         let engine = builder.build().unwrap();
         let story =
-            || exactly(ask(STORY), thorough_or(backend, 80, 24)).seed(2).temperature(thorough_or(backend, 1.6, 3.0));
+            || exactly(ask(STORY), thorough_or(backend, 80, 48)).seed(2).temperature(thorough_or(backend, 1.6, 3.0));
         let requests = [
             exactly(ask("Why is the sky blue?"), thorough_or(backend, 60, 30)).speculation(drafts(5)),
             story().speculation(redecoding(3)),

@@ -69,7 +69,10 @@ impl Runtime {
     }
 
     pub fn check_product_candidates(&mut self, dtype: DType) -> Result<()> {
-        let shape = WeightShape { dtype, rows: 2560, cols: 2560, experts: 1 };
+        // A software device's variants for large matrices are slow to compile, so a few types stand for all.
+        let stands_for_all = matches!(dtype, DType::BF16 | DType::Q8_0 | DType::Q4_K | DType::Q6_K);
+        let rows = if self.tuning.software && !stands_for_all { 256 } else { 2560 };
+        let shape = WeightShape { dtype, rows, cols: 2560, experts: 1 };
         self.check_candidates([Task::product(shape, 512, false), Task::gated(shape, BLOCK_ROWS)])
     }
 

@@ -33,12 +33,13 @@ mod conformance {
 
     conformance_tests!(backend(Options::default()));
 
-    /// All variants share the decoders, and compiling takes most of the time, so a few tensor types stand for all.
-    fn quickly(options: Options, products: &[&str]) {
+    /// All variants share the decoders, and compiling takes most of the time, so a few types stand for all.
+    fn quickly(options: Options, typed: &[&str]) {
         let mut backend = backend(options);
-        let per_type = |name: &str| name.starts_with("weights_") || name.starts_with("experts_");
-        assert!(products.iter().all(|&name| CHECKS.iter().any(|check| check.name == name)));
-        for check in CHECKS.iter().filter(|check| !per_type(check.name) || products.contains(&check.name)) {
+        let per_type =
+            |name: &str| name.starts_with("weights_") || name.starts_with("experts_") || name.ends_with("_q8_0");
+        assert!(typed.iter().all(|&name| CHECKS.iter().any(|check| check.name == name)));
+        for check in CHECKS.iter().filter(|check| !per_type(check.name) || typed.contains(&check.name)) {
             (check.run)(&mut backend, Depth::Quick).unwrap_or_else(|error| panic!("{}: {error}", check.name));
         }
     }
@@ -54,6 +55,6 @@ mod conformance {
     #[test]
     #[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
     fn on_the_poorest_gpu() {
-        quickly(poorest_gpu(), &["weights_f16", "weights_q4_0"]);
+        quickly(poorest_gpu(), &["weights_f16", "weights_q4_0", "attention_q8_0", "attention_trees_q8_0"]);
     }
 }
