@@ -18,7 +18,6 @@ uint pair_of(uint word, uint odd, bool is_signed) {
 // `add_step` for row `r` and all of a lane's outputs. They take turns, so that their runs stay in registers.
 void add_paired_step(uint r, Step weights[FETCHED], Step x) {
     const uint PART_PAIRS = 16 / PARTS;
-    vec4 other = uintBitsToFloat(x.v[2]);
     uint runs[LANE_OUTPUTS];
     int dots[LANE_OUTPUTS];
     [[unroll]] for (uint pair = 0; pair < 16; pair++) {
@@ -29,9 +28,8 @@ void add_paired_step(uint r, Step weights[FETCHED], Step x) {
             runs[o] += pair_of(weights[o].v[pair / 8][pair / 2 % 4], pair % 2, !OFFSETS) * codes;
             if ((pair + 1) % RUN_PAIRS == 0) dots[o] += int(runs[o]) >> 16;
             if ((pair + 1) % PART_PAIRS != 0) continue;
-            uint part = pair / PART_PAIRS, at = r * LANE_OUTPUTS + o;
-            vec4 own = uintBitsToFloat(weights[o].v[2]);
-            sums[at] = add_part(sums[at], fma(float(dots[o]), own[part], 0.0), own[2 + part], other.x, other[PARTS + part]);
+            uint at = r * LANE_OUTPUTS + o;
+            sums[at] = add_dot(sums[at], dots[o], pair / PART_PAIRS, weights[o], x);
         }
     }
 }

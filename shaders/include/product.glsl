@@ -72,6 +72,13 @@ float add_part(float sum, float scaled_dot, float offset, float input_scale, flo
     return fma(OFFSETS ? fma(offset, input_sum, scaled_dot) : scaled_dot, input_scale, sum);
 }
 
+// The same for one of an integer step's parts, given its codes' dot product.
+float add_dot(float sum, int dot, uint part, Step weights, Step x) {
+    vec4 own = uintBitsToFloat(weights.v[2]), other = uintBitsToFloat(x.v[2]);
+    // MoltenVK turns a precise multiply into a call that cannot be inlined, and leaves fma alone.
+    return add_part(sum, fma(float(dot), own[part], 0.0), own[2 + part], other.x, other[PARTS + part]);
+}
+
 float add_step(float sum, Step weights, Step x) {
     if (!INTEGER) {
         [[unroll]] for (uint i = 0; i < 4; i++) {
@@ -79,12 +86,10 @@ float add_step(float sum, Step weights, Step x) {
         }
         return sum;
     }
-    vec4 own = uintBitsToFloat(weights.v[2]), other = uintBitsToFloat(x.v[2]);
     [[unroll]] for (uint part = 0; part < PARTS; part++) {
         int dot = add_dot_16(0, weights.v[part], x.v[part]);
         if (PARTS == 1) dot = add_dot_16(dot, weights.v[1], x.v[1]);
-        // MoltenVK turns a precise multiply into a call that cannot be inlined, and leaves fma alone.
-        sum = add_part(sum, fma(float(dot), own[part], 0.0), own[2 + part], other.x, other[PARTS + part]);
+        sum = add_dot(sum, dot, part, weights, x);
     }
     return sum;
 }

@@ -1,9 +1,9 @@
 //! Products with, and lookups in, a matrix of each type.
 
-use super::Depth;
 use super::compare::{close, first_fault, pick, same_bits, within};
 use super::rig::Rig;
 use super::table::Table;
+use super::{Depth, REPRESENTATIVE_TYPES};
 use crate::Result;
 use crate::backend::{Embed, Op};
 use crate::weights::DType;
@@ -39,8 +39,7 @@ pub fn weights(rig: &mut Rig, dtype: DType) -> Result<()> {
             })
         })?;
     }
-    // Each variant has to be compiled. They share their decoders, so for a user who waits a few types stand for all.
-    if rig.depth == Depth::Full || matches!(dtype, DType::BF16 | DType::Q4_K | DType::Q6_K) {
+    if rig.depth == Depth::Full || REPRESENTATIVE_TYPES.contains(&dtype) {
         rig.check_variants(dtype)?;
     }
     Ok(())

@@ -20,6 +20,10 @@ mod tests;
 
 use super::Backend;
 use crate::Result;
+use crate::weights::DType;
+
+/// A type's variants share its decoder, and each has to be compiled. Where that takes too long, these stand for all.
+pub(crate) const REPRESENTATIVE_TYPES: [DType; 4] = [DType::BF16, DType::Q8_0, DType::Q4_K, DType::Q6_K];
 
 /// How many cases a check tries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

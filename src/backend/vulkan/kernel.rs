@@ -114,6 +114,11 @@ impl Variant {
         self.constants[GATED] == 1
     }
 
+    /// Of [`Kernel::DeltaRecurrence`]: the columns of a head that a workgroup takes.
+    pub fn columns(&self) -> usize {
+        self.constants[3] as usize
+    }
+
     /// Of [`Kernel::DeltaRecurrence`]: whether it applies the gated norm too.
     pub fn normalises(&self) -> bool {
         self.constants[4] == 1

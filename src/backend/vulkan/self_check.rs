@@ -8,6 +8,7 @@ use super::repack::TILE;
 use super::runtime::Runtime;
 use super::tuning::attention::AttentionSize;
 use super::tuning::{BLOCK_ROWS, Task};
+use crate::backend::check::REPRESENTATIVE_TYPES;
 use crate::backend::{Buffer, Embed, KvFormat, Op, Pass, Results, WeightShape};
 use crate::error::ensure;
 use crate::weights::{DType, DeltaShape};
@@ -69,9 +70,8 @@ impl Runtime {
     }
 
     pub fn check_product_candidates(&mut self, dtype: DType) -> Result<()> {
-        // A software device's variants for large matrices are slow to compile, so a few types stand for all.
-        let stands_for_all = matches!(dtype, DType::BF16 | DType::Q8_0 | DType::Q4_K | DType::Q6_K);
-        let rows = if self.tuning.software && !stands_for_all { 256 } else { 2560 };
+        // A software device's variants for large matrices are slow to compile.
+        let rows = if self.tuning.software && !REPRESENTATIVE_TYPES.contains(&dtype) { 256 } else { 2560 };
         let shape = WeightShape { dtype, rows, cols: 2560, experts: 1 };
         self.check_candidates([Task::product(shape, 512, false), Task::gated(shape, BLOCK_ROWS)])
     }

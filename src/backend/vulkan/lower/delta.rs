@@ -102,7 +102,7 @@ impl Lowering<'_> {
     fn advance(&mut self, variant: Variant, state: &DeltaState, batch: Span, common: arguments::DeltaRecurrence) {
         let (DeltaShape { value_heads, head_dim, .. }, sequences) = (state.shape, batch.len as usize);
         self.loops("the delta net", 2 * self.longest_segment(batch));
-        let columns = if variant.normalises() { head_dim } else { 32 };
+        let columns = variant.columns();
         let words = self.entries(batch) * DeltaState::matrix_words(state.shape);
         let matrices = self.parts(state.matrices, value_heads, words);
         // One row's work is small, but it waits for the row before.

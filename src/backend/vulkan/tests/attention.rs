@@ -7,7 +7,7 @@ use crate::backend::check::assert_passes;
 use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
 use crate::backend::vulkan::schedule::{Command, Dispatch, Schedule};
 use crate::backend::vulkan::tuning::Task;
-use crate::backend::vulkan::tuning::attention::{AttentionSize, AttentionWork, CHUNK, MOST_FOLDED_CHUNKS};
+use crate::backend::vulkan::tuning::attention::{AttentionSize, AttentionWork, CHUNK, MOST_FOLDED_CHUNKS, TileRule};
 use crate::backend::{Activations, Attention, HeadTransform, KvCache, KvFormat, Op, PAGE, Segment, Span, StoreKv, mix};
 
 const LONGEST_CONTEXT: usize = 262_144;
@@ -130,44 +130,43 @@ fn any_of(tiles: &[(usize, Reach)], work: AttentionWork) -> (usize, Reach) {
     tiles[mix((work.rows + work.chunks()) as u32) as usize % tiles.len()]
 }
 
-#[test]
-fn every_reach_has_the_same_bits() {
-    let mut backend = backend(Options::default());
-    backend.runtime.tuning.forced_tile =
-        Some(|work| any_of(&[(4, Reach::Page), (4, Reach::Chunk), (4, Reach::Context)], work));
-    for check in ["attention_f16", "attention_bits_f16", "attention_trees_f16"] {
+fn assert_tiles_pass(mut backend: VulkanBackend, checks: &[&str], tile_for: TileRule) {
+    backend.runtime.tuning.forced_tile = Some(tile_for);
+    for check in checks {
         assert_passes(check, &mut backend);
     }
+}
+
+const F16_CHECKS: [&str; 3] = ["attention_f16", "attention_bits_f16", "attention_trees_f16"];
+
+#[test]
+fn every_reach_has_the_same_bits() {
+    assert_tiles_pass(backend(Options::default()), &F16_CHECKS, |work| {
+        any_of(&[(4, Reach::Page), (4, Reach::Chunk), (4, Reach::Context)], work)
+    });
 }
 
 #[test]
 #[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
 fn teams_that_fold_have_the_bits_of_pages() {
-    let mut backend = gpu();
-    backend.runtime.tuning.forced_tile = Some(|work| any_of(&[(4, Reach::Page), (8, Reach::Context)], work));
-    for check in ["attention_f16", "attention_trees_f16"] {
-        assert_passes(check, &mut backend);
-    }
+    let checks = ["attention_f16", "attention_trees_f16"];
+    assert_tiles_pass(gpu(), &checks, |work| any_of(&[(4, Reach::Page), (8, Reach::Context)], work));
 }
 
 #[test]
 fn whole_blocks_have_the_bits_of_narrow_tiles() {
-    let mut backend = backend(Options::default());
-    backend.runtime.tuning.forced_tile = Some(|work| any_of(&[(4, Reach::Chunk), (48, Reach::Chunk)], work));
-    for check in ["attention_f16", "attention_bits_f16", "attention_trees_f16"] {
-        assert_passes(check, &mut backend);
-    }
+    assert_tiles_pass(backend(Options::default()), &F16_CHECKS, |work| {
+        any_of(&[(4, Reach::Chunk), (48, Reach::Chunk)], work)
+    });
 }
 
 #[test]
 #[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
 fn blocks_of_every_reach_have_the_bits_of_narrow_tiles() {
-    let mut backend = backend(Options::default());
-    backend.runtime.tuning.forced_tile =
-        Some(|work| any_of(&[(4, Reach::Chunk), (32, Reach::Page), (96, Reach::Chunk)], work));
-    for check in ["attention_q8_0", "attention_bits_q8_0", "attention_trees_q8_0"] {
-        assert_passes(check, &mut backend);
-    }
+    let checks = ["attention_q8_0", "attention_bits_q8_0", "attention_trees_q8_0"];
+    assert_tiles_pass(backend(Options::default()), &checks, |work| {
+        any_of(&[(4, Reach::Chunk), (32, Reach::Page), (96, Reach::Chunk)], work)
+    });
 }
 
 /// Each (queries, reach) that is `wanted` must be a candidate for `widest` or a narrower size.

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::{BLOCK_ROWS, BUSY_WORKGROUPS, Candidates, Task, Tuning, even_teams};
 use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
 use crate::backend::{Attention, KvCache, KvFormat, PAGE};
@@ -148,7 +150,7 @@ impl Tuning {
             let width = widths.take(1).filter(|&queries| queries > FEWEST_QUERIES && !self.software);
             return width.map(|queries| self.attention(size, queries, Reach::Context)).collect();
         }
-        let mut tiles: Vec<_> = widths.map(|queries| (queries, Reach::Chunk)).collect();
+        let mut tiles: SmallVec<[_; 6]> = widths.map(|queries| (queries, Reach::Chunk)).collect();
         if !self.software {
             tiles.sort_by_key(|&(queries, _)| queries > FEWEST_QUERIES && size.workgroups(queries) < BUSY_WORKGROUPS);
             let narrowest = size.workgroups(FEWEST_QUERIES);
@@ -159,7 +161,7 @@ impl Tuning {
             if let Some(queries) = self.block_queries(size) {
                 let reaches = [Reach::Page, Reach::Chunk];
                 let is_busy = size.workgroups(queries) >= BUSY_WORKGROUPS;
-                tiles.splice(..0, reaches.into_iter().skip(is_busy.into()).map(|reach| (queries, reach)));
+                tiles.insert_many(0, reaches.into_iter().skip(is_busy.into()).map(|reach| (queries, reach)));
             }
         }
         tiles.into_iter().map(|(queries, reach)| self.attention(size, queries, reach)).collect()

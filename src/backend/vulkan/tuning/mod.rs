@@ -18,7 +18,7 @@ use super::repack::Layout;
 use crate::backend::{Op, Pass, WeightShape};
 use crate::weights::DeltaShape;
 
-pub type Candidates = SmallVec<[Variant; 4]>;
+pub type Candidates = SmallVec<[Variant; 6]>;
 
 /// The rows of a verify block: the most that share one load of a weight or a key, outside prefill's tiles.
 pub const BLOCK_ROWS: usize = 16;
