@@ -42,7 +42,7 @@ fn compile_shaders(root: &Path) -> Result<()> {
 /// Prints what AMD's and NVIDIA's compilers make of every pipeline. Mesa's drivers compile for GPUs that are not there.
 fn compiler_tables(root: &Path) -> Result<()> {
     let mut failed = Vec::new();
-    for gpu in ["navi31", "strix1", "gfx1201", "ampere"] {
+    for gpu in ["navi21", "navi31", "strix1", "gfx1201", "ampere"] {
         let runner = format!("target.'cfg(all())'.runner = ['scripts/on-driver', '{gpu}']");
         let status = cargo(root)
             .args(["--config", &runner, "test", "--quiet", "--lib", "compiler_table", "--", "--ignored", "--nocapture"])

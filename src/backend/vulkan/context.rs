@@ -57,7 +57,10 @@ impl Context {
             info = info.push_next(&mut dot);
         }
         if features.fragments.is_some() {
-            info = info.push_next(&mut core).push_next(&mut matrices).push_next(&mut subgroups);
+            info = info.push_next(&mut core).push_next(&mut matrices);
+        }
+        if features.subgroup.is_some() {
+            info = info.push_next(&mut subgroups);
         }
         if statistics {
             extensions.push(khr::pipeline_executable_properties::NAME.as_ptr());

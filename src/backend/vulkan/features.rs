@@ -6,13 +6,16 @@ use ash::{ext, khr, vk};
 
 use super::instance::{Instance, offers};
 use super::kind::DeviceKind;
+use super::repack::MAX_SEGMENTS;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Features {
     /// Products of four packed bytes, in hardware, and the subgroup broadcast that the same kernels use.
     pub integer_dot: bool,
     pub fragments: Option<Fragments>,
-    /// Whether a kernel with fragments has to ask for its subgroup size.
+    /// The size of subgroup that a kernel can be sure of, with all its lanes active: 32, or the nearest that there is.
+    pub subgroup: Option<usize>,
+    /// Whether it has to ask for that size.
     pub sizes_vary: bool,
     /// Whether a kernel may ask that infinities, NaNs and the signs of zeros be kept.
     pub keeps_special_values: bool,
@@ -50,9 +53,12 @@ impl Features {
             properties = properties.push_next(&mut dots);
             features = features.push_next(&mut dot);
         }
-        if FRAGMENT_EXTENSIONS.iter().all(|name| offers(extensions, name)) {
+        if offers(extensions, ext::subgroup_size_control::NAME) {
             properties = properties.push_next(&mut sizes);
-            features = features.push_next(&mut matrices).push_next(&mut control);
+            features = features.push_next(&mut control);
+        }
+        if offers(extensions, khr::cooperative_matrix::NAME) {
+            features = features.push_next(&mut matrices);
         }
         // SAFETY: the chains hold only structures of the device's version and extensions.
         unsafe {
@@ -66,24 +72,26 @@ impl Features {
         let in_compute = v11.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE);
         let ballot = in_compute && v11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::BALLOT);
         let sizes_vary = sizes.min_subgroup_size != sizes.max_subgroup_size;
+        // No kernel that asks has more subgroups than a row may have segments.
+        let may_ask = sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
+            && sizes.max_compute_workgroup_subgroups as usize >= MAX_SEGMENTS;
+        let is_sure = [control.subgroup_size_control, control.compute_full_subgroups] == [vk::TRUE; 2]
+            && (!sizes_vary || may_ask)
+            && in_compute;
+        let subgroup = is_sure.then(|| 32.max(sizes.min_subgroup_size).min(sizes.max_subgroup_size) as usize);
         let needed = [
             matrices.cooperative_matrix,
             core.shader_int8,
             core.vulkan_memory_model,
             // With that model on, the atomics of the other kernels need this.
             core.vulkan_memory_model_device_scope,
-            control.subgroup_size_control,
-            control.compute_full_subgroups,
         ];
-        let subgroup = 32.max(sizes.min_subgroup_size).min(sizes.max_subgroup_size) as usize;
-        let cooperative = needed == [vk::TRUE; 6]
-            && (!sizes_vary || sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE))
-            && in_compute
-            // Lavapipe offers them at subgroups of 16 too, and then crashes as it compiles them.
-            && (kind != DeviceKind::Software || subgroup == 8);
+        // Lavapipe offers them at subgroups of 16 too, and then crashes as it compiles them.
+        let cooperative = needed == [vk::TRUE; 4] && (kind != DeviceKind::Software || subgroup == Some(8));
         Self {
             integer_dot: dot.shader_integer_dot_product == vk::TRUE && native_dot && ballot,
-            fragments: cooperative.then(|| Fragments::largest(instance, raw, subgroup)).flatten(),
+            fragments: subgroup.filter(|_| cooperative).and_then(|size| Fragments::largest(instance, raw, size)),
+            subgroup,
             sizes_vary,
             keeps_special_values: v12.shader_signed_zero_inf_nan_preserve_float32 == vk::TRUE,
             memory_budget: offers(extensions, ext::memory_budget::NAME),
@@ -93,13 +101,12 @@ impl Features {
     pub fn extensions(&self) -> Vec<&'static CStr> {
         let mut names = Vec::new();
         names.extend(self.integer_dot.then_some(khr::shader_integer_dot_product::NAME));
-        names.extend(self.fragments.iter().flat_map(|_| FRAGMENT_EXTENSIONS));
+        names.extend(self.fragments.map(|_| khr::cooperative_matrix::NAME));
+        names.extend(self.subgroup.map(|_| ext::subgroup_size_control::NAME));
         names.extend(self.memory_budget.then_some(ext::memory_budget::NAME));
         names
     }
 }
-
-const FRAGMENT_EXTENSIONS: [&CStr; 2] = [khr::cooperative_matrix::NAME, ext::subgroup_size_control::NAME];
 
 impl Fragments {
     fn largest(instance: &Instance, raw: vk::PhysicalDevice, subgroup: usize) -> Option<Self> {

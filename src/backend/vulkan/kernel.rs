@@ -90,11 +90,14 @@ pub struct Variant {
     pub constants: [u32; 18],
     /// The rows, or queries, that a workgroup takes.
     pub width: usize,
+    /// It needs full subgroups, of the size in [`Features`](super::features::Features).
+    pub fixes_subgroup: bool,
 }
 
 impl Variant {
     pub fn new(kernel: Kernel, given: &[usize], width: usize) -> Self {
-        Self { kernel, constants: std::array::from_fn(|id| given.get(id).map_or(0, |&value| value as u32)), width }
+        let constants = std::array::from_fn(|id| given.get(id).map_or(0, |&value| value as u32));
+        Self { kernel, constants, width, fixes_subgroup: kernel == Kernel::MatMulCooperative }
     }
 
     /// A matrix kernel's `own` constants follow those of the weights, and start with a workgroup's rows, its

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::cache::Cache;
 use super::context::Context;
-use super::kernel::{Kernel, Variant};
+use super::kernel::Variant;
 use super::schedule::{BINDINGS, PUSH_WORDS};
 use crate::Result;
 use crate::error::error;
@@ -148,8 +148,8 @@ impl Pipelines {
             .name(c"main")
             .specialization_info(&constants);
         let mut subgroup = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
-        if let Some(fragments) = context.features.fragments.filter(|_| variant.kernel == Kernel::MatMulCooperative) {
-            subgroup.required_subgroup_size = fragments.subgroup as u32;
+        if let Some(size) = context.features.subgroup.filter(|_| variant.fixes_subgroup) {
+            subgroup.required_subgroup_size = size as u32;
             stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS);
             if context.features.sizes_vary {
                 stage = stage.push_next(&mut subgroup);

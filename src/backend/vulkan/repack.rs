@@ -20,7 +20,7 @@ use crate::weights::{DType, FP8_BLOCK, Matrix, nvfp4_scale_code};
 pub const TILE: usize = 64;
 /// The columns that share a header.
 const GROUP: usize = 256;
-const MAX_SEGMENTS: usize = 16;
+pub const MAX_SEGMENTS: usize = 16;
 /// The least work that is worth a thread.
 const THREAD_WORDS: usize = 1 << 17;
 const BYTES: u32 = 0x0101_0101;

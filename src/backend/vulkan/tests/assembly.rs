@@ -25,8 +25,11 @@ fn code(line: &str) -> &str {
 fn loaded_bytes(line: &str) -> Option<usize> {
     let load = |word: &&str| ["buffer_load", "global_load", "ld.global"].iter().any(|name| word.starts_with(name));
     let size = code(line).split_whitespace().find(load)?.rsplit(['_', '.']).next()?;
-    // No kernel loads by a format, but gfx1201's listings have the odd `buffer_load_format_x`.
-    (size != "x").then(|| size[1..].parse::<usize>().unwrap() / 8)
+    match size.strip_prefix("dword") {
+        Some(count) => Some(4 * count.strip_prefix('x').map_or(1, |digits| digits.parse().unwrap())),
+        // No kernel loads by a format, but gfx1201's listings have the odd `buffer_load_format_x`.
+        None => (size != "x").then(|| size[1..].parse::<usize>().unwrap() / 8),
+    }
 }
 
 /// What follows `marker`, up to the first character that cannot be in a number.
@@ -88,5 +91,6 @@ fn the_inner_loop_is_found_in_both_dialects() {
         r0 = ffma r0 // wt=000001\n r9 = ld.global.a64.b32 [r4] // wr:0\n bra pT L4 // wt=000011\n} -> [1]";
     let expected = InnerLoop { instructions: 5, loads: 3, loads_in_flight: 2, bytes_in_flight: 32 };
     assert_eq!(InnerLoop::find(nvidia), Some(expected));
+    assert_eq!(["buffer_load_dword v1", "buffer_load_dwordx3 v[1:3]"].map(loaded_bytes), [Some(4), Some(12)]);
     assert_eq!(InnerLoop::find("BB1:\n v_add_f32 v0\n s_branch BB1"), None);
 }

@@ -119,7 +119,7 @@ fn misses(variant: Variant, compiled: &Compiled, amd: bool) -> Vec<&'static str>
             inner.instructions / steps <= if dtype == DType::Q4_K { 230 } else { 300 },
             "instructions for 32 weights",
         );
-    } else if amd && variant.width == 16 && variant.outputs() == 64 {
+    } else if amd && (variant.width >= 8 || variant.outputs() >= 32) {
         target(inner.loads <= 4 * steps, "4 loads for 32 weights");
     }
     misses
@@ -132,7 +132,8 @@ fn compiler_table() {
     let (tuning, mut pipelines) = (Tuning::new(&context, true), Pipelines::new(&context, Cache::default()).unwrap());
     pipelines.flags =
         vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR | vk::PipelineCreateFlags::CAPTURE_INTERNAL_REPRESENTATIONS_KHR;
-    assert!(context.features.fragments.is_some(), "all of these GPUs have cooperative matrices");
+    let is_rdna2 = context.adapter.device.name.contains("NAVI21");
+    assert_eq!(context.features.fragments.is_none(), is_rdna2, "only RDNA 2 lacks cooperative matrices");
     let all = variants(&tuning);
     pipelines.make_all(all.iter().copied()).unwrap();
 

@@ -109,6 +109,18 @@ fn lanes_with_two_outputs_have_the_bits_of_the_plainest() {
 }
 
 #[test]
+fn a_team_that_asks_for_a_subgroup_of_its_own_has_the_bits_of_the_plainest() {
+    let (mut backend, task) = (gpu(), Task::product(shape(DType::Q4_K), 2, false));
+    backend.runtime.tuning.usual_subgroup = 64;
+    let mut candidates = backend.runtime.tuning.candidates(task);
+    candidates.retain(|variant| variant.fixes_subgroup);
+    let features = backend.runtime.context.features;
+    let lanes = features.subgroup.filter(|size| features.integer_dot && (8..=32).contains(size));
+    assert_eq!(Vec::from_iter(candidates.iter().map(|variant| variant.outputs())), Vec::from_iter(lanes));
+    assert_eq!(backend.guarded(|runtime| runtime.differing(task, &candidates.into_iter().collect())).unwrap(), []);
+}
+
+#[test]
 fn a_software_device_takes_eight_outputs_a_lane_of_a_large_matrix() {
     let mut backend = backend(Options::default());
     backend.runtime.tuning.software = true;
@@ -153,10 +165,10 @@ fn paired_products_do_not_overflow_on_the_largest_weights_and_inputs() {
 }
 
 #[test]
-fn quarter_tiles_of_half_the_rows_have_the_bits_of_the_plainest() {
+fn rows_in_four_parts_have_the_bits_of_the_plainest() {
     let (mut backend, task) = (gpu(), Task::product(shape(DType::Q4_K), 8, false));
     let mut candidates = backend.runtime.tuning.candidates(task);
-    candidates.retain(|variant| (variant.width, variant.outputs()) == (4, 16));
+    candidates.retain(|variant| variant.width == 2);
     assert_eq!(candidates.len(), 1);
     assert_eq!(backend.guarded(|runtime| runtime.differing(task, &candidates.into_iter().collect())).unwrap(), []);
 }

@@ -51,9 +51,10 @@ impl Tuning {
         lanes.extend(outputs[..tried].iter().map(|&outputs| self.in_teams(product, width, outputs, outputs)));
         lanes.extend(self.two_outputs_a_lane(product, width));
         if !routed && (8..=BLOCK_ROWS).contains(&rows) && shape.rows < 32 * BUSY_WORKGROUPS {
-            // For enough workgroups: a quarter of a tile, and if need be half the rows, whose weights are then cached.
-            let width = if shape.rows < 16 * BUSY_WORKGROUPS { width / 2 } else { width };
-            lanes.push(self.in_teams(product, width, 16, 16));
+            // For enough workgroups, the rows go in parts, which find the weights cached. With fewer outputs instead,
+            // a team would be less than a subgroup.
+            let parts = if shape.rows < 16 * BUSY_WORKGROUPS { 4 } else { 2 };
+            lanes.push(self.in_teams(product, width / parts, 32, 32));
         }
 
         let fragments = self.features.fragments.filter(|_| shape.dtype.is_integer() && rows >= 4);
@@ -134,14 +135,18 @@ impl Tuning {
         // The loads in flight share the registers with the rows' sums.
         let vectors = if width <= 2 { 8 } else { 4 };
         let ahead = layout.even_steps((vectors * lanes / outputs / layout.step_vectors()).max(1));
-        let whole_subgroups = lanes.is_multiple_of(self.largest_subgroup);
+        // AMD's usual subgroup would join two teams of 32, and each lane would then load the inputs for itself.
+        let kernel = self.lane_kernel(product);
+        let fixes_subgroup =
+            kernel == Kernel::MatMulDot && lanes < self.usual_subgroup && Some(lanes) == self.features.subgroup;
+        let whole_subgroups = fixes_subgroup || lanes.is_multiple_of(self.usual_subgroup);
         let own = [width, outputs, product.routed.into(), teams, ahead, whole_subgroups.into(), lanes];
-        Variant::matrix(self.lane_kernel(product), &layout, &own)
+        Variant { fixes_subgroup, ..Variant::matrix(kernel, &layout, &own) }
     }
 
     /// This halves the loads of inputs, where a team is still whole subgroups.
     fn two_outputs_a_lane(&self, product: Product, width: usize) -> Option<Variant> {
-        let may_pay = !product.routed && width >= 4 && (TILE / 2).is_multiple_of(self.largest_subgroup);
+        let may_pay = !product.routed && width >= 4 && (TILE / 2).is_multiple_of(self.usual_subgroup);
         may_pay.then(|| self.in_teams(product, width, TILE, TILE / 2))
     }
 

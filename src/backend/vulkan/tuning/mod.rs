@@ -110,7 +110,8 @@ pub struct Tuning {
     features: Features,
     invocations: usize,
     shared_memory: usize,
-    largest_subgroup: usize,
+    /// What a kernel gets that asks for no size.
+    pub usual_subgroup: usize,
     /// The variants that gave other bits than their reference, or did not compile.
     disabled: HashSet<Variant>,
     /// The candidates that were timed to be fastest on this device.
@@ -134,7 +135,7 @@ impl Tuning {
             features: context.features,
             invocations: context.limits.invocations as usize,
             shared_memory: context.limits.shared_memory as usize,
-            largest_subgroup: context.adapter.device.subgroup_size as usize,
+            usual_subgroup: context.adapter.device.subgroup_size as usize,
             disabled: HashSet::new(),
             fastest: HashMap::new(),
             forced: None,
