@@ -17,8 +17,8 @@ layout(constant_id = 6) const bool ROUTED = false;
 layout(constant_id = 7) const uint TEAMS = 1;
 // The steps whose loads are in flight together. It divides those of a group and of a row.
 layout(constant_id = 8) const uint AHEAD = 1;
-// No subgroup has lanes of two teams. Told so, AMD's compiler loads the inputs once for all lanes.
-layout(constant_id = 9) const bool WHOLE_SUBGROUPS = false;
+// If not 0, a team is full subgroups of this size, and AMD's compiler loads the inputs once for all their lanes.
+layout(constant_id = 9) const uint SUBGROUP = 0;
 // A team's. With fewer than `OUTPUTS`, each load of the inputs serves several outputs.
 layout(constant_id = 10) const uint LANES = 64;
 // Integer weights are multiplied two at a time. Then `AHEAD` is 1, and the rows are not routed.
@@ -86,33 +86,39 @@ void sum_segment(uint tile, uint lane, uint segment) {
 }
 
 void multiply() {
-    uint team = TEAMS > 1 ? gl_LocalInvocationID.y : 0;
+    uint team = TEAMS > 1 ? gl_LocalInvocationID.y : 0, lane = LANE;
 #ifdef PACKED_DOT
-    if (WHOLE_SUBGROUPS) team = subgroupBroadcastFirst(team);
+    // A subgroup need not lie along a row of the workgroup, so the local id will not do.
+    if (SUBGROUP != 0) {
+        uint invocation = gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID;
+        // From the subgroup's id alone, Mesa's NVIDIA compiler would keep too much in registers, and spill.
+        team = TEAMS > 1 ? subgroupBroadcastFirst(invocation / LANES) : 0;
+        lane = invocation % LANES;
+    }
 #endif
     const uint TOTALS = TEAM_ROWS * LANE_OUTPUTS;
     float totals[TOTALS];
     [[unroll]] for (uint i = 0; i < TOTALS; i++) totals[i] = 0.0;
     for (uint first = 0; first < segments; first += TEAMS) {
-        sum_segment(first_output / TILE * tile_words, first_output % TILE + LANE, first + team);
+        sum_segment(first_output / TILE * tile_words, first_output % TILE + lane, first + team);
         if (TEAMS == 1) {
             [[unroll]] for (uint i = 0; i < TOTALS; i++) totals[i] += sums[i];
             continue;
         }
         if (first > 0) barrier();
         [[unroll]] for (uint i = 0; i < ROWS * LANE_OUTPUTS; i++) {
-            segment_sums[team * ROWS * OUTPUTS + i * LANES + LANE] = sums[i];
+            segment_sums[team * ROWS * OUTPUTS + i * LANES + lane] = sums[i];
         }
         barrier();
         [[unroll]] for (uint i = 0; i < TOTALS; i++) {
-            uint r = team + i / LANE_OUTPUTS * TEAMS, o = i % LANE_OUTPUTS * LANES + LANE;
+            uint r = team + i / LANE_OUTPUTS * TEAMS, o = i % LANE_OUTPUTS * LANES + lane;
             if (r >= row_count) continue;
             // A team without a segment has left zeros.
             [[unroll]] for (uint t = 0; t < TEAMS; t++) totals[i] += segment_sums[(t * ROWS + r) * OUTPUTS + o];
         }
     }
     [[unroll]] for (uint i = 0; i < TOTALS; i++) {
-        store_product(team + i / LANE_OUTPUTS * TEAMS, i % LANE_OUTPUTS * LANES + LANE, totals[i]);
+        store_product(team + i / LANE_OUTPUTS * TEAMS, i % LANE_OUTPUTS * LANES + lane, totals[i]);
     }
 }
 

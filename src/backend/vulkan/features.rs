@@ -6,16 +6,16 @@ use ash::{ext, khr, vk};
 
 use super::instance::{Instance, offers};
 use super::kind::DeviceKind;
-use super::repack::MAX_SEGMENTS;
+use super::repack::{MAX_SEGMENTS, TILE};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Features {
     /// Products of four packed bytes, in hardware, and the subgroup broadcast that the same kernels use.
     pub integer_dot: bool,
     pub fragments: Option<Fragments>,
-    /// The size of subgroup that a kernel can be sure of, with all its lanes active: 32, or the nearest that there is.
+    /// Where kernels can have full subgroups of a known size: 32, or the nearest size that there is.
     pub subgroup: Option<usize>,
-    /// Whether it has to ask for that size.
+    /// Whether such a kernel has to ask for its size.
     pub sizes_vary: bool,
     /// Whether a kernel may ask that infinities, NaNs and the signs of zeros be kept.
     pub keeps_special_values: bool,
@@ -72,13 +72,15 @@ impl Features {
         let in_compute = v11.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE);
         let ballot = in_compute && v11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::BALLOT);
         let sizes_vary = sizes.min_subgroup_size != sizes.max_subgroup_size;
-        // No kernel that asks has more subgroups than a row may have segments.
+        let nearest = 32.max(sizes.min_subgroup_size).min(sizes.max_subgroup_size);
+        // The largest kernel that asks has a lane for each output of a tile and each segment of a row.
+        let invocations = nearest.min(v11.subgroup_size).saturating_mul(sizes.max_compute_workgroup_subgroups);
         let may_ask = sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
-            && sizes.max_compute_workgroup_subgroups as usize >= MAX_SEGMENTS;
+            && invocations as usize >= TILE * MAX_SEGMENTS;
         let is_sure = [control.subgroup_size_control, control.compute_full_subgroups] == [vk::TRUE; 2]
             && (!sizes_vary || may_ask)
             && in_compute;
-        let subgroup = is_sure.then(|| 32.max(sizes.min_subgroup_size).min(sizes.max_subgroup_size) as usize);
+        let subgroup = is_sure.then_some(nearest as usize);
         let needed = [
             matrices.cooperative_matrix,
             core.shader_int8,

@@ -90,14 +90,11 @@ pub struct Variant {
     pub constants: [u32; 18],
     /// The rows, or queries, that a workgroup takes.
     pub width: usize,
-    /// It needs full subgroups, of the size in [`Features`](super::features::Features).
-    pub fixes_subgroup: bool,
 }
 
 impl Variant {
     pub fn new(kernel: Kernel, given: &[usize], width: usize) -> Self {
-        let constants = std::array::from_fn(|id| given.get(id).map_or(0, |&value| value as u32));
-        Self { kernel, constants, width, fixes_subgroup: kernel == Kernel::MatMulCooperative }
+        Self { kernel, constants: std::array::from_fn(|id| given.get(id).map_or(0, |&value| value as u32)), width }
     }
 
     /// A matrix kernel's `own` constants follow those of the weights, and start with a workgroup's rows, its
@@ -115,6 +112,15 @@ impl Variant {
 
     pub fn is_gated(&self) -> bool {
         self.constants[GATED] == 1
+    }
+
+    /// The size of the full subgroups that it needs, if it does.
+    pub fn subgroup(&self) -> Option<u32> {
+        match self.kernel {
+            Kernel::MatMulDot => Some(self.constants[9]).filter(|&size| size != 0),
+            Kernel::MatMulCooperative => Some(self.constants[12]),
+            _ => None,
+        }
     }
 
     /// Of [`Kernel::DeltaRecurrence`]: the columns of a head that a workgroup takes.

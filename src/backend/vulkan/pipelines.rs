@@ -148,8 +148,8 @@ impl Pipelines {
             .name(c"main")
             .specialization_info(&constants);
         let mut subgroup = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
-        if let Some(size) = context.features.subgroup.filter(|_| variant.fixes_subgroup) {
-            subgroup.required_subgroup_size = size as u32;
+        if let Some(size) = variant.subgroup() {
+            subgroup.required_subgroup_size = size;
             stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS);
             if context.features.sizes_vary {
                 stage = stage.push_next(&mut subgroup);

@@ -128,7 +128,7 @@ fn misses(variant: Variant, compiled: &Compiled, amd: bool) -> Vec<&'static str>
 #[test]
 #[ignore = "needs a GPU's compiler: run `cargo xtask compilers`"]
 fn compiler_table() {
-    let context = Context::new(&Options::default(), true).unwrap();
+    let context = Context::new(&Options::default().with_environment().unwrap(), true).unwrap();
     let (tuning, mut pipelines) = (Tuning::new(&context, true), Pipelines::new(&context, Cache::default()).unwrap());
     pipelines.flags =
         vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR | vk::PipelineCreateFlags::CAPTURE_INTERNAL_REPRESENTATIONS_KHR;
@@ -153,6 +153,7 @@ fn compiler_table() {
         missed.extend(misses.iter().map(|target| format!("{variant} {own:?}: {target}")));
     }
 
+    context.instance.check_messages().unwrap();
     missed.extend(missed_workgroups());
     assert!(missed.is_empty(), "targets missed: {missed:#?}");
 }

@@ -131,17 +131,21 @@ impl Tuning {
         // These types decode into many registers, of which a large workgroup leaves each invocation too few.
         let is_heavy = !dtype.is_integer() || matches!(dtype, DType::IQ4_NL | DType::IQ4_XS);
         let invocations = if is_heavy { self.invocations.min(4096 / width) } else { self.invocations };
+        // A wide gated product needs many too, whatever its type.
+        let invocations = if product.gated && width > 4 { invocations.min(512) } else { invocations };
         let teams = even_teams(layout.segments(), (invocations / outputs).min(room / (4 * width * outputs)));
         // The loads in flight share the registers with the rows' sums.
         let vectors = if width <= 2 { 8 } else { 4 };
         let ahead = layout.even_steps((vectors * lanes / outputs / layout.step_vectors()).max(1));
-        // AMD's usual subgroup would join two teams of 32, and each lane would then load the inputs for itself.
         let kernel = self.lane_kernel(product);
-        let fixes_subgroup =
-            kernel == Kernel::MatMulDot && lanes < self.usual_subgroup && Some(lanes) == self.features.subgroup;
-        let whole_subgroups = fixes_subgroup || lanes.is_multiple_of(self.usual_subgroup);
-        let own = [width, outputs, product.routed.into(), teams, ahead, whole_subgroups.into(), lanes];
-        Variant { fixes_subgroup, ..Variant::matrix(kernel, &layout, &own) }
+        let subgroup = self.subgroup_within(lanes).filter(|_| kernel == Kernel::MatMulDot);
+        let own = [width, outputs, product.routed.into(), teams, ahead, subgroup.unwrap_or(0), lanes];
+        Variant::matrix(kernel, &layout, &own)
+    }
+
+    /// A size of subgroup that divides a team. AMD's usual 64 would join two teams of 32, whose inputs differ.
+    fn subgroup_within(&self, lanes: usize) -> Option<usize> {
+        [self.usual_subgroup, self.features.subgroup?].into_iter().find(|&size| lanes.is_multiple_of(size))
     }
 
     /// This halves the loads of inputs, where a team is still whole subgroups.
