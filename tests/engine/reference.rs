@@ -188,13 +188,24 @@ fn a_drafter_drafts_alike_from_gguf(backend: Backend) {
     assert_eq!(rounds("gguf/dflash.llamacpp.gguf").rounds, expected.rounds);
 }
 
+fn larger_files() -> PathBuf {
+    std::env::var_os("REDRAFT_REFERENCE").expect("REDRAFT_REFERENCE is not set").into()
+}
+
+#[test]
+#[ignore = "needs the larger reference files, in the folder that REDRAFT_REFERENCE names"]
+fn the_target_in_q8_0() {
+    for backend in [Backend::Vulkan, Backend::Cpu] {
+        assert_within(backend, &larger_files(), "gguf/target-q8_0.gguf", "target-q8_0", 0.012);
+    }
+}
+
 #[test]
 #[ignore = "needs the larger reference files, in the folder that REDRAFT_REFERENCE names"]
 fn the_files_that_are_not_fixtures() {
-    let folder = PathBuf::from(std::env::var_os("REDRAFT_REFERENCE").expect("REDRAFT_REFERENCE is not set"));
+    let folder = larger_files();
     for backend in [Backend::Cpu, Backend::Vulkan] {
         assert_within(backend, &folder, "gguf/target-bf16.gguf", "target", UNQUANTISED);
-        assert_within(backend, &folder, "gguf/target-q8_0.gguf", "target-q8_0", 0.012);
         assert_within(backend, &folder, "gguf/target-iq.gguf", "target-iq", 0.03);
         assert_within(backend, &folder, "models/moe", "moe", UNQUANTISED);
         assert_within(backend, &folder, "gguf/moe-q4_k_m.gguf", "moe-q4_k_m", 0.15);
