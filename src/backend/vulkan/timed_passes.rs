@@ -3,39 +3,79 @@
 use super::fusion::Gated;
 use super::probe::Probe;
 use super::runtime::Runtime;
-use super::tuning::attention::{AttentionSize, CHUNK};
-use super::tuning::{Product, Recurrence, Task};
+use super::tuning::attention::{AttentionSize, CHUNK, attention_work};
+use super::tuning::{BLOCK_ROWS, Product, Recurrence, Task};
 use crate::Result;
-use crate::backend::{Activations, Attention, DeltaNet, MatMul, Op, PAGE, Pass, Segment, SwiGlu, WeightShape, Weights};
+use crate::backend::{
+    Activations, Attention, DeltaNet, ExpertMatMul, KvCache, MatMul, Op, PAGE, Pass, Route, Routing, Segment, SwiGlu,
+    WeightShape, Weights, mix,
+};
 
 /// The multiply-adds of a timed run, at no fewer than eight rows: enough to overflow any cache with weights.
 const RUN_WORK: usize = 1 << 32;
 const MOST_MATRICES: usize = 24;
 /// The layers in a run of attention or of the delta net.
 const LAYERS: usize = 8;
+const PREFILL_LAYERS: usize = 2;
+/// At this depth the chunks of the shortest prefill keep a large GPU busy, so that all times grow alike from there on.
+const PREFILL_CHUNKS: u64 = 8;
 /// Twice the largest cache of a GPU.
 const EVICTING_BYTES: usize = 256 << 20;
 
-/// The layers of `pass` that reach this size with one sequence, and the keys that it then sees.
-pub fn attention_layers(pass: &Pass, size: AttentionSize) -> impl Iterator<Item = (Attention, usize)> {
-    pass.ops.iter().filter_map(move |op| {
-        let &Op::Attention(op) = op else { return None };
-        let chunks = size.head_chunks.div_ceil(op.cache.kv_heads);
-        let most_keys = op.cache.max_positions.min(op.window.unwrap_or(usize::MAX));
-        let reaches = chunks * CHUNK <= most_keys && AttentionSize::of(&op, size.block_rows, chunks) == size;
-        let has_rows = size.block_rows <= pass.rows(op.batch).next_power_of_two();
-        (reaches && has_rows).then_some((op, chunks * CHUNK))
-    })
+/// The attention of one sequence, whose last `rows` see so many `keys`.
+struct TimedLayer {
+    op: Attention,
+    rows: usize,
+    keys: usize,
+}
+
+impl TimedLayer {
+    /// `None` if one sequence of up to `most_rows` rows does not reach this size.
+    fn new(op: Attention, most_rows: usize, size: AttentionSize, submission_work: u64) -> Option<Self> {
+        let KvCache { kv_heads, head_dim, max_positions, .. } = op.cache;
+        let most_keys = max_positions.min(op.window.unwrap_or(usize::MAX));
+        let layer = if let Some(head_blocks) = size.head_blocks {
+            let rows = (head_blocks * BLOCK_ROWS).div_ceil(kv_heads).max(BLOCK_ROWS + 1).min(most_rows);
+            let chunk_work = attention_work(rows.next_multiple_of(BLOCK_ROWS) * op.heads, head_dim, CHUNK);
+            let chunks = (submission_work / chunk_work as u64).min(PREFILL_CHUNKS) as usize;
+            // Without the causal mask every block is as deep as the last, as it nearly is in a long prompt.
+            Self { op: Attention { causal: false, ..op }, rows, keys: (chunks * CHUNK).min(most_keys).max(rows) }
+        } else {
+            Self { op, rows: size.block_rows.min(most_rows), keys: size.head_chunks.div_ceil(kv_heads) * CHUNK }
+        };
+        let Self { rows, keys, .. } = layer;
+        let chunks = rows.div_ceil(BLOCK_ROWS) * keys.div_ceil(CHUNK);
+        let reached = AttentionSize::of(&op, rows.min(BLOCK_ROWS), chunks).in_batch(&op, rows, rows);
+        (keys <= most_keys && reached == size).then_some(layer)
+    }
+}
+
+/// The products in a run, each of which has this many weights in use.
+fn product_count(weights: usize, rows: usize) -> usize {
+    (RUN_WORK / (weights * rows.max(8))).clamp(2, MOST_MATRICES)
 }
 
 impl Runtime {
+    pub fn can_be_timed(&self, pass: &Pass, task: Task) -> bool {
+        if let Task::Attention(size) = task { !self.attention_layers(pass, size).is_empty() } else { true }
+    }
+
     /// For a task of `pass`. It writes to none of that pass's buffers.
     pub fn timed_pass(&mut self, pass: &Pass, task: Task) -> Result<Pass> {
         match task {
+            Task::Product(product) if product.routed => self.timed_experts(pass, product),
             Task::Product(product) => self.timed_products(pass, product),
             Task::Attention(size) => self.timed_attention(pass, size),
             Task::Delta(recurrence) => self.timed_delta_nets(pass, recurrence),
         }
+    }
+
+    fn attention_layers(&self, pass: &Pass, size: AttentionSize) -> Vec<TimedLayer> {
+        let layers = pass.ops.iter().filter_map(|op| {
+            let &Op::Attention(op) = op else { return None };
+            TimedLayer::new(op, pass.rows(op.batch), size, self.pace.submission_work())
+        });
+        layers.take(if size.head_blocks.is_some() { PREFILL_LAYERS } else { LAYERS }).collect()
     }
 
     /// Products with the model's own weights. As in a real pass, they push keys and states out of the device's caches.
@@ -59,17 +99,16 @@ impl Runtime {
 
     /// Reads the model's own caches, whatever they hold.
     fn timed_attention(&mut self, pass: &Pass, size: AttentionSize) -> Result<Pass> {
-        let layers = Vec::from_iter(attention_layers(pass, size).take(LAYERS));
-        let rows = layers.iter().map(|(op, _)| pass.rows(op.batch)).fold(size.block_rows, usize::min);
-        let words = rows * size.head_dim * layers.iter().map(|(op, _)| op.heads).fold(1, usize::max);
+        let layers = self.attention_layers(pass, size);
+        let words = size.head_dim * layers.iter().map(|layer| layer.rows * layer.op.heads).fold(1, usize::max);
         let (queries, values) = (self.alloc("timing", 1, 2 * words)?, self.alloc("timing", 1, words)?);
         let mut timed = Pass::default();
         timed.push(Op::Fill { buffer: queries, word: 0.01f32.to_bits() });
         timed.ops.extend(self.evicting_ops(pass)?);
         timed.push(Op::Mark);
-        for (op, keys) in layers {
+        for TimedLayer { op, rows, keys } in layers {
             let pool = self.store.buffer(op.cache.keys).unit_words / size.format.page_words(size.head_dim);
-            let pages = timed.add_words((0..keys / PAGE).map(|page| (page % pool.max(1)) as u32));
+            let pages = timed.add_words((0..keys.div_ceil(PAGE)).map(|page| (page % pool.max(1)) as u32));
             let segment = Segment { rows: rows as u32, position: (keys - rows) as u32, pages, ..Segment::default() };
             let (batch, output) = (timed.add_segments([segment]), Activations { values, quantized: None });
             timed.push(Op::Attention(Attention { queries, batch, output, ..op }));
@@ -100,16 +139,8 @@ impl Runtime {
                 matrices.push(op.weights);
             }
         }
-        let count = (RUN_WORK / (shape.rows * shape.cols * rows.max(8))).clamp(2, MOST_MATRICES);
-        let input_words = match shape.dtype.is_integer() {
-            true => Activations::quantized_bytes(rows, shape.cols) / 4,
-            false => rows * shape.cols,
-        };
-        let (values, output) = (self.alloc("timing", 1, input_words)?, self.alloc("timing", 1, rows * shape.rows)?);
-        let input = Activations { values, quantized: Some(values) };
-
-        let mut timed = Pass::default();
-        timed.push(Op::Fill { buffer: values, word: 0.01f32.to_bits() });
+        let (mut timed, count) = (Pass::default(), product_count(shape.rows * shape.cols, rows));
+        let (input, output) = (self.timed_input(&mut timed, shape, rows)?, self.alloc("timing", 1, rows * shape.rows)?);
         timed.push(Op::Mark);
         let product = |index: usize, output| MatMul {
             weights: matrices[index % matrices.len()],
@@ -131,5 +162,44 @@ impl Runtime {
         }
         timed.push(Op::Mark);
         Ok(timed)
+    }
+
+    /// The model's own experts of this shape. Each row chooses among them at random, as a balanced router does.
+    fn timed_experts(&mut self, pass: &Pass, Product { shape, rows, .. }: Product) -> Result<Pass> {
+        let (mut layers, mut most_rows, mut chosen) = (Vec::<ExpertMatMul>::new(), 1, 1);
+        for op in &pass.ops {
+            if let &Op::ExpertMatMul(op) = op
+                && op.weights.shape == shape
+            {
+                (most_rows, chosen) = (most_rows.max(op.routing.rows), chosen.max(op.routing.chosen));
+                layers.extend(layers.iter().all(|other| other.weights != op.weights).then_some(op));
+            }
+        }
+        let (mut timed, rows, experts) = (Pass::default(), rows.min(most_rows), shape.experts);
+        layers.truncate(product_count(chosen * shape.rows * shape.cols, rows));
+        let input_rows = if layers.iter().any(|op| op.input_per_choice) { rows * chosen } else { rows };
+        let input = self.timed_input(&mut timed, shape, input_rows)?;
+        let mut alloc = |words| self.alloc("timing", 1, words);
+        let (logits, output) = (alloc(rows * experts)?, alloc(rows * chosen * shape.rows)?);
+        let routing = Routing { buffer: alloc(Routing::words(rows, experts, chosen))?, rows, experts, chosen };
+        timed.write(logits, (0..rows * experts).map(|index| (mix(index as u32) as f32 / u32::MAX as f32).to_bits()));
+        timed.push(Op::Route(Route { logits, routing }));
+        // A few rows use too few experts to overflow a cache on their own.
+        timed.ops.extend(self.evicting_ops(pass)?);
+        timed.push(Op::Mark);
+        timed.ops.extend(layers.into_iter().map(|op| Op::ExpertMatMul(ExpertMatMul { input, routing, output, ..op })));
+        timed.push(Op::Mark);
+        Ok(timed)
+    }
+
+    /// Rows in the form that weights of this shape take.
+    fn timed_input(&mut self, timed: &mut Pass, shape: WeightShape, rows: usize) -> Result<Activations> {
+        let words = match shape.dtype.is_integer() {
+            true => Activations::quantized_bytes(rows, shape.cols) / 4,
+            false => rows * shape.cols,
+        };
+        let values = self.alloc("timing", 1, words)?;
+        timed.push(Op::Fill { buffer: values, word: 0.01f32.to_bits() });
+        Ok(Activations { values, quantized: Some(values) })
     }
 }

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use super::kernel::Variant;
 use super::runtime::Runtime;
-use super::timed_passes::attention_layers;
 use super::tuning::attention::AttentionSize;
-use super::tuning::{Candidates, Product, Recurrence, Task};
+use super::tuning::{Product, Recurrence, Task};
 use crate::backend::{Op, Pass, Results};
 use crate::{ErrorKind, Result};
 
@@ -19,14 +18,13 @@ type Choices = BTreeMap<String, String>;
 
 fn key(task: Task) -> String {
     match task {
-        Task::Product(Product { shape, rows, gated, .. }) => {
-            format!(
-                "{:?} {}x{} at {rows} rows{}",
-                shape.dtype,
-                shape.rows,
-                shape.cols,
-                if gated { ", gated" } else { "" }
-            )
+        Task::Product(Product { shape, rows, gated, routed }) => {
+            let gated = if gated { ", gated" } else { "" };
+            let experts = if routed { format!(", {} experts", shape.experts) } else { String::new() };
+            format!("{:?} {}x{} at {rows} rows{gated}{experts}", shape.dtype, shape.rows, shape.cols)
+        }
+        Task::Attention(AttentionSize { format, head_dim, ratio, head_blocks: Some(blocks), .. }) => {
+            format!("{format:?} attention {ratio}x{head_dim} in a prefill of {blocks} blocks")
         }
         Task::Attention(AttentionSize { format, head_dim, ratio, block_rows, head_chunks, .. }) => {
             format!("{format:?} attention {ratio}x{head_dim} over {head_chunks} chunks at {block_rows} rows")
@@ -34,15 +32,6 @@ fn key(task: Task) -> String {
         Task::Delta(Recurrence { shape, rows }) => {
             format!("delta net {}x{} at {rows} rows", shape.value_heads, shape.head_dim)
         }
-    }
-}
-
-fn can_be_timed(task: Task, pass: &Pass) -> bool {
-    match task {
-        // The time of a product of experts depends on the routing, which only real tokens have.
-        Task::Product(product) => !product.routed,
-        Task::Attention(size) => attention_layers(pass, size).next().is_some(),
-        Task::Delta(_) => true,
     }
 }
 
@@ -55,7 +44,9 @@ impl Runtime {
     pub fn time_variants(&mut self, pass: &Pass) -> Result<Vec<String>> {
         let saved = self.cache.read_choices().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         let (mut choices, mut due): (Choices, _) = (saved.unwrap_or_default(), Vec::new());
-        for task in Task::all_of(pass).into_iter().flatten().filter(|&task| can_be_timed(task, pass)) {
+        let mut tasks = Task::all_of(pass).concat();
+        tasks.retain(|&task| self.can_be_timed(pass, task));
+        for task in tasks {
             let candidates = self.tuning.candidates(task);
             let saved = candidates.iter().find(|&variant| choices.get(&key(task)) == Some(&name(variant)));
             if let Some(&variant) = saved {
@@ -90,7 +81,7 @@ impl Runtime {
     }
 
     /// `None` if the device told no time.
-    fn fastest(&mut self, pass: &Pass, task: Task, candidates: &Candidates) -> Result<Option<Variant>> {
+    pub(super) fn fastest(&mut self, pass: &Pass, task: Task, candidates: &[Variant]) -> Result<Option<Variant>> {
         let (timed, mut results) = (self.timed_pass(pass, task)?, Results::default());
         let mut times = vec![Duration::MAX; candidates.len()];
         for _ in 0..TURNS {
@@ -99,7 +90,7 @@ impl Runtime {
                 let lowered = self.lower_timed(&timed);
                 self.tuning.fastest.remove(&task);
                 let lowered = lowered?;
-                // Attention by pages gives way to chunks where the workspace is small.
+                // Attention gives way to chunks where its pages overflow the workspace, or its contexts a submission.
                 if lowered.schedule.dispatches().all(|dispatch| dispatch.variant != variant) {
                     continue;
                 }
@@ -108,7 +99,8 @@ impl Runtime {
                 *best = time.min(*best);
             }
         }
-        let is_timed = |op: &&Op| matches!(op, Op::MatMul(_) | Op::Attention(_) | Op::DeltaNet(_));
+        let is_timed =
+            |op: &&Op| matches!(op, Op::MatMul(_) | Op::ExpertMatMul(_) | Op::Attention(_) | Op::DeltaNet(_));
         let repeats = timed.ops.iter().skip_while(|op| !matches!(op, Op::Mark)).filter(is_timed).count() as u32;
         let ran = candidates.iter().zip(times).filter(|&(_, time)| time < Duration::MAX);
         for (variant, time) in ran.clone() {

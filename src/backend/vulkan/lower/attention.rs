@@ -13,7 +13,7 @@ use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::tuning::BLOCK_ROWS;
 use crate::backend::vulkan::tuning::attention::{
-    AttentionWork, Block, CHUNK, CHUNK_PAGES, MOST_FOLDED_CHUNKS, workgroup_work,
+    AttentionWork, Block, CHUNK, CHUNK_PAGES, MOST_FOLDED_CHUNKS, attention_work,
 };
 use crate::backend::vulkan::workspace::Area;
 use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv};
@@ -154,7 +154,7 @@ impl Lowering<'_> {
         }
 
         let tiles = (block_rows * ratio).div_ceil(variant.width);
-        let group_work = workgroup_work(variant, head_dim, group_keys);
+        let group_work = attention_work(variant.width, head_dim, group_keys);
         let (row_map, window) = (self.batch(op.batch).row_map, op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW));
         let cache = self.heads(&op.cache, op.batch, |segment| visible(op, segment, 0..segment.rows as usize));
         for (wave, first_job) in (0..jobs).step_by(wave_jobs).enumerate() {

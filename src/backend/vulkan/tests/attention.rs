@@ -34,9 +34,18 @@ fn plain_attention(heads: usize, cache: KvCache, batch: Span, [queries, output]:
     }
 }
 
-/// The attention of Qwen3.5 for these (rows, position), recorded but not run. 4B has 16 heads, and 27B has 24.
-pub fn record(backend: &mut VulkanBackend, heads: usize, segments: &[(usize, usize)]) -> Schedule {
-    let (kv_heads, head_dim, format, max_positions) = (4, 256, KvFormat::F16, LONGEST_CONTEXT);
+/// With four KV heads, as 4B has for its 16 heads and 27B for its 24.
+fn record(backend: &mut VulkanBackend, heads: usize, segments: &[(usize, usize)]) -> Schedule {
+    record_heads(backend, [heads, 4], segments)
+}
+
+/// The attention of Qwen3.5 for these (rows, position), recorded but not run.
+pub fn record_heads(
+    backend: &mut VulkanBackend,
+    [heads, kv_heads]: [usize; 2],
+    segments: &[(usize, usize)],
+) -> Schedule {
+    let (head_dim, format, max_positions) = (256, KvFormat::F16, LONGEST_CONTEXT);
     let (mut pass, mut all_rows) = (Pass::default(), 0);
     let pages = pass.add_words(vec![0; max_positions / PAGE]);
     let batch = pass.add_segments(segments.iter().map(|&(rows, position)| {
@@ -62,9 +71,13 @@ fn variant_of(schedule: &Schedule) -> Variant {
     readers_of_keys(schedule).next().unwrap().variant
 }
 
+pub fn started(dispatch: &Dispatch) -> u32 {
+    dispatch.parameters[1] - dispatch.parameters[0]
+}
+
 /// The reach and the number of the workgroups that read keys.
 pub fn workgroups(schedule: &Schedule) -> (Reach, u32) {
-    (variant_of(schedule).reach(), readers_of_keys(schedule).map(|one| one.parameters[1] - one.parameters[0]).sum())
+    (variant_of(schedule).reach(), readers_of_keys(schedule).map(started).sum())
 }
 
 pub fn widest(format: KvFormat, head_dim: usize, ratio: usize) -> Task {
@@ -107,6 +120,25 @@ fn a_prefill_folds_in_its_workgroups_unless_some_would_run_alone() {
     }
     backend.runtime.pace.least_work = 1 << 37;
     assert_eq!(workgroups(&record(&mut backend, 24, &[(512, 8192)])).0, Reach::Chunk, "in two submissions");
+}
+
+#[test]
+fn a_prefill_takes_the_winner_of_its_size_while_that_can_run_it() {
+    let mut backend = gpu();
+    let sizes = Vec::from_iter(widest(KvFormat::F16, 256, 6).and_narrower());
+    for (&task, rows) in sizes.iter().zip([512, 256, 128]) {
+        let candidates = backend.runtime.tuning.candidates(task);
+        for reach in [Reach::Chunk, Reach::Context] {
+            assert!(candidates.iter().any(|variant| variant.reach() == reach), "{task:?}");
+        }
+        for variant in candidates {
+            backend.runtime.tuning.fastest.insert(task, variant);
+            assert_eq!(variant_of(&record(&mut backend, 24, &[(rows, 4096)])), variant);
+            assert_eq!(workgroups(&record(&mut backend, 24, &[(rows, 40_000)])).0, Reach::Chunk);
+        }
+    }
+    // A short prompt has so few keys that a block's choice at that depth suits it.
+    assert_eq!(workgroups(&record(&mut backend, 24, &[(128, 0)])).0, Reach::Page);
 }
 
 #[test]
@@ -191,10 +223,10 @@ fn a_variant_that_writes_nothing_does_not_pass_on_the_results_of_the_plainest() 
 fn the_check_of_all_layers_names_a_wrong_variant_of_attention() {
     let mut backend = backend(Options::default());
     backend.check_layer_variants().unwrap();
-    let candidates = backend
-        .runtime
-        .tuning
-        .candidates(Task::Attention(AttentionSize { folds: false, ..AttentionSize::prefill(KvFormat::Q8_0, 256, 4) }));
+    let candidates = backend.runtime.tuning.candidates(Task::Attention(AttentionSize {
+        head_blocks: None,
+        ..AttentionSize::prefill(KvFormat::Q8_0, 256, 4)
+    }));
     backend.runtime.checked.clear();
     backend.runtime.tuning.miscompiled_attention = Some(candidates[0]);
     let error = backend.check_layer_variants().unwrap_err();
@@ -210,7 +242,7 @@ fn the_widest_and_the_narrowest_tiles_of_a_gpu_have_the_bits_of_the_plainest() {
 #[test]
 #[ignore = "lavapipe compiles for minutes: run `scripts/test drivers`"]
 fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
-    let mut tiles = vec![(16, Reach::Context)];
+    let mut tiles = vec![(16, Reach::Context), (8, Reach::Context)];
     tiles.extend([64, 32, 16, 8, 4].map(|queries| (queries, Reach::Chunk)));
     tiles.extend([64, 32, 4].map(|queries| (queries, Reach::Page)));
     // With larger heads, 16 queries do not fit lavapipe's shared memory.
@@ -221,7 +253,7 @@ fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
 fn a_depth_that_was_not_timed_takes_the_kernel_that_won_before_it() {
     let tuning = &mut gpu().runtime.tuning;
     let prefill = AttentionSize::prefill(KvFormat::F16, 128, 4);
-    let [shallow, deep] = [16, 256].map(|head_chunks| AttentionSize { head_chunks, folds: false, ..prefill });
+    let [shallow, deep] = [16, 256].map(|head_chunks| AttentionSize { head_chunks, head_blocks: None, ..prefill });
     assert_eq!(tuning.choose(Task::Attention(deep)).kernel, Kernel::AttentionBlock);
     tuning.fastest.insert(Task::Attention(shallow), tuning.reference(Task::Attention(shallow)));
     let chosen = tuning.choose(Task::Attention(deep));

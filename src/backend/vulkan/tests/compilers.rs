@@ -30,7 +30,9 @@ fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
         if matches!(dtype, DType::Q4_K | DType::Q6_K) {
             let narrow = WeightShape { rows: 2560, ..shape };
             let widest = [Task::product(shape, 512, false), Task::product(narrow, 16, false), Task::gated(shape, 16)];
-            all.extend(widest.into_iter().flat_map(Task::and_narrower).flat_map(|task| tuning.candidates(task)));
+            let experts = [(512, 2048), (2048, 512)].map(|(rows, cols)| WeightShape { rows, cols, ..shape });
+            let widest = widest.into_iter().chain(experts.map(|shape| Task::product(shape, 512, true)));
+            all.extend(widest.flat_map(Task::and_narrower).flat_map(|task| tuning.candidates(task)));
         }
     }
     for format in [KvFormat::F16, KvFormat::Q8_0] {

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use super::attention::{record, workgroups};
+use super::attention::{record_heads, started, workgroups};
 use super::*;
 use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::probe::Probe;
 use crate::backend::vulkan::schedule::Schedule;
 use crate::backend::vulkan::tuning::{BLOCK_ROWS, Task, Tuning};
-use crate::backend::{ExpertMatMul, Norm, Op, Route, Routing, Segment, SwiGlu};
+use crate::backend::{
+    Combine, ExpertMatMul, HeadTransform, KvCache, KvFormat, MatMul, Norm, Op, PAGE, Route, Routing, Segment, StoreKv,
+    SwiGlu,
+};
 use crate::weights::DeltaShape;
 
 const ROWS: [usize; 6] = [1, 2, 4, 8, 16, 512];
@@ -21,10 +24,11 @@ const MODELS: [(&str, [usize; 5]); 5] = [
     ("35B-A3B", [2048, 512, 16, 2, 32]),
 ];
 
-/// The (outputs, inputs) of a model's dense matrices, short of the delta net's two tiny ones and the router.
+/// The (outputs, inputs) of a model's dense matrices. A router goes with the experts.
 fn matrices([hidden, ffn, heads, kv_heads, value_heads]: [usize; 5]) -> BTreeSet<(usize, usize)> {
     let (values, queries) = (128 * value_heads, 256 * heads);
-    let from_hidden = [4096 + values, values, 2 * queries, 256 * kv_heads, ffn, 248_320].map(|rows| (rows, hidden));
+    let from_hidden =
+        [4096 + values, values, value_heads, 2 * queries, 256 * kv_heads, ffn, 248_320].map(|rows| (rows, hidden));
     from_hidden.into_iter().chain([values, queries, ffn].map(|cols| (hidden, cols))).collect()
 }
 
@@ -55,13 +59,15 @@ pub fn missed_workgroups() -> Vec<String> {
     }
 
     println!("\n| Up to 1,024 keys | A layer's other dispatches, and their workgroups |\n|---|---|");
-    for (name, [hidden, ffn, heads, _, value_heads]) in MODELS.into_iter().filter(|(_, sizes)| sizes[3] == 4) {
+    for (name, sizes @ [_, _, heads, kv_heads, _]) in MODELS {
         for rows in [1, 16, 512] {
-            let attention = record(&mut backend, heads, &[(rows, 1024 - rows)]);
-            let others = other_kernels(&mut backend, rows, [hidden, ffn], value_heads).unwrap();
+            let attention = record_heads(&mut backend, [heads, kv_heads], &[(rows, 1024 - rows)]);
+            let others = other_kernels(&mut backend, rows, sizes).unwrap();
             println!("| {name}, {rows} rows | {}; {} |", listed(&attention), listed(&others));
-            if workgroups(&attention).1 < 64 {
-                missed.push(format!("{name}: 64 workgroups of attention at {rows} rows"));
+            // One for each page of each KV head, which makes 64 from 4B to 27B.
+            let least = 1024 / PAGE * kv_heads;
+            if (workgroups(&attention).1 as usize) < least {
+                missed.push(format!("{name}: {least} workgroups of attention at {rows} rows"));
             }
         }
     }
@@ -72,7 +78,7 @@ pub fn missed_workgroups() -> Vec<String> {
 }
 
 fn listed(schedule: &Schedule) -> String {
-    let counts = schedule.dispatches().map(|one| format!("{}: {}", one.variant, one.parameters[1] - one.parameters[0]));
+    let counts = schedule.dispatches().map(|one| format!("{}: {}", one.variant, started(one)));
     Vec::from_iter(counts).join("; ")
 }
 
@@ -80,42 +86,51 @@ fn listed(schedule: &Schedule) -> String {
 fn of_candidates(tuning: &Tuning, shape: WeightShape, rows: usize, gated: bool) -> Vec<usize> {
     let is_fused = gated && rows <= BLOCK_ROWS;
     let task = if is_fused { Task::gated(shape, rows) } else { Task::product(shape, rows, false) };
-    let started = |variant: Variant| match variant.kernel {
+    let count = |variant: Variant| match variant.kernel {
         Kernel::SwiGlu => of_candidates(tuning, shape, rows, false).into_iter().max().unwrap(),
         _ => shape.rows.div_ceil(variant.outputs()) * rows.div_ceil(variant.width),
     };
-    tuning.candidates(task).into_iter().map(started).collect()
+    tuning.candidates(task).into_iter().map(count).collect()
 }
 
-/// A norm, the delta net and a SwiGLU on its own.
-fn other_kernels(
-    backend: &mut VulkanBackend,
-    rows: usize,
-    [hidden, ffn]: [usize; 2],
-    value_heads: usize,
-) -> Result<Schedule> {
-    let mut probe = Probe::new(&mut backend.runtime);
-    let (input, output) = (probe.buffer(rows * ffn)?, probe.activations(rows, ffn)?);
+/// A norm, the store of keys, the delta net and a SwiGLU on its own.
+fn other_kernels(backend: &mut VulkanBackend, rows: usize, sizes: [usize; 5]) -> Result<Schedule> {
+    let ([hidden, ffn, _, kv_heads, value_heads], mut probe) = (sizes, Probe::new(&mut backend.runtime));
+    let (input, output) = (probe.buffer(rows * hidden.max(ffn))?, probe.activations(rows, hidden.max(ffn))?);
+    let (format, head_dim) = (KvFormat::F16, 256);
+    let keys = probe.runtime.alloc("test", kv_heads, format.page_words(head_dim))?;
+    let cache = KvCache { keys, values: keys, format, kv_heads, head_dim, max_positions: 1024 };
+    let transform = HeadTransform { norm: None, eps: 0.0, rotation: input, pairs: 0, adjacent_pairs: false };
+    let pages = probe.pass.add_words([0; 1024 / PAGE]);
+    let segment = Segment { rows: rows as u32, position: 1, pages, ..Segment::default() };
+    let batch = probe.pass.add_segments([segment]);
     let shape = DeltaShape { key_heads: 16, value_heads, head_dim: 128, tiled_heads: true };
-    let delta_net = probe.delta_net(shape, &[Segment { rows: rows as u32, position: 1, ..Segment::default() }])?;
+    let delta_net = probe.delta_net(shape, &[segment])?;
     probe.pass.ops.extend([
         Op::Norm(Norm { input, gather: None, weight: None, eps: 0.0, rows, width: hidden, output }),
+        Op::StoreKv(StoreKv { keys: input, values: input, transform, cache, batch }),
         Op::DeltaNet(delta_net),
         Op::SwiGlu(SwiGlu { gate: input, up: input, rows, width: ffn, output }),
     ]);
     recorded(probe)
 }
 
-/// The routing, and the products into and out of the experts.
+/// From the router to the sum, with one of the two products into the experts.
 fn experts(backend: &mut VulkanBackend, rows: usize) -> Result<Schedule> {
-    let (mut probe, experts, chosen) = (Probe::new(&mut backend.runtime), 256, 8);
-    let (input, output) = (probe.activations(rows * chosen, 2048)?, probe.buffer(rows * chosen * 2048)?);
+    let (mut probe, [hidden, width, experts, chosen]) = (Probe::new(&mut backend.runtime), [2048, 512, 256, 8]);
+    let (input, output) = (probe.activations(rows * chosen, hidden)?, probe.buffer(rows * chosen * hidden)?);
     let routing = Routing { buffer: probe.buffer(Routing::words(rows, experts, chosen))?, rows, experts, chosen };
-    probe.pass.push(Op::Route(Route { logits: input.values, routing }));
-    for (size, input_per_choice) in [((512, 2048), false), ((2048, 512), true)] {
-        let weights = probe.weights(WeightShape { experts, ..shape(DType::Q4_K, size) })?;
-        probe.pass.push(Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice, routing, output }));
-    }
+    let router = probe.weights(shape(DType::F32, (experts, hidden)))?;
+    let [up, down] = [(width, hidden), (hidden, width)].map(|size| WeightShape { experts, ..shape(DType::Q4_K, size) });
+    let (up, down) = (probe.weights(up)?, probe.weights(down)?);
+    probe.pass.ops.extend([
+        Op::MatMul(MatMul { weights: router, input, rows, accumulate: false, output }),
+        Op::Route(Route { logits: output, routing }),
+        Op::ExpertMatMul(ExpertMatMul { weights: up, input, input_per_choice: false, routing, output }),
+        Op::SwiGlu(SwiGlu { gate: output, up: output, rows: rows * chosen, width, output: input }),
+        Op::ExpertMatMul(ExpertMatMul { weights: down, input, input_per_choice: true, routing, output }),
+        Op::Combine(Combine { routed: output, routing, shared: None, width: hidden, output: input.values }),
+    ]);
     recorded(probe)
 }
 

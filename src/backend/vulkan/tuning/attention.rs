@@ -25,6 +25,8 @@ const SPARSE_WORKGROUPS: usize = 32;
 
 /// The chunks of all KV heads together for which a tile is chosen. Any other number takes the nearest.
 const HEAD_CHUNKS: [usize; 3] = [16, 64, BUSY_WORKGROUPS];
+/// The same for a prefill's blocks. With fewer, workgroups that fold would leave most of any GPU idle.
+const HEAD_BLOCKS: [usize; 3] = [32, 64, 128];
 
 /// What the choice of a tile depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,8 +38,8 @@ pub struct AttentionSize {
     pub block_rows: usize,
     /// One of [`HEAD_CHUNKS`].
     pub head_chunks: usize,
-    /// A prefill whose workgroups each fold a whole context.
-    pub folds: bool,
+    /// One of [`HEAD_BLOCKS`], in a prefill that is large enough for its workgroups to fold whole contexts.
+    pub head_blocks: Option<usize>,
 }
 
 impl AttentionSize {
@@ -46,27 +48,38 @@ impl AttentionSize {
         let KvCache { format, kv_heads, head_dim, .. } = op.cache;
         let nearest = HEAD_CHUNKS.into_iter().find(|&near| chunks * kv_heads <= 2 * near);
         let (ratio, head_chunks) = (op.heads / kv_heads, nearest.unwrap_or(BUSY_WORKGROUPS));
-        Self { format, head_dim, ratio, block_rows: block_rows.next_power_of_two(), head_chunks, folds: false }
+        Self { format, head_dim, ratio, block_rows: block_rows.next_power_of_two(), head_chunks, head_blocks: None }
+    }
+
+    /// For a batch of `rows`, of which so many count as seeing the whole of its longest context.
+    pub fn in_batch(self, op: &Attention, rows: usize, deep_rows: usize) -> Self {
+        let is_prefill = rows > BLOCK_ROWS && self.block_rows == BLOCK_ROWS && self == self.deepest();
+        let head_blocks = deep_rows * op.cache.kv_heads / BLOCK_ROWS;
+        let nearest = HEAD_BLOCKS.into_iter().rfind(|&near| 4 * head_blocks >= 3 * near);
+        Self { head_blocks: nearest.filter(|_| is_prefill), ..self }
     }
 
     /// For a batch of `rows`, at any position.
     pub fn widest(op: &Attention, rows: usize) -> Self {
-        Self { folds: rows > BLOCK_ROWS, ..Self::of(op, rows.min(BLOCK_ROWS), 0).deepest() }
+        Self::of(op, rows.min(BLOCK_ROWS), 0).deepest().in_batch(op, rows, rows)
     }
 
     /// Its narrower sizes are all the others.
     pub fn prefill(format: KvFormat, head_dim: usize, ratio: usize) -> Self {
-        Self { format, head_dim, ratio, block_rows: BLOCK_ROWS, head_chunks: BUSY_WORKGROUPS, folds: true }
+        let head_blocks = HEAD_BLOCKS.last().copied();
+        Self { format, head_dim, ratio, block_rows: BLOCK_ROWS, head_chunks: BUSY_WORKGROUPS, head_blocks }
     }
 
     fn deepest(self) -> Self {
         Self { head_chunks: BUSY_WORKGROUPS, ..self }
     }
 
-    /// Goes through all depths, and then on to half the rows.
+    /// Goes through the shorter prefills, then through all depths of a block, and then on to half the rows.
     pub fn narrower(self) -> Option<Self> {
+        if let Some(head_blocks) = self.head_blocks {
+            return Some(Self { head_blocks: HEAD_BLOCKS.into_iter().rfind(|&fewer| fewer < head_blocks), ..self });
+        }
         match HEAD_CHUNKS.into_iter().rfind(|&fewer| fewer < self.head_chunks) {
-            _ if self.folds => Some(Self { folds: false, ..self }),
             Some(head_chunks) => Some(Self { head_chunks, ..self }),
             None => (self.block_rows > 1).then(|| Self { block_rows: self.block_rows / 2, ..self.deepest() }),
         }
@@ -113,11 +126,16 @@ impl AttentionWork<'_> {
     pub fn most_chunks(&self) -> usize {
         self.blocks.iter().map(|block| block.chunks.len()).fold(1, usize::max)
     }
+
+    /// Rows with a short context count for less, since their workgroups would leave the others to run alone.
+    fn deep_rows(&self) -> usize {
+        self.blocks.iter().map(|block| block.rows.len() * block.chunks.len()).sum::<usize>() / self.most_chunks()
+    }
 }
 
-/// What a workgroup costs for so many keys, in 8-bit multiply-adds, of which a float one counts as four.
-pub fn workgroup_work(variant: Variant, head_dim: usize, keys: usize) -> usize {
-    4 * 2 * keys * head_dim * variant.width.max(8)
+/// What so many queries and keys cost, in 8-bit multiply-adds, of which a float one counts as four.
+pub fn attention_work(queries: usize, head_dim: usize, keys: usize) -> usize {
+    4 * 2 * keys * head_dim * queries.max(8)
 }
 
 impl Tuning {
@@ -127,16 +145,14 @@ impl Tuning {
         if let Some((queries, reach)) = self.forced_tile.map(|tile_for| tile_for(work)) {
             return self.attention(size, queries, reach);
         }
-        if work.rows > BLOCK_ROWS && work.block_rows * size.ratio >= TEAM_QUERIES {
-            let variant = self.choose(Task::Attention(AttentionSize::widest(op, work.rows)));
-            if variant.reach() == Reach::Context && folding_pays(op, work, variant) {
-                return variant;
-            }
-        }
-        let variant = self.choose(Task::Attention(size));
-        // Pages would not be worth a second wave.
-        let overflows = variant.reach() == Reach::Page && work.chunks() * CHUNK_PAGES > work.wave_slots;
-        if overflows { self.choose(Task::Attention(size.deepest())) } else { variant }
+        let variant = self.choose(Task::Attention(size.in_batch(op, work.rows, work.deep_rows())));
+        let fits = match variant.reach() {
+            // Pages would not be worth a second wave.
+            Reach::Page => work.chunks() * CHUNK_PAGES <= work.wave_slots,
+            Reach::Chunk => true,
+            Reach::Context => can_fold(op, work, variant),
+        };
+        if fits { variant } else { self.choose(Task::Attention(size.deepest())) }
     }
 
     /// The likeliest to be fastest comes first. A wide tile decodes each key for more queries, and a long reach writes
@@ -146,11 +162,7 @@ impl Tuning {
         let fits = |&queries: &usize| 4 * queries * (size.head_dim + CHUNK + 2 * 16 + 10) <= self.shared_memory;
         let widest = size.queries().next_power_of_two().max(FEWEST_QUERIES);
         let widths = [TEAM_QUERIES, 8, FEWEST_QUERIES].into_iter().filter(|&queries| queries <= widest).filter(fits);
-        if size.folds {
-            let width = widths.take(1).filter(|&queries| queries > FEWEST_QUERIES && !self.software);
-            return width.map(|queries| self.attention(size, queries, Reach::Context)).collect();
-        }
-        let mut tiles: SmallVec<[_; 6]> = widths.map(|queries| (queries, Reach::Chunk)).collect();
+        let mut tiles: SmallVec<[_; 6]> = widths.clone().map(|queries| (queries, Reach::Chunk)).collect();
         if !self.software {
             tiles.sort_by_key(|&(queries, _)| queries > FEWEST_QUERIES && size.workgroups(queries) < BUSY_WORKGROUPS);
             let narrowest = size.workgroups(FEWEST_QUERIES);
@@ -162,6 +174,12 @@ impl Tuning {
                 let reaches = [Reach::Page, Reach::Chunk];
                 let is_busy = size.workgroups(queries) >= BUSY_WORKGROUPS;
                 tiles.insert_many(0, reaches.into_iter().skip(is_busy.into()).map(|reach| (queries, reach)));
+            }
+            if let Some(head_blocks) = size.head_blocks {
+                for (index, queries) in widths.filter(|&queries| queries > FEWEST_QUERIES).enumerate() {
+                    let is_busy = head_blocks * size.queries().div_ceil(queries) >= BUSY_FOLDING_WORKGROUPS;
+                    tiles.insert(if index == 0 && is_busy { 0 } else { tiles.len() }, (queries, Reach::Context));
+                }
             }
         }
         tiles.into_iter().map(|(queries, reach)| self.attention(size, queries, reach)).collect()
@@ -213,13 +231,10 @@ impl Tuning {
     }
 }
 
-/// Whether workgroups that take whole contexts are enough for a GPU, and fit one submission.
-fn folding_pays(op: &Attention, work: AttentionWork, variant: Variant) -> bool {
-    let KvCache { kv_heads, head_dim, .. } = op.cache;
-    let tiles = |rows: usize| kv_heads * (rows * op.heads / kv_heads).div_ceil(variant.width);
-    let (longest, started) = (work.most_chunks(), (work.blocks.len() * tiles(work.block_rows)) as u64);
-    let is_whole = started * workgroup_work(variant, head_dim, longest * CHUNK) as u64 <= work.submission_work;
-    // Short blocks beside a long one count for less.
-    let chunks: usize = work.blocks.iter().map(|block| block.chunks.len() * tiles(block.rows.len())).sum();
-    is_whole && longest <= MOST_FOLDED_CHUNKS && chunks / longest >= BUSY_FOLDING_WORKGROUPS
+/// Whether workgroups that take whole contexts stay within their loops' limit, and within one submission.
+fn can_fold(op: &Attention, work: AttentionWork, variant: Variant) -> bool {
+    let (KvCache { kv_heads, head_dim, .. }, longest) = (op.cache, work.most_chunks());
+    let started = work.blocks.len() * kv_heads * (work.block_rows * op.heads / kv_heads).div_ceil(variant.width);
+    let all_work = started as u64 * attention_work(variant.width, head_dim, longest * CHUNK) as u64;
+    longest <= MOST_FOLDED_CHUNKS && all_work <= work.submission_work
 }

@@ -1,6 +1,7 @@
 //! The variants that can run a matrix product. All of them give the same bits.
 
 use super::{BLOCK_ROWS, BUSY_WORKGROUPS, Candidates, Product, Tuning, even_teams};
+use crate::backend::WeightShape;
 use crate::backend::vulkan::features::Fragments;
 use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::repack::{Layout, TILE};
@@ -31,6 +32,18 @@ impl Cut {
     }
 }
 
+/// A larger workgroup would leave each invocation too few registers.
+fn most_invocations(Product { shape: WeightShape { dtype, .. }, gated, .. }: Product, width: usize) -> usize {
+    let decodes_into_many = !dtype.is_integer() || matches!(dtype, DType::IQ4_NL | DType::IQ4_XS);
+    if decodes_into_many && width > 4 {
+        4096 / width
+    } else if gated && width > 4 {
+        512
+    } else {
+        usize::MAX
+    }
+}
+
 impl Tuning {
     /// The likeliest to be fastest comes first.
     pub(super) fn product_candidates(&self, product: Product) -> Candidates {
@@ -47,7 +60,7 @@ impl Tuning {
             (_, ..32) => &[32, 64],
             (_, _) => &[64, 32],
         };
-        let tried = if routed || rows > BLOCK_ROWS { 1 } else { outputs.len() };
+        let tried = if rows > BLOCK_ROWS { 1 } else { outputs.len() };
         lanes.extend(outputs[..tried].iter().map(|&outputs| self.in_teams(product, width, outputs, outputs)));
         lanes.extend(self.two_outputs_a_lane(product, width));
         if !routed && (8..=BLOCK_ROWS).contains(&rows) && shape.rows < 32 * BUSY_WORKGROUPS {
@@ -126,13 +139,8 @@ impl Tuning {
 
     /// Teams of `lanes` take the segments of a row side by side.
     fn in_teams(&self, product: Product, width: usize, outputs: usize, lanes: usize) -> Variant {
-        let (layout, dtype) = (product.layout(), product.shape.dtype);
+        let (layout, invocations) = (product.layout(), self.invocations.min(most_invocations(product, width)));
         let room = self.room_for_teams(product, width, outputs).min(32 << 10);
-        // These types decode into many registers, of which a large workgroup leaves each invocation too few.
-        let is_heavy = !dtype.is_integer() || matches!(dtype, DType::IQ4_NL | DType::IQ4_XS);
-        let invocations = if is_heavy { self.invocations.min(4096 / width) } else { self.invocations };
-        // A wide gated product needs many too, whatever its type.
-        let invocations = if product.gated && width > 4 { invocations.min(512) } else { invocations };
         let teams = even_teams(layout.segments(), (invocations / outputs).min(room / (4 * width * outputs)));
         // The loads in flight share the registers with the rows' sums.
         let vectors = if width <= 2 { 8 } else { 4 };
@@ -173,7 +181,7 @@ impl Tuning {
         let many_outputs = product.routed || product.gated || product.shape.rows >= 32 * BUSY_WORKGROUPS;
         let (narrow, wide) = (m.max(subgroup / 2), subgroup);
         let outputs = if many_outputs { [wide, narrow] } else { [narrow, wide] };
-        let tried = if product.routed || product.gated || product.rows > 2 * BLOCK_ROWS { 1 } else { 2 };
+        let tried = if product.gated || product.rows > 2 * BLOCK_ROWS { 1 } else { 2 };
         let cuts = outputs[..tried].iter().map(|&outputs| {
             // A lane stages two blocks at a time, and has 64 bytes of them in flight.
             let (rows, lanes_per_output) = (BLOCK_ROWS, subgroup.div_ceil(outputs));
