@@ -7,7 +7,7 @@ use super::tuning::attention::{AttentionSize, CHUNK, attention_work};
 use super::tuning::{BLOCK_ROWS, Product, Recurrence, Task};
 use crate::Result;
 use crate::backend::{
-    Activations, Attention, DeltaNet, ExpertMatMul, KvCache, MatMul, Op, PAGE, Pass, Route, Routing, Segment, SwiGlu,
+    Activations, Attention, DeltaNet, ExpertMatMul, MatMul, Op, PAGE, Pass, Route, Routing, Segment, SwiGlu,
     WeightShape, Weights, mix,
 };
 
@@ -17,8 +17,8 @@ const MOST_MATRICES: usize = 24;
 /// The layers in a run of attention or of the delta net.
 const LAYERS: usize = 8;
 const PREFILL_LAYERS: usize = 2;
-/// At this depth the chunks of the shortest prefill keep a large GPU busy, so that all times grow alike from there on.
-const PREFILL_CHUNKS: u64 = 8;
+/// Deep enough for what a prefill's chunks and its fold each cost to outweigh their start.
+const PREFILL_CHUNKS: u64 = 16;
 /// Twice the largest cache of a GPU.
 const EVICTING_BYTES: usize = 256 << 20;
 
@@ -31,23 +31,27 @@ struct TimedLayer {
 
 impl TimedLayer {
     /// `None` if one sequence of up to `most_rows` rows does not reach this size.
-    fn new(op: Attention, most_rows: usize, size: AttentionSize, submission_work: u64) -> Option<Self> {
-        let KvCache { kv_heads, head_dim, max_positions, .. } = op.cache;
-        let most_keys = max_positions.min(op.window.unwrap_or(usize::MAX));
-        let layer = if let Some(head_blocks) = size.head_blocks {
-            let rows = (head_blocks * BLOCK_ROWS).div_ceil(kv_heads).max(BLOCK_ROWS + 1).min(most_rows);
-            let chunk_work = attention_work(rows.next_multiple_of(BLOCK_ROWS) * op.heads, head_dim, CHUNK);
-            let chunks = (submission_work / chunk_work as u64).min(PREFILL_CHUNKS) as usize;
-            // Without the causal mask every block is as deep as the last, as it nearly is in a long prompt.
-            Self { op: Attention { causal: false, ..op }, rows, keys: (chunks * CHUNK).min(most_keys).max(rows) }
-        } else {
-            Self { op, rows: size.block_rows.min(most_rows), keys: size.head_chunks.div_ceil(kv_heads) * CHUNK }
-        };
-        let Self { rows, keys, .. } = layer;
-        let chunks = rows.div_ceil(BLOCK_ROWS) * keys.div_ceil(CHUNK);
-        let reached = AttentionSize::of(&op, rows.min(BLOCK_ROWS), chunks).in_batch(&op, rows, rows);
-        (keys <= most_keys && reached == size).then_some(layer)
+    fn block(op: Attention, most_rows: usize, size: AttentionSize) -> Option<Self> {
+        let (rows, chunks) = (size.block_rows.min(most_rows), size.head_chunks.div_ceil(op.cache.kv_heads));
+        let reaches = chunks * CHUNK <= most_keys(&op) && AttentionSize::of(&op, rows, chunks) == size;
+        reaches.then_some(Self { op, rows, keys: chunks * CHUNK })
     }
+
+    /// The same for a prefill. It is no deeper than one submission can fold.
+    fn prefill(op: Attention, most_rows: usize, size: AttentionSize, submission_work: u64) -> Option<Self> {
+        let rows =
+            size.prefill_queries?.div_ceil(op.heads).next_multiple_of(BLOCK_ROWS).max(2 * BLOCK_ROWS).min(most_rows);
+        let chunk_work = attention_work(rows.next_multiple_of(BLOCK_ROWS) * op.heads, size.head_dim, CHUNK);
+        let keys = ((submission_work / chunk_work as u64).min(PREFILL_CHUNKS) as usize * CHUNK).min(most_keys(&op));
+        let blocks = AttentionSize::of(&op, BLOCK_ROWS, rows.div_ceil(BLOCK_ROWS) * keys.div_ceil(CHUNK));
+        let reaches = rows <= keys && blocks.is_deepest() && AttentionSize::of_prefill(&op, rows) == Some(size);
+        // Without the causal mask every block is as deep as the last, as it nearly is in a long prompt.
+        reaches.then_some(Self { op: Attention { causal: false, ..op }, rows, keys })
+    }
+}
+
+fn most_keys(op: &Attention) -> usize {
+    op.cache.max_positions.min(op.window.unwrap_or(usize::MAX))
 }
 
 /// The products in a run, each of which has this many weights in use.
@@ -71,11 +75,15 @@ impl Runtime {
     }
 
     fn attention_layers(&self, pass: &Pass, size: AttentionSize) -> Vec<TimedLayer> {
-        let layers = pass.ops.iter().filter_map(|op| {
-            let &Op::Attention(op) = op else { return None };
-            TimedLayer::new(op, pass.rows(op.batch), size, self.pace.submission_work())
-        });
-        layers.take(if size.head_blocks.is_some() { PREFILL_LAYERS } else { LAYERS }).collect()
+        let all = pass
+            .ops
+            .iter()
+            .filter_map(|op| if let &Op::Attention(op) = op { Some((op, pass.rows(op.batch))) } else { None });
+        if size.prefill_queries.is_none() {
+            return all.filter_map(|(op, rows)| TimedLayer::block(op, rows, size)).take(LAYERS).collect();
+        }
+        let submission_work = self.pace.submission_work();
+        all.filter_map(|(op, rows)| TimedLayer::prefill(op, rows, size, submission_work)).take(PREFILL_LAYERS).collect()
     }
 
     /// Products with the model's own weights. As in a real pass, they push keys and states out of the device's caches.

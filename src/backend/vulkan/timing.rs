@@ -16,15 +16,15 @@ const TURNS: usize = 3;
 /// The fastest variant's constants for each task, as saved.
 type Choices = BTreeMap<String, String>;
 
-fn key(task: Task) -> String {
+pub fn key(task: Task) -> String {
     match task {
         Task::Product(Product { shape, rows, gated, routed }) => {
             let gated = if gated { ", gated" } else { "" };
             let experts = if routed { format!(", {} experts", shape.experts) } else { String::new() };
             format!("{:?} {}x{} at {rows} rows{gated}{experts}", shape.dtype, shape.rows, shape.cols)
         }
-        Task::Attention(AttentionSize { format, head_dim, ratio, head_blocks: Some(blocks), .. }) => {
-            format!("{format:?} attention {ratio}x{head_dim} in a prefill of {blocks} blocks")
+        Task::Attention(AttentionSize { format, head_dim, ratio, prefill_queries: Some(queries), .. }) => {
+            format!("{format:?} attention {ratio}x{head_dim} in a prefill of {queries} queries")
         }
         Task::Attention(AttentionSize { format, head_dim, ratio, block_rows, head_chunks, .. }) => {
             format!("{format:?} attention {ratio}x{head_dim} over {head_chunks} chunks at {block_rows} rows")
@@ -81,7 +81,7 @@ impl Runtime {
     }
 
     /// `None` if the device told no time.
-    pub(super) fn fastest(&mut self, pass: &Pass, task: Task, candidates: &[Variant]) -> Result<Option<Variant>> {
+    fn fastest(&mut self, pass: &Pass, task: Task, candidates: &[Variant]) -> Result<Option<Variant>> {
         let (timed, mut results) = (self.timed_pass(pass, task)?, Results::default());
         let mut times = vec![Duration::MAX; candidates.len()];
         for _ in 0..TURNS {

@@ -130,11 +130,12 @@ impl Lowering<'_> {
         self.fits("trees that are not causal", if causal { 0 } else { trees }, 0);
         let room = scratch.words / partial_words(op);
         self.fits("attention's scratch rows", FEWEST_SLOTS, room);
-        let block_rows = self.longest_segment(op.batch).min(BLOCK_ROWS).min(room / FEWEST_SLOTS).max(1);
+        let longest_segment = self.longest_segment(op.batch);
+        let block_rows = longest_segment.min(BLOCK_ROWS).min(room / FEWEST_SLOTS).max(1);
         let own_blocks = self.blocks(op, block_rows);
         let wave_slots = (room / block_rows).saturating_sub(CARRY_SLOTS).min(MAX_ITERATIONS / 2);
         let submission_work = self.out.schedule.submission_work;
-        let work = AttentionWork { rows, block_rows, blocks: &own_blocks, wave_slots, submission_work };
+        let work = AttentionWork { longest_segment, block_rows, blocks: &own_blocks, wave_slots, submission_work };
         let variant = self.tuning.choose_attention(op, work);
         let (job_slots, group_keys) = match variant.reach() {
             Reach::Page => (CHUNK_PAGES, PAGE),

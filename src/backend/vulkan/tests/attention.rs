@@ -123,22 +123,37 @@ fn a_prefill_folds_in_its_workgroups_unless_some_would_run_alone() {
 }
 
 #[test]
-fn a_prefill_takes_the_winner_of_its_size_while_that_can_run_it() {
+fn a_prefill_takes_the_winner_of_its_size_where_that_suits_it() {
     let mut backend = gpu();
-    let sizes = Vec::from_iter(widest(KvFormat::F16, 256, 6).and_narrower());
-    for (&task, rows) in sizes.iter().zip([512, 256, 128]) {
+    let short_prompt = variant_of(&record(&mut backend, 16, &[(128, 0)]));
+    let [too_deep, replies] = [&[(128, 40_000)][..], &[(16, 4096); 8]];
+    let of_blocks = variant_of(&record(&mut backend, 16, replies));
+    assert_eq!([short_prompt.reach(), of_blocks.reach()], [Reach::Page, Reach::Chunk]);
+    for (task, rows) in widest(KvFormat::F16, 256, 4).and_narrower().zip([512, 256, 128]) {
         let candidates = backend.runtime.tuning.candidates(task);
-        for reach in [Reach::Chunk, Reach::Context] {
-            assert!(candidates.iter().any(|variant| variant.reach() == reach), "{task:?}");
-        }
+        assert_eq!(BTreeSet::from_iter(candidates.iter().map(|variant| variant.reach() as usize)).len(), 2);
         for variant in candidates {
             backend.runtime.tuning.fastest.insert(task, variant);
-            assert_eq!(variant_of(&record(&mut backend, 24, &[(rows, 4096)])), variant);
-            assert_eq!(workgroups(&record(&mut backend, 24, &[(rows, 40_000)])).0, Reach::Chunk);
+            let mut chosen = |segments: &[_]| variant_of(&record(&mut backend, 16, segments));
+            assert_eq!(chosen(&[(rows, 4096)]), variant);
+            assert_eq!(chosen(replies), of_blocks);
+            if rows == 128 {
+                let expected =
+                    if variant.reach() == Reach::Context { [variant, of_blocks] } else { [short_prompt, variant] };
+                assert_eq!([chosen(&[(128, 0)]), chosen(too_deep)], expected);
+            }
         }
     }
-    // A short prompt has so few keys that a block's choice at that depth suits it.
-    assert_eq!(workgroups(&record(&mut backend, 24, &[(128, 0)])).0, Reach::Page);
+}
+
+#[test]
+fn a_prefill_that_was_not_timed_and_does_not_fold_takes_the_winner_for_a_block() {
+    let mut backend = gpu();
+    let block =
+        Task::Attention(AttentionSize { prefill_queries: None, ..AttentionSize::prefill(KvFormat::F16, 256, 4) });
+    let plainest = backend.runtime.tuning.reference(block);
+    backend.runtime.tuning.fastest.insert(block, plainest);
+    assert_eq!(variant_of(&record(&mut backend, 16, &[(128, 4096)])), plainest);
 }
 
 #[test]
@@ -159,7 +174,7 @@ fn submissions_stay_bounded_however_deep_a_prefill_is() {
 
 /// The checks compare batches of many sizes, with windows and trees. This gives each size a tile of its own.
 fn any_of(tiles: &[(usize, Reach)], work: AttentionWork) -> (usize, Reach) {
-    tiles[mix((work.rows + work.chunks()) as u32) as usize % tiles.len()]
+    tiles[mix((work.longest_segment + work.chunks()) as u32) as usize % tiles.len()]
 }
 
 fn assert_tiles_pass(mut backend: VulkanBackend, checks: &[&str], tile_for: TileRule) {
@@ -224,7 +239,7 @@ fn the_check_of_all_layers_names_a_wrong_variant_of_attention() {
     let mut backend = backend(Options::default());
     backend.check_layer_variants().unwrap();
     let candidates = backend.runtime.tuning.candidates(Task::Attention(AttentionSize {
-        head_blocks: None,
+        prefill_queries: None,
         ..AttentionSize::prefill(KvFormat::Q8_0, 256, 4)
     }));
     backend.runtime.checked.clear();
@@ -253,7 +268,7 @@ fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
 fn a_depth_that_was_not_timed_takes_the_kernel_that_won_before_it() {
     let tuning = &mut gpu().runtime.tuning;
     let prefill = AttentionSize::prefill(KvFormat::F16, 128, 4);
-    let [shallow, deep] = [16, 256].map(|head_chunks| AttentionSize { head_chunks, head_blocks: None, ..prefill });
+    let [shallow, deep] = [16, 256].map(|head_chunks| AttentionSize { head_chunks, prefill_queries: None, ..prefill });
     assert_eq!(tuning.choose(Task::Attention(deep)).kernel, Kernel::AttentionBlock);
     tuning.fastest.insert(Task::Attention(shallow), tuning.reference(Task::Attention(shallow)));
     let chosen = tuning.choose(Task::Attention(deep));

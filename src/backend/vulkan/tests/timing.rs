@@ -1,14 +1,19 @@
 //! The choice among variants by timing them.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
+use super::attention::widest;
 use super::network::{Layer, Network, matrix, run};
 use super::*;
 use crate::backend::vulkan::cache::Cache;
-use crate::backend::vulkan::kernel::{Reach, Variant};
-use crate::backend::vulkan::tuning::Task;
+use crate::backend::vulkan::kernel::Reach;
+use crate::backend::vulkan::timing::key;
 use crate::backend::vulkan::tuning::attention::AttentionSize;
-use crate::backend::{Activations, Attention, MatMul, Op, Segment, SwiGlu};
+use crate::backend::vulkan::tuning::{Candidates, Task};
+use crate::backend::{
+    Activations, Attention, ExpertMatMul, KvFormat, MatMul, Norm, Op, Route, Routing, Segment, SwiGlu, mix,
+};
 
 fn gpu_with_cache(folder: &Path) -> VulkanBackend {
     let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
@@ -119,53 +124,77 @@ fn a_block_is_timed_only_on_layers_that_have_its_rows() {
     assert_eq!(Vec::from_iter(rows), [12]);
 }
 
-#[test]
-fn experts_are_timed_and_every_candidate_has_the_same_bits() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut backend = gpu_with_cache(folder.path());
-    let pass = Network::load(&mut backend, 16).unwrap().pass(&[Layer::Experts], 1, 2, 100);
-    let expected = run(&mut backend, &pass).unwrap();
-    let experts = only(&pass, |op| matches!(op, Op::ExpertMatMul(_)));
-    assert_eq!(backend.guarded(|runtime| runtime.time_variants(&experts)).unwrap(), [""; 0]);
-
-    let tasks = Task::all_of(&experts).remove(0);
-    assert!(matches!(tasks[..], [Task::Product(two), Task::Product(one)] if two.routed && one.routed));
-    for (task, rows) in tasks.into_iter().zip([2, 1]) {
-        let (tuning, timestamps) = (&backend.runtime.tuning, backend.runtime.context.timestamp_bits > 0);
-        let candidates = tuning.candidates(task);
-        assert!(candidates.len() > 1);
-        assert_eq!(tuning.fastest.get(&task).is_some_and(|fastest| candidates.contains(fastest)), timestamps);
-        let timed = backend.runtime.timed_pass(&pass, task).unwrap();
-        let routing = timed.ops.iter().find_map(|op| if let Op::Route(op) = op { Some(op.routing) } else { None });
-        assert_eq!(routing.map(|routing| (routing.rows, routing.experts, routing.chosen)), Some((rows, 10, 3)));
-        for variant in candidates.into_iter().filter(|_| rows == 2) {
-            backend.runtime.tuning.fastest.insert(task, variant);
-            assert!(run(&mut backend, &pass).unwrap() == expected, "{variant}");
-        }
+/// Each candidate for the widest of the tasks of `timed` must run in `pass`, and leave its result as it is.
+fn assert_timed_with_equal_bits(backend: &mut VulkanBackend, timed: &Pass, pass: &Pass) -> Candidates {
+    let expected = run(backend, pass).unwrap();
+    assert_eq!(backend.guarded(|runtime| runtime.time_variants(timed)).unwrap(), [""; 0]);
+    let (tuning, task) = (&backend.runtime.tuning, Task::all_of(timed)[0][0]);
+    let (candidates, timestamps) = (tuning.candidates(task), backend.runtime.context.timestamp_bits > 0);
+    assert_eq!(tuning.fastest.get(&task).is_some_and(|fastest| candidates.contains(fastest)), timestamps);
+    for &variant in &candidates {
+        backend.runtime.tuning.fastest.insert(task, variant);
+        assert!(backend.runtime.lower(pass).unwrap().schedule.dispatches().any(|one| one.variant == variant));
+        assert!(run(backend, pass).unwrap() == expected, "{variant}");
     }
+    candidates
 }
 
-/// The pass has 512 rows on four KV heads, and so reaches every size of prefill.
+/// An expert's 80 outputs do not fill its second tile, and each choice has an input of its own.
 #[test]
-fn every_candidate_for_a_prefill_runs_in_its_timed_pass() {
+fn experts_are_timed_and_every_candidate_has_the_same_bits() {
+    let (folder, [rows, experts, chosen, outputs, cols]) = (tempfile::tempdir().unwrap(), [16, 5, 3, 80, 64]);
+    let (mut backend, mut pass, choices) = (gpu_with_cache(folder.path()), Pass::default(), rows * chosen);
+    let stack = Vec::from_iter((0..experts).map(|expert| matrix(DType::Q8_0, outputs, cols, expert as u32)));
+    let weights = backend.load(&stack).unwrap();
+    let [source, values, quantized, buffer, output] =
+        [(); 5].map(|()| backend.alloc("rows", 1, 4 * choices * outputs).unwrap());
+    let (input, routing) =
+        (Activations { values, quantized: Some(quantized) }, Routing { buffer, rows, experts, chosen });
+    pass.write(source, (0..choices * cols).map(|index| (mix(index as u32) as f32 / u32::MAX as f32).to_bits()));
+    pass.ops.extend([
+        Op::Norm(Norm {
+            input: source,
+            gather: None,
+            weight: None,
+            eps: 0.0,
+            rows: choices,
+            width: cols,
+            output: input,
+        }),
+        Op::Route(Route { logits: source, routing }),
+        Op::Fill { buffer: output, word: u32::MAX },
+        Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice: true, routing, output }),
+        Op::Read { buffer: output, part: 0, offset: 0, len: choices * outputs },
+    ]);
+    assert!(assert_timed_with_equal_bits(&mut backend, &pass, &pass).len() > 1);
+    let timestamps = backend.runtime.context.timestamp_bits > 0;
+    assert_eq!(backend.runtime.tuning.fastest.contains_key(&Task::product(weights.shape, 1, true)), timestamps);
+}
+
+/// 192 rows of eight heads are the shortest prefill that may fold.
+#[test]
+fn a_prefill_is_timed_and_every_candidate_has_the_same_bits() {
     let folder = tempfile::tempdir().unwrap();
     let mut backend = gpu_with_cache(folder.path());
-    let mut pass = Network::load(&mut backend, 512).unwrap().pass(&[Layer::Attention], 1, 512, 0);
-    pass = only(&pass, |op| matches!(op, Op::Attention(_)));
+    let pass = Network::load(&mut backend, 192).unwrap().pass(&[Layer::Attention], 6, 32, 900);
+    let attention = only(&pass, |op| matches!(op, Op::Attention(_)));
+    let candidates = assert_timed_with_equal_bits(&mut backend, &attention, &pass);
+    assert!([Reach::Chunk, Reach::Context].iter().all(|&reach| candidates.iter().any(|one| one.reach() == reach)));
+}
+
+#[test]
+fn the_timed_pass_of_a_prefill_dispatches_every_candidate_on_a_fast_and_a_slow_device() {
+    let mut backend = backend(Options { gpu_tiles: true, ..Options::default() });
+    let pass = Network::load(&mut backend, 1000).unwrap().pass(&[Layer::Attention], 1, 1000, 0);
+    let mut pass = only(&pass, |op| matches!(op, Op::Attention(_)));
     let Op::Attention(op) = &mut pass.ops[0] else { unreachable!() };
-    // Only the pool of pages is ever read, whatever the context.
-    op.cache.max_positions = 4096;
-    let runtime = &mut backend.runtime;
-    let mut prefills = Task::all_of(&pass).concat();
-    prefills.retain(|task| matches!(task, Task::Attention(size) if size.head_blocks.is_some()));
-    assert_eq!(prefills.len(), 3);
-    // A slow device's submissions hold four chunks of the longest.
-    for (least_work, ends) in [(1 << 37, [2048; 3]), (1 << 30, [1024, 2048, 2048])] {
+    op.cache.max_positions = 8192;
+    let (runtime, tasks) = (&mut backend.runtime, Task::all_of(&pass).remove(0));
+    for (least_work, depths) in [(1 << 37, [4096; 3]), (1 << 31, [1024, 2048, 4096])] {
         runtime.pace.least_work = least_work;
-        for ((&task, rows), keys) in prefills.iter().zip([512, 256, 128]).zip(ends) {
-            assert!(runtime.can_be_timed(&pass, task));
+        for ((&task, rows), keys) in tasks.iter().zip([1000, 512, 256]).zip(depths) {
             let timed = runtime.timed_pass(&pass, task).unwrap();
-            let Op::Attention(op) = timed.ops[timed.ops.len() - 2] else { unreachable!() };
+            let Op::Attention(op) = timed.ops[timed.ops.len() - 2] else { panic!("{task:?} is not timed") };
             let segment = timed.segments(op.batch)[0];
             assert_eq!((segment.rows, segment.position + segment.rows), (rows, keys));
             for variant in runtime.tuning.candidates(task) {
@@ -175,25 +204,16 @@ fn every_candidate_for_a_prefill_runs_in_its_timed_pass() {
             }
         }
     }
+    runtime.pace.least_work = 1 << 30;
+    assert!(!runtime.can_be_timed(&pass, tasks[0]), "a submission holds fewer keys than there are rows");
 }
 
-/// 96 rows are the shortest prefill of four KV heads, and 1,024 positions leave it too shallow to be timed.
+/// The shared expert of 35B-A3B has the shape of the others.
 #[test]
-fn a_prefill_is_timed_folding_and_in_chunks() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut backend = gpu_with_cache(folder.path());
-    let pass = Network::load(&mut backend, 96).unwrap().pass(&[Layer::Attention], 1, 96, 0);
-    let mut pass = only(&pass, |op| matches!(op, Op::Attention(_)));
-    let (runtime, task) = (&mut backend.runtime, Task::all_of(&pass)[0][0]);
-    assert!(!runtime.can_be_timed(&pass, task));
-    let Op::Attention(op) = &mut pass.ops[0] else { unreachable!() };
-    op.cache.max_positions = 1500;
-    let mut candidates = runtime.tuning.candidates(task);
-    candidates.retain(|variant| variant.width == 16);
-    assert_eq!(Vec::from_iter(candidates.iter().map(Variant::reach)), [Reach::Chunk, Reach::Context]);
-    let timestamps = runtime.context.timestamp_bits > 0;
-    for variant in candidates {
-        let fastest = backend.guarded(|runtime| runtime.fastest(&pass, task, &[variant])).unwrap();
-        assert_eq!(fastest, timestamps.then_some(variant));
-    }
+fn no_two_tasks_share_a_saved_choice() {
+    let shape = WeightShape { dtype: DType::Q4_K, rows: 512, cols: 2048, experts: 1 };
+    let experts = Task::product(WeightShape { experts: 256, ..shape }, 512, true);
+    let all = [Task::product(shape, 512, false), Task::gated(shape, 16), experts, widest(KvFormat::F16, 256, 8)];
+    let keys = Vec::from_iter(all.into_iter().flat_map(Task::and_narrower).map(key));
+    assert_eq!(BTreeSet::from_iter(&keys).len(), keys.len());
 }

@@ -25,8 +25,8 @@ const SPARSE_WORKGROUPS: usize = 32;
 
 /// The chunks of all KV heads together for which a tile is chosen. Any other number takes the nearest.
 const HEAD_CHUNKS: [usize; 3] = [16, 64, BUSY_WORKGROUPS];
-/// The same for a prefill's blocks. With fewer, workgroups that fold would leave most of any GPU idle.
-const HEAD_BLOCKS: [usize; 3] = [32, 64, 128];
+/// The same for the queries of a prefill. With fewer, workgroups that fold would leave most of any GPU idle.
+const PREFILL_QUERIES: [usize; 3] = [2048, 4096, 8192];
 
 /// What the choice of a tile depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,8 +38,8 @@ pub struct AttentionSize {
     pub block_rows: usize,
     /// One of [`HEAD_CHUNKS`].
     pub head_chunks: usize,
-    /// One of [`HEAD_BLOCKS`], in a prefill that is large enough for its workgroups to fold whole contexts.
-    pub head_blocks: Option<usize>,
+    /// One of [`PREFILL_QUERIES`], where workgroups may fold whole contexts.
+    pub prefill_queries: Option<usize>,
 }
 
 impl AttentionSize {
@@ -48,36 +48,38 @@ impl AttentionSize {
         let KvCache { format, kv_heads, head_dim, .. } = op.cache;
         let nearest = HEAD_CHUNKS.into_iter().find(|&near| chunks * kv_heads <= 2 * near);
         let (ratio, head_chunks) = (op.heads / kv_heads, nearest.unwrap_or(BUSY_WORKGROUPS));
-        Self { format, head_dim, ratio, block_rows: block_rows.next_power_of_two(), head_chunks, head_blocks: None }
+        Self { format, head_dim, ratio, block_rows: block_rows.next_power_of_two(), head_chunks, prefill_queries: None }
     }
 
-    /// For a batch of `rows`, of which so many count as seeing the whole of its longest context.
-    pub fn in_batch(self, op: &Attention, rows: usize, deep_rows: usize) -> Self {
-        let is_prefill = rows > BLOCK_ROWS && self.block_rows == BLOCK_ROWS && self == self.deepest();
-        let head_blocks = deep_rows * op.cache.kv_heads / BLOCK_ROWS;
-        let nearest = HEAD_BLOCKS.into_iter().rfind(|&near| 4 * head_blocks >= 3 * near);
-        Self { head_blocks: nearest.filter(|_| is_prefill), ..self }
+    /// For a prefill of so many `rows`, at any depth. `None` if they are too few to fold.
+    pub fn of_prefill(op: &Attention, rows: usize) -> Option<Self> {
+        let nearest = PREFILL_QUERIES.into_iter().rfind(|&near| 4 * rows * op.heads >= 3 * near)?;
+        (rows > BLOCK_ROWS).then(|| Self { prefill_queries: Some(nearest), ..Self::of(op, BLOCK_ROWS, 0).deepest() })
     }
 
     /// For a batch of `rows`, at any position.
     pub fn widest(op: &Attention, rows: usize) -> Self {
-        Self::of(op, rows.min(BLOCK_ROWS), 0).deepest().in_batch(op, rows, rows)
+        Self::of_prefill(op, rows).unwrap_or_else(|| Self::of(op, rows.min(BLOCK_ROWS), 0).deepest())
     }
 
     /// Its narrower sizes are all the others.
     pub fn prefill(format: KvFormat, head_dim: usize, ratio: usize) -> Self {
-        let head_blocks = HEAD_BLOCKS.last().copied();
-        Self { format, head_dim, ratio, block_rows: BLOCK_ROWS, head_chunks: BUSY_WORKGROUPS, head_blocks }
+        let prefill_queries = PREFILL_QUERIES.last().copied();
+        Self { format, head_dim, ratio, block_rows: BLOCK_ROWS, head_chunks: BUSY_WORKGROUPS, prefill_queries }
     }
 
     fn deepest(self) -> Self {
         Self { head_chunks: BUSY_WORKGROUPS, ..self }
     }
 
+    pub fn is_deepest(self) -> bool {
+        self == self.deepest()
+    }
+
     /// Goes through the shorter prefills, then through all depths of a block, and then on to half the rows.
     pub fn narrower(self) -> Option<Self> {
-        if let Some(head_blocks) = self.head_blocks {
-            return Some(Self { head_blocks: HEAD_BLOCKS.into_iter().rfind(|&fewer| fewer < head_blocks), ..self });
+        if let Some(queries) = self.prefill_queries {
+            return Some(Self { prefill_queries: PREFILL_QUERIES.into_iter().rfind(|&fewer| fewer < queries), ..self });
         }
         match HEAD_CHUNKS.into_iter().rfind(|&fewer| fewer < self.head_chunks) {
             Some(head_chunks) => Some(Self { head_chunks, ..self }),
@@ -104,7 +106,7 @@ pub struct Block {
 /// The size of one attention over a batch.
 #[derive(Clone, Copy)]
 pub struct AttentionWork<'a> {
-    pub rows: usize,
+    pub longest_segment: usize,
     pub block_rows: usize,
     pub blocks: &'a [Block],
     /// The partial results of a block that fit the workspace at once.
@@ -145,14 +147,24 @@ impl Tuning {
         if let Some((queries, reach)) = self.forced_tile.map(|tile_for| tile_for(work)) {
             return self.attention(size, queries, reach);
         }
-        let variant = self.choose(Task::Attention(size.in_batch(op, work.rows, work.deep_rows())));
-        let fits = match variant.reach() {
-            // Pages would not be worth a second wave.
-            Reach::Page => work.chunks() * CHUNK_PAGES <= work.wave_slots,
-            Reach::Chunk => true,
+        if let Some(variant) = self.choose_for_prefill(op, work, size) {
+            return variant;
+        }
+        let variant = self.choose(Task::Attention(size));
+        // Pages would not be worth a second wave.
+        let overflows = variant.reach() == Reach::Page && work.chunks() * CHUNK_PAGES > work.wave_slots;
+        if overflows { self.choose(Task::Attention(size.deepest())) } else { variant }
+    }
+
+    /// `None` where the choice for a `block` is the better guess. That is so for the blocks of many sequences, which
+    /// share no keys as a prefill's do.
+    fn choose_for_prefill(&self, op: &Attention, work: AttentionWork, block: AttentionSize) -> Option<Variant> {
+        let is_prefill = work.longest_segment > BLOCK_ROWS && work.block_rows == BLOCK_ROWS;
+        let task = Task::Attention(AttentionSize::of_prefill(op, work.deep_rows()).filter(|_| is_prefill)?);
+        Some(self.choose(task)).filter(|&variant| match variant.reach() {
             Reach::Context => can_fold(op, work, variant),
-        };
-        if fits { variant } else { self.choose(Task::Attention(size.deepest())) }
+            _ => block.is_deepest() && self.fastest.get(&task) == Some(&variant),
+        })
     }
 
     /// The likeliest to be fastest comes first. A wide tile decodes each key for more queries, and a long reach writes
@@ -175,9 +187,9 @@ impl Tuning {
                 let is_busy = size.workgroups(queries) >= BUSY_WORKGROUPS;
                 tiles.insert_many(0, reaches.into_iter().skip(is_busy.into()).map(|reach| (queries, reach)));
             }
-            if let Some(head_blocks) = size.head_blocks {
+            if let Some(all_queries) = size.prefill_queries {
                 for (index, queries) in widths.filter(|&queries| queries > FEWEST_QUERIES).enumerate() {
-                    let is_busy = head_blocks * size.queries().div_ceil(queries) >= BUSY_FOLDING_WORKGROUPS;
+                    let is_busy = all_queries / queries >= BUSY_FOLDING_WORKGROUPS;
                     tiles.insert(if index == 0 && is_busy { 0 } else { tiles.len() }, (queries, Reach::Context));
                 }
             }
