@@ -159,8 +159,10 @@ impl Tuning {
     /// `None` where the choice for a `block` is the better guess. That is so for the blocks of many sequences, which
     /// share no keys as a prefill's do.
     fn choose_for_prefill(&self, op: &Attention, work: AttentionWork, block: AttentionSize) -> Option<Variant> {
-        let is_prefill = work.longest_segment > BLOCK_ROWS && work.block_rows == BLOCK_ROWS;
-        let task = Task::Attention(AttentionSize::of_prefill(op, work.deep_rows()).filter(|_| is_prefill)?);
+        if work.longest_segment <= BLOCK_ROWS || work.block_rows != BLOCK_ROWS {
+            return None;
+        }
+        let task = Task::Attention(AttentionSize::of_prefill(op, work.deep_rows())?);
         Some(self.choose(task)).filter(|&variant| match variant.reach() {
             Reach::Context => can_fold(op, work, variant),
             _ => block.is_deepest() && self.fastest.get(&task) == Some(&variant),
