@@ -51,7 +51,7 @@ impl<'a> Probe<'a> {
         self.pass.write(buffer, (0..words as u32).map(|index| mix(seed + index) & random_bits | set_bits));
     }
 
-    fn random(&mut self, words: usize) -> Result<Buffer> {
+    pub fn random(&mut self, words: usize) -> Result<Buffer> {
         let buffer = self.runtime.alloc("the start-up check", 1, words)?;
         self.randomise(buffer, words, DType::F32);
         Ok(buffer)
@@ -77,7 +77,7 @@ impl<'a> Probe<'a> {
         Ok(Activations { values: self.buffer(rows * width)?, quantized })
     }
 
-    fn random_activations(&mut self, rows: usize, width: usize) -> Result<Activations> {
+    pub fn random_activations(&mut self, rows: usize, width: usize) -> Result<Activations> {
         let (input, output) = (self.random(rows * width)?, self.activations(rows, width)?);
         self.pass.push(Op::Norm(Norm { input, gather: None, weight: None, eps: 0.0, rows, width, output }));
         Ok(output)

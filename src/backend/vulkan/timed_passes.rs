@@ -8,7 +8,7 @@ use super::tuning::{BLOCK_ROWS, Product, Recurrence, Task};
 use crate::Result;
 use crate::backend::{
     Activations, Attention, DeltaNet, ExpertMatMul, MatMul, Op, PAGE, Pass, Route, Routing, Segment, SwiGlu,
-    WeightShape, Weights, mix,
+    WeightShape, Weights,
 };
 
 /// The multiply-adds of a timed run, at no fewer than eight rows: enough to overflow any cache with weights.
@@ -183,14 +183,14 @@ impl Runtime {
                 layers.extend(layers.iter().all(|other| other.weights != op.weights).then_some(op));
             }
         }
-        let (mut timed, rows, experts) = (Pass::default(), rows.min(most_rows), shape.experts);
+        let (mut probe, rows, experts) = (Probe::new(self), rows.min(most_rows), shape.experts);
+        let (logits, mut timed) = (probe.random(rows * experts)?, probe.pass);
         layers.truncate(product_count(chosen * shape.rows * shape.cols, rows));
         let input_rows = if layers.iter().any(|op| op.input_per_choice) { rows * chosen } else { rows };
         let input = self.timed_input(&mut timed, shape, input_rows)?;
-        let mut alloc = |words| self.alloc("timing", 1, words);
-        let (logits, output) = (alloc(rows * experts)?, alloc(rows * chosen * shape.rows)?);
-        let routing = Routing { buffer: alloc(Routing::words(rows, experts, chosen))?, rows, experts, chosen };
-        timed.write(logits, (0..rows * experts).map(|index| (mix(index as u32) as f32 / u32::MAX as f32).to_bits()));
+        let output = self.alloc("timing", 1, rows * chosen * shape.rows)?;
+        let buffer = self.alloc("timing", 1, Routing::words(rows, experts, chosen))?;
+        let routing = Routing { buffer, rows, experts, chosen };
         timed.push(Op::Route(Route { logits, routing }));
         // A few rows use too few experts to overflow a cache on their own.
         timed.ops.extend(self.evicting_ops(pass)?);

@@ -8,12 +8,11 @@ use super::network::{Layer, Network, matrix, run};
 use super::*;
 use crate::backend::vulkan::cache::Cache;
 use crate::backend::vulkan::kernel::Reach;
+use crate::backend::vulkan::probe::Probe;
 use crate::backend::vulkan::timing::key;
 use crate::backend::vulkan::tuning::attention::AttentionSize;
 use crate::backend::vulkan::tuning::{Candidates, Task};
-use crate::backend::{
-    Activations, Attention, ExpertMatMul, KvFormat, MatMul, Norm, Op, Route, Routing, Segment, SwiGlu, mix,
-};
+use crate::backend::{Activations, Attention, ExpertMatMul, KvFormat, MatMul, Op, Route, Routing, Segment, SwiGlu};
 
 fn gpu_with_cache(folder: &Path) -> VulkanBackend {
     let mut backend = VulkanBackend::new(&Options { gpu_tiles: true, ..Options::default() }).unwrap();
@@ -143,29 +142,17 @@ fn assert_timed_with_equal_bits(backend: &mut VulkanBackend, timed: &Pass, pass:
 #[test]
 fn experts_are_timed_and_every_candidate_has_the_same_bits() {
     let (folder, [rows, experts, chosen, outputs, cols]) = (tempfile::tempdir().unwrap(), [16, 5, 3, 80, 64]);
-    let (mut backend, mut pass, choices) = (gpu_with_cache(folder.path()), Pass::default(), rows * chosen);
+    let (mut backend, choices) = (gpu_with_cache(folder.path()), rows * chosen);
     let stack = Vec::from_iter((0..experts).map(|expert| matrix(DType::Q8_0, outputs, cols, expert as u32)));
     let weights = backend.load(&stack).unwrap();
-    let [source, values, quantized, buffer, output] =
-        [(); 5].map(|()| backend.alloc("rows", 1, 4 * choices * outputs).unwrap());
-    let (input, routing) =
-        (Activations { values, quantized: Some(quantized) }, Routing { buffer, rows, experts, chosen });
-    pass.write(source, (0..choices * cols).map(|index| (mix(index as u32) as f32 / u32::MAX as f32).to_bits()));
-    pass.ops.extend([
-        Op::Norm(Norm {
-            input: source,
-            gather: None,
-            weight: None,
-            eps: 0.0,
-            rows: choices,
-            width: cols,
-            output: input,
-        }),
-        Op::Route(Route { logits: source, routing }),
-        Op::Fill { buffer: output, word: u32::MAX },
-        Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice: true, routing, output }),
-        Op::Read { buffer: output, part: 0, offset: 0, len: choices * outputs },
-    ]);
+    let mut probe = Probe::new(&mut backend.runtime);
+    let (input, output) = (probe.random_activations(choices, cols).unwrap(), probe.buffer(choices * outputs).unwrap());
+    let routing =
+        Routing { buffer: probe.buffer(Routing::words(rows, experts, chosen)).unwrap(), rows, experts, chosen };
+    probe.pass.push(Op::Route(Route { logits: input.values, routing }));
+    probe.pass.push(Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice: true, routing, output }));
+    probe.read(output, choices * outputs);
+    let pass = probe.pass;
     assert!(assert_timed_with_equal_bits(&mut backend, &pass, &pass).len() > 1);
     let timestamps = backend.runtime.context.timestamp_bits > 0;
     assert_eq!(backend.runtime.tuning.fastest.contains_key(&Task::product(weights.shape, 1, true)), timestamps);
