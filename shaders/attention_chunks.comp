@@ -1,6 +1,6 @@
 #version 460
 // One KV head against up to 16 of the queries that share it. A team of 64 lanes takes a page: a lane per key for the
-// scores, then a lane per four elements for the output.
+// scores, then a lane per four elements for the output. A head of more than 256 elements takes two turns at that.
 #include "include/common.glsl"
 #include "include/attention_tile.glsl"
 
@@ -44,12 +44,12 @@ void score(uint page, uint key, inout vec4 scores[FOURS]) {
 }
 
 // Keys outside `keys` may hold anything, and so may one that only a later row sees.
-void add_values(uint page, uvec2 keys, bool some_masked, inout vec4 outputs[QUERIES]) {
+void add_values(uint page, uvec2 keys, bool some_masked, uint quad, inout vec4 outputs[QUERIES]) {
     const uint VALUES_AHEAD = 2 * AHEAD;
     uint start = page_at(page);
     [[dont_unroll]] for (uint first = keys.x / VALUES_AHEAD * VALUES_AHEAD; first < keys.y; first += VALUES_AHEAD) {
         uvec2 fetched[VALUES_AHEAD];
-        [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) fetched[i] = fetch_value(start, first, i, LANE);
+        [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) fetched[i] = fetch_value(start, first, i, quad);
         [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) {
             vec4 value = unpack_value(fetched[i], i);
             [[unroll]] for (uint q = 0; q < QUERIES; q++) {
@@ -61,13 +61,13 @@ void add_values(uint page, uvec2 keys, bool some_masked, inout vec4 outputs[QUER
     }
 }
 
-void add_ancestors(uint page, inout vec4 outputs[QUERIES]) {
+void add_ancestors(uint page, uint quad, inout vec4 outputs[QUERIES]) {
     [[unroll]] for (uint four = 0; four < FOURS; four++) {
         uvec2 keys = keys_in(page, ancestors_of(four)) + page * PAGE;
         [[dont_unroll]] for (uint key = keys.x; key < keys.y; key++) {
             vec4 own = weights[four * KEYS + key];
             [[unroll]] for (uint i = 0; i < 4; i++) {
-                outputs[four * 4 + i] = add_ancestor(outputs[four * 4 + i], own[i], four * 4 + i, key, LANE);
+                outputs[four * 4 + i] = add_ancestor(outputs[four * 4 + i], own[i], four * 4 + i, key, quad);
             }
         }
     }
@@ -77,7 +77,10 @@ void add_ancestors(uint page, inout vec4 outputs[QUERIES]) {
 void score_keys(bool has_branches) {
     [[unroll]] for (uint i = 0; i < QUERIES / TEAMS; i++) {
         uint q = TEAM + i * TEAMS;
-        if (LANE < QUADS) tile[q * QUADS + LANE] = queries[query_at(q) + LANE];
+        [[unroll]] for (uint first = 0; first < QUADS; first += 64) {
+            uint quad = first + LANE;
+            if (quad < QUADS) tile[q * QUADS + quad] = queries[query_at(q) + quad];
+        }
     }
     barrier();
     for (uint page = TEAM; page < PAGES; page += TEAMS) {
@@ -121,22 +124,22 @@ void weigh_keys() {
     if (leads_run) take_sum_of_run(LANE);
 }
 
-// Fills `tile` with outputs, to which the teams add their pages in turn.
-void add_pages(bool has_branches) {
+// Fills one quad of `tile` with outputs, to which the teams add their pages in turn.
+void add_pages(bool has_branches, uint quad) {
     for (uint first_page = 0; first_page < PAGES; first_page += TEAMS) {
         uint page = first_page + TEAM;
         vec4 outputs[QUERIES];
         [[unroll]] for (uint q = 0; q < QUERIES; q++) outputs[q] = vec4(0.0);
         uvec2 keys = keys_in(page, seen_by_any);
-        if (LANE < QUADS && keys.x < keys.y) {
-            if (keys_in(page, seen_by_all) == uvec2(0, PAGE)) add_values(page, keys, false, outputs);
-            else add_values(page, keys, true, outputs);
+        if (quad < QUADS && keys.x < keys.y) {
+            if (keys_in(page, seen_by_all) == uvec2(0, PAGE)) add_values(page, keys, false, quad, outputs);
+            else add_values(page, keys, true, quad, outputs);
         }
-        if (LANE < QUADS && has_branches) add_ancestors(page, outputs);
+        if (quad < QUADS && has_branches) add_ancestors(page, quad, outputs);
         for (uint turn = 0; turn < TEAMS; turn++) {
-            if (turn == TEAM && LANE < QUADS) {
+            if (turn == TEAM && quad < QUADS) {
                 [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-                    uint at = q * QUADS + LANE;
+                    uint at = q * QUADS + quad;
                     tile[at] = TAKES_PAGE ? outputs[q] : add_page(page, tile[at], outputs[q], factors[q][page]);
                 }
             }
@@ -151,7 +154,7 @@ void attend(inout Partial folded) {
     bool has_branches = reaches_tree();
     score_keys(has_branches);
     weigh_keys();
-    add_pages(has_branches);
+    [[dont_unroll]] for (uint first = 0; first < QUADS; first += 64) add_pages(has_branches, first + LANE);
 
     if (TEAM == 0 && LANE < real_queries) {
         vec4 sums = vec4(0.0);
@@ -164,14 +167,17 @@ void attend(inout Partial folded) {
     }
     if (TAKES_CONTEXT) barrier();
     // No barrier need follow: a lane next writes only the parts of `tile` that it reads here.
-    for (uint q = TEAM; q < real_queries && LANE < QUADS; q += TEAMS) {
-        uint at = result_at(q) + LANE;
-        vec4 values = tile[q * QUADS + LANE];
-        if (TAKES_CONTEXT) {
-            Partial earlier = Partial(partials[at], earlier_totals[q].x, earlier_totals[q].y);
-            values = fold(earlier, Partial(values, totals[q].x, totals[q].y)).values;
+    [[unroll]] for (uint first = 0; first < QUADS; first += 64) {
+        uint quad = first + LANE;
+        for (uint q = TEAM; q < real_queries && quad < QUADS; q += TEAMS) {
+            uint at = result_at(q) + quad;
+            vec4 values = tile[q * QUADS + quad];
+            if (TAKES_CONTEXT) {
+                Partial earlier = Partial(partials[at], earlier_totals[q].x, earlier_totals[q].y);
+                values = fold(earlier, Partial(values, totals[q].x, totals[q].y)).values;
+            }
+            partials[at] = values;
         }
-        partials[at] = values;
     }
 }
 

@@ -1,8 +1,9 @@
 #version 460
-// Folds a wave's chunks for one head of one row, left to right. After the last chunk: the gate, and the output.
+// Folds a wave's chunks for one head of one row, left to right. After the last chunk: the sink, the gate,
+// and the output.
 #include "include/common.glsl"
+#include "include/head_lanes.glsl"
 
-layout(local_size_x = 64) in;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
     uint head_dim;
@@ -15,6 +16,7 @@ layout(push_constant) uniform Parameters {
     uint carry_slot;
     // A job has one slot, or one for each of its pages.
     uint job_slots;
+    bool has_sinks;
     bool gated;
     bool quantize;
 };
@@ -25,6 +27,7 @@ layout(push_constant) uniform Parameters {
 
 layout(binding = 3) buffer Partials { vec4 partials[]; };
 layout(binding = 4) readonly buffer Queries { vec4 queries[]; };
+layout(binding = 5) readonly buffer Sinks { float sinks[]; };
 
 // The slots whose loads are in flight together.
 const uint AHEAD = 2 * CHUNK_PAGES;
@@ -79,6 +82,7 @@ void main() {
     }
 
     uint place = (block.first_row + row) * heads + head;
+    if (has_sinks) folded = fold(folded, Partial(vec4(0.0), sinks[head], 1.0));
     vec4 result = folded.values / folded.sum;
     if (gated) result *= sigmoid(queries[(place * 2 + 1) * quads + quad]);
     emit(LANE < quads, block.first_row + row, head * quads + quad, heads * quads, result);

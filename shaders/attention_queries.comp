@@ -1,8 +1,8 @@
 #version 460
 // Transforms and scales one head of one row's query.
 #include "include/common.glsl"
+#include "include/head_lanes.glsl"
 
-layout(local_size_x = 64) in;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
     uint head_dim;

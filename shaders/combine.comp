@@ -1,5 +1,5 @@
 #version 460
-// Adds the routed experts' and the shared expert's outputs to the residual stream.
+// Adds up the routed experts' and the shared expert's outputs.
 #include "include/common.glsl"
 
 layout(local_size_x = 64) in;
@@ -9,6 +9,7 @@ layout(push_constant) uniform Parameters {
     uint width;
     uint chosen;
     uint has_shared;
+    bool accumulate;
 };
 
 #include "include/routing.glsl"
@@ -27,5 +28,5 @@ void main() {
         sum = fma(routing[weights_at(rows * chosen) + choice], routed[choice * width + ITEM % width], sum);
     }
     if (has_shared != 0) sum = fma(sigmoid(shared_gate[row]), shared_expert[ITEM], sum);
-    outputs[ITEM] += sum;
+    outputs[ITEM] = accumulate ? outputs[ITEM] + sum : sum;
 }

@@ -29,7 +29,7 @@ layout(push_constant) uniform Parameters {
 };
 
 const uint INVOCATIONS = COLUMNS * TEAMS;
-#define EMITTERS (NORMALISES ? INVOCATIONS : 4)
+#define WORKGROUP_LANES (NORMALISES ? INVOCATIONS : 4)
 #include "include/activations.glsl"
 #include "include/gated_norm.glsl"
 

@@ -2,8 +2,8 @@
 // Moves one head's keys and values along one segment's path to their positions. A row may move to where an earlier
 // one was, so the rows go in order, and an invocation takes the same four elements of each.
 #include "include/common.glsl"
+#include "include/head_lanes.glsl"
 
-layout(local_size_x = 64) in;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
     uint head_dim;

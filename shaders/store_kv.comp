@@ -1,8 +1,8 @@
 #version 460
 // Writes one head of one row to the cache.
 #include "include/common.glsl"
+#include "include/head_lanes.glsl"
 
-layout(local_size_x = 64) in;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
     uint head_dim;
@@ -26,7 +26,7 @@ layout(binding = 4) readonly buffer Values { vec4 values[]; };
 layout(binding = 5) buffer KeyCache { uint key_cache[]; };
 layout(binding = 6) buffer ValueCache { uint value_cache[]; };
 
-shared uvec2 peaks[64];
+shared uvec2 peaks[HEAD_LANES];
 
 // To the nearest finite f16, ties to even, keeping NaN. `packHalf2x16` leaves the rounding to the device.
 uvec4 to_halves(vec4 x) {

@@ -7,8 +7,8 @@
 #define QUANTIZED_BINDING 2
 #endif
 // The invocations of a workgroup.
-#ifndef EMITTERS
-#define EMITTERS gl_WorkGroupSize.x
+#ifndef WORKGROUP_LANES
+#define WORKGROUP_LANES gl_WorkGroupSize.x
 #endif
 
 layout(binding = VALUES_BINDING) buffer Values { vec4 values[]; };
@@ -16,8 +16,8 @@ layout(binding = QUANTIZED_BINDING) writeonly buffer Quantized { uint quantized_
 layout(binding = QUANTIZED_BINDING) writeonly buffer QuantizedScales { vec4 quantized_scales[]; };
 
 // Eight neighbouring lanes make a block. Its largest magnitude and its sums are exact in any order.
-shared uint quad_peaks[EMITTERS];
-shared int quad_sums[EMITTERS];
+shared uint quad_peaks[WORKGROUP_LANES];
+shared int quad_sums[WORKGROUP_LANES];
 
 // Writes four elements of a row of `row_quads` times four. Every invocation must call this.
 void emit(bool inside, uint row, uint quad, uint row_quads, vec4 x) {

@@ -3,7 +3,7 @@
 layout(binding = 3) readonly buffer Gate { vec4 gate[]; };
 layout(binding = 4) readonly buffer Weight { vec4 weight[]; };
 
-shared float squares[EMITTERS];
+shared float squares[WORKGROUP_LANES];
 
 // Neighbouring invocations have four elements each of a head of `head_quads` times four. Every one must call this.
 vec4 gated_norm(vec4 x, vec4 factors, vec4 gates, uint head_quads) {

@@ -1,4 +1,4 @@
-// The norm and rotation of one head by 64 lanes, four elements each.
+// The norm and rotation of one head by the lanes of `head_lanes.glsl`.
 // Needs the push constants `head_dim`, `normalise`, `eps`, `pairs` and `adjacent_pairs`.
 
 #include "reduce.glsl"
@@ -6,7 +6,7 @@
 layout(binding = 1) readonly buffer HeadNorm { vec4 head_norm[]; };
 layout(binding = 2) readonly buffer Rotation { vec2 rotation[]; };
 
-shared float unrotated[256];
+shared float unrotated[4 * HEAD_LANES];
 
 // Every invocation must call this; those past the head pass zeros.
 vec4 transform_head(vec4 x, uint row) {

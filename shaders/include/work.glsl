@@ -21,7 +21,7 @@ layout(binding = 7) writeonly buffer Fourth { float fourth_products[]; };
 
 #define VALUES_BINDING 3
 #define QUANTIZED_BINDING 8
-#define EMITTERS (GATED ? INVOCATIONS : 4)
+#define WORKGROUP_LANES (GATED ? INVOCATIONS : 4)
 #include "activations.glsl"
 
 shared float gated[GATED ? ROWS * OUTPUTS : 4];

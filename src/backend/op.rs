@@ -62,6 +62,7 @@ pub(crate) enum Op {
     Scatter(Scatter),
     MatMul(MatMul),
     SwiGlu(SwiGlu),
+    RowWise(RowWise),
     StoreKv(StoreKv),
     /// Moves the keys and values of each segment's `path` to their positions. They have the right rotation already.
     MoveKv {
@@ -172,6 +173,59 @@ pub(crate) struct SwiGlu {
     pub output: Activations,
 }
 
+/// The maths that has no fused operation. Replaces each element x of `values` with `formula(x, y)`, in place, where y is
+/// the operand's element for that row and column, or 0 without one. The rows may have any width.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RowWise {
+    pub values: Buffer,
+    pub rows: usize,
+    pub width: usize,
+    pub formula: Formula,
+    pub operand: Option<Operand>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Formula {
+    /// `of_x * x + of_y * y`.
+    Sum { of_x: f32, of_y: f32 },
+    /// `x * y`.
+    Product,
+    /// `cap * tanh(x / cap)`.
+    SoftCap { cap: f32 },
+    /// `gelu(x) * y`, with the tanh form of GELU.
+    GeGlu,
+    /// `g * sigmoid(steepness * g) * (clamp(y, -limit, limit) + 1)`, where g is `min(x, limit)`.
+    ClampedSwiGlu { steepness: f32, limit: f32 },
+}
+
+impl Formula {
+    pub const ADD: Self = Self::Sum { of_x: 1.0, of_y: 1.0 };
+    /// GELU's tanh form is `x * sigmoid(x * (a + b * x^2))`, with these a and b.
+    pub const GELU_TERMS: [f32; 2] = [1.595_769_2, 0.071_354_814];
+}
+
+/// Row r's elements start at `offset + r * stride`, so with a stride of 0 all rows have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Operand {
+    pub buffer: Buffer,
+    pub offset: usize,
+    pub stride: usize,
+    /// The rows are this routing's choices, and each takes its expert's number as r.
+    pub by_expert: Option<Routing>,
+}
+
+impl Operand {
+    pub fn rows(buffer: Buffer, stride: usize) -> Self {
+        Self { buffer, offset: 0, stride, by_expert: None }
+    }
+
+    /// The words of its buffer that so many rows may read.
+    pub fn words(&self, rows: usize, width: usize) -> usize {
+        let last = self.by_expert.map_or(rows, |routing| routing.experts).saturating_sub(1);
+        last.saturating_mul(self.stride).saturating_add(self.offset).saturating_add(width)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum KvFormat {
     /// Rounded to nearest, and clamped to the finite range.
@@ -188,7 +242,7 @@ pub(crate) struct KvCache {
     pub values: Buffer,
     pub format: KvFormat,
     pub kv_heads: usize,
-    /// A multiple of 32, at most 256.
+    /// A multiple of 32, at most [`MAX_HEAD_DIM`](crate::weights::MAX_HEAD_DIM).
     pub head_dim: usize,
     /// The most positions that a sequence can have.
     pub max_positions: usize,
@@ -225,7 +279,7 @@ pub(crate) struct StoreKv {
     pub batch: Span,
 }
 
-/// Softmax attention of the transformed queries over the cache, scaled by `1 / sqrt(head_dim)`.
+/// Softmax attention of the transformed queries over the cache.
 ///
 /// A row at position i sees the key at j if `j < position + rows` of its segment, `j <= i` when causal, and
 /// `|i - j| < window`. Query head h uses KV head `h / (heads / kv_heads)`.
@@ -237,6 +291,10 @@ pub(crate) struct Attention {
     /// Multiplies the output by the sigmoid of the gate.
     pub gated: bool,
     pub transform: HeadTransform,
+    /// What the scores are multiplied by.
+    pub scale: f32,
+    /// `[heads]`: a score that joins the softmax's sum, and has no value.
+    pub sinks: Option<Buffer>,
     pub cache: KvCache,
     pub causal: bool,
     pub window: Option<usize>,
@@ -244,6 +302,26 @@ pub(crate) struct Attention {
     pub anchored: bool,
     pub batch: Span,
     pub output: Activations,
+}
+
+impl Attention {
+    /// Causal attention over the whole context with the usual scale, whose queries are taken as they are.
+    pub fn plain(queries: Buffer, heads: usize, cache: KvCache, batch: Span, output: Activations) -> Self {
+        Self {
+            queries,
+            heads,
+            gated: false,
+            transform: HeadTransform { norm: None, eps: 0.0, rotation: queries, pairs: 0, adjacent_pairs: false },
+            scale: (cache.head_dim as f32).sqrt().recip(),
+            sinks: None,
+            cache,
+            causal: true,
+            window: None,
+            anchored: false,
+            batch,
+            output,
+        }
+    }
 }
 
 /// One layer's recurrent state for all sequences. Within an entry or a record row the layout is the backend's own.
@@ -332,14 +410,16 @@ pub(crate) struct ExpertMatMul {
     pub output: Buffer,
 }
 
-/// `output[r] += sum over c of weight(r, c) * routed[r * chosen + c] + sigmoid(shared.gate[r]) * shared.values[r]`,
-/// in place. Without a shared expert, the last term is left out.
+/// `output[r] = sum over c of weight(r, c) * routed[r * chosen + c] + sigmoid(shared.gate[r]) * shared.values[r]`.
+/// Without a shared expert, the last term is left out.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Combine {
     pub routed: Buffer,
     pub routing: Routing,
     pub shared: Option<SharedExpert>,
     pub width: usize,
+    /// Adds the sum to `output`, in place.
+    pub accumulate: bool,
     pub output: Buffer,
 }
 

@@ -7,8 +7,8 @@ use super::mtp::Mtp;
 use super::small_model::SmallModel;
 use crate::Result;
 use crate::backend::Side;
-use crate::model::{Loader, Model};
-use crate::weights::{DType, Matrix, Opened, TargetWeights};
+use crate::model::{Embedding, Loader, Model};
+use crate::weights::{DType, Matrix, MixerWeights, Opened, TargetWeights};
 
 /// A drafter that has weights, and how to load it.
 #[derive(Clone)]
@@ -18,16 +18,21 @@ pub(crate) struct DraftNetwork {
     target_embedding: Matrix,
     /// What matrices of more bits become. With `None` all stays as in the file, and the head gets no shortlists.
     dtype: Option<DType>,
-    /// The most positions that its attention sees.
-    window: Option<usize>,
 }
 
 impl DraftNetwork {
+    /// With a `window`, its attention sees at most so many positions.
     pub fn new(mut weights: Opened, target: &TargetWeights, dtype: Option<DType>, window: Option<usize>) -> Self {
         if let Opened::Drafter(drafter) = &mut weights {
             drafter.complete_head(target);
         }
-        Self { weights, target_embedding: target.embedding.clone(), dtype, window }
+        for layer in weights.layers_mut() {
+            if let MixerWeights::Attention(attention) = &mut layer.mixer {
+                let mask = &mut attention.shape.mask;
+                mask.window = mask.window.into_iter().chain(window).min();
+            }
+        }
+        Self { weights, target_embedding: target.embedding.clone(), dtype }
     }
 
     pub fn name(&self) -> &str {
@@ -35,7 +40,7 @@ impl DraftNetwork {
     }
 
     pub fn load(self, loader: &mut Loader, model: &mut Model) -> Result<Box<dyn Proposer>> {
-        let Self { weights, target_embedding, dtype, window } = self;
+        let Self { weights, target_embedding, dtype } = self;
         loader.begin_drafter(dtype);
         let shared_head = model.target.head;
         let head = |loader: &mut Loader, own: Option<Matrix>, is_reduced: bool| {
@@ -45,17 +50,23 @@ impl DraftNetwork {
         Ok(match weights {
             Opened::Drafter(mut weights) => {
                 let head = head(loader, weights.head.take(), weights.tokens.is_some())?;
-                Box::new(DFlash::load(loader, model, weights, head, window)?)
+                Box::new(DFlash::load(loader, model, weights, head)?)
             }
             Opened::Mtp(mut weights) => {
                 let head = head(loader, weights.head.take(), false)?;
                 // Each draft is embedded for the next, so a table on the host would cost a wait per draft.
-                if model.target.embedding.1 != Side::MAIN {
+                if model.target.embedding.side != Side::MAIN {
                     weights.embedding.get_or_insert(target_embedding);
                 }
-                Box::new(Mtp::load(loader, model, weights, head, window)?)
+                Box::new(Mtp::load(loader, model, weights, head)?)
             }
-            Opened::Target(weights) => Box::new(SmallModel::load(loader, model, weights, window)?),
+            Opened::Target(weights) => Box::new(SmallModel::load(loader, model, weights)?),
         })
     }
+}
+
+/// A drafter's own table of embeddings, or else the target's. Either gets the target's scale.
+pub(super) fn own_or_targets(loader: &mut Loader, own: Option<Matrix>, model: &Model) -> Result<Embedding> {
+    let Some(table) = own else { return Ok(model.target.embedding) };
+    Ok(Embedding { table: loader.matrix(Side::MAIN, table)?, side: Side::MAIN, ..model.target.embedding })
 }

@@ -4,11 +4,12 @@
 //! hidden state is the target's where that is known, and the head's own along a chain of drafts.
 
 use super::head::Head;
+use super::load::own_or_targets;
 use super::steps::{self, Step, Stepper};
 use super::{Ask, Proposer, Tree, rehearsal};
 use crate::Result;
-use crate::backend::{Activations, Buffer, Devices, Op, Side, Span, Weights};
-use crate::model::{DrafterBatch, Layer, LayerSides, Loader, Model, Recorder, Ring, Scratch, Tokens, input_for};
+use crate::backend::{Buffer, Devices, Op, Side, Weights};
+use crate::model::{Batch, Embedding, Loader, Model, Recorder, Ring, Scratch, Spans, Stack, Tokens, floats, input_for};
 use crate::weights::MtpWeights;
 
 const SIDE: Side = Side::MAIN;
@@ -22,53 +23,36 @@ pub(super) struct Mtp {
     /// A hidden state for each state entry: that of the position before the head's, or in a slot's spare entry that
     /// of its last draft.
     last_hidden: Buffer,
-    embedding: (Weights, Side),
+    embedding: Embedding,
     embedding_norm: Buffer,
     hidden_norm: Buffer,
     fusion: Weights,
-    layer: Layer,
+    stack: Stack,
     final_norm: Buffer,
     head: Head,
-    window: Option<usize>,
-    rope_frequencies: Vec<f32>,
-    eps: f32,
 }
 
 impl Mtp {
-    pub fn load(
-        loader: &mut Loader,
-        model: &mut Model,
-        weights: MtpWeights,
-        head: Head,
-        window: Option<usize>,
-    ) -> Result<Self> {
+    pub fn load(loader: &mut Loader, model: &mut Model, weights: MtpWeights, head: Head) -> Result<Self> {
         let pair_width = weights.fusion.cols;
         loader.footprint.widths.fit([pair_width, 0, 0, 0], pair_width);
         Ok(Self {
             name: weights.name,
             ring: model.tap(loader, vec![weights.target_layers - 1])?,
-            last_hidden: loader.states(SIDE, 1, model.target.hidden)?,
-            embedding: match weights.embedding {
-                Some(table) => (loader.matrix(SIDE, table)?, SIDE),
-                None => model.target.embedding,
-            },
+            last_hidden: loader.states(SIDE, 1, weights.fusion.rows)?,
+            embedding: own_or_targets(loader, weights.embedding, model)?,
             embedding_norm: loader.constant(SIDE, &weights.embedding_norm)?,
             hidden_norm: loader.constant(SIDE, &weights.hidden_norm)?,
             fusion: loader.matrix(SIDE, weights.fusion)?,
-            layer: Layer::load(loader, weights.layer, LayerSides::both(SIDE), (&weights.attention, None), window)?,
+            stack: Stack::on_main(loader, vec![weights.layer], model.target.stack.hidden, weights.norm_eps)?,
             final_norm: weights.final_norm.map_or(Ok(model.target.final_norm), |norm| loader.constant(SIDE, &norm))?,
             head,
-            window,
-            rope_frequencies: weights.attention.rope_frequencies,
-            eps: weights.norm_eps,
         })
     }
 
-    fn begin<'a>(&self, model: &'a mut Model, batch: DrafterBatch) -> (Recorder<'a>, Span) {
-        let batch = batch.finish(&mut model.program).with_window(self.window);
-        let mut recorder = Recorder::new(&mut model.program, &model.scratch, batch, model.target.hidden, self.eps);
-        recorder.rotate(batch, &self.rope_frequencies);
-        (recorder, batch)
+    fn begin<'a>(&self, model: &'a mut Model, batch: Batch) -> (Recorder<'a>, Spans) {
+        let batch = batch.finish(&mut model.program);
+        (self.stack.begin(&mut model.program, &model.scratch, batch.full), batch)
     }
 
     /// Starts the residual stream from each row's token, and from the listed rows of `hidden` as the states before.
@@ -88,7 +72,7 @@ impl Mtp {
 
     /// Records one batch that caches the keys and values of these sequences' backlogs.
     fn record_context(&self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
-        let (mut batch, mut tokens, mut ring_rows) = (DrafterBatch::default(), Vec::new(), Vec::new());
+        let (mut batch, mut tokens, mut ring_rows) = (Batch::default(), Vec::new(), Vec::new());
         // Each hidden state goes to the row after its own, and a sequence's last to its entry in `last_hidden`.
         let (mut next_rows, mut entries) = (Vec::new(), Vec::new());
         // The first row takes what that entry held before.
@@ -121,15 +105,10 @@ impl Mtp {
         recorder.scatter(gathered.values, next_rows, before);
         recorder.scatter(gathered.values, entries, self.last_hidden);
         self.fuse(&mut recorder, Tokens::Listed(tokens), before, (0..rows).collect());
-        self.layer.remember(&mut recorder, batch);
+        self.stack.remember(&mut recorder, batch, None);
         asks.iter_mut().for_each(|ask| model.drafter_caught_up(ask.state));
         Ok(())
     }
-}
-
-/// Rows that no matrix reads.
-fn floats(values: Buffer) -> Activations {
-    Activations { values, quantized: None }
 }
 
 impl Stepper for Mtp {
@@ -139,7 +118,7 @@ impl Stepper for Mtp {
         asks: &mut [&mut Ask],
         Step { index, previous, head }: Step,
     ) -> Result<()> {
-        let mut batch = DrafterBatch::default();
+        let mut batch = Batch::default();
         for ask in asks.iter_mut() {
             // These keys lie past the context, where those from the target's own hidden states will replace them.
             let position = ask.state.position() + index;
@@ -150,7 +129,7 @@ impl Stepper for Mtp {
         let logits = model.logits.buffer;
         let (mut recorder, batch) = self.begin(model, batch);
         self.fuse(&mut recorder, previous, self.last_hidden, before);
-        self.layer.forward(&mut recorder, batch);
+        self.stack.forward(&mut recorder, batch);
         let hidden = recorder.norm(self.final_norm, &[head]);
         recorder.scatter(hidden.values, spares, self.last_hidden);
         recorder.project(head, hidden, logits);

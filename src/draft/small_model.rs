@@ -8,28 +8,27 @@ use std::ops::Range;
 use super::steps::{self, Step, Stepper};
 use super::{Ask, Proposer, Tree, rehearsal};
 use crate::Result;
-use crate::backend::{Devices, Span};
-use crate::model::{DrafterBatch, Loader, MAX_BLOCK, Model, Network, Placement, Recorder, Tokens};
+use crate::backend::Devices;
+use crate::model::{Batch, Loader, MAX_BLOCK, Model, Network, Placement, Recorder, Tokens};
 use crate::weights::TargetWeights;
 
 pub(super) struct SmallModel {
     name: String,
     network: Network,
-    window: Option<usize>,
     /// For each slot, the tokens past the drafter's position that its memory has taken in while drafting.
     ahead: Vec<Vec<u32>>,
 }
 
 impl SmallModel {
-    pub fn load(loader: &mut Loader, model: &Model, mut weights: TargetWeights, window: Option<usize>) -> Result<Self> {
+    pub fn load(loader: &mut Loader, model: &Model, mut weights: TargetWeights) -> Result<Self> {
         // Rows past the target's are padding, and must never be drafted.
         let vocabulary = weights.embedding.rows.min(model.logits.vocabulary);
         weights.embedding = weights.embedding.first_rows(vocabulary);
         weights.head = weights.head.map(|head| head.first_rows(vocabulary));
         let placement = Placement::on_main(weights.layers.len());
         let name = weights.name.clone();
-        let network = Network::load(loader, weights, &placement, window)?;
-        Ok(Self { name, network, window, ahead: vec![Vec::new(); loader.capacity.slots] })
+        let network = Network::load(loader, weights, &placement)?;
+        Ok(Self { name, network, ahead: vec![Vec::new(); loader.capacity.slots] })
     }
 
     /// The positions that it still has to take in: the backlog, less the drafts that have come true.
@@ -39,11 +38,10 @@ impl SmallModel {
         backlog.start + pairs.take_while(|(ahead, token)| ahead == token).count()..backlog.end
     }
 
-    fn record_layers<'a>(&self, model: &'a mut Model, batch: DrafterBatch, tokens: Tokens) -> Recorder<'a> {
-        let batch: Span = batch.finish(&mut model.program).with_window(self.window);
-        let mut recorder = self.network.begin(&mut model.program, &model.scratch, batch);
-        recorder.embed(self.network.embedding, tokens);
-        self.network.forward(&mut recorder, batch, |_, _| {});
+    fn record_layers<'a>(&self, model: &'a mut Model, batch: Batch, tokens: Tokens) -> Recorder<'a> {
+        let batch = batch.finish(&mut model.program);
+        let mut recorder = self.network.begin(&mut model.program, &model.scratch, batch.full, tokens);
+        self.network.stack.forward(&mut recorder, batch);
         recorder
     }
 
@@ -51,7 +49,7 @@ impl SmallModel {
     fn add_unseen<'a, 'b: 'a>(
         &self,
         model: &mut Model,
-        batch: &mut DrafterBatch,
+        batch: &mut Batch,
         asks: impl Iterator<Item = &'a mut Ask<'b>>,
         more: usize,
     ) -> Result<(Tokens, Vec<u32>)> {
@@ -76,7 +74,7 @@ impl Stepper for SmallModel {
         asks: &mut [&mut Ask],
         Step { index, previous, head }: Step,
     ) -> Result<()> {
-        let mut batch = DrafterBatch::default();
+        let mut batch = Batch::default();
         let (tokens, last_rows) = if index == 0 {
             // The anchor is certain, so the slot's own state may take it in.
             self.add_unseen(model, &mut batch, asks.iter_mut().map(|ask| &mut **ask), 1)?
@@ -119,7 +117,7 @@ impl Proposer for SmallModel {
         for (ask, tree) in asks.iter_mut().zip(&trees) {
             model.drafter_caught_up(ask.state);
             // The last draft is never an input.
-            let drafts_seen = if self.network.is_recurrent() { 0 } else { tree.trunk().count() - 1 };
+            let drafts_seen = if self.network.stack.is_recurrent() { 0 } else { tree.trunk().count() - 1 };
             self.ahead[ask.state.slot()] = [ask.anchor()].into_iter().chain(tree.tokens().take(drafts_seen)).collect();
         }
         Ok(trees)
@@ -127,7 +125,7 @@ impl Proposer for SmallModel {
 
     fn catch_up(&mut self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
         for asks in super::backlog_batches(asks, model.capacity.rows) {
-            let mut batch = DrafterBatch::default();
+            let mut batch = Batch::default();
             let (tokens, _) = self.add_unseen(model, &mut batch, asks.iter_mut(), 0)?;
             if batch.rows() > 0 {
                 self.record_layers(model, batch, tokens);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::weights::{self, AttentionShape, DType, DownloadScope, FfnWeights, Matrix, MixerWeights, Opened};
+use crate::weights::{self, DType, DownloadScope, FfnWeights, LayerWeights, Matrix, Opened};
 use crate::{EngineBuilder, Progress, Result};
 
 impl EngineBuilder {
@@ -25,7 +25,7 @@ impl EngineBuilder {
 fn description(opened: Opened) -> Value {
     match opened {
         Opened::Target(target) => {
-            let recurrent = target.layers.iter().filter(|layer| matches!(layer.mixer, MixerWeights::Delta(_))).count();
+            let recurrent = target.layers.iter().filter(|layer| layer.delta_net().is_some()).count();
             let ffn = target.layers.first().map(|layer| match &layer.ffn {
                 FfnWeights::Dense(ffn) => json!({ "width": ffn.gate.rows }),
                 FfnWeights::Experts(ffn) => json!({
@@ -33,7 +33,7 @@ fn description(opened: Opened) -> Value {
                     "width": ffn.gate[0].rows, "shared_width": ffn.shared.as_ref().map_or(0, |shared| shared.ffn.gate.rows),
                 }),
             });
-            let delta = target.delta.map(|shape| {
+            let delta = target.layers.iter().find_map(|layer| Some(layer.delta_net()?.shape)).map(|shape| {
                 json!({
                     "layers": recurrent, "key_heads": shape.key_heads,
                     "value_heads": shape.value_heads, "head_dim": shape.head_dim,
@@ -43,9 +43,13 @@ fn description(opened: Opened) -> Value {
                 "kind": "target", "name": target.name, "architecture": target.architecture,
                 "layers": target.layers.len(), "hidden": target.hidden, "vocabulary": target.embedding.rows,
                 "max_context": target.max_context, "tied_head": target.head.is_none(),
-                "attention": attention(&target.attention, target.layers.len() - recurrent),
+                "attention": attention(&target.layers),
                 "delta_net": delta, "ffn": ffn, "tensor_types": tensor_types(&target.matrices()),
             });
+            if let Some(window) = windows(&target.layers).next() {
+                description["sliding_layers"] = windows(&target.layers).count().into();
+                description["window"] = window.into();
+            }
             if let Some(head) = target.mtp {
                 description["mtp_head"] = head.map_or_else(|error| error.to_string().into(), |_| true.into());
             }
@@ -53,7 +57,7 @@ fn description(opened: Opened) -> Value {
         }
         Opened::Mtp(head) => json!({
             "kind": "drafter", "name": head.name, "architecture": "mtp", "layers": 1, "hidden": head.fusion.rows,
-            "attention": attention(&head.attention, 1), "tensor_types": tensor_types(&head.matrices()),
+            "attention": attention(std::slice::from_ref(&head.layer)), "tensor_types": tensor_types(&head.matrices()),
         }),
         Opened::Drafter(drafter) => json!({
             "kind": "drafter", "name": drafter.name, "dialect": drafter.dialect,
@@ -61,20 +65,27 @@ fn description(opened: Opened) -> Value {
             "reduced_vocabulary": drafter.tokens.as_ref().map(Vec::len),
             "layers": drafter.layers.len(), "hidden": drafter.hidden, "block_size": drafter.block_size,
             "taps": drafter.taps, "mask_token": drafter.mask_token,
-            "sliding_layers": drafter.layers.iter().filter(|layer| layer.window.is_some()).count(),
-            "window": drafter.layers.iter().find_map(|layer| layer.window),
-            "attention": attention(&drafter.attention, drafter.layers.len()),
-            "ffn": drafter.layers.first().map(|layer| json!({ "width": layer.ffn.gate.rows })),
+            "sliding_layers": windows(&drafter.layers).count(),
+            "window": windows(&drafter.layers).next(),
+            "attention": attention(&drafter.layers),
+            "ffn": drafter.layers.first().and_then(|layer| layer.ffn.dense()).map(|ffn| json!({ "width": ffn.gate.rows })),
             "tensor_types": tensor_types(&drafter.matrices()),
         }),
     }
 }
 
-fn attention(shape: &AttentionShape, layers: usize) -> Value {
-    json!({
-        "layers": layers, "heads": shape.heads, "kv_heads": shape.kv_heads,
-        "head_dim": shape.head_dim, "rotated": 2 * shape.rope_frequencies.len(),
-    })
+/// The number of attention layers, and the shape of the first.
+fn attention(layers: &[LayerWeights]) -> Option<Value> {
+    let mut shapes = layers.iter().filter_map(|layer| Some(&layer.attention()?.shape));
+    let shape = shapes.next()?;
+    Some(json!({
+        "layers": 1 + shapes.count(), "heads": shape.heads, "kv_heads": shape.kv_heads,
+        "head_dim": shape.head_dim, "rotated": 2 * shape.rope.frequencies.len(),
+    }))
+}
+
+fn windows(layers: &[LayerWeights]) -> impl Iterator<Item = usize> {
+    layers.iter().filter_map(|layer| layer.attention()?.shape.mask.window)
 }
 
 fn tensor_types(matrices: &[&Matrix]) -> Value {

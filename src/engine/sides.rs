@@ -38,6 +38,7 @@ pub(super) fn open(options: &EngineBuilder, target: &TargetWeights) -> Result<Si
     } else if options.gpu_layers.is_some() || options.cpu_experts {
         sides.notes.push("everything runs on the CPU, so the options that divide the model have no effect".into());
     }
+    sides.placement.join_kv_owners(target);
     let others: Vec<Side> = sides.devices.sides().skip(1).filter(|&side| Some(side) != sides.host).collect();
     for side in others {
         let (share, name) = (sides.placement.describe(side), &sides.devices.on(side).capabilities().name);
@@ -100,6 +101,9 @@ impl Sides {
         // Looking a row up is exact on any side, and an untied table has no other use.
         if target.head.is_some() {
             self.placement.embedding = self.host(options)?;
+        }
+        if target.layer_inputs.is_some() {
+            self.placement.layer_inputs = self.host(options)?;
         }
         Ok(())
     }

@@ -4,49 +4,28 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{Attention, Model, SequenceState};
+use super::{Model, SequenceState};
 use crate::Result;
 use crate::backend::{PAGE, Pass, Segment, Span};
 
+/// Rows of the target or of a drafter, over both kinds of page.
 #[derive(Default)]
 pub(crate) struct Batch {
-    segments: SmallVec<[Segment; 8]>,
-    pub rows: usize,
+    full: SmallVec<[Segment; 8]>,
+    sliding: SmallVec<[Segment; 8]>,
+    rows: usize,
+}
+
+/// A finished [`Batch`]. The two differ only in their pages, and `sliding` is empty if no layer has a window.
+#[derive(Clone, Copy)]
+pub(crate) struct Spans {
+    pub full: Span,
+    pub(super) sliding: Span,
 }
 
 impl Batch {
-    /// Fills in the segment's first row and pages.
-    pub fn add(&mut self, pass: &mut Pass, pages: &[u32], segment: Segment) -> Segment {
-        let used = (segment.position as usize + pass.reach(&segment)).div_ceil(PAGE).min(pages.len());
-        let pages = pass.add_words(pages[..used].iter().copied());
-        let segment = Segment { first_row: self.rows as u32, pages, ..segment };
-        self.rows += segment.rows as usize;
-        self.segments.push(segment);
-        segment
-    }
-
-    pub fn finish(self, pass: &mut Pass) -> Span {
-        pass.add_segments(self.segments)
-    }
-}
-
-/// A drafter's rows, over both kinds of page.
-#[derive(Default)]
-pub(crate) struct DrafterBatch {
-    full: Batch,
-    sliding: Batch,
-}
-
-/// A finished [`DrafterBatch`].
-#[derive(Clone, Copy)]
-pub(crate) struct DrafterSpans {
-    full: Span,
-    sliding: Span,
-}
-
-impl DrafterBatch {
     pub fn rows(&self) -> usize {
-        self.full.rows
+        self.rows
     }
 
     /// Adds these positions of a sequence, and reserves their pages. Recurrent layers advance the state in `entry`.
@@ -57,29 +36,28 @@ impl DrafterBatch {
         positions: Range<usize>,
         entry: u32,
     ) -> Result<()> {
-        model.pages.reserve(&mut state.pages, positions.end)?;
-        if model.capacity.window.is_some() {
-            model.window_pages.reserve(&mut state.window_pages, positions.end)?;
-        }
+        model.reserve(state, positions.end)?;
         let (position, rows) = (positions.start as u32, positions.len() as u32);
-        let segment = Segment { position, rows, state: entry, ..Segment::default() };
-        self.full.add(&mut model.program, &state.pages.pages, segment);
-        self.sliding.add(&mut model.program, &state.window_pages.pages, segment);
+        self.add_segment(
+            &mut model.program,
+            Some(state),
+            Segment { position, rows, state: entry, ..Segment::default() },
+        );
         Ok(())
     }
 
-    pub fn finish(self, pass: &mut Pass) -> DrafterSpans {
-        DrafterSpans { full: self.full.finish(pass), sliding: self.sliding.finish(pass) }
+    /// Fills in the segment's first row, and the pages that `state` has for it.
+    pub fn add_segment(&mut self, pass: &mut Pass, state: Option<&SequenceState>, segment: Segment) {
+        let (used, first_row) = ((segment.position as usize + pass.reach(&segment)).div_ceil(PAGE), self.rows as u32);
+        let [full, sliding] = state.map_or([&[][..]; 2], |state| [&state.pages.pages, &state.window_pages.pages]);
+        let mut over =
+            |pages: &[u32]| Segment { first_row, pages: pass.add_words(pages.iter().copied().take(used)), ..segment };
+        self.full.push(over(full));
+        self.sliding.extend((!sliding.is_empty()).then(|| over(sliding)));
+        self.rows += segment.rows as usize;
     }
-}
 
-impl DrafterSpans {
-    /// The batch for layers with this window.
-    pub fn with_window(&self, window: Option<usize>) -> Span {
-        if window.is_some() { self.sliding } else { self.full }
-    }
-
-    pub fn of(&self, layer: &Attention) -> Span {
-        self.with_window(layer.mask.window)
+    pub fn finish(self, pass: &mut Pass) -> Spans {
+        Spans { full: pass.add_segments(self.full), sliding: pass.add_segments(self.sliding) }
     }
 }

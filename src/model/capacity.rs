@@ -127,7 +127,8 @@ impl Capacity {
             store.most_entries(Entry::Page, max_words).min(store.most_entries(Entry::WindowPage, max_words));
         self.positions = (context + MAX_BLOCK).min(most_pages.saturating_mul(PAGE));
         let context_pages = self.pages_for(context);
-        // A window may begin anywhere in a page. A slot also holds the rows that its drafter has yet to take in.
+        // A window may begin anywhere in a page. A slot also holds a pass's rows, or those that its drafter has yet
+        // to take in.
         let window_pages = |extra_rows: usize| {
             self.window.map_or(0, |window| ((window.min(context) + extra_rows).div_ceil(PAGE) + 1).min(context_pages))
         };

@@ -1,15 +1,15 @@
 //! A gated-delta-net sublayer.
 
 use super::loader::{Loader, Use};
-use super::recorder::{Recorder, Update, input_for};
+use super::recorder::{Destination, Recorder, input_for};
 use super::store::Owner;
 use crate::Result;
 use crate::backend::{self, Activations, Buffer, DeltaState, Op, Side, Span, Weights};
-use crate::weights::{DeltaShape, DeltaWeights};
+use crate::weights::DeltaWeights;
 
 pub(super) struct DeltaNet {
     /// Queries with keys and values, the gate, alpha and beta.
-    pub inputs: [Weights; 4],
+    pub inputs: Vec<Weights>,
     output: Weights,
     conv: Buffer,
     decay: Buffer,
@@ -19,7 +19,8 @@ pub(super) struct DeltaNet {
 }
 
 impl DeltaNet {
-    pub fn load(loader: &mut Loader, side: Side, weights: DeltaWeights, shape: DeltaShape) -> Result<Self> {
+    pub fn load(loader: &mut Loader, side: Side, weights: DeltaWeights) -> Result<Self> {
+        let shape = weights.shape;
         // Only the target rolls back, and no pass verifies more rows than it has logits for.
         let recorded_rows = if loader.owner == Owner::Target { loader.capacity.logit_rows } else { 0 };
         let state = DeltaState {
@@ -31,7 +32,7 @@ impl DeltaNet {
         let projected = [weights.qkv.rows, weights.gate.rows, weights.alpha.rows, weights.beta.rows];
         loader.footprint.widths.fit(projected, weights.output.cols);
         Ok(Self {
-            inputs: loader.together(side, [weights.qkv, weights.gate, weights.alpha, weights.beta])?,
+            inputs: loader.together(side, vec![weights.qkv, weights.gate, weights.alpha, weights.beta])?,
             output: loader.matrix(side, weights.output)?,
             conv: loader.constant(side, &weights.conv)?,
             decay: loader.constant(side, &weights.decay)?,
@@ -41,13 +42,14 @@ impl DeltaNet {
         })
     }
 
-    pub fn forward(&self, recorder: &mut Recorder, input: Activations, batch: Span) -> Update {
-        let [qkv, gate, alpha, beta] = recorder.project_all(self.inputs, input);
+    pub fn forward(&self, recorder: &mut Recorder, input: Activations, batch: Span, destination: Destination) {
+        let projected @ [qkv, gate, alpha, beta] = recorder.scratch().projected;
+        recorder.project_each(self.inputs.iter().copied(), input, &projected);
         let output = input_for(recorder.scratch().inner, &[self.output]);
         let Self { conv, decay, dt_bias, norm, state, .. } = *self;
         let eps = recorder.eps;
         let net = backend::DeltaNet { qkv, gate, alpha, beta, conv, decay, dt_bias, norm, eps, state, batch, output };
         recorder.push(Op::DeltaNet(net));
-        Update { weights: self.output, input: output }
+        recorder.project_into(self.output, output, destination);
     }
 }

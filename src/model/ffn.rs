@@ -1,103 +1,66 @@
-//! Feed-forward sublayers: dense, and mixture of experts.
-
-use smallvec::SmallVec;
+//! A dense feed-forward sublayer.
 
 use super::loader::Loader;
-use super::recorder::{Recorder, Update, input_for};
-use super::scratch::Scratch;
+use super::recorder::{Destination, Recorder, input_for};
 use crate::Result;
-use crate::backend::{Activations, Combine, ExpertMatMul, Op, Route, Routing, SharedExpert, Side, SwiGlu, Weights};
-use crate::weights::{DenseWeights, ExpertWeights};
+use crate::backend::{Activations, Buffer, Formula, Op, Operand, RowWise, Side, SwiGlu, Weights};
+use crate::weights::{Activation, DenseWeights};
 
-pub(crate) struct Dense {
+/// The matrices may be stacks of experts.
+pub(super) struct Dense {
     /// Gate and up.
     pub inputs: [Weights; 2],
-    down: Weights,
+    pub activation: Activation,
+    pub down: Weights,
 }
 
 impl Dense {
     pub fn load(loader: &mut Loader, side: Side, weights: DenseWeights) -> Result<Self> {
         loader.footprint.widths.fit([weights.gate.rows, weights.up.rows, 0, 0], weights.down.cols);
-        let inputs = loader.together(side, [weights.gate, weights.up])?;
-        Ok(Self { inputs, down: loader.matrix(side, weights.down)? })
-    }
-
-    pub fn forward(&self, recorder: &mut Recorder, input: Activations) -> Update {
-        let [gate, up] = recorder.project_all(self.inputs, input);
-        let output = input_for(recorder.scratch().inner, &[self.down]);
-        recorder.push(Op::SwiGlu(SwiGlu { gate, up, rows: recorder.rows, width: self.down.shape.cols, output }));
-        Update { weights: self.down, input: output }
-    }
-}
-
-pub(super) struct Experts {
-    router: Weights,
-    chosen: usize,
-    routed: Dense,
-    /// The expert that serves every token, and its gate.
-    shared: Option<(Dense, Weights)>,
-}
-
-impl Experts {
-    pub fn load(loader: &mut Loader, side: Side, weights: ExpertWeights) -> Result<Self> {
-        let (widths, experts) = (&mut loader.footprint.widths, weights.router.rows);
-        let inner = weights.chosen * weights.gate[0].rows;
-        widths.fit([inner, inner, weights.chosen * weights.down[0].rows, experts], inner);
-        widths.experts = widths.experts.max(experts);
-        widths.chosen_experts = widths.chosen_experts.max(weights.chosen);
-        let inputs = [loader.stack(side, weights.gate)?, loader.stack(side, weights.up)?];
+        let inputs = loader.together(side, vec![weights.gate, weights.up])?;
         Ok(Self {
-            router: loader.matrix(side, weights.router)?,
-            chosen: weights.chosen,
-            routed: Dense { inputs, down: loader.stack(side, weights.down)? },
-            shared: match weights.shared {
-                Some(shared) => Some((Dense::load(loader, side, shared.ffn)?, loader.matrix(side, shared.gate)?)),
-                None => None,
-            },
+            inputs: [inputs[0], inputs[1]],
+            activation: weights.activation,
+            down: loader.matrix(side, weights.down)?,
         })
     }
 
-    pub fn inputs(&self) -> SmallVec<[Weights; 6]> {
-        let shared = self.shared.iter().flat_map(|(ffn, gate)| ffn.inputs.into_iter().chain([*gate]));
-        self.routed.inputs.into_iter().chain([self.router]).chain(shared).collect()
+    pub fn forward(&self, recorder: &mut Recorder, input: Activations, destination: Destination) {
+        let inner = self.inner(recorder, input);
+        recorder.project_into(self.down, inner, destination);
     }
 
-    /// Adds the chosen experts and the shared one to the residual stream.
-    pub fn add(&self, recorder: &mut Recorder, input: Activations) {
-        let Scratch { projected: [gate, up, routed, scores], inner, update: values, residual, .. } =
-            *recorder.scratch();
-        let experts = self.router.shape.rows;
-        let routing = Routing { buffer: recorder.scratch().routing, rows: recorder.rows, experts, chosen: self.chosen };
-
-        recorder.project(self.router, input, scores);
-        let shared = self.shared.as_ref().map(|(ffn, gate)| (ffn.forward(recorder, input), *gate));
-        recorder.push(Op::Route(Route { logits: scores, routing }));
-        let shared = shared.map(|(update, gate)| {
-            recorder.project(update.weights, update.input, values);
-            recorder.project(gate, input, scores);
-            SharedExpert { values, gate: scores }
-        });
-
-        for (weights, output) in self.routed.inputs.into_iter().zip([gate, up]) {
-            recorder.push(Op::ExpertMatMul(ExpertMatMul { weights, input, input_per_choice: false, routing, output }));
-        }
-        let weights = self.routed.down;
-        let input = input_for(inner, &[weights]);
-        recorder.push(Op::SwiGlu(SwiGlu {
-            gate,
-            up,
-            rows: recorder.rows * self.chosen,
-            width: weights.shape.cols,
-            output: input,
-        }));
-        recorder.push(Op::ExpertMatMul(ExpertMatMul {
-            weights,
-            input,
-            input_per_choice: true,
-            routing,
-            output: routed,
-        }));
-        let width = recorder.hidden;
-        recorder.push(Op::Combine(Combine { routed, routing, shared, width, output: residual }));
+    /// The input of the down matrix.
+    pub fn inner(&self, recorder: &mut Recorder, input: Activations) -> Activations {
+        recorder.project_each(self.inputs.into_iter(), input, &recorder.scratch().projected);
+        self.activate(recorder, recorder.rows)
     }
+
+    /// Joins so many rows of the two products, which lie in the first projection buffers.
+    pub fn activate(&self, recorder: &mut Recorder, rows: usize) -> Activations {
+        let ([gate, up, ..], width) = (recorder.scratch().projected, self.down.shape.cols);
+        let formula = match self.activation {
+            Activation::SwiGlu => {
+                let output = input_for(recorder.scratch().inner, &[self.down]);
+                recorder.push(Op::SwiGlu(SwiGlu { gate, up, rows, width, output }));
+                return output;
+            }
+            Activation::GeGlu => Formula::GeGlu,
+            Activation::ClampedSwiGlu { steepness, limit } => Formula::ClampedSwiGlu { steepness, limit },
+        };
+        activate(recorder, formula, (gate, Operand::rows(up, width)), rows, self.down)
+    }
+}
+
+/// Joins so many rows of a gate and its operand by `formula`, as the input of `reader`.
+pub(super) fn activate(
+    recorder: &mut Recorder,
+    formula: Formula,
+    (gate, operand): (Buffer, Operand),
+    rows: usize,
+    reader: Weights,
+) -> Activations {
+    let width = reader.shape.cols;
+    recorder.push(Op::RowWise(RowWise { values: gate, rows, width, formula, operand: Some(operand) }));
+    recorder.copy(gate, rows, width, input_for(recorder.scratch().inner, &[reader]))
 }

@@ -37,10 +37,11 @@ impl Model {
             let activations = [scratch.normed, scratch.inner]
                 .into_iter()
                 .flat_map(|rows| rows.quantized.into_iter().chain([rows.values]));
-            let others = [scratch.residual, scratch.update, scratch.rotation, scratch.routing];
+            let others = [scratch.residual, scratch.update, scratch.layer_inputs, scratch.routing];
+            let others = others.into_iter().chain(scratch.rotations.iter().copied());
             buffers.extend(activations.chain(others).chain(scratch.projected).map(|buffer| (Side(side), buffer)));
         }
-        buffers.extend(self.target.delta_layers().map(|(layer, side)| (side, layer.state.record)));
+        buffers.extend(self.target.stack.delta_layers().map(|(layer, side)| (side, layer.state.record)));
         self.poison(buffers);
     }
 

@@ -106,12 +106,14 @@ impl<'a> Loader<'a> {
     }
 
     /// Matrices that multiply the same input.
-    pub(super) fn together<const N: usize>(&mut self, side: Side, mut matrices: [Matrix; N]) -> Result<[Weights; N]> {
-        let shapes = matrices.each_mut().map(|matrix| self.admit(side, std::slice::from_mut(matrix)));
-        let Some(progress) = self.progress else { return Ok(shapes.map(|shape| Weights { id: 0, shape })) };
+    pub(super) fn together(&mut self, side: Side, mut matrices: Vec<Matrix>) -> Result<Vec<Weights>> {
+        let shapes: Vec<_> = matrices.chunks_mut(1).map(|matrix| self.admit(side, matrix)).collect();
+        let Some(progress) = self.progress else {
+            return Ok(shapes.into_iter().map(|shape| Weights { id: 0, shape }).collect());
+        };
         let all = self.devices.on(side).load_together(&matrices).map_err(|error| error.context(&matrices[0].name))?;
         progress(Self::weight_bytes(&self.tally));
-        Ok(std::array::from_fn(|index| all[index]))
+        Ok(all)
     }
 
     pub(super) fn stack(&mut self, side: Side, mut stack: Vec<Matrix>) -> Result<Weights> {
@@ -184,6 +186,10 @@ impl<'a> Loader<'a> {
             }
         }
         Ok(buffer)
+    }
+
+    pub(super) fn optional_constant(&mut self, side: Side, values: Option<&[f32]>) -> Result<Option<Buffer>> {
+        values.map(|values| self.constant(side, values)).transpose()
     }
 
     fn upload(&mut self, side: Side) -> Result<()> {

@@ -9,10 +9,15 @@
 mod attention;
 mod batch;
 mod capacity;
+mod conv;
 mod delta;
+mod experts;
 mod ffn;
 #[cfg(test)]
 mod inspection;
+mod layer;
+mod layer_inputs;
+mod linear;
 mod loader;
 mod logits;
 mod network;
@@ -21,24 +26,25 @@ mod placement;
 mod recorder;
 mod rehearsal;
 mod ring;
+mod rotations;
 mod scratch;
 mod sequence;
+mod stack;
 mod store;
 
-pub(crate) use attention::{Attention, Mask};
-pub(crate) use batch::{Batch, DrafterBatch};
+pub(crate) use batch::{Batch, Spans};
 #[cfg(feature = "remote")]
 pub(crate) use capacity::MAX_PASS_ROWS;
 pub(crate) use capacity::{Capacity, Footprint, MAX_BLOCK, MAX_SLOTS, Requested};
-pub(crate) use ffn::Dense;
 pub(crate) use loader::{Loader, Tally, Use};
 pub(crate) use logits::{Candidates, Logits, Query, TopK, TopKTicket};
-pub(crate) use network::{Layer, Network};
+pub(crate) use network::Network;
 pub(crate) use placement::{LayerSides, Placement};
-pub(crate) use recorder::{Recorder, Tokens, Update, input_for};
+pub(crate) use recorder::{Embedding, Recorder, Tokens, floats, input_for};
 pub(crate) use ring::Ring;
 pub(crate) use scratch::Scratch;
 pub(crate) use sequence::{Checkpoint, Input, Kept, SequenceState};
+pub(crate) use stack::Stack;
 pub(crate) use store::Owner;
 
 use self::pages::PagePool;
@@ -61,7 +67,7 @@ pub(crate) struct Model {
     store: SequenceStore,
     /// A page id names a page in every layer that keeps the whole context, a drafter's included.
     pages: PagePool,
-    /// The pages of a drafter's sliding layers.
+    /// The same for every sliding layer.
     window_pages: PagePool,
     /// The state entries that no checkpoint holds. Entry n belongs to slot n.
     free_states: Vec<u32>,
@@ -76,7 +82,7 @@ impl Model {
             capacity,
             program: Program::default(),
             logits: Logits::new(loader, target.embedding.rows)?,
-            target: Network::load(loader, target, placement, None)?,
+            target: Network::load(loader, target, placement)?,
             scratch,
             ring: None,
             has_drafter: false,
@@ -89,7 +95,7 @@ impl Model {
 
     /// Has the outputs of these target layers kept for a drafter to read.
     pub fn tap(&mut self, loader: &mut Loader, layers: Vec<usize>) -> Result<Ring> {
-        let ring = Ring::new(loader, layers, self.target.hidden)?;
+        let ring = Ring::new(loader, layers, self.target.stack.hidden)?;
         Ok(self.ring.insert(ring).clone())
     }
 

@@ -4,12 +4,14 @@
 //! memory and the options, and never from a drafter, the slots or the memory that is free.
 
 use crate::backend::{Backend, Side, WeightShape};
-use crate::weights::{FfnWeights, Matrix, TargetWeights};
+use crate::weights::{KvWeights, Matrix, TargetWeights};
 
 /// The head is always on the main side.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Placement {
     pub embedding: Side,
+    /// The table of the inputs that layers have of their own.
+    pub layer_inputs: Side,
     pub layers: Vec<LayerSides>,
 }
 
@@ -27,7 +29,7 @@ impl LayerSides {
 
 impl Placement {
     pub fn on_main(layers: usize) -> Self {
-        Self { embedding: Side::MAIN, layers: vec![LayerSides::both(Side::MAIN); layers] }
+        Self { embedding: Side::MAIN, layer_inputs: Side::MAIN, layers: vec![LayerSides::both(Side::MAIN); layers] }
     }
 
     /// Gives these layers, in order, to these sides in proportion to their shares.
@@ -42,6 +44,15 @@ impl Placement {
         }
     }
 
+    /// Takes each mixer that reads another layer's KV cache to that cache's side.
+    pub fn join_kv_owners(&mut self, target: &TargetWeights) {
+        for (index, layer) in target.layers.iter().enumerate() {
+            if let Some(&KvWeights::Of(owner)) = layer.attention().map(|attention| &attention.kv) {
+                self.layers[index].mixer = self.layers[owner].mixer;
+            }
+        }
+    }
+
     /// The layers whose experts must leave a GPU, the first ones first, for its weights to fit `room`.
     pub fn experts_without_room(&self, target: &TargetWeights, side: Side, gpu: &dyn Backend, room: u64) -> Vec<usize> {
         let bytes = |stack: &[Matrix]| gpu.weight_bytes(WeightShape::of(stack));
@@ -51,16 +62,12 @@ impl Placement {
             if sides.mixer == side {
                 total += layer.mixer.matrices().into_iter().map(std::slice::from_ref).map(bytes).sum::<u64>();
             }
-            let dense = match &layer.ffn {
-                _ if sides.ffn != side => None,
-                FfnWeights::Dense(dense) => Some(dense),
-                FfnWeights::Experts(experts) => {
-                    movable.push((index, bytes(&experts.gate) + bytes(&experts.up) + bytes(&experts.down)));
-                    experts.shared.as_ref().map(|shared| &shared.ffn)
-                }
-            };
-            total +=
-                dense.into_iter().flat_map(|dense| dense.matrices()).map(std::slice::from_ref).map(bytes).sum::<u64>();
+            if sides.ffn == side {
+                let dense = layer.ffn.dense().into_iter().flat_map(|dense| dense.matrices());
+                total += dense.map(std::slice::from_ref).map(bytes).sum::<u64>();
+                movable
+                    .extend(layer.ffn.experts().map(|it| (index, bytes(&it.gate) + bytes(&it.up) + bytes(&it.down))));
+            }
         }
         total += movable.iter().map(|(_, bytes)| bytes).sum::<u64>();
         let must_leave = |&(_, bytes): &(usize, u64)| {

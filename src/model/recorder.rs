@@ -1,7 +1,10 @@
 //! The small steps that all layers are made of.
 
 use super::scratch::Scratch;
-use crate::backend::{Activations, Buffer, Carry, Embed, MatMul, Norm, Op, Program, Scatter, Side, Span, Weights};
+use crate::backend::{
+    Activations, Buffer, Carry, Embed, Formula, MatMul, Norm, Op, Operand, Program, RowWise, Scatter, Side, Span,
+    Weights,
+};
 
 /// Leaves out the 8-bit copy unless one of `readers` needs it.
 pub(crate) fn input_for(activations: Activations, readers: &[Weights]) -> Activations {
@@ -9,7 +12,39 @@ pub(crate) fn input_for(activations: Activations, readers: &[Weights]) -> Activa
     Activations { quantized: activations.quantized.filter(|_| needed), ..activations }
 }
 
+/// Rows that no matrix reads.
+pub(crate) fn floats(values: Buffer) -> Activations {
+    Activations { values, quantized: None }
+}
+
+/// A table of embeddings, where it lies, and what its rows are multiplied by.
+#[derive(Clone, Copy)]
+pub(crate) struct Embedding {
+    pub table: Weights,
+    pub side: Side,
+    pub scale: f32,
+}
+
+/// Where a result goes.
+#[derive(Clone, Copy)]
+pub(super) enum Destination {
+    Set(Buffer),
+    Add(Buffer),
+}
+
+impl Destination {
+    pub fn buffer(self) -> Buffer {
+        let (Self::Set(buffer) | Self::Add(buffer)) = self;
+        buffer
+    }
+
+    pub fn accumulates(self) -> bool {
+        matches!(self, Self::Add(_))
+    }
+}
+
 /// The token of each row of a batch.
+#[derive(Clone)]
 pub(crate) enum Tokens {
     Listed(Vec<u32>),
     /// Ids that an earlier operation has left on the device.
@@ -45,11 +80,12 @@ impl<'a> Recorder<'a> {
         self.program.switch(side, Some(Carry { from, to, len: self.rows * self.hidden }));
     }
 
-    /// Starts the residual stream from the rows of `table`.
-    pub fn embed(&mut self, (table, side): (Weights, Side), tokens: Tokens) {
+    /// Starts the residual stream from the tokens' embeddings.
+    pub fn embed(&mut self, Embedding { table, side, scale }: Embedding, tokens: Tokens) {
         self.program.switch(side, None);
         let ids = self.ids(tokens);
         self.push(Op::Embed(Embed { table, ids, rows: self.rows, output: self.scratch().residual }));
+        self.scale(self.scratch().residual, table.shape.cols, scale);
     }
 
     /// The buffer that holds these tokens.
@@ -60,16 +96,6 @@ impl<'a> Recorder<'a> {
             Tokens::Chosen(chosen) => return chosen,
         }
         ids
-    }
-
-    /// Writes the rotary angles of the batch's positions to the current side.
-    pub fn rotate(&mut self, batch: Span, frequencies: &[f32]) {
-        let positions = self.program.positions(batch).into_iter();
-        let angles =
-            positions.flat_map(|position| frequencies.iter().map(move |frequency| position as f32 * frequency));
-        let pairs = angles.map(|angle| f64::from(angle).sin_cos());
-        let rotation = self.scratch().rotation;
-        self.program.write(rotation, pairs.flat_map(|(sin, cos)| [(cos as f32).to_bits(), (sin as f32).to_bits()]));
     }
 
     /// Norms the residual stream for `readers`.
@@ -87,6 +113,20 @@ impl<'a> Recorder<'a> {
         output
     }
 
+    /// Norms rows that no matrix reads, and returns where they are.
+    pub(super) fn norm_floats(&mut self, input: Buffer, weight: Buffer) -> Buffer {
+        let Self { eps, rows, hidden: width, .. } = *self;
+        let output = floats(self.scratch().normed.values);
+        self.push(Op::Norm(Norm { input, gather: None, weight: Some(weight), eps, rows, width, output }));
+        output.values
+    }
+
+    /// Copies rows to `output`, and returns that.
+    pub(super) fn copy(&mut self, input: Buffer, rows: usize, width: usize, output: Activations) -> Activations {
+        self.push(Op::Norm(Norm { input, gather: None, weight: None, eps: 0.0, rows, width, output }));
+        output
+    }
+
     /// Copies the listed rows of `input` to `output`, and norms them if there is a `weight`.
     pub fn gather(&mut self, input: Buffer, rows: Vec<u32>, weight: Option<Buffer>, width: usize, output: Activations) {
         let (rows, gather) = (rows.len(), Some(self.program.add_words(rows)));
@@ -100,28 +140,55 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn project(&mut self, weights: Weights, input: Activations, output: Buffer) {
-        let accumulate = false;
+        self.project_into(weights, input, Destination::Set(output));
+    }
+
+    pub(super) fn project_into(&mut self, weights: Weights, input: Activations, destination: Destination) {
+        let (output, accumulate) = (destination.buffer(), destination.accumulates());
         self.push(Op::MatMul(MatMul { weights, input, rows: self.rows, accumulate, output }));
     }
 
-    /// Projects `input` by each matrix, into the first projection buffers.
-    pub fn project_all<const N: usize>(&mut self, matrices: [Weights; N], input: Activations) -> [Buffer; N] {
-        let outputs = std::array::from_fn(|index| self.scratch().projected[index]);
+    /// Projects `input` by each matrix, into the first of `outputs`.
+    pub(super) fn project_each(
+        &mut self,
+        matrices: impl DoubleEndedIterator<Item = Weights> + ExactSizeIterator,
+        input: Activations,
+        outputs: &[Buffer],
+    ) {
         // The small ones are last. Started first, their few workgroups run beside the large ones and not after them.
-        matrices.into_iter().zip(outputs).rev().for_each(|(weights, output)| self.project(weights, input, output));
-        outputs
+        matrices.zip(outputs).rev().for_each(|(weights, &output)| self.project(weights, input, output));
     }
 
-    /// Finishes a sublayer: adds its output projection to the residual stream.
-    pub fn add(&mut self, Update { weights, input }: Update) {
-        let output = self.scratch().residual;
-        self.push(Op::MatMul(MatMul { weights, input, rows: self.rows, accumulate: true, output }));
+    /// Applies a formula to the batch's rows in `values`, in place.
+    pub fn apply(&mut self, values: Buffer, width: usize, formula: Formula, operand: Option<Operand>) {
+        self.push(Op::RowWise(RowWise { values, rows: self.rows, width, formula, operand }));
     }
-}
 
-/// A sublayer's result, short of its output projection.
-#[must_use]
-pub(crate) struct Update {
-    pub weights: Weights,
-    pub input: Activations,
+    /// Multiplies rows of `width` in place.
+    pub fn scale(&mut self, values: Buffer, width: usize, factor: f32) {
+        if factor != 1.0 {
+            self.apply(values, width, Formula::Sum { of_x: factor, of_y: 0.0 }, None);
+        }
+    }
+
+    /// Gives rows of logits a soft cap, if there is one.
+    pub fn cap(&mut self, logits: Buffer, width: usize, cap: Option<f32>) {
+        if let Some(cap) = cap {
+            self.apply(logits, width, Formula::SoftCap { cap }, None);
+        }
+    }
+
+    /// `sum += factor * term`.
+    pub(super) fn add(&mut self, sum: Buffer, factor: f32, term: Buffer) {
+        let formula = Formula::Sum { of_x: 1.0, of_y: factor };
+        self.apply(sum, self.hidden, formula, Some(Operand::rows(term, self.hidden)));
+    }
+
+    /// Takes finished rows to `destination`.
+    pub(super) fn deliver(&mut self, values: Buffer, destination: Destination) {
+        match destination {
+            Destination::Set(output) => _ = self.copy(values, self.rows, self.hidden, floats(output)),
+            Destination::Add(sum) => self.add(sum, 1.0, values),
+        }
+    }
 }

@@ -22,6 +22,11 @@ impl Ring {
         Ok(Self { buffer, layers, rows_per_slot, width })
     }
 
+    /// The target's first layers, up to the last that is tapped.
+    pub(super) fn layers_needed(&self) -> usize {
+        self.layers.iter().max().map_or(0, |last| last + 1)
+    }
+
     pub fn row(&self, state: &SequenceState, position: usize) -> u32 {
         (state.slot() * self.rows_per_slot + position % self.rows_per_slot) as u32
     }

@@ -11,6 +11,9 @@ pub(crate) struct Widths {
     projected: [usize; 4],
     inner: usize,
     pub(super) rotation: usize,
+    /// How many tables of rotations there are.
+    pub(super) rotations: usize,
+    pub(super) layer_inputs: usize,
     pub(super) experts: usize,
     pub(super) chosen_experts: usize,
 }
@@ -39,7 +42,9 @@ pub(crate) struct Scratch {
     pub inner: Activations,
     /// A sublayer's output, where that is not added to the residual stream at once.
     pub update: Buffer,
-    pub rotation: Buffer,
+    pub(super) rotations: Vec<Buffer>,
+    /// The inputs that layers have of their own, side by side.
+    pub(super) layer_inputs: Buffer,
     pub routing: Buffer,
 }
 
@@ -53,7 +58,8 @@ impl Scratch {
             residual: words(rows * widths.hidden)?,
             projected: [a?, b?, c?, d?],
             update: words(rows * widths.hidden)?,
-            rotation: words(rows * widths.rotation)?,
+            rotations: (0..widths.rotations).map(|_| words(rows * widths.rotation)).collect::<Result<_>>()?,
+            layer_inputs: words(rows * widths.layer_inputs)?,
             routing: words(Routing::words(rows, widths.experts, widths.chosen_experts))?,
             normed: activations(loader, side, rows, widths.hidden)?,
             inner: activations(loader, side, rows, widths.inner)?,

@@ -2,7 +2,7 @@
 
 use super::pages::PageTable;
 use super::store::Entry;
-use super::{Batch, Model, Tokens};
+use super::{Batch, Model, Ring, Tokens};
 use crate::Result;
 use crate::backend::{PAGE, Segment, Side, Span};
 
@@ -99,13 +99,37 @@ impl Model {
         end.div_ceil(PAGE).saturating_sub(state.pages.pages.len())
     }
 
+    /// Gives a sequence the pages for its first `positions`.
+    pub(super) fn reserve(&mut self, state: &mut SequenceState, positions: usize) -> Result<()> {
+        self.pages.reserve(&mut state.pages, positions)?;
+        self.capacity.window.map_or(Ok(()), |_| self.window_pages.reserve(&mut state.window_pages, positions))
+    }
+
+    /// Frees the pages that have left every window, both the target's and the drafter's.
+    fn slide(&mut self, state: &mut SequenceState) {
+        if let Some(window) = self.capacity.window {
+            let position = state.drafter_backlog().start;
+            self.window_pages.release_before(&mut state.window_pages, position.saturating_sub(window));
+        }
+    }
+
+    /// The layers of the target that a pass without logits runs.
+    fn layers_without_logits(&self) -> usize {
+        self.target.stack.remembering_layers().max(self.ring.as_ref().map_or(0, Ring::layers_needed))
+    }
+
+    /// Whether a pass is cheaper if none of its rows gets logits, by more than the head.
+    pub fn skips_layers_without_logits(&self) -> bool {
+        self.layers_without_logits() < self.target.stack.len()
+    }
+
     /// Records one pass of the target. The logits land in the order of the inputs.
     pub fn record_forward(&mut self, inputs: &mut [Input]) -> Result<()> {
         let (mut batch, mut recorded) = (Batch::default(), 0);
         let (mut ring_rows, mut logit_rows) = (Vec::new(), Vec::new());
         for Input { state, tokens, parents, tentative, logits } in inputs.iter_mut() {
             let (position, rows) = (state.position, tokens.len());
-            self.pages.reserve(&mut state.pages, position + rows)?;
+            self.reserve(state, position + rows)?;
             let record = tentative.then_some(recorded);
             recorded += if *tentative { rows as u32 } else { 0 };
             let segment = Segment {
@@ -116,8 +140,9 @@ impl Model {
                 parents: self.program.add_words(parents.iter().copied()),
                 ..Segment::default()
             };
-            state.pending = Some(batch.add(&mut self.program, &state.pages.pages, segment));
-            logit_rows.extend((batch.rows - *logits) as u32..batch.rows as u32);
+            batch.add_segment(&mut self.program, Some(state), segment);
+            state.pending = Some(segment);
+            logit_rows.extend((batch.rows() - *logits) as u32..batch.rows() as u32);
             let ring = self.ring.as_ref().filter(|_| state.drafter_position.is_some());
             ring_rows.extend((position..position + rows).map(|at| ring.map_or(u32::MAX, |ring| ring.row(state, at))));
         }
@@ -126,12 +151,10 @@ impl Model {
         let ring_rows = self.program.add_words(ring_rows);
         let logit_rows = self.program.add_words(logit_rows);
 
-        let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch);
-        recorder.embed(
-            self.target.embedding,
-            Tokens::Listed(inputs.iter().flat_map(|input| input.tokens).copied().collect()),
-        );
-        self.target.forward(&mut recorder, batch, |recorder, layer| {
+        let layers = if logit_rows.len > 0 { self.target.stack.len() } else { self.layers_without_logits() };
+        let tokens = Tokens::Listed(inputs.iter().flat_map(|input| input.tokens).copied().collect());
+        let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch.full, tokens);
+        self.target.stack.forward_first(&mut recorder, batch, layers, |recorder, layer| {
             if let Some(ring) = ring {
                 ring.capture(recorder, layer, ring_rows);
             }
@@ -146,10 +169,10 @@ impl Model {
     /// Moves each sequence past the rows that it keeps, and records what brings its memory there.
     /// Rejected rows need no undoing in the KV cache or the ring: nothing reads past the position.
     pub fn commit(&mut self, kept: &mut [Kept]) {
-        let recurrent = self.target.is_recurrent();
+        let recurrent = self.target.stack.is_recurrent();
         let (mut replayed, mut redecoded, mut redecoded_tokens) = (Batch::default(), Batch::default(), Vec::new());
         let mut moved = Batch::default();
-        for Kept { state, tokens, path, redecode } in kept {
+        for Kept { state, tokens, path, redecode } in kept.iter_mut() {
             let Some(pending) = state.pending.take() else { continue };
             if let Some(ring) = self.ring.as_ref().filter(|_| state.drafter_position.is_some()) {
                 ring.move_path(&mut self.program, state, path);
@@ -157,42 +180,41 @@ impl Model {
             state.position += tokens.len();
             let chain = Segment { rows: tokens.len() as u32, parents: Span::default(), ..pending };
             if recurrent && *redecode && chain.rows < pending.rows {
-                redecoded.add(&mut self.program, &state.pages.pages, Segment { record: None, ..chain });
+                redecoded.add_segment(&mut self.program, Some(state), Segment { record: None, ..chain });
                 redecoded_tokens.extend_from_slice(tokens);
                 continue;
             }
             let segment = Segment { path: self.program.add_words(path.iter().copied()), ..chain };
             if !path.is_empty() {
-                moved.add(&mut self.program, &state.pages.pages, segment);
+                moved.add_segment(&mut self.program, Some(state), segment);
             }
             if recurrent && pending.record.is_some() {
-                replayed.add(&mut self.program, &[], segment);
+                replayed.add_segment(&mut self.program, None, segment);
             }
         }
-        if moved.rows > 0 {
+        if moved.rows() > 0 {
             let batch = moved.finish(&mut self.program);
-            self.target.move_kv(&mut self.program, batch);
+            self.target.stack.move_kv(&mut self.program, batch);
         }
-        if replayed.rows > 0 {
+        if replayed.rows() > 0 {
             let batch = replayed.finish(&mut self.program);
-            self.target.replay(&mut self.program, batch);
+            self.target.stack.replay(&mut self.program, batch.full);
         }
-        if redecoded.rows > 0 {
+        if redecoded.rows() > 0 {
             let batch = redecoded.finish(&mut self.program);
-            let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch);
-            recorder.embed(self.target.embedding, Tokens::Listed(redecoded_tokens));
-            self.target.forward(&mut recorder, batch, |_, _| {});
+            let tokens = Tokens::Listed(redecoded_tokens);
+            let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch.full, tokens);
+            self.target.stack.forward(&mut recorder, batch);
         }
         self.program.switch(Side::MAIN, None);
+        kept.iter_mut().for_each(|kept| self.slide(kept.state));
     }
 
     /// Notes that the drafter has taken in every position, and frees the pages that have left its window.
     /// Call it once the drafter's batch is recorded, so that no page is written by two sequences of that batch.
     pub fn drafter_caught_up(&mut self, state: &mut SequenceState) {
         state.drafter_position = state.drafter_position.map(|_| state.position);
-        if let Some(window) = self.capacity.window {
-            self.window_pages.release_before(&mut state.window_pages, state.position.saturating_sub(window));
-        }
+        self.slide(state);
     }
 
     /// Records the copy of the drafter's state of a sequence to its spare entry.

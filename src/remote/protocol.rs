@@ -14,11 +14,11 @@ use serde::{Deserialize, Serialize};
 use crate::Result;
 use crate::backend::{Capabilities, Op, Pass, Segment, WeightShape, cpu, vulkan};
 use crate::error::{ensure, error};
-use crate::weights::{Matrix, MixerWeights, TargetWeights};
+use crate::weights::{Matrix, TargetWeights};
 
 /// Builds may differ in their bits, so both ends must have one release and the same kernels, which `build.rs`
 /// fingerprints. The last number counts changes to the messages.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("REDRAFT_KERNELS"), "/1");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("REDRAFT_KERNELS"), "/2");
 pub(crate) const SERVICE: &str = "redraft.Worker";
 pub(crate) const METHOD: &str = "/redraft.Worker/Run";
 pub(crate) const VERSION_HEADER: &str = "redraft-protocol";
@@ -136,15 +136,7 @@ pub(crate) fn stack_digest(stack: &[Matrix]) -> Digest {
 
 /// Of each layer's vectors, which tell another model at once. Its matrices are compared as they are loaded.
 pub(crate) fn layer_digests(target: &TargetWeights) -> Vec<Digest> {
-    let digests = target.layers.iter().map(|layer| {
-        let mut vectors = vec![&layer.mixer_norm, &layer.ffn_norm];
-        match &layer.mixer {
-            MixerWeights::Attention(attention) => vectors.extend(attention.head_norms.iter().flatten()),
-            MixerWeights::Delta(net) => vectors.extend([&net.conv, &net.decay, &net.dt_bias, &net.norm]),
-        }
-        sha256(vectors.into_iter().map(|vector| bytemuck::cast_slice(vector)))
-    });
-    digests.collect()
+    target.layers.iter().map(|layer| sha256(layer.vectors().into_iter().map(bytemuck::cast_slice))).collect()
 }
 
 /// The key that was given, or else the environment's.

@@ -2,12 +2,15 @@
 
 use serde_json::Value;
 
+use super::config::Config;
 use super::draft_heads::{self, MARKOV_EMBEDDING, TOKEN_MAP};
-use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, MIXER_NORM, Names, Scope, ffn_norm};
+use super::layer::{AttentionSpec, LayerSpec, Norms};
+use super::rope::Share;
+use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, Names, Scope};
 use super::settings::{Settings, unsupported};
 use super::shape::{Dflash2Shape, Dialect, DrafterShape};
 use super::tensors::Tensors;
-use super::{BlockConvWeights, DrafterLayerWeights, DrafterWeights, SelectorWeights, TargetWeights, limits};
+use super::{BlockConvWeights, DrafterWeights, LayerWeights, Mask, SelectorWeights, TargetWeights, limits};
 use crate::error::{Result, ensure, error};
 
 const PREDECESSOR: Names = ["candidate_selector.predecessor_codebook", "selector_predecessor.weight"];
@@ -49,6 +52,14 @@ impl Dflash2Shape {
     }
 }
 
+/// A drafter's layers are Qwen3's, whatever its target is.
+pub(super) fn describe_layer(config: &Config, dialect: Dialect) -> Result<LayerSpec> {
+    let mut attention = AttentionSpec { head_norms: true, ..config.attention(Share::WholeHeads)? };
+    attention.shape.rope.adjacent_pairs = config.settings.flag("rope_is_neox_style")? == Some(false);
+    let norms = if dialect == Dialect::Beellama { Norms::BeforeAndPostAttention } else { Norms::Before };
+    Ok(LayerSpec { norms, ..LayerSpec::new(attention, config.dense_ffn()?) })
+}
+
 pub(super) fn assemble(name: String, shape: DrafterShape, mut tensors: Tensors) -> Result<DrafterWeights> {
     let (hidden, taps) = (shape.hidden, &shape.taps);
     ensure!((1..=limits::DRAFT_TAPS).contains(&taps.len()), Load, "it reads {} layers of its target", taps.len());
@@ -63,7 +74,7 @@ pub(super) fn assemble(name: String, shape: DrafterShape, mut tensors: Tensors) 
         Dialect::LlamaCpp => ("llama.cpp", Format::Gguf, "fc.weight", "enc.output_norm.weight"),
         Dialect::Beellama => ("beellama", Format::Gguf, "dflash_fc.weight", "dflash_hidden_norm.weight"),
     };
-    let rows_of = |names: Names| tensors.rows(names[format as usize]);
+    let rows_of = |names: Names| tensors.rows(format.pick(names));
     let (reduced, whole) =
         (rows_of(TOKEN_MAP), [EMBEDDING, PREDECESSOR, MARKOV_EMBEDDING].into_iter().find_map(rows_of));
     // Some writers give the size of a reduced vocabulary in place of the target's.
@@ -90,7 +101,6 @@ pub(super) fn assemble(name: String, shape: DrafterShape, mut tensors: Tensors) 
         norm_eps: shape.norm_eps,
         block_size: shape.block_size,
         from_anchor: shape.dspark.from_anchor.unwrap_or(is_dspark),
-        anchored_window: shape.dialect == Dialect::Speculators,
         mask_token: shape.mask_token as u32,
         vocabulary,
         target_layers: shape.target_layers,
@@ -106,28 +116,24 @@ pub(super) fn assemble(name: String, shape: DrafterShape, mut tensors: Tensors) 
         markov,
         confidence,
         selector: shape.dflash2.map(|dflash2| selector(&mut scope, dflash2, rows)).transpose()?,
-        attention: shape.attention,
         taps: shape.taps,
     };
     tensors.finish()?;
     Ok(weights)
 }
 
-fn layer(scope: &mut Scope, shape: &DrafterShape, sliding: bool) -> Result<DrafterLayerWeights> {
-    Ok(DrafterLayerWeights {
-        attention_norm: scope.norm(MIXER_NORM, shape.hidden)?,
-        attention: scope.attention(&shape.attention, true)?,
-        ffn_norm: scope.norm(ffn_norm(shape.dialect == Dialect::Beellama), shape.hidden)?,
-        ffn: scope.dense(["mlp", ""], shape.ffn_width)?,
-        window: shape.window.filter(|_| sliding || shape.all_slide),
+fn layer(scope: &mut Scope, shape: &DrafterShape, sliding: bool) -> Result<LayerWeights> {
+    let mask = Mask {
         causal: shape.causal.unwrap_or(sliding),
-        convs: match shape.dflash2 {
-            Some(dflash2) => {
-                Some([conv(scope, ["attention", "attn"], dflash2)?, conv(scope, ["mlp", "ffn"], dflash2)?])
-            }
-            None => None,
-        },
-    })
+        window: shape.window.filter(|_| sliding || shape.all_slide),
+        anchored: shape.dialect == Dialect::Speculators,
+    };
+    let mut layer = shape.layer.with_mask(mask).read(scope)?;
+    if let Some(dflash2) = shape.dflash2 {
+        layer.mixer_frame.conv = Some(conv(scope, ["attention", "attn"], dflash2)?);
+        layer.ffn_frame.conv = Some(conv(scope, ["mlp", "ffn"], dflash2)?);
+    }
+    Ok(layer)
 }
 
 fn conv(scope: &mut Scope, [module, block]: Names, shape: Dflash2Shape) -> Result<BlockConvWeights> {

@@ -36,15 +36,16 @@ pub fn config(data: &[u8]) {
 }
 
 fn check(opened: Result<Opened>) {
-    let (matrices, attention) = match &opened {
-        Ok(Opened::Target(target)) => (target.matrices(), &target.attention),
-        Ok(Opened::Drafter(drafter)) => (drafter.matrices(), &drafter.attention),
-        Ok(Opened::Mtp(head)) => (head.matrices(), &head.attention),
+    let (matrices, layers) = match &opened {
+        Ok(Opened::Target(target)) => (target.matrices(), &target.layers[..]),
+        Ok(Opened::Drafter(drafter)) => (drafter.matrices(), &drafter.layers[..]),
+        Ok(Opened::Mtp(head)) => (head.matrices(), std::slice::from_ref(&head.layer)),
         Err(error) => return assert!(matches!(error.kind(), ErrorKind::Load | ErrorKind::Unsupported)),
     };
-    assert!(attention.heads.is_multiple_of(attention.kv_heads));
-    assert!((1..=attention.head_dim / 2).contains(&attention.rope_frequencies.len()));
-    assert!(attention.rope_frequencies.iter().all(|frequency| frequency.is_finite()));
+    for shape in layers.iter().filter_map(|layer| Some(&layer.attention()?.shape)) {
+        assert!(shape.heads.is_multiple_of(shape.kv_heads) && shape.rope.frequencies.len() <= shape.head_dim / 2);
+        assert!(shape.rope.frequencies.iter().all(|frequency| frequency.is_finite()));
+    }
     for matrix in matrices {
         assert!(matrix.cols > 0 && matrix.cols.is_multiple_of(matrix.dtype.block().0.max(32)));
         assert_eq!(matrix.data.len(), matrix.rows * matrix.dtype.row_bytes(matrix.cols));

@@ -1,10 +1,12 @@
 //! GGUF, safetensors and hub files, turned into one canonical layout.
 //!
-//! `gguf` and `huggingface` each read a file's settings into a `shape` and its table into `tensors`. `target` and
-//! `drafter` then take each tensor that the shape calls for, so both formats pass the same checks.
+//! `gguf` and `huggingface` each give a file's settings as a `config` and its table as `tensors`. A `family` turns the
+//! config into a description of each `layer`. `target` and `drafter` then take each tensor that those call for, so both
+//! formats pass the same checks.
 
 mod bytes;
 pub(crate) mod codebook;
+mod config;
 mod copies;
 #[cfg(any(test, feature = "demo"))]
 mod demo;
@@ -20,6 +22,7 @@ mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod huggingface;
+mod layer;
 mod layout;
 mod limits;
 mod locate;
@@ -28,6 +31,7 @@ mod mtp;
 mod opened;
 mod pairing;
 mod quantize;
+mod rope;
 mod scope;
 mod settings;
 mod shape;
@@ -49,6 +53,7 @@ pub(crate) use matrix::{FP8_BLOCK, Matrix};
 pub(crate) use mtp::MtpWeights;
 pub(crate) use opened::Opened;
 pub(crate) use quantize::{Recipe, quantize_target};
+pub(crate) use rope::Rope;
 #[cfg(feature = "remote")]
 pub(crate) use source::open_whole_target;
 #[cfg(feature = "hub")]

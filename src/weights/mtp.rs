@@ -4,8 +4,8 @@
 use super::scope::{Format, Names, Scope};
 use super::shape::TargetShape;
 use super::tensors::Tensors;
-use super::{AttentionShape, LayerWeights, Matrix, target};
-use crate::error::{Result, ensure};
+use super::{LayerWeights, Matrix};
+use crate::error::{Result, error};
 
 /// What the head's tensors are called in a Hugging Face folder.
 pub(super) const PREFIXES: [&str; 2] = ["mtp.", "model.mtp."];
@@ -21,7 +21,6 @@ pub(crate) struct MtpWeights {
     pub vocabulary: usize,
     pub target_layers: usize,
     pub norm_eps: f32,
-    pub attention: AttentionShape,
     pub embedding_norm: Vec<f32>,
     pub hidden_norm: Vec<f32>,
     /// `[hidden, 2 * hidden]`: it takes the embedding, then the hidden state.
@@ -36,10 +35,12 @@ pub(crate) struct MtpWeights {
 /// `tensors` are the head's alone. Of several layers, only the first is used.
 pub(super) fn assemble(name: String, shape: &TargetShape, format: Format, mut tensors: Tensors) -> Result<MtpWeights> {
     let TargetShape { family, hidden, vocabulary, .. } = *shape;
-    ensure!(family.mtp, Unsupported, "the MTP head of a {} model is not supported", family.name);
+    let unsupported = || error!(Unsupported, "the MTP head of a {} model is not supported", family.name);
+    let (layer, target_layers) =
+        (shape.network.mtp_layer.as_ref().ok_or_else(unsupported)?, shape.network.layers.len());
     let (prefix, layer_prefix) = match format {
         Format::Gguf => {
-            let block = format!("blk.{}.", shape.layers.len());
+            let block = format!("blk.{target_layers}.");
             tensors.skip(|name| !name.starts_with(&block));
             (format!("{block}nextn."), block)
         }
@@ -52,16 +53,15 @@ pub(super) fn assemble(name: String, shape: &TargetShape, format: Format, mut te
     };
     let norm_offset = family.norm_offset(format);
     let mut scope = Scope { tensors: &mut tensors, format, prefix: layer_prefix, hidden, norm_offset };
-    let layer = target::layer(&mut scope, shape, None)?;
+    let layer = layer.read(&mut scope)?;
     scope.prefix = prefix;
     let mut own = |names| scope.has(names).then(|| scope.matrix(names, vocabulary, hidden)).transpose();
     let (embedding, head) = (own(["embed_tokens.weight"; 2])?, own(["lm_head.weight", "shared_head_head.weight"])?);
     let weights = MtpWeights {
         name,
         vocabulary,
-        target_layers: shape.layers.len(),
+        target_layers,
         norm_eps: shape.norm_eps,
-        attention: shape.attention.clone(),
         embedding_norm: scope.norm(["pre_fc_norm_embedding.weight", "enorm.weight"], hidden)?,
         hidden_norm: scope.norm(["pre_fc_norm_hidden.weight", "hnorm.weight"], hidden)?,
         fusion: scope.matrix(FUSION, hidden, 2 * hidden)?,

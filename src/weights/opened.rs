@@ -1,6 +1,6 @@
 //! What opening a source gives, and what it tells on the way.
 
-use super::{DrafterWeights, MtpWeights, TargetWeights};
+use super::{DrafterWeights, LayerWeights, MtpWeights, TargetWeights};
 use crate::error::{Result, error};
 
 #[derive(Clone)]
@@ -22,6 +22,14 @@ impl Opened {
             Self::Target(weights) => &weights.name,
             Self::Drafter(weights) => &weights.name,
             Self::Mtp(weights) => &weights.name,
+        }
+    }
+
+    pub fn layers_mut(&mut self) -> &mut [LayerWeights] {
+        match self {
+            Self::Target(weights) => &mut weights.layers,
+            Self::Drafter(weights) => &mut weights.layers,
+            Self::Mtp(weights) => std::slice::from_mut(&mut weights.layer),
         }
     }
 

@@ -1,8 +1,8 @@
-//! Tensors under one prefix, and the parts that targets and drafters have in common.
+//! Tensors under one prefix, by their names in either format.
 
 use super::tensors::Tensors;
-use super::{AttentionShape, AttentionWeights, DenseWeights, Matrix};
-use crate::error::{Result, ensure};
+use super::{Matrix, Projection};
+use crate::error::Result;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Format {
@@ -10,8 +10,14 @@ pub(super) enum Format {
     Gguf,
 }
 
-/// A tensor's name in a Hugging Face folder, and in GGUF.
+/// A tensor's name or a setting's key: in a Hugging Face folder, and in GGUF.
 pub(super) type Names<'a> = [&'a str; 2];
+
+impl Format {
+    pub fn pick<'a>(self, names: Names<'a>) -> &'a str {
+        names[self as usize]
+    }
+}
 
 pub(super) struct Scope<'a> {
     pub tensors: &'a mut Tensors,
@@ -24,7 +30,12 @@ pub(super) struct Scope<'a> {
 
 impl Scope<'_> {
     pub fn name(&self, names: Names) -> String {
-        format!("{}{}", self.prefix, names[self.format as usize])
+        format!("{}{}", self.prefix, self.format.pick(names))
+    }
+
+    /// The name of a module's `weight` or `bias`.
+    pub fn part(&self, module: Names, part: &str) -> String {
+        format!("{}.{part}", self.name(module))
     }
 
     pub fn layer(&mut self, index: usize) -> Scope<'_> {
@@ -48,45 +59,10 @@ impl Scope<'_> {
         Ok(self.values(names, &[width])?.iter().map(|weight| weight + self.norm_offset).collect())
     }
 
-    pub fn attention(&mut self, shape: &AttentionShape, head_norms: bool) -> Result<AttentionWeights> {
-        let (hidden, width, kv_width) = (self.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
-        let query_rows = if shape.gated { 2 * width } else { width };
-        let fused = ["self_attn.qkv_proj.weight", "attn_qkv.weight"];
-        let [query, key, value] = if self.has(fused) {
-            self.tensors.fused(&self.name(fused), [query_rows, kv_width, kv_width], hidden)?
-        } else {
-            [
-                self.matrix(["self_attn.q_proj.weight", "attn_q.weight"], query_rows, hidden)?,
-                self.matrix(["self_attn.k_proj.weight", "attn_k.weight"], kv_width, hidden)?,
-                self.matrix(["self_attn.v_proj.weight", "attn_v.weight"], kv_width, hidden)?,
-            ]
-        };
-        let output = self.matrix(["self_attn.o_proj.weight", "attn_output.weight"], hidden, width)?;
-        let mut attention = AttentionWeights { query, key, value, output, head_norms: None };
-        ensure!(head_norms || shape.rope_gain == 1.0, Unsupported, "YaRN is not supported for Llama models");
-        if head_norms {
-            let mut norms = [
-                self.norm(["self_attn.q_norm.weight", "attn_q_norm.weight"], shape.head_dim)?,
-                self.norm(["self_attn.k_norm.weight", "attn_k_norm.weight"], shape.head_dim)?,
-            ];
-            // Rotation is linear, so its gain may come before it.
-            let rotated = norms.iter_mut().flat_map(|norm| &mut norm[..2 * shape.rope_frequencies.len()]);
-            rotated.for_each(|weight| *weight *= shape.rope_gain);
-            attention.head_norms = Some(norms);
-        }
-        Ok(attention)
-    }
-
-    /// A feed-forward network. It is told apart by a module in Hugging Face names, and by a suffix in GGUF's.
-    pub fn dense(&mut self, [module, suffix]: Names, width: usize) -> Result<DenseWeights> {
-        let hidden = self.hidden;
-        let mut matrix = |part: &str, rows, cols| {
-            self.matrix([&format!("{module}.{part}_proj.weight"), &format!("ffn_{part}{suffix}.weight")], rows, cols)
-        };
-        Ok(DenseWeights {
-            gate: matrix("gate", width, hidden)?,
-            up: matrix("up", width, hidden)?,
-            down: matrix("down", hidden, width)?,
+    pub fn projection(&mut self, module: Names, rows: usize, cols: usize, has_bias: bool) -> Result<Projection> {
+        Ok(Projection {
+            matrix: self.tensors.matrix(&self.part(module, "weight"), rows, cols)?,
+            bias: has_bias.then(|| self.tensors.values(&self.part(module, "bias"), &[rows])).transpose()?,
         })
     }
 }
@@ -94,9 +70,3 @@ impl Scope<'_> {
 pub(super) const EMBEDDING: Names = ["embed_tokens.weight", "token_embd.weight"];
 pub(super) const HEAD: Names = ["lm_head.weight", "output.weight"];
 pub(super) const FINAL_NORM: Names = ["norm.weight", "output_norm.weight"];
-pub(super) const MIXER_NORM: Names = ["input_layernorm.weight", "attn_norm.weight"];
-
-/// GGUF calls the norm before the feed-forward network by one of two names.
-pub(super) fn ffn_norm(post_attention: bool) -> Names<'static> {
-    ["post_attention_layernorm.weight", if post_attention { "post_attention_norm.weight" } else { "ffn_norm.weight" }]
-}

@@ -28,6 +28,14 @@ impl<'a> Settings<'a> {
         Self::new("", move |key| objects.iter().map(|object| &object[key]).find(|value| !value.is_null()).cloned())
     }
 
+    /// These settings, but for those that the JSON object `overrides` has.
+    pub fn overridden(&self, overrides: Value) -> Settings<'_> {
+        Settings::new(&self.prefix, move |key| {
+            let own = overrides.get(&key[self.prefix.len()..]).filter(|value| !value.is_null());
+            own.cloned().or_else(|| (self.lookup)(key))
+        })
+    }
+
     pub fn get(&self, key: &str) -> Option<Value> {
         (self.lookup)(&format!("{}{key}", self.prefix))
     }
@@ -62,6 +70,11 @@ impl<'a> Settings<'a> {
 
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         self.read(key, "a number above 0", |value| value.as_f64().filter(|&it| it > 0.0 && (it as f32).is_normal()))
+    }
+
+    /// A number above 0, where 0 stands for none.
+    pub fn unless_zero(&self, key: &str) -> Result<Option<f64>> {
+        if self.get(key).is_some_and(|value| value.as_f64() == Some(0.0)) { Ok(None) } else { self.positive(key) }
     }
 
     pub fn required_positive(&self, key: &str) -> Result<f64> {

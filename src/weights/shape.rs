@@ -1,9 +1,8 @@
 //! What a model's settings say about its shape, in the same terms for every file format.
 
-use std::f64::consts::TAU;
-
-use super::family::Family;
-use super::{AttentionShape, CONV_TAPS, DeltaShape, limits};
+use super::family::{Description, Family};
+use super::layer::LayerSpec;
+use super::{AttentionShape, CONV_TAPS, DeltaShape, MAX_HEAD_DIM, Mask, Rope};
 use crate::error::{Result, ensure};
 
 #[derive(Clone, Debug)]
@@ -13,17 +12,8 @@ pub(super) struct TargetShape {
     pub vocabulary: usize,
     pub max_context: usize,
     pub norm_eps: f32,
-    pub attention: AttentionShape,
-    /// For each layer: its delta net, or `None` where it has attention.
-    pub layers: Vec<Option<DeltaShape>>,
-    pub ffn: FfnShape,
     pub tied_head: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum FfnShape {
-    Dense { width: usize },
-    Experts { count: usize, chosen: usize, width: usize, shared_width: Option<usize> },
+    pub network: Description,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,13 +24,13 @@ pub(super) enum Dialect {
     Beellama,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub(super) struct DrafterShape {
     pub dialect: Dialect,
     pub hidden: usize,
-    pub ffn_width: usize,
     pub norm_eps: f32,
-    pub attention: AttentionShape,
+    /// Every layer, but for its mask.
+    pub layer: LayerSpec,
     pub block_size: usize,
     pub mask_token: usize,
     pub vocabulary: Option<usize>,
@@ -75,63 +65,18 @@ pub(super) struct Dflash2Shape {
     pub candidates: usize,
 }
 
-pub(super) const MAX_HEAD_DIM: usize = 256;
-
 impl AttentionShape {
-    /// Plain attention that rotates the first `rotated` elements of each head.
-    pub(super) fn new(heads: usize, kv_heads: usize, head_dim: usize, rotated: usize, base: f64) -> Result<Self> {
+    /// Causal attention with the usual scale, and no RoPE yet.
+    pub(super) fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Result<Self> {
         ensure!(heads.is_multiple_of(kv_heads), Load, "{heads} attention heads cannot share {kv_heads} KV heads");
         ensure!(
             (32..=MAX_HEAD_DIM).contains(&head_dim) && head_dim.is_multiple_of(32),
             Unsupported,
             "attention heads of size {head_dim} are not supported, only multiples of 32 up to {MAX_HEAD_DIM}"
         );
-        ensure!(
-            (2..=head_dim).contains(&rotated) && rotated.is_multiple_of(2),
-            Load,
-            "RoPE cannot rotate {rotated} elements of a head of {head_dim}"
-        );
-        ensure!(base >= 1.0, Load, "the RoPE base {base} is below 1");
-        let rope_frequencies = (0..rotated / 2).map(|i| base.powf(-2.0 * i as f64 / rotated as f64) as f32).collect();
-        Ok(Self {
-            heads,
-            kv_heads,
-            head_dim,
-            gated: false,
-            rope_frequencies,
-            rope_gain: 1.0,
-            yarn_context: 0,
-            adjacent_pairs: false,
-        })
+        let scale = (head_dim as f32).sqrt().recip();
+        Ok(Self { heads, kv_heads, head_dim, gated: false, scale, rope: Rope::NONE, mask: Mask::CAUSAL })
     }
-
-    /// Divides each rotary frequency by `divisor(pair, frequency)`.
-    pub(super) fn scale_rope(&mut self, divisor: impl Fn(usize, f32) -> f32) -> Result<()> {
-        for (pair, frequency) in self.rope_frequencies.iter_mut().enumerate() {
-            let divisor = divisor(pair, *frequency);
-            ensure!(divisor >= 1e-3, Load, "RoPE scaling divides a frequency by {divisor}");
-            *frequency /= divisor;
-        }
-        Ok(())
-    }
-
-    /// Keeps the pairs that turn `fast` times or more in the original `context`, slows by `factor` those that turn
-    /// `slow` times or less, and blends between them.
-    pub(super) fn apply_yarn(&mut self, base: f64, factor: f64, context: f64, turns: [Option<f64>; 2]) -> Result<()> {
-        let ([fast, slow], pairs) = (turns, self.rope_frequencies.len() as f64);
-        let pair_with = |turns: f64| pairs * (context / (turns * TAU)).log(base);
-        let first = pair_with(fast.unwrap_or(32.0)).floor().max(0.0);
-        let last = pair_with(slow.unwrap_or(1.0)).ceil().min(2.0 * pairs - 1.0);
-        self.yarn_context = ((context * factor) as usize).min(limits::CONTEXT);
-        self.rope_gain = (1.0 + 0.1 * factor.max(1.0).ln()) as f32;
-        self.scale_rope(|pair, _| blend(factor, 1.0 - (pair as f64 - first) / (last - first).max(1e-3)))
-    }
-}
-
-/// The divisor of a frequency of which the share `kept` stays, while the rest is divided by `factor`.
-pub(super) fn blend(factor: f64, kept: f64) -> f32 {
-    let kept = kept.clamp(0.0, 1.0);
-    (1.0 / ((1.0 - kept) / factor + kept)) as f32
 }
 
 impl DeltaShape {
@@ -156,9 +101,4 @@ impl DeltaShape {
         );
         Ok(self)
     }
-}
-
-/// Which of `layers` are recurrent when every `interval`th has attention.
-pub(super) fn recurrent_by_interval(layers: usize, interval: Option<usize>) -> Vec<bool> {
-    (1..=layers).map(|number| !number.is_multiple_of(interval.unwrap_or(4))).collect()
 }

@@ -6,12 +6,12 @@
 use crate::Result;
 use crate::backend::{
     Activations, Attention, Buffer, Combine, DeltaNet, DeltaState, ExpertMatMul, HeadTransform, KvCache, MAX_TREE_ROWS,
-    MatMul, Norm, Op, PAGE, Pass, Route, Routing, Span, StoreKv, SwiGlu, Weights,
+    MatMul, Norm, Op, PAGE, Pass, Route, Routing, RowWise, Span, StoreKv, SwiGlu, Weights,
 };
 use crate::error::{ensure, error};
-use crate::model::{MAX_PASS_ROWS, MAX_SLOTS};
+use crate::model::{MAX_BLOCK, MAX_PASS_ROWS, MAX_SLOTS};
 use crate::remote::protocol::{self, MAX_FRAME_BYTES};
-use crate::weights::{AttentionShape, CONV_TAPS, DeltaShape, FfnWeights, TargetWeights};
+use crate::weights::{AttentionShape, CONV_TAPS, DeltaShape, TargetWeights};
 
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_CHOSEN: usize = 16;
@@ -27,7 +27,8 @@ pub(super) struct Handles {
 /// The shapes of the worker's model.
 pub(super) struct Shapes {
     hidden: usize,
-    attention: AttentionShape,
+    max_context: usize,
+    attention: Vec<AttentionShape>,
     delta: Option<DeltaShape>,
     /// The experts, and how many are chosen.
     routing: Option<(usize, usize)>,
@@ -35,11 +36,19 @@ pub(super) struct Shapes {
 
 impl Shapes {
     pub fn of(target: &TargetWeights) -> Self {
-        let routing = target.layers.iter().find_map(|layer| match &layer.ffn {
-            FfnWeights::Experts(ffn) => Some((ffn.router.rows, ffn.chosen)),
-            FfnWeights::Dense(_) => None,
-        });
-        Self { hidden: target.hidden, attention: target.attention.clone(), delta: target.delta, routing }
+        let layers = || target.layers.iter();
+        Self {
+            hidden: target.hidden,
+            max_context: target.max_context,
+            attention: layers().filter_map(|layer| Some(layer.attention()?.shape.clone())).collect(),
+            delta: layers().find_map(|layer| Some(layer.delta_net()?.shape)),
+            routing: layers().find_map(|layer| layer.ffn.experts()).map(|it| (it.router.matrix.rows, it.chosen)),
+        }
+    }
+
+    /// The attention layers that may have this cache.
+    fn with_cache(&self, cache: KvCache) -> impl Iterator<Item = &AttentionShape> {
+        self.attention.iter().filter(move |shape| (shape.kv_heads, shape.head_dim) == (cache.kv_heads, cache.head_dim))
     }
 }
 
@@ -101,10 +110,11 @@ impl Admission<'_> {
                 require!((1..=from.abs_diff(*to)).contains(len), "its ranges overlap");
                 Ok(())
             }
-            Op::Norm(Norm { input, gather: None, weight: Some(weight), rows, width, output, .. }) => {
-                require!(*width == self.shapes.hidden && *rows <= MAX_PASS_ROWS, "it is not this model's norm");
+            Op::Norm(Norm { input, gather: None, weight, rows, width, output, .. }) => {
+                let of_heads = self.shapes.attention.iter().any(|shape| shape.head_dim == *width);
+                require!(*width == self.shapes.hidden || of_heads || weight.is_none(), "it is not this model's norm");
                 self.read(input, elements(*rows, *width)?)?;
-                self.read(weight, *width)?;
+                weight.iter_mut().try_for_each(|weight| self.read(weight, *width))?;
                 self.activations(output, *rows, *width, true)
             }
             Op::MatMul(MatMul { weights, input, rows, output, .. }) => {
@@ -116,6 +126,7 @@ impl Admission<'_> {
                 [gate, up].into_iter().try_for_each(|input| self.write(input, elements(*rows, *width)?))?;
                 self.activations(output, *rows, *width, true)
             }
+            Op::RowWise(op) => self.row_wise(op),
             Op::StoreKv(op) => self.store_kv(op),
             Op::MoveKv { cache, batch } => self.cache(cache, *batch, true, true).map(drop),
             Op::Attention(op) => self.attention(op),
@@ -180,6 +191,17 @@ impl Admission<'_> {
         self.activations(input, rows, weights.shape.cols, false)
     }
 
+    fn row_wise(&mut self, RowWise { values, rows, width, operand, .. }: &mut RowWise) -> Result<()> {
+        elements(*rows, (*width).min(MAX_WIDTH + 1).next_multiple_of(32))?;
+        self.write(values, *rows * *width)?;
+        let Some(operand) = operand else { return Ok(()) };
+        if let Some(routing) = &mut operand.by_expert {
+            require!(self.routed(routing)? == *rows, "its rows are not its routing's choices");
+        }
+        let words = operand.words(*rows, *width);
+        self.read(&mut operand.buffer, words)
+    }
+
     /// Returns its rows. A batch that `keeps` rows of an earlier pass may have paths, and any other may have trees.
     fn batch(&self, batch: Span, keeps: bool) -> Result<usize> {
         let segments = self.tables.segments.get(batch.range()).filter(|all| (1..=MAX_SLOTS).contains(&all.len()));
@@ -199,19 +221,20 @@ impl Admission<'_> {
     }
 
     fn cache(&mut self, cache: &mut KvCache, batch: Span, keeps: bool, is_written: bool) -> Result<usize> {
-        let (shape, rows) = (&self.shapes.attention, self.batch(batch, keeps)?);
+        let rows = self.batch(batch, keeps)?;
         let KvCache { format, kv_heads, head_dim, max_positions, .. } = *cache;
-        require!((kv_heads, head_dim) == (shape.kv_heads, shape.head_dim), "its cache is not of this model's shape");
+        require!(self.shapes.with_cache(*cache).next().is_some(), "its cache is not of this model's shape");
         let words = self.sized(&mut cache.keys, kv_heads, 0, is_written)?;
         require!(
             self.sized(&mut cache.values, kv_heads, 0, is_written)? == words,
             "its keys and values differ in size"
         );
         let pages = words / format.page_words(head_dim);
-        require!(
-            max_positions <= (pages * PAGE).min(i32::MAX as usize),
-            "its cache cannot hold {max_positions} positions"
-        );
+        // A sliding layer gives its pages back, so it has fewer than its positions would fill.
+        let may_slide = self.shapes.with_cache(*cache).any(|shape| shape.mask.window.is_some());
+        let most_positions = if may_slide { self.shapes.max_context + MAX_BLOCK } else { pages * PAGE };
+        let holds = max_positions <= most_positions.min(i32::MAX as usize);
+        require!(holds, "its cache cannot hold {max_positions} positions");
         for segment in self.tables.segments(batch) {
             let (end, listed) =
                 (segment.position as usize + self.tables.reach(segment), self.tables.words(segment.pages));
@@ -224,26 +247,30 @@ impl Admission<'_> {
         Ok(rows)
     }
 
-    fn transform(&mut self, transform: &mut HeadTransform, rows: usize) -> Result<()> {
-        let shape = &self.shapes.attention;
-        require!(transform.pairs == shape.rope_frequencies.len(), "its rotation is not this model's");
-        transform.norm.iter_mut().try_for_each(|norm| self.read(norm, shape.head_dim))?;
+    fn transform(&mut self, transform: &mut HeadTransform, cache: KvCache, rows: usize) -> Result<()> {
+        let is_own = self.shapes.with_cache(cache).any(|shape| shape.rope.frequencies.len() == transform.pairs);
+        require!(is_own, "its rotation is not this model's");
+        transform.norm.iter_mut().try_for_each(|norm| self.read(norm, cache.head_dim))?;
         self.read(&mut transform.rotation, rows * transform.pairs * 2)
     }
 
     fn store_kv(&mut self, StoreKv { keys, values, transform, cache, batch }: &mut StoreKv) -> Result<()> {
         let rows = self.cache(cache, *batch, false, true)?;
         [keys, values].into_iter().try_for_each(|input| self.read(input, rows * cache.kv_heads * cache.head_dim))?;
-        self.transform(transform, rows)
+        self.transform(transform, *cache, rows)
     }
 
     fn attention(&mut self, op: &mut Attention) -> Result<()> {
-        let shape = &self.shapes.attention;
-        let is_own = (op.heads, op.gated, op.causal, op.window) == (shape.heads, shape.gated, true, None);
-        require!(is_own && !op.anchored, "it is not this model's attention");
-        let (rows, width) = (self.cache(&mut op.cache, op.batch, false, false)?, shape.heads * shape.head_dim);
+        let is_own = |shape: &AttentionShape| {
+            (op.heads, op.gated, op.window) == (shape.heads, shape.gated, shape.mask.window)
+                && op.causal
+                && !op.anchored
+        };
+        require!(self.shapes.with_cache(op.cache).any(is_own), "it is not this model's attention");
+        let (rows, width) = (self.cache(&mut op.cache, op.batch, false, false)?, op.heads * op.cache.head_dim);
+        op.sinks.iter_mut().try_for_each(|sinks| self.read(sinks, op.heads))?;
         self.read(&mut op.queries, rows * width * (1 + usize::from(op.gated)))?;
-        self.transform(&mut op.transform, rows)?;
+        self.transform(&mut op.transform, op.cache, rows)?;
         self.activations(&mut op.output, rows, width, true)
     }
 
@@ -296,7 +323,7 @@ impl Admission<'_> {
         Ok(routing.rows * routing.chosen)
     }
 
-    fn combine(&mut self, Combine { routed, routing, shared, width, output }: &mut Combine) -> Result<()> {
+    fn combine(&mut self, Combine { routed, routing, shared, width, output, .. }: &mut Combine) -> Result<()> {
         let choices = self.routed(routing)?;
         self.read(routed, elements(choices, *width)?)?;
         if let Some(shared) = shared {

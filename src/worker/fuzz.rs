@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::session::{Budget, Session};
 use crate::Result;
 use crate::backend::cpu::{self, CpuBackend};
-use crate::backend::{Backend, Devices, KvFormat, Op, Side};
+use crate::backend::{Backend, Devices, KvFormat, Op};
 use crate::model::{Capacity, Input, Kept, LayerSides, Loader, Model, Placement, Requested};
 use crate::remote::backend::RemoteBackend;
 use crate::remote::link::Link;
@@ -61,7 +61,7 @@ impl Conversation {
         let mut devices = Devices::new(cpu());
         let remote = devices.add(Box::new(RemoteBackend::connect("here", Box::new(dial), &target).unwrap()));
         let placement =
-            Placement { embedding: Side::MAIN, layers: vec![LayerSides::both(remote); target.layers.len()] };
+            Placement { layers: vec![LayerSides::both(remote); target.layers.len()], ..Placement::on_main(0) };
         let mut sizing = Loader::dry(&mut devices, Capacity::minimal(KvFormat::F16));
         Model::load(&mut sizing, target.clone(), &placement).unwrap();
         let (kv_format, cache_bytes) = (KvFormat::F16, 1 << 20);

@@ -1,10 +1,10 @@
 //! Routing, the experts' products and their sum. The choices are private to a backend, and show in the other two.
 
-use super::compare::{best, close, first_fault, pick, sigmoid, softmax, widen, within};
+use super::compare::{best, close, first_fault, pick, same_bits, sigmoid, softmax, widen, within};
 use super::rig::Rig;
 use super::table::Table;
 use crate::Result;
-use crate::backend::{Combine, ExpertMatMul, Op, Route, Routing, SharedExpert};
+use crate::backend::{Combine, ExpertMatMul, Formula, Op, Operand, Route, Routing, RowWise, SharedExpert};
 use crate::weights::DType;
 
 const ROWS: usize = 7;
@@ -97,14 +97,16 @@ pub fn routing(rig: &mut Rig) -> Result<()> {
         rig.begin(format!("Route to {chosen} of {experts} experts"));
         let (router, table) = (Router::new(rig, experts, chosen), rig.table(DType::Q8_0, experts, 6, 32)?);
         rig.step("ExpertMatMul", |rig| router.check_products(rig, &table, false, rig.depth.take(1, &[ROWS, 130])))?;
-        rig.step(&format!("Combine of width {width}"), |rig| combine(rig, &router, width, true))?;
-        rig.step("Combine with no shared expert", |rig| combine(rig, &router, width, false))?;
+        rig.step(&format!("Combine of width {width}"), |rig| combine(rig, &router, width, true, true))?;
+        rig.step("Combine with no shared expert", |rig| combine(rig, &router, width, false, true))?;
+        rig.step("Combine into an empty buffer", |rig| combine(rig, &router, width, false, false))?;
+        rig.step("RowWise with a bias for each expert", |rig| biases(rig, &router, width))?;
         rig.step("logits that are not finite", |rig| choices_stay_valid(rig, router, &table))?;
     }
     Ok(())
 }
 
-fn combine(rig: &mut Rig, router: &Router, width: usize, has_shared: bool) -> Result<()> {
+fn combine(rig: &mut Rig, router: &Router, width: usize, has_shared: bool, accumulate: bool) -> Result<()> {
     let [bases, shareds] = [(); 2].map(|()| rig.random.values(ROWS * width, 1.0));
     let routeds = rig.random.values(ROWS * router.chosen * width, 1.0);
     let mut gates = rig.random.values(ROWS, 2.0);
@@ -114,10 +116,10 @@ fn combine(rig: &mut Rig, router: &Router, width: usize, has_shared: bool) -> Re
         let (values, gate) = (rig.input(&pick(&shareds, width, rows))?, rig.input(&pick(&gates, 1, rows))?);
         let output = rig.filled(&pick(&bases, width, rows))?;
         let shared = has_shared.then_some(SharedExpert { values, gate });
-        rig.pass.push(Op::Combine(Combine { routed, routing, shared, width, output: output.buffer }));
+        rig.pass.push(Op::Combine(Combine { routed, routing, shared, width, accumulate, output: output.buffer }));
         rig.read(output)
     };
-    let mut expected = widen(&bases);
+    let mut expected = if accumulate { widen(&bases) } else { vec![0.0; bases.len()] };
     for (row, sums) in expected.chunks_mut(width).enumerate() {
         let mut add = |weight: f64, terms: &[f32]| {
             sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += weight * f64::from(term));
@@ -132,6 +134,19 @@ fn combine(rig: &mut Rig, router: &Router, width: usize, has_shared: bool) -> Re
     let got = run(rig, &Vec::from_iter(0..ROWS))?;
     close(&rig.case, &got, &within(1e-5, &expected, width), width)?;
     rig.rows_are_independent(rig.depth.widths(), ROWS, run)
+}
+
+fn biases(rig: &mut Rig, router: &Router, width: usize) -> Result<()> {
+    let rows = ROWS * router.chosen;
+    let (inputs, biases) = (rig.random.values(rows * width, 1.0), rig.random.values(router.experts * width, 1.0));
+    let by_expert = Some(router.route(rig, &Vec::from_iter(0..ROWS))?);
+    let (values, operand) =
+        (rig.filled(&inputs)?, Some(Operand { by_expert, ..Operand::rows(rig.input(&biases)?, width) }));
+    rig.pass.push(Op::RowWise(RowWise { values: values.buffer, rows, width, formula: Formula::ADD, operand }));
+    let experts: Vec<usize> = (0..ROWS).flat_map(|row| router.choices(row)).map(|(expert, _)| expert).collect();
+    let expected: Vec<f32> = inputs.iter().zip(pick(&biases, width, &experts)).map(|(x, bias)| x + bias).collect();
+    let got = rig.read(values)?;
+    same_bits(&rig.case, &got, &expected, width)
 }
 
 fn choices_stay_valid(rig: &mut Rig, mut router: Router, table: &Table) -> Result<()> {

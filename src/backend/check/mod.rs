@@ -61,6 +61,7 @@ macro_rules! with_checks {
             scatter: memory::scatter(),
             norm: rowwise::norm(),
             swiglu: rowwise::swiglu(),
+            formulas: rowwise::formulas(),
             weights_f32: matmul::weights(F32),
             weights_f16: matmul::weights(F16),
             weights_bf16: matmul::weights(BF16),

@@ -1,10 +1,10 @@
-//! The norm and the gated activation.
+//! The norm, the gated activation and the formulas.
 
 use super::Depth;
-use super::compare::{EPS, close, pick, rms_norm, same_bits, silu, widen, within};
+use super::compare::{EPS, close, pick, rms_norm, same_bits, sigmoid, silu, widen, within};
 use super::rig::{Produced, Rig};
 use crate::Result;
-use crate::backend::{Norm, Op, SwiGlu};
+use crate::backend::{Formula, Norm, Op, Operand, RowWise, SwiGlu};
 use crate::weights::DType;
 
 const TOLERANCE: f64 = 1e-5;
@@ -75,6 +75,67 @@ pub fn swiglu(rig: &mut Rig) -> Result<()> {
         }
         if width <= 576 {
             rig.rows_are_independent(rig.depth.widths(), ROWS, |rig, rows| Ok(run(rig, rows, true)?.observed))?;
+        }
+    }
+    Ok(())
+}
+
+/// The reference for a formula.
+fn apply(formula: Formula, x: f64, y: f64) -> f64 {
+    match formula {
+        Formula::Sum { of_x, of_y } => f64::from(of_x) * x + f64::from(of_y) * y,
+        Formula::Product => x * y,
+        Formula::SoftCap { cap } => f64::from(cap) * (x / f64::from(cap)).tanh(),
+        Formula::GeGlu => {
+            0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()) * y
+        }
+        Formula::ClampedSwiGlu { steepness, limit } => {
+            let (gate, up) = (x.min(limit.into()), y.clamp((-limit).into(), limit.into()));
+            gate * sigmoid(f64::from(steepness) * gate) * (up + 1.0)
+        }
+    }
+}
+
+pub fn formulas(rig: &mut Rig) -> Result<()> {
+    // Each with its operand's offset and what its stride has beyond the width. Without that, all rows have the same.
+    let cases = [
+        (Formula::ADD, Some((0, None))),
+        (Formula::Sum { of_x: 0.3, of_y: -1.7 }, Some((0, Some(0)))),
+        (Formula::Sum { of_x: 12.0, of_y: 0.0 }, None),
+        (Formula::Product, Some((3, Some(5)))),
+        (Formula::SoftCap { cap: 4.0 }, None),
+        (Formula::GeGlu, Some((64, Some(96)))),
+        (Formula::ClampedSwiGlu { steepness: 1.702, limit: 3.0 }, Some((0, Some(0)))),
+    ];
+    for &width in rig.depth.take(1, &[171, 5, 32, 17408]) {
+        for (formula, place) in cases {
+            rig.begin(format!("RowWise {formula:?} of width {width}"));
+            let (offset, stride) = place.map_or((0, 0), |(offset, gap)| (offset, gap.map_or(0, |gap| width + gap)));
+            let (mut inputs, table) =
+                (rig.random.values(ROWS * width, 3.0), rig.random.values(ROWS * stride + offset + width, 3.0));
+            // The exponential of these overflows.
+            inputs[..4].copy_from_slice(&[-100.0, 100.0, -1e5, 0.0]);
+            let run = |rig: &mut Rig, rows: &[usize]| {
+                let own_rows = [pick(&table, stride, rows), table[..offset + width].to_vec()].concat();
+                let (values, buffer) = (rig.filled(&pick(&inputs, width, rows))?, rig.input(&own_rows)?);
+                let operand = place.map(|_| Operand { offset, ..Operand::rows(buffer, stride) });
+                rig.pass.push(Op::RowWise(RowWise {
+                    values: values.buffer,
+                    rows: rows.len(),
+                    width,
+                    formula,
+                    operand,
+                }));
+                rig.read(values)
+            };
+            let operand = |at: usize| place.map_or(0.0, |_| table[offset + at / width * stride + at % width]);
+            let expected: Vec<f64> =
+                inputs.iter().enumerate().map(|(at, &x)| apply(formula, x.into(), operand(at).into())).collect();
+            let got = run(rig, &Vec::from_iter(0..ROWS))?;
+            close(&rig.case, &got, &within(TOLERANCE, &expected, width), width)?;
+            if width < 1000 {
+                rig.rows_are_independent(rig.depth.take(1, &[3, 70]), ROWS, run)?;
+            }
         }
     }
     Ok(())

@@ -77,6 +77,8 @@ fn assert_caught(name: &str, message: &str, fault: Fault) {
 fn wrong_maths_is_caught() {
     caught!("norm", "row 3, column", |_| Op::Norm(norm) => norm.eps *= 1.01);
     caught!("swiglu", "SwiGlu of width", |_| Op::SwiGlu(op) => std::mem::swap(&mut op.gate, &mut op.up));
+    caught!("formulas", "SoftCap", |_| Op::RowWise(op) if op.formula == crate::backend::Formula::SoftCap { cap: 4.0 } => op.formula = crate::backend::Formula::SoftCap { cap: 4.01 });
+    caught!("attention_f16", "has_sinks: true", |_| Op::Attention(op) => op.sinks = None);
     caught!("weights_q4_k", "accumulating", |_| Op::MatMul(product) => product.accumulate = false);
     caught!("attention_f16", "8 rows at 2101", |_| Op::Attention(op) => op.causal = false);
     caught!("attention_q8_0", "Some(100)", |_| Op::Attention(op) => op.window = op.window.map(|keys| keys - 1));

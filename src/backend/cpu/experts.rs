@@ -2,6 +2,8 @@
 //!
 //! A routing buffer holds the [`Choice`]s of each row in turn.
 
+use std::cell::Ref;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::context::Context;
@@ -13,14 +15,21 @@ use crate::error::ensure;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Choice {
-    expert: u32,
+pub(super) struct Choice {
+    pub expert: u32,
     weight: f32,
 }
 
 fn choice_count(Routing { rows, experts, chosen, .. }: Routing) -> Result<usize> {
     ensure!((1..=experts.min(MAX_RANKED)).contains(&chosen), Internal, "cannot choose {chosen} of {experts} experts");
     Ok(rows.saturating_mul(chosen))
+}
+
+pub(super) fn read_choices<'a>(cx: &'a Context, routing: Routing) -> Result<Ref<'a, [Choice]>> {
+    let choices = cx.buffers.read::<Choice>(routing.buffer, choice_count(routing)?)?;
+    let are_routed = choices.iter().all(|choice| (choice.expert as usize) < routing.experts);
+    ensure!(are_routed, Internal, "the rows have not been routed");
+    Ok(choices)
 }
 
 pub(super) fn route(cx: &Context, op: &Route) -> Result<()> {
@@ -48,6 +57,9 @@ pub(super) fn combine(cx: &Context, op: &Combine) -> Result<()> {
     let shared = shared.as_deref().zip(gates.as_deref());
     let output = &mut *cx.buffers.write::<f32>(op.output, rows * width)?;
     cx.pool.run_chunks(output, width, routed.len() / 2, &|row, output, _| {
+        if !op.accumulate {
+            output.fill(0.0);
+        }
         let mut add = |weight: f32, values: &[f32]| output.iter_mut().zip(values).for_each(|(y, x)| *y += weight * x);
         for choice in row * chosen..(row + 1) * chosen {
             add(choices[choice].weight, &routed[choice * width..]);
@@ -73,12 +85,11 @@ impl<'a> Groups<'a> {
     }
 
     pub fn new(cx: &Context, routing: Routing, workspace: &'a mut [u32]) -> Result<Self> {
-        let choices = cx.buffers.read::<Choice>(routing.buffer, choice_count(routing)?)?;
+        let choices = read_choices(cx, routing)?;
         let (experts, rest) = workspace.split_at_mut(routing.experts);
         let (ends, sorted) = rest.split_at_mut(routing.experts);
         ends.fill(0);
         for choice in &*choices {
-            ensure!((choice.expert as usize) < routing.experts, Internal, "the rows have not been routed");
             ends[choice.expert as usize] += 1;
         }
         let (mut used, mut start) = (0, 0);

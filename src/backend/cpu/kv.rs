@@ -19,8 +19,8 @@ use super::simd::{Path, Simd, vectorized};
 use crate::Result;
 use crate::backend::{HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv};
 use crate::error::ensure;
+use crate::weights::MAX_HEAD_DIM;
 
-pub(super) const MAX_HEAD_DIM: usize = 256;
 const F16_MAX: f32 = f16::MAX.to_f32_const();
 
 /// Where the pages of a cache lie, in bytes.

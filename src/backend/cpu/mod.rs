@@ -17,6 +17,7 @@ mod memory;
 mod packed;
 mod pool;
 mod rank;
+mod row_wise;
 mod rows;
 mod simd;
 #[cfg(test)]
@@ -226,6 +227,7 @@ fn run(cx: &Context, op: &Op, results: &mut Results, marked: &mut Instant) -> Re
         Op::Scatter(op) => ("scatter", rows::scatter(cx, op)),
         Op::MatMul(op) => ("matmul", matmul::matmul(cx, op)),
         Op::SwiGlu(op) => ("swiglu", rows::swiglu(cx, op)),
+        Op::RowWise(op) => ("row-wise", row_wise::row_wise(cx, op)),
         Op::StoreKv(op) => ("store kv", kv::store(cx, op)),
         Op::MoveKv { cache, batch } => ("move kv", kv::move_path(cx, cache, *batch)),
         Op::Attention(op) => ("attention", attention::attention(cx, op)),

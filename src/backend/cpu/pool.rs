@@ -18,7 +18,7 @@ use crate::Result;
 use crate::error::{ensure, error};
 
 /// The floats of private memory that a task may use.
-pub(super) const SCRATCH_WORDS: usize = 192 << 10;
+pub(super) const SCRATCH_WORDS: usize = 272 << 10;
 /// Work of fewer cycles than this is done sooner than it is handed over.
 const SHARED_CYCLES: usize = 16_000;
 /// How often a waiting thread checks before it starts to offer its core to others.

@@ -226,20 +226,8 @@ fn prepared_attention_allocates_nothing_and_stays_within_its_pages() {
         let mut pass = Pass::default();
         let pages = pass.add_words(first_page..first_page + PAGES as u32);
         let batch = pass.add_segments([Segment { rows, position: position as u32, pages, ..Segment::default() }]);
-        let (heads, gated, causal, window) = (3, false, true, None);
         pass.push(Op::StoreKv(StoreKv { keys: input, values: input, transform, cache, batch }));
-        pass.push(Op::Attention(Attention {
-            queries: input,
-            heads,
-            gated,
-            transform,
-            cache,
-            causal,
-            window,
-            anchored: false,
-            batch,
-            output,
-        }));
+        pass.push(Op::Attention(Attention::plain(input, 3, cache, batch, output)));
         pass
     };
     let unprepared = backend.counters();

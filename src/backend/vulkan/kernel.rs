@@ -66,6 +66,7 @@ kernels! {
     RankSlices: "rank_slices",
     Route: "route",
     RouteJobs: "route_jobs",
+    RowWise: "row_wise",
     Scatter: "scatter",
     Select: "select",
     SelectScores: "select_scores",

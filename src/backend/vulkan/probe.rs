@@ -162,19 +162,7 @@ impl<'a> Probe<'a> {
 
         let len = 2 * rows * heads * head_dim;
         let output = Activations { values: self.buffer(len)?, quantized: None };
-        let (queries, gated, causal, window) = (source, false, true, None);
-        self.pass.push(Op::Attention(Attention {
-            queries,
-            heads,
-            gated,
-            transform,
-            cache,
-            causal,
-            window,
-            anchored: false,
-            batch,
-            output,
-        }));
+        self.pass.push(Op::Attention(Attention::plain(source, heads, cache, batch, output)));
         self.width = heads * head_dim;
         self.read(output.values, len);
         Ok(())

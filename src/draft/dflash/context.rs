@@ -3,12 +3,12 @@
 use super::DFlash;
 use crate::Result;
 use crate::draft::Ask;
-use crate::model::{DrafterBatch, Model, Recorder, input_for};
+use crate::model::{Batch, Model, input_for};
 
 impl DFlash {
     /// Records one batch with the backlogs of these sequences.
     pub(super) fn record_context(&self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
-        let (mut batch, mut ring_rows) = (DrafterBatch::default(), Vec::new());
+        let (mut batch, mut ring_rows) = (Batch::default(), Vec::new());
         for Ask { state, .. } in asks.iter_mut().filter(|ask| !ask.state.drafter_backlog().is_empty()) {
             let backlog = state.drafter_backlog();
             ring_rows.extend(backlog.clone().map(|position| self.ring.row(state, position)));
@@ -18,18 +18,12 @@ impl DFlash {
             return Ok(());
         }
         let batch = batch.finish(&mut model.program);
-        let all_rows = batch.with_window(None);
-        let mut recorder = Recorder::new(&mut model.program, &model.scratch, all_rows, self.hidden, self.eps);
+        let mut recorder = self.stack.begin(&mut model.program, &model.scratch, batch.full);
 
         let output = input_for(recorder.scratch().inner, &[self.fusion]);
         recorder.gather(self.ring.buffer, ring_rows, None, self.fusion.shape.cols, output);
-        recorder.rotate(all_rows, &self.rope_frequencies);
         recorder.project(self.fusion, output, recorder.scratch().residual);
-        let readers: Vec<_> = self.layers.iter().flat_map(|layer| layer.attention.inputs).collect();
-        let context = recorder.norm(self.fusion_norm, &readers);
-        for layer in &self.layers {
-            layer.attention.remember(&mut recorder, context, batch.of(&layer.attention));
-        }
+        self.stack.remember(&mut recorder, batch, Some(self.fusion_norm));
         asks.iter_mut().for_each(|ask| model.drafter_caught_up(ask.state));
         Ok(())
     }

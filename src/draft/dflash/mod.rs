@@ -1,23 +1,20 @@
 //! The DFlash drafter: a small stack that reads the target's hidden states and proposes a block in one pass.
 
 mod context;
-mod conv;
 mod dspark;
 mod selector;
 mod spread;
 
-use self::conv::BlockConv;
 use self::dspark::DSpark;
 use self::selector::{Selection, Selector};
 use self::spread::Spreader;
 use super::head::Head;
+use super::load::own_or_targets;
 use super::{Ask, MAX_DRAFTS, Proposer, Tree, choice, rehearsal, steps};
 use crate::Result;
-use crate::backend::{Activations, Buffer, Devices, Side, Span, Weights};
-use crate::model::{
-    Attention, Candidates, Dense, DrafterBatch, Loader, Mask, Model, Recorder, Ring, Tokens, TopKTicket, Update,
-};
-use crate::weights::{AttentionShape, DrafterLayerWeights, DrafterWeights};
+use crate::backend::{Buffer, Devices, Side, Weights};
+use crate::model::{Batch, Candidates, Embedding, Loader, Model, Ring, Stack, Tokens, TopKTicket};
+use crate::weights::DrafterWeights;
 
 const SIDE: Side = Side::MAIN;
 
@@ -31,25 +28,13 @@ pub(super) struct DFlash {
     ring: Ring,
     fusion: Weights,
     fusion_norm: Buffer,
-    layers: Vec<Layer>,
+    stack: Stack,
     final_norm: Buffer,
-    embedding: (Weights, Side),
+    embedding: Embedding,
     head: Head,
     spreader: Option<Spreader>,
     selector: Option<Selector>,
     dspark: Option<DSpark>,
-    rope_frequencies: Vec<f32>,
-    hidden: usize,
-    eps: f32,
-}
-
-struct Layer {
-    attention: Attention,
-    attention_norm: Buffer,
-    attention_conv: Option<BlockConv>,
-    ffn: Dense,
-    ffn_norm: Buffer,
-    ffn_conv: Option<BlockConv>,
 }
 
 /// Where a pass leaves its drafts.
@@ -62,69 +47,10 @@ enum Drafts<'a> {
     Selected(Selection),
 }
 
-impl Layer {
-    fn load(
-        loader: &mut Loader,
-        weights: DrafterLayerWeights,
-        shape: &AttentionShape,
-        window: Option<usize>,
-        anchored: bool,
-    ) -> Result<Self> {
-        let mask = Mask { causal: weights.causal, window: weights.window.into_iter().chain(window).min(), anchored };
-        let [attention_conv, ffn_conv] = match weights.convs {
-            Some([first, second]) => [Some(BlockConv::load(loader, first)?), Some(BlockConv::load(loader, second)?)],
-            None => [None, None],
-        };
-        Ok(Self {
-            attention: Attention::load(loader, SIDE, weights.attention, shape, mask)?,
-            attention_norm: loader.constant(SIDE, &weights.attention_norm)?,
-            attention_conv,
-            ffn: Dense::load(loader, SIDE, weights.ffn)?,
-            ffn_norm: loader.constant(SIDE, &weights.ffn_norm)?,
-            ffn_conv,
-        })
-    }
-
-    fn forward(&self, recorder: &mut Recorder, batch: Span) {
-        let attention = |recorder: &mut Recorder, input| self.attention.forward(recorder, input, batch);
-        sublayer(recorder, self.attention_norm, &self.attention.inputs, self.attention_conv.as_ref(), batch, attention);
-        let ffn = |recorder: &mut Recorder, input| self.ffn.forward(recorder, input);
-        sublayer(recorder, self.ffn_norm, &self.ffn.inputs, self.ffn_conv.as_ref(), batch, ffn);
-    }
-}
-
-fn sublayer(
-    recorder: &mut Recorder,
-    norm: Buffer,
-    inputs: &[Weights],
-    conv: Option<&BlockConv>,
-    batch: Span,
-    inner: impl FnOnce(&mut Recorder, Activations) -> Update,
-) {
-    match conv {
-        Some(conv) => conv.around(recorder, norm, inputs, batch, inner),
-        None => {
-            let normed = recorder.norm(norm, inputs);
-            let update = inner(recorder, normed);
-            recorder.add(update);
-        }
-    }
-}
-
 impl DFlash {
-    /// With a `window`, every layer slides.
-    pub fn load(
-        loader: &mut Loader,
-        model: &mut Model,
-        weights: DrafterWeights,
-        head: Head,
-        window: Option<usize>,
-    ) -> Result<Self> {
+    pub fn load(loader: &mut Loader, model: &mut Model, weights: DrafterWeights, head: Head) -> Result<Self> {
         let (is_dspark, first_draft) = (weights.is_dspark(), usize::from(!weights.from_anchor));
-        let layers = weights.layers.into_iter();
-        let layers =
-            layers.map(|layer| Layer::load(loader, layer, &weights.attention, window, weights.anchored_window));
-        let layers = layers.collect::<Result<_>>()?;
+        let stack = Stack::on_main(loader, weights.layers, weights.hidden, weights.norm_eps)?;
         loader.footprint.widths.fit([0; 4], weights.fusion.cols);
         Ok(Self {
             name: weights.name,
@@ -134,27 +60,21 @@ impl DFlash {
             ring: model.tap(loader, weights.taps)?,
             fusion: loader.matrix(SIDE, weights.fusion)?,
             fusion_norm: loader.constant(SIDE, &weights.fusion_norm)?,
-            layers,
+            stack,
             final_norm: loader.constant(SIDE, &weights.final_norm)?,
-            embedding: match weights.embedding {
-                Some(table) => (loader.matrix(SIDE, table)?, SIDE),
-                None => model.target.embedding,
-            },
+            embedding: own_or_targets(loader, weights.embedding, model)?,
             spreader: (is_dspark || weights.tokens.is_some())
                 .then(|| Spreader::load(loader, head.whole, weights.tokens.as_deref(), model.logits.vocabulary))
                 .transpose()?,
             dspark: is_dspark.then(|| DSpark::load(loader, weights.markov, weights.confidence)).transpose()?,
             head,
             selector: weights.selector.map(|selector| Selector::load(loader, selector)).transpose()?,
-            rope_frequencies: weights.attention.rope_frequencies,
-            hidden: weights.hidden,
-            eps: weights.norm_eps,
         })
     }
 
     /// Records one pass over a block for each sequence: its anchor, and then mask tokens.
     fn record_blocks(&self, model: &mut Model, asks: &mut [Ask], head: Weights) -> Result<Drafts<'_>> {
-        let (mut batch, mut tokens, mut draft_rows) = (DrafterBatch::default(), Vec::new(), Vec::new());
+        let (mut batch, mut tokens, mut draft_rows) = (Batch::default(), Vec::new(), Vec::new());
         for ask in asks.iter_mut() {
             // The block's own keys go into the cache past the context, where later rows overwrite them.
             let position = ask.state.position();
@@ -165,15 +85,11 @@ impl DFlash {
         }
         let (batch, draft_rows) = (batch.finish(&mut model.program), model.program.add_words(draft_rows));
         let vocabulary = self.spreader.as_ref().map_or(head.shape.rows, |spreader| spreader.vocabulary(head));
-        let (all_rows, logits) = (batch.with_window(None), model.logits.narrowed(vocabulary));
-        let mut recorder = Recorder::new(&mut model.program, &model.scratch, all_rows, self.hidden, self.eps);
+        let logits = model.logits.narrowed(vocabulary);
+        let mut recorder = self.stack.begin(&mut model.program, &model.scratch, batch.full);
 
         recorder.embed(self.embedding, Tokens::Listed(tokens));
-        recorder.move_to(SIDE);
-        recorder.rotate(all_rows, &self.rope_frequencies);
-        for layer in &self.layers {
-            layer.forward(&mut recorder, batch.of(&layer.attention));
-        }
+        self.stack.forward(&mut recorder, batch);
         let other = self.selector.as_ref().map(|selector| selector.gate).or_else(|| self.dspark.as_ref()?.reader());
         let normed = recorder.norm_rows(self.final_norm, Some(draft_rows), &[head, other.unwrap_or(head)]);
         recorder.project(head, normed, self.spreader.as_ref().map_or(logits.buffer, |spreader| spreader.base));

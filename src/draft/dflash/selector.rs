@@ -54,9 +54,9 @@ impl Selector {
 
         let mut batch = Batch::default();
         for ask in asks {
-            batch.add(recorder.program, &[], Segment { rows: ask.depth as u32, ..Segment::default() });
+            batch.add_segment(recorder.program, None, Segment { rows: ask.depth as u32, ..Segment::default() });
         }
-        let (batch, rank) = (batch.finish(recorder.program), self.gate.shape.rows);
+        let (batch, rank) = (batch.finish(recorder.program).full, self.gate.shape.rows);
         let select = Select {
             ids,
             values,

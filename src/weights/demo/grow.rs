@@ -8,9 +8,9 @@ use std::sync::Arc;
 use crate::error::{Result, ensure, error};
 use crate::weights::DType::{self, Q4_K, Q6_K, Q8_0};
 use crate::weights::{
-    AttentionShape, AttentionWeights, Bytes, CONV_TAPS, DeltaShape, DeltaWeights, DenseWeights, DrafterLayerWeights,
-    DrafterWeights, ExpertWeights, FfnWeights, LayerWeights, Matrix, MixerWeights, SharedExpertWeights, TargetWeights,
-    limits, quantize,
+    AttentionShape, AttentionWeights, Bytes, CONV_TAPS, DeltaShape, DeltaWeights, DenseWeights, DrafterWeights,
+    ExpertWeights, FfnWeights, FrameWeights, Join, KvWeights, LayerWeights, Mask, Matrix, MixerWeights, OwnKvWeights,
+    Projection, Rope, SharedExpertWeights, TargetWeights, limits, quantize,
 };
 
 /// The small pair's hidden and feed-forward width, and the size of all its heads.
@@ -79,7 +79,11 @@ pub(in crate::weights) fn grown_target(shape: &str, vocabulary: Option<usize>) -
     let tokens = small.embedding.rows;
     let (size, vocabulary) = size(shape, vocabulary, tokens)?;
     let [layers, heads, kv_heads] = size.target;
-    let attention = AttentionShape { gated: true, ..AttentionShape::new(heads, kv_heads, 256, 64, ROPE_BASE)? };
+    let attention = AttentionShape {
+        gated: true,
+        rope: Rope::new(256, 64, ROPE_BASE)?,
+        ..AttentionShape::new(heads, kv_heads, 256)?
+    };
     let delta = DeltaShape { key_heads: 16, value_heads: size.value_heads, head_dim: 128, tiled_heads: true };
     let (plan, delta_plan, copies) = (Plan::new(size, &attention), DeltaPlan::new(delta), (size.hidden / SMALL) as f32);
 
@@ -94,31 +98,25 @@ pub(in crate::weights) fn grown_target(shape: &str, vocabulary: Option<usize>) -
         let finer = quantize::is_sensitive_layer(index, layers);
         let gain = if index < small.layers.len() { 1.0 } else { 0.0 };
         let recipe = Recipe { dtype: Q4_K, sensitive: if finer { Q6_K } else { Q4_K }, gain };
-        LayerWeights {
-            mixer_norm: pick(&layer.mixer_norm, &plan.hidden),
-            mixer: match &layer.mixer {
-                MixerWeights::Attention(small) => MixerWeights::Attention(plan.attention(small, recipe)),
-                MixerWeights::Delta(small) => MixerWeights::Delta(delta_plan.grow(small, &plan.hidden, recipe)),
-            },
-            ffn_norm: pick(&layer.ffn_norm, &plan.hidden),
-            ffn: match &layer.ffn {
-                FfnWeights::Dense(small) if size.experts => FfnWeights::Experts(plan.experts(small, recipe, index)),
-                FfnWeights::Dense(small) => FfnWeights::Dense(plan.dense(small, &plan.ffn, recipe)),
-                FfnWeights::Experts(_) => unreachable!("the built-in model is dense"),
-            },
+        let mixer = match &layer.mixer {
+            MixerWeights::Attention(small) => MixerWeights::Attention(plan.attention(small, attention.clone(), recipe)),
+            MixerWeights::Delta(small) => MixerWeights::Delta(delta_plan.grow(small, &plan.hidden, recipe)),
+        };
+        let mut grown = plan.layer(layer, mixer, recipe);
+        if size.experts {
+            grown.ffn = FfnWeights::Experts(plan.experts(dense_of(layer), recipe, index));
         }
+        grown
     };
     Ok(TargetWeights {
         name: format!("demo-{shape}"),
         architecture: if size.experts { "qwen35moe" } else { small.architecture },
         hidden: size.hidden,
         max_context: 262_144,
-        delta: Some(delta),
         embedding: table(if size.tied { Q6_K } else { Q4_K }),
         head: (!size.tied).then(|| table(Q6_K)),
         final_norm: pick(&small.final_norm, &plan.hidden).iter().map(|weight| weight / copies).collect(),
         layers: (0..layers).map(layer).collect(),
-        attention,
         ..small
     })
 }
@@ -127,7 +125,8 @@ pub(in crate::weights) fn grown_drafter(shape: &str, vocabulary: Option<usize>) 
     let small = super::drafter()?;
     let (size, vocabulary) = size(shape, vocabulary, small.vocabulary.unwrap_or(1))?;
     let ([layers, heads, kv_heads], target_layers) = (size.drafter, size.target[0]);
-    let attention = AttentionShape::new(heads, kv_heads, 128, 128, ROPE_BASE)?;
+    let attention =
+        AttentionShape { rope: Rope::new(128, 128, ROPE_BASE)?, ..AttentionShape::new(heads, kv_heads, 128)? };
     let (plan, copies) = (Plan::new(size, &attention), (size.hidden / SMALL) as f32);
 
     // Two more taps make up the published five. They are read, and count for nothing.
@@ -138,16 +137,11 @@ pub(in crate::weights) fn grown_drafter(shape: &str, vocabulary: Option<usize>) 
     let layer = |index: usize| {
         let layer = &small.layers[index % small.layers.len()];
         let recipe = Recipe { dtype: Q8_0, sensitive: Q8_0, gain: if index < small.layers.len() { 1.0 } else { 0.0 } };
-        DrafterLayerWeights {
-            attention_norm: pick(&layer.attention_norm, &plan.hidden),
-            attention: plan.attention(&layer.attention, recipe),
-            ffn_norm: pick(&layer.ffn_norm, &plan.hidden),
-            ffn: plan.dense(&layer.ffn, &plan.ffn, recipe),
-            // The trained layers never saw a long context; a window keeps them accurate in one.
-            window: (index + 1 < layers).then_some(128),
-            causal: false,
-            convs: None,
-        }
+        // The trained layers never saw a long context; a window keeps them accurate in one.
+        let mask = Mask { causal: false, window: (index + 1 < layers).then_some(128), anchored: false };
+        let small = layer.attention().expect("a drafter's layers all attend");
+        let grown = plan.attention(small, AttentionShape { mask, ..attention.clone() }, recipe);
+        plan.layer(layer, MixerWeights::Attention(grown), recipe)
     };
     Ok(DrafterWeights {
         name: format!("demo-{shape}-dflash"),
@@ -158,10 +152,13 @@ pub(in crate::weights) fn grown_drafter(shape: &str, vocabulary: Option<usize>) 
         fusion_norm: pick(&small.fusion_norm, &plan.hidden),
         layers: (0..layers).map(layer).collect(),
         final_norm: pick(&small.final_norm, &plan.hidden).iter().map(|weight| weight / copies).collect(),
-        attention,
         taps,
         ..small
     })
+}
+
+fn dense_of(small: &LayerWeights) -> &DenseWeights {
+    small.ffn.dense().expect("the built-in pair is dense")
 }
 
 /// For each index along a grown dimension, the small index that it repeats.
@@ -213,19 +210,37 @@ impl Plan {
         }
     }
 
-    fn attention(&self, small: &AttentionWeights, recipe: Recipe) -> AttentionWeights {
+    fn layer(&self, small: &LayerWeights, mixer: MixerWeights, recipe: Recipe) -> LayerWeights {
+        LayerWeights {
+            mixer_frame: FrameWeights::of_norm(pick(&small.mixer_frame.norm, &self.hidden)),
+            mixer,
+            ffn_frame: FrameWeights::of_norm(pick(&small.ffn_frame.norm, &self.hidden)),
+            ffn: FfnWeights::Dense(self.dense(dense_of(small), &self.ffn, recipe)),
+            input_gate: None,
+            output_scale: 1.0,
+        }
+    }
+
+    fn attention(&self, small: &AttentionWeights, shape: AttentionShape, recipe: Recipe) -> AttentionWeights {
         // Only the first copy of a channel rotates as the small one did, so the queries use that alone.
         let copies = self.head.len() / SMALL_HEAD;
         let first =
             |(index, weight): (usize, f32)| if index % copies == 0 { weight * (copies as f32).sqrt() } else { 0.0 };
+        let own = small.own_kv().expect("the built-in pair shares no cache");
+        let input = |small: &Projection, rows, dtype| grow(&small.matrix, rows, &self.hidden, dtype, 1.0).into();
+        let head_norm = |norm: &Option<Vec<f32>>| norm.as_ref().map(|norm| pick(norm, &self.head));
         AttentionWeights {
-            query: grow(&small.query, &self.query, &self.hidden, recipe.dtype, 1.0),
-            key: grow(&small.key, &self.kv, &self.hidden, recipe.dtype, 1.0),
-            value: grow(&small.value, &self.kv, &self.hidden, recipe.sensitive, 1.0),
-            output: grow(&small.output, &self.hidden, &self.output, recipe.dtype, recipe.gain),
-            head_norms: small.head_norms.as_ref().map(|[query, key]| {
-                [pick(query, &self.head).into_iter().enumerate().map(first).collect(), pick(key, &self.head)]
+            shape,
+            query: input(&small.query, &self.query, recipe.dtype),
+            query_norm: head_norm(&small.query_norm).map(|norm| norm.into_iter().enumerate().map(first).collect()),
+            kv: KvWeights::Own(OwnKvWeights {
+                key: input(&own.key, &self.kv, recipe.dtype),
+                key_norm: head_norm(&own.key_norm),
+                value: own.value.as_ref().map(|value| input(value, &self.kv, recipe.sensitive)),
+                value_norm: None,
             }),
+            sinks: None,
+            output: grow(&small.output.matrix, &self.hidden, &self.output, recipe.dtype, recipe.gain).into(),
         }
     }
 
@@ -233,6 +248,7 @@ impl Plan {
         DenseWeights {
             gate: grow(&small.gate, inner, &self.hidden, recipe.dtype, 1.0),
             up: grow(&small.up, inner, &self.hidden, recipe.dtype, 1.0),
+            activation: small.activation,
             down: grow(&small.down, &self.hidden, inner, recipe.sensitive, recipe.gain),
         }
     }
@@ -248,12 +264,18 @@ impl Plan {
             Matrix { name: "router".into(), dtype: DType::F32, rows, cols: hidden, data, ..small.gate.clone() }
         };
         ExpertWeights {
-            router: floats(EXPERTS, router_weight),
+            router: floats(EXPERTS, router_weight).into(),
             chosen: CHOSEN_EXPERTS,
             gate: vec![routed.gate; EXPERTS],
             up: vec![routed.up; EXPERTS],
+            activation: small.activation,
             down: vec![routed.down; EXPERTS],
-            shared: Some(SharedExpertWeights { ffn: self.dense(small, &inner, recipe), gate: floats(1, |_| 0.0) }),
+            biases: None,
+            scales: None,
+            shared: Some(SharedExpertWeights {
+                ffn: self.dense(small, &inner, recipe),
+                join: Join::Gated(floats(1, |_| 0.0)),
+            }),
         }
     }
 }
@@ -268,6 +290,7 @@ fn router_weight(index: usize) -> f32 {
 }
 
 struct DeltaPlan {
+    shape: DeltaShape,
     heads: Axis,
     value: Axis,
     qkv: Axis,
@@ -281,6 +304,7 @@ impl DeltaPlan {
         let keys = (0..shape.key_heads).map(|head| head % 4 / 2);
         let all = keys.clone().chain(keys.map(|head| head + 2)).chain(values.clone().map(|head| head + 4));
         Self {
+            shape,
             heads: values.clone().collect(),
             value: channels(values, shape.head_dim),
             qkv: channels(all, shape.head_dim),
@@ -290,6 +314,7 @@ impl DeltaPlan {
 
     fn grow(&self, small: &DeltaWeights, hidden: &Axis, recipe: Recipe) -> DeltaWeights {
         DeltaWeights {
+            shape: self.shape,
             qkv: grow(&small.qkv, &self.qkv, hidden, recipe.sensitive, 1.0),
             gate: grow(&small.gate, &self.value, hidden, recipe.dtype, 1.0),
             alpha: grow(&small.alpha, &self.heads, hidden, recipe.dtype, 1.0),

@@ -1,14 +1,12 @@
 //! Llama, and its relatives such as SmolLM2: plain attention and a dense FFN in every layer.
 
-use super::{Attention, Family, Ffn};
+use super::{Description, Family};
+use crate::error::Result;
+use crate::weights::config::Config;
+use crate::weights::layer::LayerSpec;
 
-pub(super) const FAMILY: Family = Family {
-    name: "llama",
-    model_types: &["llama"],
-    attention: Attention { gated: false, head_norms: false, rotated_share: 1.0, adjacent_pairs_in_gguf: true },
-    delta_net: None,
-    ffn: Ffn::Dense,
-    zero_centred_norms: false,
-    post_attention_norm: false,
-    mtp: false,
-};
+pub(super) const FAMILY: Family = Family::new("llama", &["llama"], describe);
+
+fn describe(config: &Config) -> Result<Description> {
+    config.repeat(LayerSpec::new(config.llama_attention()?, config.dense_ffn()?)).map(Description::of)
+}

@@ -1,4 +1,11 @@
-//! The families of target models. Each has one file, which says what its layers are made of and how files store them.
+//! The families of target models. Each has one file, which turns its config into a description of each layer.
+
+use serde_json::Value;
+
+use super::config::Config;
+use super::layer::LayerSpec;
+use super::scope::Format;
+use crate::error::Result;
 
 mod llama;
 mod qwen3;
@@ -6,12 +13,8 @@ mod qwen35;
 mod qwen3_moe;
 mod qwen3_next;
 
-use super::scope::{Format, Scope};
-use super::{DeltaShape, Matrix};
-use crate::error::Result;
-
-pub(super) const ALL: [&Family; 6] =
-    [&qwen35::DENSE, &qwen35::MIXTURE, &qwen3_next::FAMILY, &qwen3::FAMILY, &qwen3_moe::FAMILY, &llama::FAMILY];
+pub(super) const ALL: &[&Family] =
+    &[&qwen35::DENSE, &qwen35::MIXTURE, &qwen3_next::FAMILY, &qwen3::FAMILY, &qwen3_moe::FAMILY, &llama::FAMILY];
 
 #[derive(Debug)]
 pub(super) struct Family {
@@ -19,63 +22,47 @@ pub(super) struct Family {
     pub name: &'static str,
     /// The family's `model_type` in `config.json`, and other spellings.
     pub model_types: &'static [&'static str],
-    pub attention: Attention,
-    /// What the layers without attention have, if there are such.
-    pub delta_net: Option<DeltaNet>,
-    pub ffn: Ffn,
+    pub describe: fn(&Config) -> Result<Description>,
+    /// What transformers takes for the settings that a `config.json` leaves out.
+    pub defaults: fn() -> Value,
     /// Safetensors hold each norm's weights less one.
     pub zero_centred_norms: bool,
-    /// In GGUF, the norm before the FFN is `post_attention_norm`, and not `ffn_norm`.
-    pub post_attention_norm: bool,
-    /// Whether a model may come with a multi-token prediction head.
-    pub mtp: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Attention {
-    /// The query matrix also gives a gate for each head's output.
-    pub gated: bool,
-    /// Each head's queries and keys are normed.
-    pub head_norms: bool,
-    /// The share of a head that RoPE rotates, unless the config says.
-    pub rotated_share: f64,
-    /// llama.cpp's converter puts the two elements of each rotated pair side by side.
-    pub adjacent_pairs_in_gguf: bool,
+/// What a family makes of a config.
+#[derive(Clone, Debug)]
+pub(super) struct Description {
+    pub layers: Vec<LayerSpec>,
+    /// The layer of a multi-token prediction head, if a model may come with one.
+    pub mtp_layer: Option<LayerSpec>,
+    pub embedding_scale: f32,
+    pub logit_divisor: f32,
+    pub logit_cap: Option<f32>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct DeltaNet {
-    /// llama.cpp's converter reorders the value heads; see [`DeltaShape::tiled_heads`].
-    pub tiled_heads_in_gguf: bool,
-    /// Takes a layer's input projections from its tensors.
-    pub projections: fn(&mut Scope, DeltaShape) -> Result<Projections>,
-}
-
-pub(super) struct Projections {
-    pub qkv: Matrix,
-    pub gate: Matrix,
-    pub beta: Matrix,
-    pub alpha: Matrix,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Ffn {
-    Dense,
-    Experts {
-        /// One more expert, with a gate of its own, serves every token.
-        shared: bool,
-        /// Whether the chosen experts' weights are scaled to a sum of 1, unless the config says.
-        renormalised: bool,
-    },
+impl Description {
+    /// These layers, and nothing special round them.
+    pub fn of(layers: impl IntoIterator<Item = LayerSpec>) -> Self {
+        let layers = layers.into_iter().collect();
+        Self { layers, mtp_layer: None, embedding_scale: 1.0, logit_divisor: 1.0, logit_cap: None }
+    }
 }
 
 impl Family {
+    const fn new(
+        name: &'static str,
+        model_types: &'static [&'static str],
+        describe: fn(&Config) -> Result<Description>,
+    ) -> Self {
+        Self { name, model_types, describe, defaults: Value::default, zero_centred_norms: false }
+    }
+
     pub fn of_model_type(kind: &str) -> Option<&'static Self> {
-        ALL.into_iter().find(|family| family.model_types.contains(&kind))
+        ALL.iter().copied().find(|family| family.model_types.contains(&kind))
     }
 
     pub fn named(name: &str) -> Option<&'static Self> {
-        ALL.into_iter().find(|family| family.name == name)
+        ALL.iter().copied().find(|family| family.name == name)
     }
 
     /// What a file leaves to be added to its norm weights.
@@ -86,6 +73,6 @@ impl Family {
 
 /// A name of every family, for a message.
 pub(super) fn list(name: fn(&Family) -> &str) -> String {
-    let [others @ .., last] = ALL.map(name);
-    format!("{} and {last}", others.join(", "))
+    let names: Vec<&str> = ALL.iter().map(|family| name(family)).collect();
+    format!("{} and {}", names[..names.len() - 1].join(", "), names[names.len() - 1])
 }

@@ -2,22 +2,25 @@
 
 use std::ops::Range;
 
-use super::{DeltaNet, Family, Projections, qwen35};
+use super::{Description, Family, qwen35};
 use crate::error::Result;
 use crate::weights::DeltaShape;
+use crate::weights::config::Config;
+use crate::weights::layer::{DeltaSpec, Projections};
 use crate::weights::scope::{Format, Names, Scope};
 
-pub(super) const FAMILY: Family = Family {
-    name: "qwen3next",
-    model_types: &["qwen3_next"],
-    delta_net: Some(DeltaNet { tiled_heads_in_gguf: false, projections }),
-    ..qwen35::MIXTURE
-};
+pub(super) const FAMILY: Family =
+    Family { zero_centred_norms: true, ..Family::new("qwen3next", &["qwen3_next"], describe) };
 
 /// For each key head: its query, its key, its value heads, and their gates. Only early GGUF files keep it whole.
 const QKVZ: Names = ["linear_attn.in_proj_qkvz.weight", "ssm_in.weight"];
 /// For each key head: the betas of its value heads, and their alphas.
 const BA: Names = ["linear_attn.in_proj_ba.weight", "ssm_ba.weight"];
+
+fn describe(config: &Config) -> Result<Description> {
+    let delta = DeltaSpec { shape: qwen35::delta_shape(config, false)?, projections };
+    qwen35::hybrid(config, delta, qwen35::experts(config)?)
+}
 
 fn projections(scope: &mut Scope, shape: DeltaShape) -> Result<Projections> {
     let DeltaShape { key_heads, value_heads, head_dim, .. } = shape;

@@ -2,12 +2,14 @@
 
 use serde_json::{Map, Value, json};
 
-use super::config::{Rotated, attention, class, layers_of_type, norm_eps, refuse_other_maths};
+use super::config::{class, refuse_other_quantisations};
 use crate::error::{Result, ensure, error};
-use crate::weights::drafter::{is_neutral, refuse_foreign_settings};
+use crate::weights::config::Config;
+use crate::weights::drafter::{self, is_neutral, refuse_foreign_settings};
+use crate::weights::limits;
+use crate::weights::scope::Format;
 use crate::weights::settings::{Settings, unsupported};
 use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, DsparkSettings};
-use crate::weights::{AttentionShape, limits};
 
 const CLASSES: [&str; 4] = ["DFlashDraftModel", "DFlash2DraftModel", "DSparkDraftModel", "Qwen3DSparkModel"];
 const SPEC_CONFIG: &str = "spec_config";
@@ -137,12 +139,12 @@ fn z_lab(config: &Value) -> Result<DrafterShape> {
     let settings = Settings::json(&objects);
     settings.only("projector_type", &["dspark".into()])?;
     settings.only("attention_mode", &["gqa".into(), "mha".into()])?;
-    refuse_other_maths(&settings)?;
+    refuse_other_quantisations(&settings)?;
     refuse_foreign_settings(config.as_object().into_iter().flatten().map(|(key, _)| key.as_str()), &settings)?;
     objects[0].as_object().map_or(Ok(()), |entries| refuse_unknown_keys("dflash_config", entries))?;
 
-    let hidden = settings.count("hidden_size", limits::WIDTH)?;
-    let layers = settings.count("num_hidden_layers", limits::LAYERS)?;
+    let sizes = Config::new(Format::HuggingFace, Settings::json(&objects))?;
+    let layers = sizes.layers;
     let target_layers = settings.integer("num_target_layers", 1..=limits::LAYERS)?;
     let taps =
         settings.integers("target_layer_ids")?.map_or_else(|| taps_by_input(&settings), |taps| Ok(Some(taps)))?;
@@ -155,7 +157,7 @@ fn z_lab(config: &Value) -> Result<DrafterShape> {
     if all_slide && window.is_none() {
         return Err(settings.missing("swa_window_size"));
     }
-    let sliding = match layers_of_type(&settings, layers, "sliding_attention")? {
+    let sliding = match sizes.layers_of_type("sliding_attention")? {
         Some(listed) => listed,
         None => {
             let first = settings.integer("max_window_layers", 0..=limits::LAYERS)?.unwrap_or(layers);
@@ -170,13 +172,9 @@ fn z_lab(config: &Value) -> Result<DrafterShape> {
     }
     Ok(DrafterShape {
         dialect: Dialect::ZLab,
-        hidden,
-        ffn_width: settings.count("intermediate_size", limits::WIDTH)?,
-        norm_eps: norm_eps(&settings)?,
-        attention: AttentionShape {
-            adjacent_pairs: settings.flag("rope_is_neox_style")? == Some(false),
-            ..attention(&objects, hidden, Rotated::WholeHeads)?
-        },
+        hidden: sizes.hidden,
+        norm_eps: sizes.norm_eps()?,
+        layer: drafter::describe_layer(&sizes, Dialect::ZLab)?,
         block_size: settings.integer("block_size", 2..=limits::DRAFT_BLOCK)?.unwrap_or(16),
         mask_token: mask_token.ok_or_else(|| settings.missing("mask_token_id"))?,
         vocabulary: settings.integer("vocab_size", 1..=limits::VOCABULARY)?,

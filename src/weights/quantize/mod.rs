@@ -9,7 +9,7 @@ pub(super) use blocks::encode;
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 
-use super::{Bytes, DType, DenseWeights, FfnWeights, LayerWeights, Matrix, MixerWeights, TargetWeights};
+use super::{Bytes, DType, DenseWeights, FfnWeights, KvWeights, LayerWeights, Matrix, MixerWeights, TargetWeights};
 use crate::error::{Result, ensure};
 
 /// About how many weights a thread takes at a time.
@@ -70,6 +70,7 @@ pub(crate) fn quantize_target(
 fn quantizable(target: &mut TargetWeights) -> Vec<(&mut Matrix, bool)> {
     let (mut all, layers) = (vec![(&mut target.embedding, target.head.is_none())], target.layers.len());
     all.extend(target.head.iter_mut().map(|head| (head, true)));
+    all.extend(target.layer_inputs.iter_mut().flat_map(|it| [(&mut it.table, true), (&mut it.projection, false)]));
     for (index, layer) in target.layers.iter_mut().enumerate() {
         all.extend(quantizable_in_layer(layer, is_sensitive_layer(index, layers)));
     }
@@ -78,7 +79,14 @@ fn quantizable(target: &mut TargetWeights) -> Vec<(&mut Matrix, bool)> {
 
 fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<(&mut Matrix, bool)> {
     let (mut ordinary, mut sensitive) = match &mut layer.mixer {
-        MixerWeights::Attention(it) => (vec![&mut it.query, &mut it.key, &mut it.output], vec![&mut it.value]),
+        MixerWeights::Attention(it) => {
+            let (mut ordinary, mut sensitive) = (vec![&mut it.query.matrix, &mut it.output.matrix], Vec::new());
+            if let KvWeights::Own(own) = &mut it.kv {
+                ordinary.push(&mut own.key.matrix);
+                sensitive.extend(own.value.iter_mut().map(|value| &mut value.matrix));
+            }
+            (ordinary, sensitive)
+        }
         MixerWeights::Delta(it) => (vec![&mut it.gate, &mut it.alpha, &mut it.beta, &mut it.output], vec![&mut it.qkv]),
     };
     let dense = match &mut layer.ffn {
@@ -89,10 +97,11 @@ fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<
             experts.shared.as_mut().map(|shared| &mut shared.ffn)
         }
     };
-    if let Some(DenseWeights { gate, up, down }) = dense {
+    if let Some(DenseWeights { gate, up, down, .. }) = dense {
         ordinary.extend([gate, up]);
         sensitive.push(down);
     }
+    ordinary.extend(layer.input_gate.iter_mut().flat_map(|it| [&mut it.gate, &mut it.output]));
     let ordinary = ordinary.into_iter().map(|matrix| (matrix, false));
     ordinary.chain(sensitive.into_iter().map(|matrix| (matrix, sensitive_layer))).collect()
 }

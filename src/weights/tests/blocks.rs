@@ -29,7 +29,7 @@ fn an_nvfp4_matrix_takes_the_multiplier_that_lies_beside_it() {
     let scaled =
         bare.clone().with("blk.3.attn_k.scale", floats(&[1], 0.25)).with("blk.3.attn_k.input_scale", floats(&[1], 7.0));
     let [bare, scaled] = [bare, scaled].map(|file| match &target(file.file()).layers[3].mixer {
-        MixerWeights::Attention(attention) => values(&attention.key),
+        MixerWeights::Attention(attention) => values(&attention.own_kv().unwrap().key.matrix),
         MixerWeights::Delta(_) => unreachable!(),
     });
     assert_eq!(scaled, Vec::from_iter(bare.iter().map(|value| value / 4.0)));

@@ -53,8 +53,7 @@ fn dflash2_is_the_same_in_gguf() {
 
 #[test]
 fn sliding_layers_are_causal_unless_the_file_really_says_otherwise() {
-    let rule =
-        |path: Scratch| drafter(path).layers.iter().map(|layer| (layer.window, layer.causal)).collect::<Vec<_>>();
+    let rule = |path: Scratch| masks(&drafter(path).layers);
     let window = json!({".attention.sliding_window": 32, ".attention.sliding_window_pattern": [true, false]});
     for (causal, sliding, full) in [(None, true, false), (Some(false), false, false), (Some(true), true, true)] {
         let expected = [(Some(32), sliding), (None, full)];
@@ -81,16 +80,16 @@ fn taps_are_never_guessed() {
 
 #[test]
 fn a_drafter_rotates_whole_heads_whatever_it_inherited_from_its_target() {
-    let expected = drafter(fixture("pair/dflash")).attention;
+    let expected = attention_of(&drafter(fixture("pair/dflash")).layers);
     let share = json!({"partial_rotary_factor": 0.25});
     for class in ["DFlashDraftModel", "DSparkDraftModel", "Qwen3DSparkModel"] {
         for patch in [&share, &json!({"rope_parameters": share}), &json!({"rope_scaling": share})] {
             let folder = Scratch::copy("pair/dflash").config(patch).config(&json!({"architectures": [class]}));
-            assert_eq!(drafter(folder).attention, expected, "{class} {patch}");
+            assert_eq!(attention_of(&drafter(folder).layers), expected, "{class} {patch}");
         }
     }
     let converted = Gguf::read(LLAMA_CPP).set(&json!({".rope.dimension_count": expected.head_dim / 4}));
-    assert_eq!(drafter(converted.file()).attention, expected);
+    assert_eq!(attention_of(&drafter(converted.file()).layers), expected);
 }
 
 #[test]
@@ -109,7 +108,7 @@ fn dsparks_classes_draft_from_the_anchor_even_without_heads() {
 #[test]
 fn use_swa_gives_every_layer_the_window_and_leaves_causality_alone() {
     let with = |patch| Scratch::copy("pair/dflash").config(&json!({"dflash_config": {"use_swa": true}})).config(&patch);
-    let rule = |patch| drafter(with(patch)).layers.iter().map(|it| (it.window, it.causal)).collect::<Vec<_>>();
+    let rule = |patch| masks(&drafter(with(patch)).layers);
     assert_eq!(rule(json!({"dflash_config": {"swa_window_size": 24}, "sliding_window": 9})), [(Some(24), false); 2]);
     assert_eq!(rule(json!({"sliding_window": 9, "layer_types": null})), [(Some(9), false); 2]);
     assert_eq!(rule(json!({"sliding_window": 9, "dflash_config": {"causal": true}})), [(Some(9), true); 2]);

@@ -40,7 +40,12 @@ fn a_grown_matrix_computes_what_the_small_one_does() {
     for (grown, small, dtype, limit) in [
         (&up, &small_up, DType::Q4_K, 0.1),
         (&down, &small_down, DType::Q6_K, 0.03),
-        (&grown_drafter.layers[0].ffn.up, &small_drafter.layers[0].ffn.up, DType::Q8_0, 0.01),
+        (
+            &grown_drafter.layers[0].ffn.dense().unwrap().up,
+            &small_drafter.layers[0].ffn.dense().unwrap().up,
+            DType::Q8_0,
+            0.01,
+        ),
     ] {
         let pairs = product(grown).into_iter().zip(product(small).into_iter().cycle());
         let (error, size) = pairs.fold((0.0, 0.0), |(error, size), (a, b)| (error + (a - b) * (a - b), size + b * b));

@@ -21,26 +21,30 @@ fn qwen3_is_the_same_in_both_formats() {
 
 #[test]
 fn llama_scales_its_frequencies_alike_and_pairs_them_differently() {
-    let [gguf, folder] = ["gguf/llama-bf16.gguf", "models/llama"].map(|name| target(fixture(name)).attention);
-    assert_relative_eq!(gguf.rope_frequencies[..], folder.rope_frequencies[..], epsilon = 0.0, max_relative = 1e-6);
+    let [gguf, folder] =
+        ["gguf/llama-bf16.gguf", "models/llama"].map(|name| attention_of(&target(fixture(name)).layers));
+    assert_relative_eq!(gguf.rope.frequencies[..], folder.rope.frequencies[..], epsilon = 0.0, max_relative = 1e-6);
     assert_relative_eq!(
-        folder.rope_frequencies[15],
+        folder.rope.frequencies[15],
         5e5f32.powf(-15.0 / 16.0) / 8.0,
         epsilon = 0.0,
         max_relative = 1e-6
     );
-    assert_eq!((gguf.adjacent_pairs, folder.adjacent_pairs), (true, false));
+    assert_eq!((gguf.rope.adjacent_pairs, folder.rope.adjacent_pairs), (true, false));
 }
 
 #[test]
 fn a_folder_gets_what_the_converter_does_but_keeps_its_head_order() {
     let (gguf, folder) = (target(fixture(HYBRID)), target(fixture("pair/target")));
-    assert_eq!(gguf.attention, folder.attention);
-    assert_eq!((&gguf.final_norm, &gguf.layers[3].ffn_norm), (&folder.final_norm, &folder.layers[3].ffn_norm));
+    assert_eq!(attention_of(&gguf.layers), attention_of(&folder.layers));
+    assert_eq!(
+        (&gguf.final_norm, &gguf.layers[3].ffn_frame.norm),
+        (&folder.final_norm, &folder.layers[3].ffn_frame.norm)
+    );
     assert_eq!(delta(&gguf).norm, delta(&folder).norm);
     assert_relative_eq!(delta(&gguf).decay[..], [0, 2, 1, 3].map(|head| delta(&folder).decay[head])[..]);
     assert_eq!(
-        [gguf, folder].map(|it| (it.delta.unwrap().tiled_heads, it.head.is_none())),
+        [gguf, folder].map(|it| (delta(&it).shape.tiled_heads, it.head.is_none())),
         [(true, true), (false, true)]
     );
 }
@@ -116,17 +120,20 @@ fn both_styles_of_rope_settings_agree() {
     let scaling = json!({"type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
         "original_max_position_embeddings": 512});
     let old = json!({"rope_parameters": null, "rope_theta": 500_000, "rope_scaling": scaling, "head_dim": null});
-    assert_eq!(target(Scratch::copy("models/llama").config(&old)).attention, target(fixture("models/llama")).attention);
+    assert_eq!(
+        attention_of(&target(Scratch::copy("models/llama").config(&old)).layers),
+        attention_of(&target(fixture("models/llama")).layers)
+    );
 }
 
 #[test]
 fn linear_rope_scaling_divides_every_frequency() {
-    let plain = target(fixture("models/qwen3")).attention.rope_frequencies;
+    let plain = attention_of(&target(fixture("models/qwen3")).layers).rope.frequencies;
     let folder = Scratch::copy("models/qwen3").config(&json!({"rope_scaling": {"rope_type": "linear", "factor": 4}}));
     let file =
         Gguf::read("gguf/qwen3-bf16.gguf").set(&json!({".rope.scaling.type": "linear", ".rope.scaling.factor": 4}));
     for scaled in [target(folder), target(file.file())] {
-        assert!(scaled.attention.rope_frequencies.iter().map(|it| it * 4.0).eq(plain.iter().copied()));
+        assert!(attention_of(&scaled.layers).rope.frequencies.iter().map(|it| it * 4.0).eq(plain.iter().copied()));
     }
 }
 
@@ -137,21 +144,34 @@ fn yarn_gives_transformers_frequencies_and_scales_only_what_is_rotated() {
         ".rope.scaling.original_context_length": 4096});
     let expected = [1.0, 1.333521e-1, 1.194781e-2, 8.151597e-4, 4.941059e-6, 6.589008e-7, 8.786584e-8, 1.17171e-8];
     let norms = |it: &TargetWeights| match &it.layers[3].mixer {
-        MixerWeights::Attention(attention) => attention.head_norms.clone().unwrap(),
+        MixerWeights::Attention(attention) => {
+            [&attention.query_norm, &attention.own_kv().unwrap().key_norm].map(|norm| norm.clone().unwrap())
+        }
         MixerWeights::Delta(_) => panic!("layer 3 is recurrent"),
     };
     let mut gained = norms(&target(fixture("pair/target")));
     gained.iter_mut().flat_map(|norm| &mut norm[..16]).for_each(|weight| *weight *= 1.415_888_3);
     for scaled in [target(Scratch::copy("pair/target").config(&yarn)), target(Gguf::read(HYBRID).set(&keys).file())] {
-        assert_relative_eq!(scaled.attention.rope_frequencies[..], expected[..], epsilon = 0.0, max_relative = 2e-6);
+        assert_relative_eq!(
+            attention_of(&scaled.layers).rope.frequencies[..],
+            expected[..],
+            epsilon = 0.0,
+            max_relative = 2e-6
+        );
         assert_relative_eq!(norms(&scaled).concat()[..], gained.concat()[..], max_relative = 1e-6);
     }
 
     let folder = drafter(Scratch::copy("pair/dflash").config(&yarn));
-    assert_relative_eq!(folder.attention.rope_frequencies[9], 5.456993e-3, epsilon = 0.0, max_relative = 2e-6);
+    assert_relative_eq!(
+        attention_of(&folder.layers).rope.frequencies[9],
+        5.456993e-3,
+        epsilon = 0.0,
+        max_relative = 2e-6
+    );
     let file = drafter(Gguf::read("gguf/dflash.llamacpp.gguf").set(&keys).file());
     assert_eq!(drafter_digest(&file), drafter_digest(&folder));
-    assert_eq!(refusal(Scratch::copy("models/llama").config(&yarn)), "YaRN is not supported for Llama models");
+    let without_norms = attention_of(&target(Scratch::copy("models/llama").config(&yarn)).layers);
+    assert_relative_eq!(without_norms.rope.rotation(0).next().unwrap()[0], 1.415_888_3);
 }
 
 /// Stacks the separate experts' `parts` into one tensor for each layer. `end` tells weights from scales.
@@ -217,7 +237,8 @@ fn gguf_experts_are_cut_out_of_their_stack_fused_or_not() {
     }
     let shared = experts.shared.as_ref().unwrap();
     assert!(shared.ffn.down.data[..] == ffn(5).down.data[..]);
-    assert_eq!((experts.chosen, experts.router.rows, values(&shared.gate)), (2, 4, vec![0.25; 256]));
+    let Join::Gated(gate) = &shared.join else { panic!("the shared expert has no gate") };
+    assert_eq!((experts.chosen, experts.router.matrix.rows, values(gate)), (2, 4, vec![0.25; 256]));
     assert_eq!(digest(&target(gguf_mixture(true).file())), digest(&mixture));
     assert_eq!(
         refusal(gguf_mixture(true).set(&json!({".expert_used_count": 5})).file()),

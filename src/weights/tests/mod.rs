@@ -78,29 +78,37 @@ fn matrix_lines(matrices: Vec<&Matrix>) -> impl Iterator<Item = String> {
     matrices.into_iter().map(|it| format!("{} {}x{} {}", it.dtype, it.rows, it.cols, hash(&values(it))))
 }
 
+/// The shape of the first attention layer.
+fn attention_of(layers: &[LayerWeights]) -> AttentionShape {
+    layers.iter().find_map(LayerWeights::attention).unwrap().shape.clone()
+}
+
+fn masks(layers: &[LayerWeights]) -> Vec<(Option<usize>, bool)> {
+    layers.iter().map(|layer| layer.attention().unwrap().shape.mask).map(|mask| (mask.window, mask.causal)).collect()
+}
+
+fn layer_line(layer: &LayerWeights) -> String {
+    // Only the dialect of `speculators` anchors its windows.
+    let unanchored = |it: &AttentionShape| AttentionShape { mask: Mask { anchored: false, ..it.mask }, ..it.clone() };
+    let mixer = (layer.attention().map(|it| unanchored(&it.shape)), layer.delta_net().map(|it| it.shape));
+    let convs = [&layer.mixer_frame, &layer.ffn_frame].map(|it| it.conv.as_ref().map(|it| (it.taps, it.group_size)));
+    let vectors: Vec<u64> = layer.vectors().into_iter().map(hash).collect();
+    format!("{:?}", (mixer, layer.ffn.experts().map(|it| it.chosen), convs, vectors))
+}
+
 /// Everything that decides what a target computes, a line for each part.
 fn digest(it: &TargetWeights) -> Vec<String> {
-    let shape = (it.architecture, it.hidden, it.max_context, it.norm_eps, &it.attention, it.delta, &it.final_norm);
-    let layers = it.layers.iter().map(|layer| {
-        let mixer = match &layer.mixer {
-            MixerWeights::Attention(attention) => format!("{:?}", attention.head_norms),
-            MixerWeights::Delta(net) => format!("{:?}", (hash(&net.conv), &net.decay, &net.dt_bias, &net.norm)),
-        };
-        let chosen = if let FfnWeights::Experts(experts) = &layer.ffn { experts.chosen } else { 0 };
-        format!("{} {} {mixer} {chosen}", hash(&layer.mixer_norm), hash(&layer.ffn_norm))
-    });
+    let shape =
+        (it.architecture, it.hidden, it.max_context, it.norm_eps, it.embedding_scale, it.logit_cap, &it.final_norm);
+    let layers = it.layers.iter().map(layer_line);
     [format!("{shape:?}")].into_iter().chain(layers).chain(matrix_lines(it.matrices())).collect()
 }
 
 /// Everything that decides what a drafter computes.
 fn drafter_digest(it: &DrafterWeights) -> Vec<String> {
-    let shape = (it.hidden, it.norm_eps, &it.attention, it.block_size, it.mask_token, &it.taps);
+    let shape = (it.hidden, it.norm_eps, it.block_size, it.mask_token, &it.taps);
     let shape = (shape, it.from_anchor, &it.tokens, it.confidence.as_ref().map(|it| (hash(&it.of_previous), it.bias)));
     let rest = (hash(&it.fusion_norm), hash(&it.final_norm), it.selector.as_ref().map(|it| it.candidates));
-    let layers = it.layers.iter().map(|layer| {
-        let convs: Vec<_> = layer.convs.iter().flatten().map(|it| (it.taps, it.group_size, hash(&it.base))).collect();
-        let norms = (hash(&layer.attention_norm), hash(&layer.ffn_norm), &layer.attention.head_norms);
-        format!("{:?}", (layer.window, layer.causal, convs, norms))
-    });
+    let layers = it.layers.iter().map(layer_line);
     [format!("{shape:?} {rest:?}")].into_iter().chain(layers).chain(matrix_lines(it.matrices())).collect()
 }

@@ -45,7 +45,7 @@ fn head_alone() -> Gguf {
 }
 
 fn digest(head: &MtpWeights) -> Vec<String> {
-    let norms = [&head.embedding_norm, &head.hidden_norm, &head.layer.mixer_norm, &head.layer.ffn_norm];
+    let norms = [&head.embedding_norm, &head.hidden_norm, &head.layer.mixer_frame.norm, &head.layer.ffn_frame.norm];
     let norms = norms.into_iter().chain(&head.final_norm).map(|norm| hash(norm).to_string());
     norms.chain(matrix_lines(head.matrices())).collect()
 }

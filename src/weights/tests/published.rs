@@ -3,37 +3,44 @@
 use super::edit::Scratch;
 use super::*;
 use crate::weights::huggingface::Shape;
-use crate::weights::shape::FfnShape;
+use crate::weights::layer::{ExpertsShape, LayerSpec, MixerSpec};
 
 fn describe(shape: Shape) -> String {
-    let heads = |it: &AttentionShape| {
-        let (pairs, slowest) = (it.rope_frequencies.len(), it.rope_frequencies.last().unwrap());
+    let heads = |layer: &LayerSpec| {
+        let it = &layer.attention().unwrap().shape;
+        let (pairs, slowest) = (it.rope.frequencies.len(), it.rope.frequencies.last().unwrap());
         format!("{}/{}x{} {pairs} pairs to {slowest:.1e}", it.heads, it.kv_heads, it.head_dim)
     };
     match shape {
         Shape::Target(it) => {
-            let delta = it.layers[0].map(|it| format!(" {}/{}x{}", it.key_heads, it.value_heads, it.head_dim));
-            let (recurrent, delta) = (it.layers.iter().flatten().count(), delta.unwrap_or_default());
-            let ffn = match it.ffn {
-                FfnShape::Dense { width } => width.to_string(),
-                FfnShape::Experts { count, chosen, width, shared_width } => {
-                    format!("{chosen}/{count}x{width}+{}", shared_width.unwrap_or(0))
+            let layers = &it.network.layers;
+            let delta = match layers[0].mixer {
+                MixerSpec::Delta(it) => {
+                    format!(" {}/{}x{}", it.shape.key_heads, it.shape.value_heads, it.shape.head_dim)
+                }
+                MixerSpec::Attention(_) => String::new(),
+            };
+            let recurrent = layers.iter().filter(|layer| layer.attention().is_none()).count();
+            let ffn = match (layers[0].ffn.experts, layers[0].ffn.width) {
+                (ExpertsShape { count: 0, .. }, width) => width.to_string(),
+                (ExpertsShape { count, chosen, width }, shared_width) => {
+                    format!("{chosen}/{count}x{width}+{shared_width}")
                 }
             };
             assert!(!it.tied_head);
-            let (name, attention) = (it.family.name, it.layers.len() - recurrent);
+            let (name, attention) = (it.family.name, layers.len() - recurrent);
             format!(
                 "{name} {recurrent}+{attention} {}x{} {ffn} {}{delta}",
                 it.vocabulary,
                 it.hidden,
-                heads(&it.attention)
+                heads(&layers[layers.len() - 1])
             )
         }
         Shape::Drafter(it) => {
             let layers: String = it.sliding.iter().map(|&sliding| if sliding { 'S' } else { 'F' }).collect();
             let dflash2 = it.dflash2.map(|it| (it.conv_taps, it.group_size, it.rank, it.candidates));
             let rest = (it.block_size, it.mask_token, it.taps, it.window, it.causal, dflash2);
-            format!("{layers} {} {} {} {rest:?}", it.hidden, it.ffn_width, heads(&it.attention))
+            format!("{layers} {} {} {} {rest:?}", it.hidden, it.layer.ffn.width, heads(&it.layer))
         }
     }
 }

@@ -30,7 +30,7 @@ fn samples(model: &TargetWeights) -> Vec<(DType, Vec<f32>)> {
     for layer in &model.layers {
         if let MixerWeights::Delta(net) = &layer.mixer {
             let mut output = values(&net.output);
-            if model.delta.is_some_and(|shape| !shape.tiled_heads) {
+            if !net.shape.tiled_heads {
                 output.as_chunks_mut::<64>().0.chunks_mut(4).for_each(|heads| heads.swap(1, 2));
             }
             all.push((net.output.dtype, output));
@@ -38,9 +38,7 @@ fn samples(model: &TargetWeights) -> Vec<(DType, Vec<f32>)> {
         let FfnWeights::Dense(ffn) = &layer.ffn else { panic!("it has experts") };
         all.extend([&ffn.gate, &ffn.up, &ffn.down].map(|matrix| (matrix.dtype, values(matrix))));
     }
-    if let MixerWeights::Attention(it) = &model.layers[3].mixer {
-        all.extend([&it.query, &it.key, &it.value, &it.output].map(|matrix| (matrix.dtype, values(matrix))));
-    }
+    all.extend(model.layers[3].mixer.matrices().into_iter().map(|matrix| (matrix.dtype, values(matrix))));
     all
 }
 
@@ -79,7 +77,8 @@ fn narrow_rows_take_blocks_of_32_and_routers_stay() {
     };
     assert_eq!([first.up[7].dtype, first.down[7].dtype, last.down[7].dtype], [DType::Q4_K, DType::Q5_0, DType::Q8_0]);
     assert_eq!([model.embedding.dtype, model.head.as_ref().unwrap().dtype], [DType::Q4_K, DType::Q6_K]);
-    assert!(!first.router.dtype.is_integer() && !first.shared.as_ref().unwrap().gate.dtype.is_integer());
+    assert!(!first.router.matrix.dtype.is_integer());
+    assert!(matches!(&first.shared.as_ref().unwrap().join, Join::Gated(gate) if !gate.dtype.is_integer()));
     for (actual, exact) in model.matrices().into_iter().zip(plain.matrices()) {
         assert!(relative_error(&values(actual), &values(exact)) < 0.08, "{}", exact.name);
     }

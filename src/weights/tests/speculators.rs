@@ -74,7 +74,7 @@ fn an_older_config_tells_by_its_drafts_whether_the_anchor_gives_one() {
 fn a_flat_config_may_use_vllms_keys() {
     let keys = json!({"aux_hidden_state_layer_ids": [2, 3, 7], "rope_is_neox_style": false, "dflash_config": {"target_layer_ids": null}});
     let flat = drafter(Scratch::copy("pair/dflash").config(&keys));
-    assert!(flat.taps == [1, 2, 6] && flat.attention.adjacent_pairs);
+    assert!(flat.taps == [1, 2, 6] && attention_of(&flat.layers).rope.adjacent_pairs);
 }
 
 #[test]
@@ -91,7 +91,10 @@ fn a_layer_config_that_was_inherited_from_a_hybrid_still_rotates_whole_heads() {
     let rope = json!({"rope_type": "default", "rope_theta": 5e5, "partial_rotary_factor": 0.25});
     for rope in [json!({"sliding_attention": rope, "rope_theta": 7.0}), rope] {
         let patch = json!({"transformer_layer_config": {"rope_parameters": rope, "partial_rotary_factor": 0.25}});
-        assert_eq!(drafter(Scratch::copy(DSPARK).config(&patch)).attention, drafter(fixture(DSPARK)).attention);
+        assert_eq!(
+            attention_of(&drafter(Scratch::copy(DSPARK).config(&patch)).layers),
+            attention_of(&drafter(fixture(DSPARK)).layers)
+        );
     }
 }
 

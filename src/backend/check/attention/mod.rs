@@ -29,6 +29,9 @@ struct Shape {
     adjacent_pairs: bool,
     normed: bool,
     gated: bool,
+    /// The scores' scale, over the usual one.
+    sharpness: f32,
+    has_sinks: bool,
     causal: bool,
     window: Option<usize>,
     anchored: bool,
@@ -44,6 +47,8 @@ const QWEN35: Shape = Shape {
     adjacent_pairs: false,
     normed: true,
     gated: true,
+    sharpness: 1.0,
+    has_sinks: false,
     causal: true,
     window: None,
     anchored: false,
@@ -52,6 +57,14 @@ const QWEN35: Shape = Shape {
 const SMALL: Shape = Shape { heads: 2, kv_heads: 2, head_dim: 32, pairs: 4, ..QWEN35 };
 const LLAMA: Shape = Shape { kv_heads: 2, head_dim: 64, adjacent_pairs: true, normed: false, gated: false, ..QWEN35 };
 const DRAFTER: Shape = Shape { heads: 8, kv_heads: 2, head_dim: 128, pairs: 64, gated: false, causal: false, ..QWEN35 };
+const GEMMA: Shape = Shape { heads: 2, head_dim: 512, pairs: 256, gated: false, sharpness: 1.7, ..QWEN35 };
+const WITH_SINKS: Shape = Shape { pairs: 0, has_sinks: true, window: Some(40), ..LLAMA };
+
+impl Shape {
+    fn scale(&self) -> f32 {
+        self.sharpness / (self.head_dim as f32).sqrt()
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Piece {
@@ -111,6 +124,7 @@ struct Layer {
     len: usize,
     query_norm: Vec<f32>,
     key_norm: Vec<f32>,
+    sinks: Option<Vec<f32>>,
     rotations: Vec<f32>,
     queries: Vec<f32>,
     keys: Vec<f32>,
@@ -135,6 +149,7 @@ impl Layer {
             len,
             query_norm: random.norm_weights(head_dim),
             key_norm: random.norm_weights(head_dim),
+            sinks: shape.has_sinks.then(|| random.values(heads, 4.0)),
             rotations: (0..len * pairs).flat_map(|_| <[f32; 2]>::from(random.between(0.0, 6.3).sin_cos())).collect(),
             queries: random.values(len * heads * head_dim * (1 + usize::from(shape.gated)), 2.0),
             keys: Vec::new(),
@@ -185,13 +200,14 @@ impl Layer {
         let Shape { heads, kv_heads, head_dim, gated, causal, window, anchored, .. } = self.shape;
         let input = pick(&self.queries, head_dim * (1 + usize::from(gated)), &[position * heads + head]);
         let query = self.transformed(&input[..head_dim], &self.query_norm, position);
-        let query: Vec<f64> = query.iter().map(|value| value / (head_dim as f64).sqrt()).collect();
+        let query: Vec<f64> = query.iter().map(|value| value * f64::from(self.shape.scale())).collect();
         let sizes: Vec<f64> = query.iter().map(|value| value.abs()).collect();
         let distance = |key: usize| if anchored { segment.start.saturating_sub(key) } else { position.abs_diff(key) };
         let sees = |key: &usize| (!causal || *key <= position) && window.is_none_or(|span| distance(*key) < span);
         let seen: Vec<&Entry> =
             (0..segment.end).filter(sees).map(|key| &entries[key * kv_heads + head / (heads / kv_heads)]).collect();
-        let weights = softmax(&seen.iter().map(|entry| dot(&query, &entry.key)).collect::<Vec<_>>());
+        let sink = self.sinks.as_ref().map(|sinks| sinks[head].into());
+        let weights = softmax(&seen.iter().map(|entry| dot(&query, &entry.key)).chain(sink).collect::<Vec<_>>());
 
         let mut output = vec![Expected { value: 0.0, slack: 0.0 }; head_dim];
         let mut total_doubt = 0.0;
@@ -274,7 +290,21 @@ impl Layer {
         let queries = rig.input(&pick(&self.queries, self.queries.len() / self.len, rows))?;
         let transform = self.transform(rig, &self.query_norm, rows)?;
         let (cache, output) = (self.cache, destination.activations());
-        let op = Attention { queries, heads, gated, transform, cache, causal, window, anchored, batch, output };
+        let (scale, sinks) = (self.shape.scale(), self.sinks.as_ref().map(|sinks| rig.input(sinks)).transpose()?);
+        let op = Attention {
+            queries,
+            heads,
+            gated,
+            transform,
+            scale,
+            sinks,
+            cache,
+            causal,
+            window,
+            anchored,
+            batch,
+            output,
+        };
         rig.pass.push(Op::Attention(op));
         rig.produced(destination)
     }
@@ -303,6 +333,8 @@ pub fn accuracy(rig: &mut Rig, format: KvFormat) -> Result<()> {
     let cases = [
         (QWEN35, 2100),
         (Shape { window: Some(100), ..DRAFTER }, 570),
+        (WITH_SINKS, 70),
+        (GEMMA, 300),
         (SMALL, 9000),
         (LLAMA, 250),
         (DRAFTER, 500),
@@ -312,7 +344,7 @@ pub fn accuracy(rig: &mut Rig, format: KvFormat) -> Result<()> {
         (Shape { window: Some(100), causal: true, anchored: true, ..DRAFTER }, 610),
         (Shape { head_dim: 96, pairs: 48, value_step: 1500.0, ..LLAMA }, 30),
     ];
-    for &(shape, history) in rig.depth.take(2, &cases) {
+    for &(shape, history) in rig.depth.take(4, &cases) {
         let mut layer = Layer::new(rig, shape, format, history + 80)?;
         let (entries, width) = (layer.entries(), shape.heads * shape.head_dim);
         let check = |rig: &mut Rig, layer: &Layer, pieces: &[Piece], quantized: bool| {
@@ -342,7 +374,13 @@ pub fn accuracy(rig: &mut Rig, format: KvFormat) -> Result<()> {
 }
 
 pub fn invariance(rig: &mut Rig, format: KvFormat) -> Result<()> {
-    let cases = [(QWEN35, 450), (SMALL, 2000), (LLAMA, 0), (Shape { window: Some(300), causal: true, ..DRAFTER }, 950)];
+    let cases = [
+        (QWEN35, 450),
+        (SMALL, 2000),
+        (LLAMA, 0),
+        (GEMMA, 200),
+        (Shape { window: Some(300), causal: true, ..DRAFTER }, 950),
+    ];
     for &(shape, history) in rig.depth.take(1, &cases) {
         let widths = rig.depth.widths();
         let rows = widths.iter().max().map_or(0, |widest| widest + 3);

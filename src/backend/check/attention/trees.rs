@@ -7,7 +7,8 @@ use crate::backend::check::random::RandomTree;
 pub fn trees(rig: &mut Rig, format: KvFormat) -> Result<()> {
     let sliding = |window| Shape { window: Some(window), causal: true, ..DRAFTER };
     // The first crosses a page and a chunk on every backend.
-    let cases = [(QWEN35, 1021), (sliding(100), 570), (SMALL, 2047), (LLAMA, 0), (sliding(3), 62), (LLAMA, 512)];
+    let cases =
+        [(QWEN35, 1021), (sliding(100), 570), (SMALL, 2047), (LLAMA, 0), (sliding(3), 62), (LLAMA, 512), (GEMMA, 250)];
     for &(shape, history) in rig.depth.take(1, &cases) {
         let layer = Layer::new(rig, shape, format, history + MAX_TREE_ROWS + 1)?;
         (0..SEQUENCES).try_for_each(|sequence| layer.prefill(rig, sequence, history))?;

@@ -11,13 +11,14 @@ use std::ops::Range;
 use super::activations::{BLOCK, Output, Writer, blocks, blocks_mut};
 use super::context::Context;
 use super::float::{self, F16, Rows, STEP, STEPS, ScaledColumns, ScaledRows};
-use super::kv::{Layout, MAX_HEAD_DIM, Transform, TransformBuffers};
+use super::kv::{Layout, Transform, TransformBuffers};
 use super::packed::{PANEL, Sums};
 use super::pool::{SCRATCH_WORDS, span};
 use super::simd::{Floats, LANES, Path, Simd, lanes, lanes_mut, vectorized};
 use crate::Result;
 use crate::backend::{Attention, KvFormat, MAX_TREE_ROWS, PAGE, Pass, Segment};
 use crate::error::ensure;
+use crate::weights::MAX_HEAD_DIM;
 
 const CHUNK: usize = 8 * PAGE;
 const UNIT_ROWS: usize = 16;
@@ -67,6 +68,7 @@ struct Shared<'a> {
     layout: Layout,
     queries: &'a [f32],
     transform: Transform<'a>,
+    sinks: Option<&'a [f32]>,
     keys: &'a [u8],
     values: &'a [u8],
     /// The query heads of one KV head.
@@ -117,8 +119,9 @@ pub(super) fn attention(cx: &Context, op: &Attention) -> Result<()> {
     let transform = TransformBuffers::new(cx, op.transform, rows, head_dim)?;
     let queries = &*cx.buffers.read(op.queries, rows * op.heads * head_dim * (1 + usize::from(op.gated)))?;
     let (keys, values) = (&*cx.buffers.whole(op.cache.keys)?, &*cx.buffers.whole(op.cache.values)?);
-    let transform = transform.share(cx.path);
-    let shared = &Shared { path: cx.path, op, pass: cx.pass, layout, queries, transform, keys, values, group };
+    let sinks = cx.buffers.read_optional(op.sinks, op.heads)?;
+    let (transform, sinks) = (transform.share(cx.path), sinks.as_deref());
+    let shared = &Shared { path: cx.path, op, pass: cx.pass, layout, queries, transform, sinks, keys, values, group };
     let mut output = Output::new(cx.buffers, op.output, rows, op.heads * head_dim)?;
     let writer = &output.writer(cx.path);
 
@@ -207,7 +210,7 @@ impl Unit<'_> {
     fn load_queries<'a>(&self, scratch: &'a mut [f32]) -> (&'a [f32], &'a mut [f32]) {
         let (count, head_dim) = (self.queries(), self.shared.op.cache.head_dim);
         let (queries, rest) = scratch.split_at_mut(count * head_dim);
-        let (head, scale) = (&mut rest[..head_dim], (head_dim as f32).sqrt().recip());
+        let (head, scale) = (&mut rest[..head_dim], self.shared.op.scale);
         for query in 0..count {
             let (row, _, source) = self.source(query);
             self.shared.transform.apply(row, &source[..head_dim], head);
@@ -323,7 +326,8 @@ impl Unit<'_> {
         let (count, head_dim) = (self.queries(), self.shared.op.cache.head_dim);
         let (outputs, totals) = total.split_at(count * head_dim);
         for query in 0..count {
-            let ((row, head, source), sum) = (self.source(query), totals[2 * query + 1]);
+            let ((row, head, source), [largest, sum]) = (self.source(query), totals.as_chunks().0[query]);
+            let sum = self.shared.sinks.map_or(sum, |sinks| sum + (sinks[head] - largest).exp());
             let gates = lanes(&source[head_dim..]);
             let fill = &mut |output: &mut [f32]| {
                 vectorized!(self.shared.path, |s| for (index, output) in lanes_mut(output).iter_mut().enumerate() {

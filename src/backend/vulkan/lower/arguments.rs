@@ -102,9 +102,10 @@ arguments! {
         first_head: usize, head_count: usize, part_words: usize
     }
     AttentionFold for AttentionFold {
-        writes values, writes quantized, writes partials, reads queries;
+        writes values, writes quantized, writes partials, reads queries, reads sinks;
         head_dim: usize, heads: usize, blocks: usize, block_rows: usize, first_block: usize,
-        first_job: usize, end_job: usize, carry_slot: usize, job_slots: usize, gated: bool, quantize: bool
+        first_job: usize, end_job: usize, carry_slot: usize, job_slots: usize, has_sinks: bool, gated: bool,
+        quantize: bool
     }
     AttentionQueries for AttentionQueries {
         reads head_norm, reads rotation, reads queries, writes transformed;
@@ -118,7 +119,7 @@ arguments! {
     }
     Combine for Combine {
         writes outputs, reads routing, reads routed, reads shared_expert, reads shared_gate;
-        rows: usize, width: usize, chosen: usize, has_shared: bool
+        rows: usize, width: usize, chosen: usize, has_shared: bool, accumulate: bool
     }
     DeltaNorm for DeltaNorm {
         writes values, writes quantized, reads gate, reads weight, writes windows, reads inputs;
@@ -169,6 +170,11 @@ arguments! {
     RouteJobs for RouteJobs {
         writes routing;
         choices: usize, experts: usize
+    }
+    RowWise for RowWise {
+        writes values, reads operand, reads routing;
+        rows: usize, width: usize, formula: usize, first: f32, second: f32, has_operand: bool, offset: usize,
+        stride: usize, by_expert: bool
     }
     Scatter for Scatter {
         writes outputs, reads inputs;

@@ -17,6 +17,7 @@ use crate::backend::vulkan::tuning::attention::{
 };
 use crate::backend::vulkan::workspace::Area;
 use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv};
+use crate::weights::MAX_HEAD_DIM;
 
 /// As in `jobs.glsl`.
 const CARRY_SLOTS: usize = 2;
@@ -27,6 +28,11 @@ const CHUNK_ITERATIONS: usize = 150;
 const _: () = assert!(MOST_FOLDED_CHUNKS * CHUNK_ITERATIONS <= MAX_ITERATIONS);
 /// Wider than any context, and small enough to add to a position.
 const NO_WINDOW: usize = 1 << 30;
+
+/// A kernel that includes `head_lanes.glsl`.
+fn by_head(kernel: Kernel, cache: &KvCache) -> Variant {
+    Variant::new(kernel, &[(cache.format == KvFormat::Q8_0).into(), cache.head_dim.next_multiple_of(256) / 4], 1)
+}
 
 /// One row's partial result for one chunk.
 fn partial_words(op: &Attention) -> usize {
@@ -74,7 +80,7 @@ struct Heads {
 
 impl Lowering<'_> {
     pub(super) fn store_kv(&mut self, op: &StoreKv) {
-        let (KvCache { kv_heads, head_dim, format, .. }, rows) = (op.cache, self.pass.rows(op.batch));
+        let (KvCache { kv_heads, head_dim, .. }, rows) = (op.cache, self.pass.rows(op.batch));
         let HeadTransform { norm, eps, pairs, adjacent_pairs, .. } = op.transform;
         let (head_norm, rotation) = self.transform(&op.transform, head_dim, rows);
         let [keys, values] = [op.keys, op.values].map(|buffer| self.buffer(buffer, rows * kv_heads * head_dim));
@@ -100,19 +106,19 @@ impl Lowering<'_> {
                 head_count,
                 part_words,
             };
-            let variant = Variant::new(Kernel::StoreKv, &[(format == KvFormat::Q8_0).into()], 1);
+            let variant = by_head(Kernel::StoreKv, &op.cache);
             self.dispatch(variant, arguments, (rows * head_count, 4 * head_dim * WORD_WORK));
         }
     }
 
     pub(super) fn move_kv(&mut self, cache: &KvCache, batch: Span) {
         let (pass, head_dim, segments) = (self.pass, cache.head_dim, self.batch(batch).segments);
-        self.fits("a head's elements", head_dim, 256);
+        self.fits("a head's elements", head_dim, MAX_HEAD_DIM);
         let own = |segment: &Segment| segment.position as usize..segment.position as usize + pass.reach(segment);
         for Heads { keys: key_cache, values: value_cache, head_count, part_words, .. } in self.heads(cache, batch, own)
         {
             let arguments = arguments::MoveKv { key_cache, value_cache, head_dim, segments, head_count, part_words };
-            let variant = Variant::new(Kernel::MoveKv, &[(cache.format == KvFormat::Q8_0).into()], 1);
+            let variant = by_head(Kernel::MoveKv, cache);
             let group_work = 2 * self.longest_segment(batch) * head_dim * WORD_WORK;
             self.dispatch(variant, arguments, (batch.len as usize * head_count, group_work));
         }
@@ -124,6 +130,7 @@ impl Lowering<'_> {
         let queries = self.buffer(op.queries, rows * heads * head_dim * (1 + usize::from(gated)));
         // The transformed queries wait in the output, whose rows are written only after their last chunk.
         let Emitted { values: output, quantized, quantize } = self.activations(op.output, rows, heads * head_dim);
+        let sinks = op.sinks.map_or(queries, |sinks| self.buffer(sinks, heads));
         self.transform_queries(op, queries, output);
 
         let trees = self.pass.segments(op.batch).iter().filter(|segment| segment.parents.len > 0).count();
@@ -195,6 +202,7 @@ impl Lowering<'_> {
                 quantized,
                 partials,
                 queries,
+                sinks,
                 head_dim,
                 heads,
                 blocks,
@@ -204,12 +212,13 @@ impl Lowering<'_> {
                 end_job,
                 carry_slot: wave % 2,
                 job_slots,
+                has_sinks: op.sinks.is_some(),
                 gated,
                 quantize,
             };
             let folded = end_block - first_block;
             let fold_work = (slots.div_ceil(folded) + 2) * head_dim * WORD_WORK;
-            self.dispatch(Kernel::AttentionFold, fold, (folded * block_rows * heads, fold_work));
+            self.dispatch(by_head(Kernel::AttentionFold, &op.cache), fold, (folded * block_rows * heads, fold_work));
         }
     }
 
@@ -229,9 +238,13 @@ impl Lowering<'_> {
             adjacent_pairs,
             heads,
             gated,
-            scale: (head_dim as f32).sqrt().recip(),
+            scale: op.scale,
         };
-        self.dispatch(Kernel::AttentionQueries, arguments, (rows * heads, 2 * head_dim * WORD_WORK));
+        self.dispatch(
+            by_head(Kernel::AttentionQueries, &op.cache),
+            arguments,
+            (rows * heads, 2 * head_dim * WORD_WORK),
+        );
     }
 
     fn blocks(&self, op: &Attention, block_rows: usize) -> Vec<Block> {
@@ -250,7 +263,7 @@ impl Lowering<'_> {
 
     /// The norm and the rotation that `head.glsl` binds.
     fn transform(&mut self, transform: &HeadTransform, head_dim: usize, rows: usize) -> (vk::Buffer, vk::Buffer) {
-        self.fits("a head's elements", head_dim, 256);
+        self.fits("a head's elements", head_dim, MAX_HEAD_DIM);
         self.fits("rotated elements", 2 * transform.pairs, head_dim);
         let rotation = self.buffer(transform.rotation, rows * transform.pairs * 2);
         (transform.norm.map_or(rotation, |norm| self.buffer(norm, head_dim)), rotation)

@@ -132,7 +132,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn routing(&mut self, Routing { buffer, rows, experts, chosen }: Routing) -> vk::Buffer {
+    pub(super) fn routing(&mut self, Routing { buffer, rows, experts, chosen }: Routing) -> vk::Buffer {
         self.buffer(buffer, Routing::words(rows, experts, chosen))
     }
 
@@ -159,6 +159,7 @@ impl Lowering<'_> {
             shared_expert: self.buffer(shared, rows * width),
             shared_gate: self.buffer(shared_gate, rows),
             has_shared: op.shared.is_some(),
+            accumulate: op.accumulate,
             rows,
             width,
             chosen,

@@ -153,6 +153,7 @@ impl<'a> Lowering<'a> {
             Op::Scatter(op) => self.scatter(op),
             &Op::MatMul(op) => self.products(&Products::single(op)),
             Op::SwiGlu(op) => self.swiglu(op),
+            Op::RowWise(op) => self.row_wise(op),
             Op::StoreKv(op) => self.store_kv(op),
             Op::MoveKv { cache, batch } => self.move_kv(cache, *batch),
             Op::Attention(op) => self.attention(op),

@@ -3,7 +3,7 @@
 use super::{Emitted, GROUP_ELEMENTS, Lowering, NONE, arguments, extent, per_item, per_quad};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
-use crate::backend::{BlockConv, Norm, Scatter, SwiGlu};
+use crate::backend::{BlockConv, Formula, Norm, RowWise, Scatter, SwiGlu};
 
 impl Lowering<'_> {
     pub(super) fn norm(&mut self, op: &Norm) {
@@ -30,6 +30,35 @@ impl Lowering<'_> {
         let [gate, up] = [op.gate, op.up].map(|buffer| self.buffer(buffer, rows * width));
         let arguments = arguments::SwiGlu { values, quantized, gate, up, quantize, rows, width };
         self.dispatch(Kernel::SwiGlu, arguments, per_quad(rows * width, 2));
+    }
+
+    pub(super) fn row_wise(&mut self, op: &RowWise) {
+        let &RowWise { rows, width, operand, .. } = op;
+        let (formula, [first, second]) = match op.formula {
+            Formula::Sum { of_x, of_y } => (0, [of_x, of_y]),
+            Formula::Product => (1, [0.0; 2]),
+            Formula::SoftCap { cap } => (2, [cap, 2.0 / cap]),
+            Formula::GeGlu => (3, Formula::GELU_TERMS),
+            Formula::ClampedSwiGlu { steepness, limit } => (4, [steepness, limit]),
+        };
+        let (values, routing) = (self.buffer(op.values, rows * width), operand.and_then(|it| it.by_expert));
+        self.fits("a routing's choices", rows, routing.map_or(rows, |routing| routing.rows * routing.chosen));
+        let arguments = arguments::RowWise {
+            values,
+            // A binding that is not used still needs a buffer.
+            operand: operand.map_or(values, |it| self.buffer(it.buffer, it.words(rows, width))),
+            routing: routing.map_or(values, |routing| self.routing(routing)),
+            rows,
+            width,
+            formula,
+            first,
+            second,
+            has_operand: operand.is_some(),
+            offset: operand.map_or(0, |it| it.offset),
+            stride: operand.map_or(0, |it| it.stride),
+            by_expert: routing.is_some(),
+        };
+        self.dispatch(Kernel::RowWise, arguments, per_item(rows * width, 3));
     }
 
     pub(super) fn scatter(&mut self, op: &Scatter) {

@@ -7,7 +7,7 @@ use crate::backend::check::assert_passes;
 use crate::backend::vulkan::kernel::Reach;
 use crate::backend::vulkan::schedule::{Command, Dispatch, Schedule};
 use crate::backend::vulkan::tuning::attention::{AttentionSize, AttentionWork, CHUNK, MOST_FOLDED_CHUNKS, TileRule};
-use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv, mix};
+use crate::backend::{Attention, KvCache, KvFormat, PAGE, Segment, Span, StoreKv, mix};
 
 const LONGEST_CONTEXT: usize = 262_144;
 
@@ -19,18 +19,7 @@ fn gpu() -> VulkanBackend {
 
 /// Causal attention whose queries are taken as they are.
 fn plain_attention(heads: usize, cache: KvCache, batch: Span, [queries, output]: [Buffer; 2]) -> Attention {
-    Attention {
-        queries,
-        heads,
-        gated: false,
-        transform: HeadTransform { norm: None, eps: 0.0, rotation: queries, pairs: 0, adjacent_pairs: false },
-        cache,
-        causal: true,
-        window: None,
-        anchored: false,
-        batch,
-        output: Activations { values: output, quantized: None },
-    }
+    Attention::plain(queries, heads, cache, batch, Activations { values: output, quantized: None })
 }
 
 /// The attention of Qwen3.5 for these (rows, position), recorded but not run. 4B has 16 heads, and 27B has 24.

@@ -177,20 +177,9 @@ impl Network {
         };
         if layer == Layer::Attention {
             project(pass, &[query, key, key]);
-            let (transform, cache, gated, causal, window) = (self.transform(), self.cache, true, true, None);
+            let (transform, cache) = (self.transform(), self.cache);
             pass.push(Op::StoreKv(StoreKv { keys: b, values: c, transform, cache, batch }));
-            let attention = Attention {
-                queries: a,
-                heads: HEADS,
-                gated,
-                transform,
-                cache,
-                causal,
-                window,
-                anchored: false,
-                batch,
-                output,
-            };
+            let attention = Attention { gated: true, transform, ..Attention::plain(a, HEADS, cache, batch, output) };
             pass.push(Op::Attention(attention));
         } else {
             project(pass, &[qkv, gate, alpha, alpha]);
@@ -221,7 +210,7 @@ impl Network {
             pass.push(Op::ExpertMatMul(ExpertMatMul { weights: experts, input, input_per_choice, routing, output: d }));
             let output = self.stream;
             let shared = Some(crate::backend::SharedExpert { values: b, gate: a });
-            pass.push(Op::Combine(Combine { routed: d, routing, shared, width: HIDDEN, output }));
+            pass.push(Op::Combine(Combine { routed: d, routing, shared, width: HIDDEN, accumulate: true, output }));
         } else {
             project(pass, &[up, up]);
             pass.push(Op::SwiGlu(SwiGlu { gate: a, up: b, rows, width: FFN, output }));

@@ -16,7 +16,7 @@ const TEAM_QUERIES: usize = 16;
 /// More teams in `attention_block.comp` would leave each lane too few registers on NVIDIA's GPUs.
 const MOST_TEAMS: usize = 6;
 const FEWEST_QUERIES: usize = 4;
-/// What one workgroup may fold, within lavapipe's limit on loops.
+/// What one workgroup may fold of heads up to 256, within lavapipe's limit on loops.
 pub const MOST_FOLDED_CHUNKS: usize = 128;
 /// Workgroups that fold take long, so each of a GPU's cores needs several, or the last ones run alone.
 const BUSY_FOLDING_WORKGROUPS: usize = 384;
@@ -250,5 +250,5 @@ fn can_fold(op: &Attention, work: AttentionWork, variant: Variant) -> bool {
     let (KvCache { kv_heads, head_dim, .. }, longest) = (op.cache, work.most_chunks());
     let started = work.blocks.len() * kv_heads * (work.block_rows * op.heads / kv_heads).div_ceil(variant.width);
     let all_work = started as u64 * attention_work(variant.width, head_dim, longest * CHUNK) as u64;
-    longest <= MOST_FOLDED_CHUNKS && all_work <= work.submission_work
+    longest * head_dim.div_ceil(256) <= MOST_FOLDED_CHUNKS && all_work <= work.submission_work
 }

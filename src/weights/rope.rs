@@ -1,0 +1,194 @@
+//! Rotary position embeddings, and their scaling as each format states it.
+
+use std::f64::consts::TAU;
+
+use super::limits;
+use super::settings::{Settings, unsupported};
+use crate::error::{Result, ensure};
+
+/// How a layer's queries and keys turn with their position. Nothing in it depends on a sequence's length.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Rope {
+    /// Radians per position of each rotated pair, with any scaling applied. A layer without RoPE has none.
+    pub frequencies: Vec<f32>,
+    /// Pair i is (2i, 2i + 1), as in a Llama GGUF, and not (i, i + pairs).
+    pub adjacent_pairs: bool,
+    /// What YaRN multiplies the rotated elements by.
+    pub gain: f32,
+    /// A further gain for the queries, all of whose elements are then rotated.
+    pub temperature: Option<Temperature>,
+    /// The positions that YaRN stretches the model to, or 0.
+    pub yarn_context: usize,
+}
+
+/// The gain `1 + slope * ln(1 + floor(position / interval))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Temperature {
+    pub slope: f64,
+    pub interval: usize,
+}
+
+/// YaRN keeps the pairs that turn `fast_turns` times or more in the original `context`, slows by `factor` those that
+/// turn `slow_turns` times or less, and blends between them.
+#[derive(Clone, Copy)]
+struct Yarn {
+    factor: f64,
+    context: f64,
+    fast_turns: Option<f64>,
+    slow_turns: Option<f64>,
+    /// The blend begins and ends at whole pairs.
+    truncate: Option<bool>,
+    /// The gain is that of the first strength over that of the second.
+    strengths: Option<[f64; 2]>,
+}
+
+impl Rope {
+    pub const NONE: Self =
+        Self { frequencies: Vec::new(), adjacent_pairs: false, gain: 1.0, temperature: None, yarn_context: 0 };
+
+    /// Rotates the first `rotated` elements of each head.
+    pub(super) fn new(head_dim: usize, rotated: usize, base: f64) -> Result<Self> {
+        ensure!(
+            (2..=head_dim).contains(&rotated) && rotated.is_multiple_of(2),
+            Load,
+            "RoPE cannot rotate {rotated} elements of a head of {head_dim}"
+        );
+        ensure!(base >= 1.0, Load, "the RoPE base {base} is below 1");
+        let frequencies = (0..rotated / 2).map(|i| base.powf(-2.0 * i as f64 / rotated as f64) as f32).collect();
+        Ok(Self { frequencies, ..Self::NONE })
+    }
+
+    /// The cosine and sine of each pair's angle, times the gains.
+    pub fn rotation(&self, position: usize) -> impl Iterator<Item = [f32; 2]> {
+        let warmth = self.temperature.map_or(0.0, |it| it.slope * ((position / it.interval) as f64).ln_1p());
+        let gain = f64::from(self.gain) * (1.0 + warmth);
+        self.frequencies.iter().map(move |frequency| {
+            let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+            [(gain * cos) as f32, (gain * sin) as f32]
+        })
+    }
+
+    /// As a `config.json` states it. `share` of a head is rotated, unless the config says otherwise and may.
+    pub(super) fn of_json(config: &Settings, head_dim: usize, share: Share) -> Result<Self> {
+        let sections = ["rope_scaling", "rope_parameters"].map(|key| config.get(key).unwrap_or_default());
+        let kind = sections.iter().find_map(|section| section.get("rope_type").or(section.get("type")));
+        let rope = config.overridden(sections[1].clone());
+        let rope = rope.overridden(sections[0].clone());
+        let share = match share {
+            Share::ByDefault(share) => rope.positive("partial_rotary_factor")?.unwrap_or(share),
+            Share::WholeHeads => 1.0,
+        };
+        let (base, rotated) = (rope.positive("rope_theta")?.unwrap_or(10_000.0), (head_dim as f64 * share) as usize);
+        let is_proportional = kind.is_some_and(|kind| kind == "proportional");
+        let mut this = Self::new(head_dim, if is_proportional { head_dim } else { rotated }, base)?;
+        match kind.map(|kind| (kind, kind.as_str())) {
+            None | Some((_, Some("default"))) => {}
+            Some((_, Some("linear"))) => {
+                let factor = rope.required_positive("factor")?;
+                this.divide(|_, _| factor as f32)?;
+            }
+            // The frequencies are those of a whole head, and the slow pairs stand still.
+            Some((_, Some("proportional"))) => {
+                let factor = rope.positive("factor")?.unwrap_or(1.0) as f32;
+                this.divide(|pair, _| if pair < rotated / 2 { factor } else { f32::INFINITY })?;
+            }
+            Some((_, Some("llama3"))) => this.scale_like_llama3(&rope)?,
+            Some((_, Some("yarn"))) => {
+                let context = rope.positive("original_max_position_embeddings")?;
+                let yarn = Yarn {
+                    context: context.map_or_else(|| rope.required_positive("max_position_embeddings"), Ok)?,
+                    factor: rope.required_positive("factor")?,
+                    fast_turns: rope.positive("beta_fast")?,
+                    slow_turns: rope.positive("beta_slow")?,
+                    truncate: rope.flag("truncate")?,
+                    strengths: rope.unless_zero("mscale")?.zip(rope.unless_zero("mscale_all_dim")?).map(Into::into),
+                };
+                this.apply_yarn(base, yarn)?;
+                this.gain = rope.positive("attention_factor")?.map_or(this.gain, |gain| gain as f32);
+            }
+            Some((kind, _)) => return Err(unsupported("rope_type", kind)),
+        }
+        Ok(this)
+    }
+
+    /// As GGUF metadata states it.
+    pub(super) fn of_gguf(settings: &Settings, head_dim: usize, share: Share) -> Result<Self> {
+        const SCALING: &str = "rope.scaling.type";
+        let rotated = match share {
+            Share::ByDefault(_) => settings.integer("rope.dimension_count", 1..=limits::WIDTH)?,
+            Share::WholeHeads => None,
+        };
+        let base = settings.positive("rope.freq_base")?.unwrap_or(10_000.0);
+        let mut this = Self::new(head_dim, rotated.unwrap_or(head_dim), base)?;
+
+        // The second key is the older name, and 0 stands for no scaling.
+        let factor = ["rope.scaling.factor", "rope.scale_linear"].iter().find_map(|key| settings.get(key)?.as_f64());
+        let factor = factor.filter(|&factor| factor != 0.0).unwrap_or(1.0);
+        settings.only(SCALING, &["none".into(), "linear".into(), "yarn".into()])?;
+        match settings.text(SCALING)?.as_deref() {
+            Some("none") => {}
+            Some("yarn") => {
+                settings.only("rope.scaling.yarn_attn_factor", &[])?;
+                settings.only("rope.scaling.yarn_ext_factor", &[])?;
+                let context = settings.positive("rope.scaling.original_context_length")?;
+                let yarn = Yarn {
+                    context: context.map_or_else(|| settings.required_positive("context_length"), Ok)?,
+                    factor,
+                    fast_turns: settings.positive("rope.scaling.yarn_beta_fast")?,
+                    slow_turns: settings.positive("rope.scaling.yarn_beta_slow")?,
+                    truncate: settings.flag("rope.scaling.yarn_truncate")?,
+                    strengths: settings.unless_zero("rope.scaling.yarn_log_multiplier")?.map(|second| [1.0, second]),
+                };
+                this.apply_yarn(base, yarn)?;
+            }
+            _ => this.divide(|_, _| factor as f32)?,
+        }
+        this.gain *= settings.positive("rope.scaling.attn_factor")?.unwrap_or(1.0) as f32;
+        Ok(this)
+    }
+
+    /// Divides each frequency by `divisor(pair, frequency)`.
+    pub(super) fn divide(&mut self, divisor: impl Fn(usize, f32) -> f32) -> Result<()> {
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            let divisor = divisor(pair, *frequency);
+            ensure!(divisor >= 1e-3, Load, "RoPE scaling divides a frequency by {divisor}");
+            *frequency /= divisor;
+        }
+        Ok(())
+    }
+
+    /// Slows the long wavelengths by a factor, keeps the short ones, and blends between them.
+    fn scale_like_llama3(&mut self, rope: &Settings) -> Result<()> {
+        let factor = rope.required_positive("factor")?;
+        let (low, high) = (rope.required_positive("low_freq_factor")?, rope.required_positive("high_freq_factor")?);
+        let context = rope.required_positive("original_max_position_embeddings")?;
+        self.divide(|_, frequency| blend(factor, (context * f64::from(frequency) / TAU - low) / (high - low)))
+    }
+
+    fn apply_yarn(&mut self, base: f64, yarn: Yarn) -> Result<()> {
+        let (Yarn { factor, context, .. }, pairs) = (yarn, self.frequencies.len() as f64);
+        let pair_with = |turns: f64| pairs * (context / (turns * TAU)).log(base);
+        let (first, last) = (pair_with(yarn.fast_turns.unwrap_or(32.0)), pair_with(yarn.slow_turns.unwrap_or(1.0)));
+        let (first, last) = if yarn.truncate.unwrap_or(true) { (first.floor(), last.ceil()) } else { (first, last) };
+        let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+        let [above, below] = yarn.strengths.unwrap_or([1.0, 0.0]).map(|it| 1.0 + 0.1 * it * factor.max(1.0).ln());
+        self.gain = (above / below) as f32;
+        self.yarn_context = ((context * factor) as usize).min(limits::CONTEXT);
+        self.divide(|pair, _| blend(factor, 1.0 - (pair as f64 - first) / (last - first).max(1e-3)))
+    }
+}
+
+/// The share of each head that RoPE rotates.
+#[derive(Clone, Copy)]
+pub(super) enum Share {
+    /// This share, unless the file states another.
+    ByDefault(f64),
+    /// A drafter's code rotates whole heads, whatever share its file has inherited from the target's.
+    WholeHeads,
+}
+
+/// The divisor of a frequency of which the share `kept` stays, while the rest is divided by `factor`.
+fn blend(factor: f64, kept: f64) -> f32 {
+    let kept = kept.clamp(0.0, 1.0);
+    (1.0 / ((1.0 - kept) / factor + kept)) as f32
+}
