@@ -1,6 +1,7 @@
 //! Loads a drafter's weights beside the target.
 
 use super::Proposer;
+use super::assistant::Assistant;
 use super::dflash::DFlash;
 use super::head::Head;
 use super::mtp::Mtp;
@@ -14,7 +15,7 @@ use crate::weights::{DType, Matrix, MixerWeights, Opened, TargetWeights};
 #[derive(Clone)]
 pub(crate) struct DraftNetwork {
     weights: Opened,
-    /// The target's, for the copy that an MTP head may need.
+    /// The target's, for the copy that a stepwise drafter may need.
     target_embedding: Matrix,
     /// What matrices of more bits become. With `None` all stays as in the file, and the head gets no shortlists.
     dtype: Option<DType>,
@@ -23,8 +24,10 @@ pub(crate) struct DraftNetwork {
 impl DraftNetwork {
     /// With a `window`, its attention sees at most so many positions.
     pub fn new(mut weights: Opened, target: &TargetWeights, dtype: Option<DType>, window: Option<usize>) -> Self {
-        if let Opened::Drafter(drafter) = &mut weights {
-            drafter.complete_head(target);
+        match &mut weights {
+            Opened::Drafter(drafter) => drafter.complete_head(target),
+            Opened::Assistant(assistant) => assistant.attach(target),
+            Opened::Target(_) | Opened::Mtp(_) => {}
         }
         for layer in weights.layers_mut() {
             if let MixerWeights::Attention(attention) = &mut layer.mixer {
@@ -47,6 +50,8 @@ impl DraftNetwork {
             let whole = own.map_or(Ok(shared_head), |own| loader.matrix(Side::MAIN, own));
             whole.map(|whole| Head::new(whole, dtype.is_some() && !is_reduced))
         };
+        // Each draft is embedded for the next, so a table on the host would cost a wait per draft.
+        let on_main = (model.target.embedding.side != Side::MAIN).then_some(target_embedding);
         Ok(match weights {
             Opened::Drafter(mut weights) => {
                 let head = head(loader, weights.head.take(), weights.tokens.is_some())?;
@@ -54,11 +59,13 @@ impl DraftNetwork {
             }
             Opened::Mtp(mut weights) => {
                 let head = head(loader, weights.head.take(), false)?;
-                // Each draft is embedded for the next, so a table on the host would cost a wait per draft.
-                if model.target.embedding.side != Side::MAIN {
-                    weights.embedding.get_or_insert(target_embedding);
-                }
-                Box::new(Mtp::load(loader, model, weights, head)?)
+                let embedding = own_or_targets(loader, weights.embedding.take().or(on_main), model)?;
+                Box::new(Mtp::load(loader, model, weights, embedding, head)?)
+            }
+            Opened::Assistant(weights) => {
+                let head = head(loader, Some(weights.head.clone()), false)?;
+                let embedding = own_or_targets(loader, on_main, model)?;
+                Box::new(Assistant::load(loader, model, weights, embedding, head)?)
             }
             Opened::Target(weights) => Box::new(SmallModel::load(loader, model, weights)?),
         })

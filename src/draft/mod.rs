@@ -1,9 +1,11 @@
 //! Who guesses the next tokens. A guess can change the speed of a reply, and nothing else.
 
+mod assistant;
 mod choice;
 mod copy;
 mod custom;
 mod dflash;
+mod fusion;
 mod head;
 mod load;
 mod mtp;

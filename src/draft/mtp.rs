@@ -3,13 +3,13 @@
 //! The head's row at p pairs token p with the hidden state at p - 1 (zeros at 0), and predicts token p + 1. The
 //! hidden state is the target's where that is known, and the head's own along a chain of drafts.
 
+use super::fusion::Fusion;
 use super::head::Head;
-use super::load::own_or_targets;
 use super::steps::{self, Step, Stepper};
 use super::{Ask, Proposer, Tree, rehearsal};
 use crate::Result;
-use crate::backend::{Buffer, Devices, Op, Side, Weights};
-use crate::model::{Batch, Embedding, Loader, Model, Recorder, Ring, Scratch, Spans, Stack, Tokens, floats, input_for};
+use crate::backend::{Buffer, Devices, Op, Side};
+use crate::model::{Batch, Embedding, Loader, Model, Recorder, Ring, Scratch, Spans, Stack, Tapped, Tokens, floats};
 use crate::weights::MtpWeights;
 
 const SIDE: Side = Side::MAIN;
@@ -23,27 +23,26 @@ pub(super) struct Mtp {
     /// A hidden state for each state entry: that of the position before the head's, or in a slot's spare entry that
     /// of its last draft.
     last_hidden: Buffer,
-    embedding: Embedding,
-    embedding_norm: Buffer,
-    hidden_norm: Buffer,
-    fusion: Weights,
+    fusion: Fusion,
     stack: Stack,
     final_norm: Buffer,
     head: Head,
 }
 
 impl Mtp {
-    pub fn load(loader: &mut Loader, model: &mut Model, weights: MtpWeights, head: Head) -> Result<Self> {
-        let pair_width = weights.fusion.cols;
-        loader.footprint.widths.fit([pair_width, 0, 0, 0], pair_width);
+    pub fn load(
+        loader: &mut Loader,
+        model: &mut Model,
+        weights: MtpWeights,
+        embedding: Embedding,
+        head: Head,
+    ) -> Result<Self> {
+        let norms = [loader.constant(SIDE, &weights.embedding_norm)?, loader.constant(SIDE, &weights.hidden_norm)?];
         Ok(Self {
             name: weights.name,
-            ring: model.tap(loader, vec![weights.target_layers - 1])?,
+            ring: model.tap(loader, vec![weights.target_layers - 1], Tapped::EveryRow)?,
             last_hidden: loader.states(SIDE, 1, weights.fusion.rows)?,
-            embedding: own_or_targets(loader, weights.embedding, model)?,
-            embedding_norm: loader.constant(SIDE, &weights.embedding_norm)?,
-            hidden_norm: loader.constant(SIDE, &weights.hidden_norm)?,
-            fusion: loader.matrix(SIDE, weights.fusion)?,
+            fusion: Fusion::load(loader, embedding, norms.map(Some), weights.fusion)?,
             stack: Stack::on_main(loader, vec![weights.layer], model.target.stack.hidden, weights.norm_eps)?,
             final_norm: weights.final_norm.map_or(Ok(model.target.final_norm), |norm| loader.constant(SIDE, &norm))?,
             head,
@@ -53,21 +52,6 @@ impl Mtp {
     fn begin<'a>(&self, model: &'a mut Model, batch: Batch) -> (Recorder<'a>, Spans) {
         let batch = batch.finish(&mut model.program);
         (self.stack.begin(&mut model.program, &model.scratch, batch.full), batch)
-    }
-
-    /// Starts the residual stream from each row's token, and from the listed rows of `hidden` as the states before.
-    fn fuse(&self, recorder: &mut Recorder, tokens: Tokens, hidden: Buffer, hidden_rows: Vec<u32>) {
-        let Scratch { residual, normed, projected: [pairs, ..], inner, .. } = *recorder.scratch();
-        let (rows, width, normed) = (recorder.rows as u32, recorder.hidden, floats(normed.values));
-        // A pair is two rows of the usual width: the token's, then the state's.
-        recorder.embed(self.embedding, tokens);
-        recorder.gather(residual, (0..rows).collect(), Some(self.embedding_norm), width, normed);
-        recorder.scatter(normed.values, (0..rows).map(|row| 2 * row).collect(), pairs);
-        recorder.gather(hidden, hidden_rows, Some(self.hidden_norm), width, normed);
-        recorder.scatter(normed.values, (0..rows).map(|row| 2 * row + 1).collect(), pairs);
-        let input = input_for(inner, &[self.fusion]);
-        recorder.gather(pairs, (0..rows).collect(), None, 2 * width, input);
-        recorder.project(self.fusion, input, residual);
     }
 
     /// Records one batch that caches the keys and values of these sequences' backlogs.
@@ -100,11 +84,11 @@ impl Mtp {
             recorder.push(Op::Fill { buffer: before, word: 0 });
         }
         recorder.gather(self.last_hidden, slots, None, width, gathered);
-        recorder.scatter(gathered.values, first_rows, before);
+        recorder.scatter(gathered.values, width, first_rows, before);
         recorder.gather(self.ring.buffer, ring_rows, Some(target_norm), width, gathered);
-        recorder.scatter(gathered.values, next_rows, before);
-        recorder.scatter(gathered.values, entries, self.last_hidden);
-        self.fuse(&mut recorder, Tokens::Listed(tokens), before, (0..rows).collect());
+        recorder.scatter(gathered.values, width, next_rows, before);
+        recorder.scatter(gathered.values, width, entries, self.last_hidden);
+        self.fusion.record(&mut recorder, Tokens::Listed(tokens), before, (0..rows).collect());
         self.stack.remember(&mut recorder, batch, None);
         asks.iter_mut().for_each(|ask| model.drafter_caught_up(ask.state));
         Ok(())
@@ -124,14 +108,13 @@ impl Stepper for Mtp {
             let position = ask.state.position() + index;
             batch.add(model, ask.state, position..position + 1, 0)?;
         }
-        let spares: Vec<u32> = asks.iter().map(|ask| model.capacity.spare_state(ask.state.slot())).collect();
-        let before = if index == 0 { asks.iter().map(|ask| ask.state.slot() as u32).collect() } else { spares.clone() };
+        let (before, spares) = steps::state_entries(model, asks, index);
         let logits = model.logits.buffer;
         let (mut recorder, batch) = self.begin(model, batch);
-        self.fuse(&mut recorder, previous, self.last_hidden, before);
+        self.fusion.record(&mut recorder, previous, self.last_hidden, before);
         self.stack.forward(&mut recorder, batch);
         let hidden = recorder.norm(self.final_norm, &[head]);
-        recorder.scatter(hidden.values, spares, self.last_hidden);
+        recorder.scatter(hidden.values, recorder.hidden, spares, self.last_hidden);
         recorder.project(head, hidden, logits);
         Ok(())
     }
@@ -161,10 +144,6 @@ impl Proposer for Mtp {
     }
 
     fn rehearse(&mut self, model: &mut Model) -> Result<()> {
-        rehearsal::with_backlog(model, model.capacity.ring_rows, |model, asks| {
-            self.catch_up(model, asks)?;
-            let mut asks: Vec<_> = asks.iter_mut().collect();
-            self.head.all().into_iter().try_for_each(|head| steps::record_all(self, model, &mut asks, head).map(drop))
-        })
+        rehearsal::in_steps(self, model, self.head.all())
     }
 }

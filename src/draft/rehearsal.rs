@@ -1,7 +1,9 @@
 //! The sequences that a drafter rehearses its largest work on.
 
-use super::{Ask, MAX_DRAFTS};
+use super::steps::{self, Stepper};
+use super::{Ask, MAX_DRAFTS, Proposer};
 use crate::Result;
+use crate::backend::Weights;
 use crate::model::Model;
 use crate::sampling::{Penalties, Sampling};
 
@@ -28,4 +30,13 @@ pub(super) fn with_backlog(
         record(model, &mut asks.collect::<Vec<_>>())?;
     }
     Ok(())
+}
+
+/// Records a full backlog, and then all steps of a round with each of the `heads`.
+pub(super) fn in_steps(drafter: &mut (impl Proposer + Stepper), model: &mut Model, heads: Vec<Weights>) -> Result<()> {
+    with_backlog(model, model.capacity.ring_rows, |model, asks| {
+        drafter.catch_up(model, asks)?;
+        let mut asks: Vec<_> = asks.iter_mut().collect();
+        heads.iter().try_for_each(|&head| steps::record_all(drafter, model, &mut asks, head).map(drop))
+    })
 }

@@ -95,6 +95,16 @@ pub(super) fn draft(
     Ok(all.into_iter().zip(asks).map(|(steps, ask)| steps.into_tree(ask)).collect())
 }
 
+/// For a stepper that carries a hidden state: the entry in which each sequence has it before step `index`, and the spare
+/// entry that takes it afterwards.
+pub(super) fn state_entries(model: &Model, asks: &[&mut Ask], index: usize) -> (Vec<u32>, Vec<u32>) {
+    let entries = |ask: &&mut Ask| {
+        let spare = model.capacity.spare_state(ask.state.slot());
+        (if index == 0 { ask.state.slot() as u32 } else { spare }, spare)
+    };
+    asks.iter().map(entries).unzip()
+}
+
 /// Records every step of these sequences, which must come deepest first.
 pub(super) fn record_all(
     stepper: &impl Stepper,

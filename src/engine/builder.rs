@@ -180,7 +180,7 @@ impl EngineBuilder {
     ///
     /// | Name | Drafts come from |
     /// |---|---|
-    /// | As a model is named | A DFlash drafter, a smaller model of the same vocabulary, or a separate MTP head |
+    /// | As a model is named | A DFlash drafter, an assistant, a smaller model of the same vocabulary, or a separate MTP head |
     /// | `mtp` | The target's own multi-token prediction head |
     /// | `copy` | Earlier in the context |
     /// | `auto` | A drafter beside the target's file, else its MTP head, else `copy`. A [note](crate::Info::notes) says which |

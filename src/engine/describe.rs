@@ -59,6 +59,11 @@ fn description(opened: Opened) -> Value {
             "kind": "drafter", "name": head.name, "architecture": "mtp", "layers": 1, "hidden": head.fusion.rows,
             "attention": attention(std::slice::from_ref(&head.layer)), "tensor_types": tensor_types(&head.matrices()),
         }),
+        Opened::Assistant(assistant) => json!({
+            "kind": "drafter", "name": assistant.name, "architecture": "assistant", "layers": assistant.layers.len(),
+            "hidden": assistant.fusion.rows, "attention": attention(&assistant.layers),
+            "tensor_types": tensor_types(&assistant.matrices()),
+        }),
         Opened::Drafter(drafter) => json!({
             "kind": "drafter", "name": drafter.name, "dialect": drafter.dialect,
             "architecture": if drafter.is_dspark() { "dspark" } else if drafter.selector.is_some() { "dflash2" } else { "dflash" },

@@ -27,7 +27,8 @@ pub enum DraftSource {
     Mtp,
     /// Earlier in the context.
     Copy,
-    /// A DFlash drafter, a smaller model or a separate MTP head, named as a model is. The name is never taken for a word.
+    /// A DFlash drafter, an assistant, a smaller model or a separate MTP head, named as a model is. The name is never
+    /// taken for a word.
     Model(PathBuf),
 }
 

@@ -11,7 +11,6 @@ use super::turns::{MOST_STALLED, TimeShare, next_to_pause, next_to_run, slots_of
 use super::{Event, FinishReason};
 use crate::constraint::{Matcher, Patience};
 use crate::error::error;
-use crate::model::MAX_BLOCK;
 use crate::speculate::{Decoder, Sequence, accept, confirm, spread};
 use crate::text::Text;
 use crate::{Error, ErrorKind, Result};
@@ -286,16 +285,14 @@ impl Scheduler {
         // Each row of a prompt that is scored has logits, and every other request may need one such row.
         let scoring = self.jobs.iter().filter(|job| job.scores_prompt).count().max(1);
         let most_scored = 1 + (capacity.logit_rows - self.jobs.len()) / scoring;
-        let is_last_row_dear = self.decoder.model.skips_layers_without_logits();
         let wanted = prefilling.iter().map(|(job, sequence)| {
-            // Where only the last row needs all layers, it is worth a pass of its own after a long run of others.
-            let is_long = sequence.prompt_len - sequence.state.position() > MAX_BLOCK;
-            let end = job.checkpoints.next().unwrap_or(sequence.prompt_len - usize::from(is_last_row_dear && is_long));
-            (end - sequence.state.position()).min(capacity.prefill_chunk).min(if job.scores_prompt {
-                most_scored
-            } else {
-                usize::MAX
-            })
+            let position = sequence.state.position();
+            let to_end = || self.decoder.model.prompt_rows_together(sequence.prompt_len - position);
+            job.checkpoints
+                .next()
+                .map_or_else(to_end, |at| at - position)
+                .min(capacity.prefill_chunk)
+                .min(if job.scores_prompt { most_scored } else { usize::MAX })
         });
         let shares = spread(wanted, capacity.prefill_chunk.min(most).max(prefilling.len()));
         prefilling.into_iter().zip(shares).for_each(|((_, sequence), rows)| sequence.prefill_rows = rows);

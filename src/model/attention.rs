@@ -22,6 +22,8 @@ pub(super) struct Attention {
     /// `None` if the cache is another layer's.
     own_kv: Option<OwnKv>,
     cache: KvCache,
+    /// Whether the cache has the pages of sliding layers.
+    slides: bool,
     sinks: Option<Buffer>,
     output: Linear,
 }
@@ -44,6 +46,8 @@ impl Attention {
         let (shape, side) = (weights.shape, kv_owner.map_or(side, |owner| owner.side));
         let kv_width = shape.kv_heads * shape.head_dim;
         loader.footprint.widths.fit([weights.query.matrix.rows, kv_width, kv_width, 0], weights.output.matrix.cols);
+        let slides = kv_owner.map_or(shape.mask.window.is_some(), |owner| owner.slides);
+        loader.footprint.window = loader.footprint.window.max(shape.mask.window.filter(|_| slides));
         let mut inputs = vec![weights.query];
         let (own_kv, cache) = match weights.kv {
             KvWeights::Own(own) => {
@@ -67,6 +71,7 @@ impl Attention {
             query_rotation: rotations.add(loader, side, &shape.rope),
             own_kv,
             cache,
+            slides,
             sinks: loader.optional_constant(side, weights.sinks.as_deref())?,
             output: Linear::load(loader, side, weights.output)?,
             shape,
@@ -83,7 +88,7 @@ impl Attention {
 
     /// The batch over this layer's kind of page.
     pub fn batch(&self, spans: Spans) -> Span {
-        if self.shape.mask.window.is_some() { spans.sliding } else { spans.full }
+        if self.slides { spans.sliding } else { spans.full }
     }
 
     /// The batch's own keys go to the cache first and are read back from it like any others.

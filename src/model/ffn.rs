@@ -40,13 +40,13 @@ impl Dense {
     pub fn activate(&self, recorder: &mut Recorder, rows: usize) -> Activations {
         let ([gate, up, ..], width) = (recorder.scratch().projected, self.down.shape.cols);
         let formula = match self.activation {
-            Activation::SwiGlu => {
+            Activation::Silu => {
                 let output = input_for(recorder.scratch().inner, &[self.down]);
                 recorder.push(Op::SwiGlu(SwiGlu { gate, up, rows, width, output }));
                 return output;
             }
-            Activation::GeGlu => Formula::GeGlu,
-            Activation::ClampedSwiGlu { steepness, limit } => Formula::ClampedSwiGlu { steepness, limit },
+            Activation::Gelu => Formula::GeGlu,
+            Activation::ClampedSilu { steepness, limit } => Formula::ClampedSwiGlu { steepness, limit },
         };
         activate(recorder, formula, (gate, Operand::rows(up, width)), rows, self.down)
     }

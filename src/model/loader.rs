@@ -155,7 +155,6 @@ impl<'a> Loader<'a> {
             None => (Entry::Page, self.capacity.pages),
         };
         let buffer = self.buffer(side, Use::KvCache, parts, count * words)?;
-        self.footprint.window = self.footprint.window.max(window);
         self.footprint.store.regions.push(Region { buffer, side, owner: self.owner, entry, parts, words });
         Ok(buffer)
     }

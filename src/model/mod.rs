@@ -41,7 +41,7 @@ pub(crate) use logits::{Candidates, Logits, Query, TopK, TopKTicket};
 pub(crate) use network::Network;
 pub(crate) use placement::{LayerSides, Placement};
 pub(crate) use recorder::{Embedding, Recorder, Tokens, floats, input_for};
-pub(crate) use ring::Ring;
+pub(crate) use ring::{Ring, Tapped};
 pub(crate) use scratch::Scratch;
 pub(crate) use sequence::{Checkpoint, Input, Kept, SequenceState};
 pub(crate) use stack::Stack;
@@ -94,8 +94,8 @@ impl Model {
     }
 
     /// Has the outputs of these target layers kept for a drafter to read.
-    pub fn tap(&mut self, loader: &mut Loader, layers: Vec<usize>) -> Result<Ring> {
-        let ring = Ring::new(loader, layers, self.target.stack.hidden)?;
+    pub fn tap(&mut self, loader: &mut Loader, layers: Vec<usize>, tapped: Tapped) -> Result<Ring> {
+        let ring = Ring::new(loader, layers, tapped, self.target.stack.hidden)?;
         Ok(self.ring.insert(ring).clone())
     }
 

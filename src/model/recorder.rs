@@ -61,10 +61,6 @@ pub(crate) struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(program: &'a mut Program, sides: &'a [Scratch], batch: Span, hidden: usize, eps: f32) -> Self {
-        Self { rows: program.rows(batch), program, sides, hidden, eps }
-    }
-
     /// The scratch of the side that holds the residual stream.
     pub fn scratch(&self) -> &'a Scratch {
         &self.sides[self.program.side().0]
@@ -134,8 +130,8 @@ impl<'a> Recorder<'a> {
     }
 
     /// Copies the rows of `input` to the listed rows of `output`. `u32::MAX` skips a row.
-    pub fn scatter(&mut self, input: Buffer, targets: Vec<u32>, output: Buffer) {
-        let (width, targets) = (self.hidden, self.program.add_words(targets));
+    pub fn scatter(&mut self, input: Buffer, width: usize, targets: Vec<u32>, output: Buffer) {
+        let targets = self.program.add_words(targets);
         self.push(Op::Scatter(Scatter { input, width, targets, stride: width, offset: 0, output }));
     }
 

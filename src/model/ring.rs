@@ -5,26 +5,35 @@ use super::{Recorder, SequenceState};
 use crate::Result;
 use crate::backend::{Buffer, Op, Program, Scatter, Side, Span};
 
+/// The rows that a drafter reads.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Tapped {
+    EveryRow,
+    /// The ring's other rows may hold anything.
+    RowsWithLogits,
+}
+
 #[derive(Clone)]
 pub(crate) struct Ring {
     /// On the main side. A row holds the tapped layers' outputs side by side.
     pub buffer: Buffer,
     layers: Vec<usize>,
+    tapped: Tapped,
     rows_per_slot: usize,
     pub(super) width: usize,
 }
 
 impl Ring {
-    pub(super) fn new(loader: &mut Loader, layers: Vec<usize>, hidden: usize) -> Result<Self> {
+    pub(super) fn new(loader: &mut Loader, layers: Vec<usize>, tapped: Tapped, hidden: usize) -> Result<Self> {
         let (slots, rows_per_slot, width) = (loader.capacity.slots, loader.capacity.ring_rows, layers.len() * hidden);
         loader.footprint.ring_width = width;
         let buffer = loader.buffer(Side::MAIN, Use::Ring, 1, slots * rows_per_slot * width)?;
-        Ok(Self { buffer, layers, rows_per_slot, width })
+        Ok(Self { buffer, layers, tapped, rows_per_slot, width })
     }
 
-    /// The target's first layers, up to the last that is tapped.
+    /// The target's first layers that a pass without logits must run for it.
     pub(super) fn layers_needed(&self) -> usize {
-        self.layers.iter().max().map_or(0, |last| last + 1)
+        self.layers.iter().max().filter(|_| self.tapped == Tapped::EveryRow).map_or(0, |last| last + 1)
     }
 
     pub fn row(&self, state: &SequenceState, position: usize) -> u32 {

@@ -2,7 +2,7 @@
 
 use super::pages::PageTable;
 use super::store::Entry;
-use super::{Batch, Model, Ring, Tokens};
+use super::{Batch, MAX_BLOCK, Model, Ring, Tokens};
 use crate::Result;
 use crate::backend::{PAGE, Segment, Side, Span};
 
@@ -118,9 +118,10 @@ impl Model {
         self.target.stack.remembering_layers().max(self.ring.as_ref().map_or(0, Ring::layers_needed))
     }
 
-    /// Whether a pass is cheaper if none of its rows gets logits, by more than the head.
-    pub fn skips_layers_without_logits(&self) -> bool {
-        self.layers_without_logits() < self.target.stack.len()
+    /// How many of a prompt's `rows_left` should share a pass. Where only rows with logits need all layers, the last row
+    /// is worth a pass of its own after a long run of others.
+    pub fn prompt_rows_together(&self, rows_left: usize) -> usize {
+        rows_left - usize::from(rows_left > MAX_BLOCK && self.layers_without_logits() < self.target.stack.len())
     }
 
     /// Records one pass of the target. The logits land in the order of the inputs.

@@ -64,7 +64,13 @@ impl Stack {
     /// Starts a pass over rows at the positions of `batch`. The caller starts the residual stream next.
     pub fn begin<'a>(&self, program: &'a mut Program, sides: &'a [Scratch], batch: Span) -> Recorder<'a> {
         self.rotations.write(program, sides, batch);
-        Recorder::new(program, sides, batch, self.hidden, self.eps)
+        let rows = program.rows(batch);
+        self.recorder(program, sides, rows)
+    }
+
+    /// For work on so many rows that runs no layer.
+    pub fn recorder<'a>(&self, program: &'a mut Program, sides: &'a [Scratch], rows: usize) -> Recorder<'a> {
+        Recorder { program, sides, rows, hidden: self.hidden, eps: self.eps }
     }
 
     pub fn forward(&self, recorder: &mut Recorder, spans: Spans) {

@@ -112,7 +112,7 @@ impl<'a> Config<'a> {
     pub fn dense_ffn(&self) -> Result<FfnSpec> {
         self.refuse_other_ffns()?;
         self.settings.only("expert_count", &[0.into()])?;
-        Ok(FfnSpec::dense(self.count(FFN_WIDTH, limits::WIDTH)?, Activation::SwiGlu))
+        Ok(FfnSpec::dense(self.count(FFN_WIDTH, limits::WIDTH)?, Activation::Silu))
     }
 
     /// Allows only SwiGLU without biases.

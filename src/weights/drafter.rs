@@ -10,7 +10,9 @@ use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, Names, Scope};
 use super::settings::{Settings, unsupported};
 use super::shape::{Dflash2Shape, Dialect, DrafterShape};
 use super::tensors::Tensors;
-use super::{BlockConvWeights, DrafterWeights, LayerWeights, Mask, SelectorWeights, TargetWeights, limits};
+use super::{
+    BlockConvWeights, DrafterScales, DrafterWeights, LayerWeights, Mask, SelectorWeights, TargetWeights, limits,
+};
 use crate::error::{Result, ensure, error};
 
 const PREDECESSOR: Names = ["candidate_selector.predecessor_codebook", "selector_predecessor.weight"];
@@ -34,6 +36,30 @@ pub(super) fn refuse_foreign_settings<'a>(keys: impl Iterator<Item = &'a str>, s
     Ok(())
 }
 
+impl DrafterScales {
+    pub(super) const NONE: Self = Self { embedding: 1.0, with_targets_scale: false, logits: 1.0, logit_cap: None };
+    const KEYS: [Names<'static>; 3] = [
+        ["input_embedding_scale", "embedding_scale"],
+        ["output_multiplier", "logit_scale"],
+        ["final_logit_softcapping"; 2],
+    ];
+
+    /// Whether this is one of its settings. In GGUF the key begins with the architecture.
+    pub(super) fn reads(key: &str, format: Format) -> bool {
+        let own = if format == Format::Gguf { key.split_once('.').map_or("", |(_, own)| own) } else { key };
+        Self::KEYS.into_iter().any(|keys| format.pick(keys) == own)
+    }
+
+    pub(super) fn read(config: &Config) -> Result<Self> {
+        let [embedding, logits, logit_cap] = Self::KEYS.map(|keys| config.factor(keys));
+        let embedding = embedding?;
+        // llama.cpp's converter has put the target's scale into the one that it writes.
+        let with_targets_scale = config.format == Format::HuggingFace || embedding.is_none();
+        let (embedding, logits) = (embedding.unwrap_or(1.0), logits?.unwrap_or(1.0));
+        Ok(Self { embedding, with_targets_scale, logits, logit_cap: logit_cap? })
+    }
+}
+
 impl Dflash2Shape {
     /// DFlash2's settings have the same names in every dialect. One of them calls for all.
     pub(super) const KEYS: [&str; 4] = ["conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"];
@@ -52,7 +78,7 @@ impl Dflash2Shape {
     }
 }
 
-/// A drafter's layers are Qwen3's, whatever its target is.
+/// The layer of all drafters but DeepSpec's for Gemma is Qwen3's, whatever the target is.
 pub(super) fn describe_layer(config: &Config, dialect: Dialect) -> Result<LayerSpec> {
     let mut attention = AttentionSpec { head_norms: true, ..config.attention(Share::WholeHeads)? };
     attention.shape.rope.adjacent_pairs = config.settings.flag("rope_is_neox_style")? == Some(false);
@@ -99,6 +125,7 @@ pub(super) fn assemble(name: String, shape: DrafterShape, mut tensors: Tensors) 
         dialect,
         hidden,
         norm_eps: shape.norm_eps,
+        scales: shape.scales,
         block_size: shape.block_size,
         from_anchor: shape.dspark.from_anchor.unwrap_or(is_dspark),
         mask_token: shape.mask_token as u32,

@@ -40,6 +40,7 @@ fn check(opened: Result<Opened>) {
         Ok(Opened::Target(target)) => (target.matrices(), &target.layers[..]),
         Ok(Opened::Drafter(drafter)) => (drafter.matrices(), &drafter.layers[..]),
         Ok(Opened::Mtp(head)) => (head.matrices(), std::slice::from_ref(&head.layer)),
+        Ok(Opened::Assistant(assistant)) => (assistant.matrices(), &assistant.layers[..]),
         Err(error) => return assert!(matches!(error.kind(), ErrorKind::Load | ErrorKind::Unsupported)),
     };
     for shape in layers.iter().filter_map(|layer| Some(&layer.attention()?.shape)) {

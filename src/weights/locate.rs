@@ -83,6 +83,7 @@ pub(super) fn is_named_as_drafter(name: &str) -> bool {
     // Whole models have `mtp` or `draft` in their names too, but not in front.
     ["dflash", "dspark", "eagle3", "speculator"].iter().any(|part| name.contains(part))
         || ["mtp-", "draft-"].iter().any(|start| name.starts_with(start))
+        || name.contains("gemma") && name.contains("assistant")
 }
 
 /// The snapshot of the main branch, if `folder` is a repository in the hub's cache.

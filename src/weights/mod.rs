@@ -4,6 +4,7 @@
 //! config into a description of each `layer`. `target` and `drafter` then take each tensor that those call for, so both
 //! formats pass the same checks.
 
+mod assistant;
 mod bytes;
 pub(crate) mod codebook;
 mod config;
@@ -41,6 +42,7 @@ mod tensors;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use assistant::AssistantWeights;
 pub(crate) use bytes::Bytes;
 pub(crate) use dequantize::{FP4_VALUES, IQ4_VALUES, nvfp4_scale_code};
 pub(crate) use dtype::DType;

@@ -1,6 +1,6 @@
 //! What opening a source gives, and what it tells on the way.
 
-use super::{DrafterWeights, LayerWeights, MtpWeights, TargetWeights};
+use super::{AssistantWeights, DrafterWeights, LayerWeights, MtpWeights, TargetWeights};
 use crate::error::{Result, error};
 
 #[derive(Clone)]
@@ -11,6 +11,7 @@ pub(crate) enum Opened {
     /// A DFlash drafter.
     Drafter(DrafterWeights),
     Mtp(MtpWeights),
+    Assistant(AssistantWeights),
 }
 
 /// Told of the file that is being downloaded or checked, and of its bytes done and bytes in all.
@@ -22,6 +23,7 @@ impl Opened {
             Self::Target(weights) => &weights.name,
             Self::Drafter(weights) => &weights.name,
             Self::Mtp(weights) => &weights.name,
+            Self::Assistant(weights) => &weights.name,
         }
     }
 
@@ -30,6 +32,7 @@ impl Opened {
             Self::Target(weights) => &mut weights.layers,
             Self::Drafter(weights) => &mut weights.layers,
             Self::Mtp(weights) => std::slice::from_mut(&mut weights.layer),
+            Self::Assistant(weights) => &mut weights.layers,
         }
     }
 
@@ -38,6 +41,7 @@ impl Opened {
             Self::Target(weights) => weights.architecture,
             Self::Drafter(_) => "dflash",
             Self::Mtp(_) => "mtp",
+            Self::Assistant(_) => super::assistant::ARCHITECTURE,
         }
     }
 
@@ -47,6 +51,7 @@ impl Opened {
             Self::Target(weights) => weights.is_outline(),
             Self::Drafter(weights) => !weights.fusion.data.is_at_hand(),
             Self::Mtp(weights) => !weights.fusion.data.is_at_hand(),
+            Self::Assistant(weights) => !weights.fusion.data.is_at_hand(),
         }
     }
 
@@ -62,7 +67,9 @@ impl Opened {
     pub(super) fn target(self) -> Result<TargetWeights> {
         match self {
             Self::Target(weights) => Ok(weights),
-            Self::Drafter(_) => Err(error!(Load, "it is a drafter, not a model: give it as the drafter of its target")),
+            Self::Drafter(_) | Self::Assistant(_) => {
+                Err(error!(Load, "it is a drafter, not a model: give it as the drafter of its target"))
+            }
             Self::Mtp(_) => Err(error!(
                 Load,
                 "it holds only a multi-token prediction block, not a whole model: give it as the drafter of its target"

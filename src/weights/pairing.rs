@@ -10,13 +10,14 @@ use crate::error::{Error, Result, ensure, error};
 use crate::text::Text;
 
 /// Only files and folders with one of these in their name are opened in the search for a drafter.
-const NAME_PARTS: [&str; 5] = ["dflash", "dspark", "draft", "mtp", "speculator"];
+const NAME_PARTS: [&str; 6] = ["assistant", "dflash", "dspark", "draft", "mtp", "speculator"];
 
 /// Refuses a pair that cannot work together.
 pub(super) fn check(drafter: &Opened, target: &TargetWeights) -> Result<()> {
     match drafter {
         Opened::Drafter(dflash) => drafter::check_pair(dflash, target),
         Opened::Mtp(head) => check_head(head, target),
+        Opened::Assistant(assistant) => assistant.check(target),
         Opened::Target(model) => check_vocabularies(model, target),
     }
 }
@@ -61,7 +62,7 @@ fn check_vocabularies(model: &TargetWeights, target: &TargetWeights) -> Result<(
     Err(error!(Load, "its vocabulary is not that of {name}: token {id} is {own} here, and {wanted} in the target"))
 }
 
-/// A DFlash drafter or an MTP head that lies beside the model at `path`, or in its folder, and fits it.
+/// A trained drafter that lies beside the model at `path`, or in its folder, and fits it.
 pub(super) fn find_beside(path: &Path, target: &TargetWeights) -> Option<Opened> {
     let path = std::path::absolute(path).ok()?;
     let is_member = path.file_name().and_then(|name| name.to_str()).is_some_and(locate::is_folder_member);

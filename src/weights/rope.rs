@@ -6,6 +6,9 @@ use super::limits;
 use super::settings::{Settings, unsupported};
 use crate::error::{Result, ensure};
 
+/// The old name and the new one. Where a config has both, the first counts.
+const JSON_SECTIONS: [&str; 2] = ["rope_scaling", "rope_parameters"];
+
 /// How a layer's queries and keys turn with their position. Nothing in it depends on a sequence's length.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
@@ -70,10 +73,8 @@ impl Rope {
 
     /// As a `config.json` states it. `share` of a head is rotated, unless the config says otherwise and may.
     pub(super) fn of_json(config: &Settings, head_dim: usize, share: Share) -> Result<Self> {
-        let sections = ["rope_scaling", "rope_parameters"].map(|key| config.get(key).unwrap_or_default());
+        let (sections, rope) = (JSON_SECTIONS.map(|key| config.get(key).unwrap_or_default()), json_settings(config));
         let kind = sections.iter().find_map(|section| section.get("rope_type").or(section.get("type")));
-        let rope = config.overridden(sections[1].clone());
-        let rope = rope.overridden(sections[0].clone());
         let share = match share {
             Share::ByDefault(share) => rope.positive("partial_rotary_factor")?.unwrap_or(share),
             Share::WholeHeads => 1.0,
@@ -176,6 +177,12 @@ impl Rope {
         self.yarn_context = ((context * factor) as usize).min(limits::CONTEXT);
         self.divide(|pair, _| blend(factor, 1.0 - (pair as f64 - first) / (last - first).max(1e-3)))
     }
+}
+
+/// A config's settings, with those of its sections on RoPE in front.
+pub(super) fn json_settings<'a>(config: &'a Settings) -> Settings<'a> {
+    let sections = JSON_SECTIONS.into_iter().rev().filter_map(|key| config.get(key)?.as_object().cloned());
+    config.overridden(sections.flatten().filter(|(_, value)| !value.is_null()).collect())
 }
 
 /// The share of each head that RoPE rotates.

@@ -2,7 +2,7 @@
 
 use super::family::{Description, Family};
 use super::layer::LayerSpec;
-use super::{AttentionShape, CONV_TAPS, DeltaShape, MAX_HEAD_DIM, Mask, Rope};
+use super::{AttentionShape, CONV_TAPS, DeltaShape, DrafterScales, MAX_HEAD_DIM, Mask, Rope};
 use crate::error::{Result, ensure};
 
 #[derive(Clone, Debug)]
@@ -31,6 +31,7 @@ pub(super) struct DrafterShape {
     pub norm_eps: f32,
     /// Every layer, but for its mask.
     pub layer: LayerSpec,
+    pub scales: DrafterScales,
     pub block_size: usize,
     pub mask_token: usize,
     pub vocabulary: Option<usize>,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Bytes, DType, FP8_BLOCK, Matrix, dequantize, limits};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 
 #[derive(Clone)]
 pub(super) struct Tensor {
@@ -118,19 +118,37 @@ impl Tensors {
         Ok(())
     }
 
-    fn take(&mut self, name: &str, shape: &[usize]) -> Result<(DType, Bytes)> {
+    fn remove(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let tensor = self.0.remove(name).ok_or_else(|| error!(Load, "the tensor {name} is missing"))?;
-        let unsupported = |kind| error!(Unsupported, "the tensor {name} has the type {kind:?}, which is not supported");
-        let content = tensor.content.map_err(unsupported)?;
         // Writers differ in whether they keep dimensions of 1.
         let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
-        let (found, expected) = (tensor.shape, squeezed(shape));
+        let (found, expected) = (&tensor.shape, squeezed(shape));
         ensure!(
-            squeezed(&found) == expected,
+            squeezed(found) == expected,
             Load,
             "the tensor {name} has the shape {found:?}, but the settings call for {expected:?}"
         );
-        Ok(content)
+        Ok(tensor)
+    }
+
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<(DType, Bytes)> {
+        // A packed type has a shape of its own, so the type is the fault to name.
+        let other = self.0.get(name).and_then(|tensor| tensor.content.as_ref().err());
+        other.map_or(Ok(()), |kind| Err(unsupported_type(name, kind)))?;
+        self.remove(name, shape)?.content.map_err(|kind| unsupported_type(name, &kind))
+    }
+
+    /// A tensor of F32, F16 or BF16, as it is stored.
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<(DType, Bytes)> {
+        let (dtype, data) = self.take(name, shape)?;
+        let is_plain = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
+        if is_plain { Ok((dtype, data)) } else { Err(unsupported_type(name, &dtype)) }
+    }
+
+    /// A tensor of U8.
+    pub fn bytes(&mut self, name: &str, shape: &[usize]) -> Result<Bytes> {
+        let other = self.remove(name, shape)?.content.err().filter(|other| other.name == "U8");
+        other.map(|other| other.data).ok_or_else(|| error!(Load, "the tensor {name} does not have the type U8"))
     }
 
     /// A small tensor, as finite floats. They are zeros if only the file's header is at hand.
@@ -209,4 +227,8 @@ impl Tensors {
         let scales = format!("{stem}.scale");
         if self.contains(&scales) { self.values(&scales, &[count]) } else { Ok(vec![1.0; count]) }
     }
+}
+
+fn unsupported_type(name: &str, kind: &dyn std::fmt::Debug) -> Error {
+    error!(Unsupported, "the tensor {name} has the type {kind:?}, which is not supported")
 }

@@ -8,6 +8,7 @@ mod custom;
 mod drafters;
 mod ending;
 mod exactness;
+mod families;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
 #[cfg(feature = "grammar")]

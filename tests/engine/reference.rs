@@ -25,7 +25,7 @@ on_both_backends!(
     mtp_drafts,
 );
 
-const UNQUANTISED: f32 = 0.005;
+pub const UNQUANTISED: f32 = 0.005;
 /// Rounding activations to 8 bits hits some rows much harder than others.
 const WORST_OVER_MEDIAN: f32 = 4.0;
 
@@ -68,7 +68,7 @@ fn errors(engine: &Engine, folder: &Path, expected: &str) -> Vec<f32> {
     errors
 }
 
-fn assert_within(backend: Backend, folder: &Path, model: &str, expected: &str, limit: f32) {
+pub fn assert_within(backend: Backend, folder: &Path, model: &str, expected: &str, limit: f32) {
     let path = fixture(folder.join(model).to_str().unwrap());
     // With the prefix cache, each row costs 16 more tokens and not the whole text again.
     let engine = on(backend, Engine::builder(path)).prefix_cache_bytes(1 << 26).build().unwrap();

@@ -11,7 +11,7 @@ use crate::support::*;
 on_both_backends!(remote_equals_local_with_every_drafter, remote_equals_local_for_experts_and_other_families);
 
 /// The worker serves until the tests end.
-fn start_worker(builder: EngineBuilder) -> String {
+pub fn start_worker(builder: EngineBuilder) -> String {
     let (listener, mut config) = (TcpListener::bind("127.0.0.1:0").unwrap(), WorkerConfig::default());
     config.key = Some("sesame".into());
     let (worker, address) = (Worker::new(builder.threads(1), config).unwrap(), listener.local_addr().unwrap());
@@ -19,13 +19,13 @@ fn start_worker(builder: EngineBuilder) -> String {
     address.to_string()
 }
 
-fn with_shares(builder: EngineBuilder, shares: &[&str], address: &str) -> EngineBuilder {
+pub fn with_shares(builder: EngineBuilder, shares: &[&str], address: &str) -> EngineBuilder {
     let remote = |share| format!("{share}@{address}").parse::<Remote>().unwrap().key("sesame");
     shares.iter().map(remote).fold(builder, EngineBuilder::remote)
 }
 
 /// Several requests at once, and then one that hits the cache. Their drafts must be equal too.
-fn assert_same_as_local(local: EngineBuilder, divided: EngineBuilder, case: &str) {
+pub fn assert_same_as_local(local: EngineBuilder, divided: EngineBuilder, case: &str) {
     let [local, divided] = [local, divided].map(|builder| {
         let engine = builder.threads(1).slots(3).prefill_chunk(17).prefix_cache_bytes(1 << 25).build().unwrap();
         let tokens = thorough_or(engine.info().backend, 50, 12);

@@ -13,8 +13,8 @@ use super::load::own_or_targets;
 use super::{Ask, MAX_DRAFTS, Proposer, Tree, choice, rehearsal, steps};
 use crate::Result;
 use crate::backend::{Buffer, Devices, Side, Weights};
-use crate::model::{Batch, Candidates, Embedding, Loader, Model, Ring, Stack, Tokens, TopKTicket};
-use crate::weights::DrafterWeights;
+use crate::model::{Batch, Candidates, Embedding, Loader, Model, Ring, Stack, Tapped, Tokens, TopKTicket};
+use crate::weights::{DrafterScales, DrafterWeights};
 
 const SIDE: Side = Side::MAIN;
 
@@ -32,6 +32,7 @@ pub(super) struct DFlash {
     final_norm: Buffer,
     embedding: Embedding,
     head: Head,
+    scales: DrafterScales,
     spreader: Option<Spreader>,
     selector: Option<Selector>,
     dspark: Option<DSpark>,
@@ -51,18 +52,21 @@ impl DFlash {
     pub fn load(loader: &mut Loader, model: &mut Model, weights: DrafterWeights, head: Head) -> Result<Self> {
         let (is_dspark, first_draft) = (weights.is_dspark(), usize::from(!weights.from_anchor));
         let stack = Stack::on_main(loader, weights.layers, weights.hidden, weights.norm_eps)?;
+        let (embedding, scales) = (own_or_targets(loader, weights.embedding, model)?, weights.scales);
+        let scale = scales.embedding * if scales.with_targets_scale { embedding.scale } else { 1.0 };
         loader.footprint.widths.fit([0; 4], weights.fusion.cols);
         Ok(Self {
             name: weights.name,
             max_drafts: (weights.block_size - first_draft).min(MAX_DRAFTS),
             first_draft,
             mask_token: weights.mask_token,
-            ring: model.tap(loader, weights.taps)?,
+            ring: model.tap(loader, weights.taps, Tapped::EveryRow)?,
             fusion: loader.matrix(SIDE, weights.fusion)?,
             fusion_norm: loader.constant(SIDE, &weights.fusion_norm)?,
             stack,
             final_norm: loader.constant(SIDE, &weights.final_norm)?,
-            embedding: own_or_targets(loader, weights.embedding, model)?,
+            embedding: Embedding { scale, ..embedding },
+            scales,
             spreader: (is_dspark || weights.tokens.is_some())
                 .then(|| Spreader::load(loader, head.whole, weights.tokens.as_deref(), model.logits.vocabulary))
                 .transpose()?,
@@ -92,7 +96,10 @@ impl DFlash {
         self.stack.forward(&mut recorder, batch);
         let other = self.selector.as_ref().map(|selector| selector.gate).or_else(|| self.dspark.as_ref()?.reader());
         let normed = recorder.norm_rows(self.final_norm, Some(draft_rows), &[head, other.unwrap_or(head)]);
-        recorder.project(head, normed, self.spreader.as_ref().map_or(logits.buffer, |spreader| spreader.base));
+        let products = self.spreader.as_ref().map_or(logits.buffer, |spreader| spreader.base);
+        recorder.project(head, normed, products);
+        recorder.scale(products, head.shape.rows, self.scales.logits);
+        recorder.cap(products, head.shape.rows, self.scales.logit_cap);
         if let Some(spreader) = &self.spreader {
             if let Some(dspark) = &self.dspark {
                 return Ok(Drafts::InSteps(dspark.steps(&mut recorder, normed, spreader, asks)));

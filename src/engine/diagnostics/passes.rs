@@ -50,7 +50,7 @@ pub fn time_passes(
             let mut prefill = Duration::ZERO;
             while state.position() < depth {
                 let left = depth - state.position();
-                let rows = left.min(capacity.prefill_chunk);
+                let rows = decoder.model.prompt_rows_together(left).min(capacity.prefill_chunk);
                 prefill += time_pass(decoder, &mut state, rows, usize::from(rows == left))?;
             }
             let (mut steps, mut traffic) = (vec![Duration::MAX; widths.len()], vec![[0; 2]; widths.len()]);

@@ -69,11 +69,14 @@ fn dflash_logits_are_within_the_limit(backend: Backend) {
         ("pair/target", "target", "pair/dflash"),
         ("pair/target", "target", "pair/dflash2"),
         ("models/hybrid", "hybrid", "models/hybrid-dflash"),
+        ("models/gemma4", "gemma4", "models/gemma4-dflash"),
+        ("models/gpt-oss-unquantized", "gpt-oss-unquantized", "models/gpt-oss-dflash"),
     ] {
         let engine = builder(backend, model).drafter(fixture(drafter)).drafter_type(DrafterType::File).build().unwrap();
         let ((cases, tensors), mut errors) = (expected(name), Vec::new());
         for (number, case) in cases.iter().enumerate() {
-            let logits = drafter_logits(&engine, case, ids(&case["prompt_ids"]).len(), vec![15], 15);
+            let depth = engine.info().max_drafts;
+            let logits = drafter_logits(&engine, case, ids(&case["prompt_ids"]).len(), vec![depth], depth);
             let name = format!("{number}.{}.first_logits", drafter.rsplit('/').next().unwrap());
             errors.extend(row_errors(&logits, &tensors, &name));
         }
@@ -98,11 +101,45 @@ fn mtp_logits_are_within_the_limit(backend: Backend) {
     assert_worst_row_is_within_the_limit(errors, &format!("mtp on {backend}"));
 }
 
+fn assistant_logits_are_within_the_limit(backend: Backend) {
+    for (name, drafter, logits_name) in [
+        ("gemma4", "models/gemma4-assistant", "gemma4-assistant"),
+        ("gemma4", "gguf/gemma4-assistant-bf16.gguf", "gemma4-assistant"),
+        ("gemma4-e", "models/gemma4-e-assistant", "gemma4-e-assistant-unclustered"),
+        ("gemma4-e", "gguf/gemma4-e-assistant-bf16.gguf", "gemma4-e-assistant-unclustered"),
+    ] {
+        let builder = builder(backend, &format!("models/{name}")).drafter(fixture(drafter));
+        let (engine, (cases, tensors)) = (builder.drafter_type(DrafterType::File).build().unwrap(), expected(name));
+        for (number, case) in cases.iter().enumerate() {
+            let logits = drafter_logits(&engine, case, ids(&case["prompt_ids"]).len(), vec![1, 2, 3, 4], 1);
+            let errors = row_errors(&logits, &tensors, &format!("{number}.{logits_name}.first_logits"));
+            assert_worst_row_is_within_the_limit(errors, &format!("{drafter} on {backend}"));
+        }
+    }
+}
+
+/// DSpark leaves only the logits of its last step, and each depends on the whole block's length.
+fn gemma_dspark_logits_are_within_the_limit(backend: Backend) {
+    let builder = builder(backend, "models/gemma4").drafter(fixture("models/gemma4-dspark"));
+    let (engine, (cases, tensors)) = (builder.drafter_type(DrafterType::File).build().unwrap(), expected("gemma4"));
+    for (number, case) in cases.iter().enumerate() {
+        let last_row = drafter_logits(&engine, case, ids(&case["prompt_ids"]).len(), vec![4], 1);
+        let errors = row_errors(&last_row.repeat(4), &tensors, &format!("{number}.gemma4-dspark.first_logits"));
+        assert_worst_row_is_within_the_limit(errors[3..].to_vec(), &format!("Gemma's DSpark on {backend}"));
+    }
+}
+
 fn speculators_logits_are_within_the_limit(backend: Backend) {
-    let (cases, tensors) = expected("qwen3-speculators");
     // DSpark leaves only the logits of its last step, which depend on all before them.
-    for (kind, depth, rows) in [("dflash", 5, 5), ("dflash2", 5, 5), ("dspark", 6, 1)] {
-        let builder = builder(backend, "models/qwen3").drafter(fixture(&format!("models/qwen3-{kind}")));
+    for (model, drafter, kind, depth, rows) in [
+        ("qwen3", "qwen3", "dflash", 5, 5),
+        ("qwen3", "qwen3", "dflash2", 5, 5),
+        ("qwen3", "qwen3", "dspark", 6, 1),
+        ("gemma4", "gemma4-speculators", "dspark", 6, 1),
+    ] {
+        let (cases, tensors) = expected(&format!("{model}-speculators"));
+        let builder =
+            builder(backend, &format!("models/{model}")).drafter(fixture(&format!("models/{drafter}-{kind}")));
         let (engine, case) = (builder.drafter_type(DrafterType::File).build().unwrap(), cases[0].clone());
         let (prompt, own, tokens) = (ids(&case["prompt_ids"]), &case[kind], ids(&case[kind]["tokens"]));
         assert_eq!(engine.info().max_drafts, depth);
@@ -115,6 +152,8 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
         if kind == "dflash2" {
             continue;
         }
+        // A confidence is the sigmoid of one more logit, so it may be off by a quarter of what the logits may.
+        let confidence_limit = if model == "qwen3" { 1e-3 } else { f64::from(LIMIT) / 4.0 };
         // A penalty of nothing makes the host choose each draft.
         for presence_penalty in [0.0, 1e-9] {
             let prompt = prompt.clone();
@@ -131,7 +170,11 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
             let chain = engine.with_decoder(propose).unwrap().remove(0);
             assert!(chain.tokens().eq(ids(&own["drafts"])), "{kind}: {chain:?}");
             for (node, expected) in chain.nodes.iter().zip(own["confidences"].as_array().into_iter().flatten()) {
-                approx::assert_abs_diff_eq!(f64::from(node.estimate), expected.as_f64().unwrap(), epsilon = 1e-3);
+                approx::assert_abs_diff_eq!(
+                    f64::from(node.estimate),
+                    expected.as_f64().unwrap(),
+                    epsilon = confidence_limit
+                );
             }
         }
     }
@@ -142,11 +185,21 @@ fn on_the_cpu() {
     speculators_logits_are_within_the_limit(Backend::Cpu);
     dflash_logits_are_within_the_limit(Backend::Cpu);
     mtp_logits_are_within_the_limit(Backend::Cpu);
+    assistant_logits_are_within_the_limit(Backend::Cpu);
+    gemma_dspark_logits_are_within_the_limit(Backend::Cpu);
 }
 
 #[test]
+#[ignore = "slow on lavapipe: run `scripts/test drivers` when kernels change"]
 fn on_vulkan() {
     speculators_logits_are_within_the_limit(Backend::Vulkan);
     dflash_logits_are_within_the_limit(Backend::Vulkan);
+    mtp_logits_are_within_the_limit(Backend::Vulkan);
+    assistant_logits_are_within_the_limit(Backend::Vulkan);
+    gemma_dspark_logits_are_within_the_limit(Backend::Vulkan);
+}
+
+#[test]
+fn a_sample_on_vulkan() {
     mtp_logits_are_within_the_limit(Backend::Vulkan);
 }

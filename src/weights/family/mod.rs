@@ -7,14 +7,34 @@ use super::layer::LayerSpec;
 use super::scope::Format;
 use crate::error::Result;
 
+mod gemma3;
+pub(super) mod gemma4;
+mod gpt_oss;
+mod granite;
 mod llama;
+mod mistral;
+mod qwen2;
 mod qwen3;
 mod qwen35;
 mod qwen3_moe;
 mod qwen3_next;
+mod smollm3;
 
-pub(super) const ALL: &[&Family] =
-    &[&qwen35::DENSE, &qwen35::MIXTURE, &qwen3_next::FAMILY, &qwen3::FAMILY, &qwen3_moe::FAMILY, &llama::FAMILY];
+pub(super) const ALL: &[&Family] = &[
+    &qwen35::DENSE,
+    &qwen35::MIXTURE,
+    &qwen3_next::FAMILY,
+    &qwen3::FAMILY,
+    &qwen3_moe::FAMILY,
+    &qwen2::FAMILY,
+    &gemma4::FAMILY,
+    &gemma3::FAMILY,
+    &gpt_oss::FAMILY,
+    &mistral::FAMILY,
+    &granite::FAMILY,
+    &smollm3::FAMILY,
+    &llama::FAMILY,
+];
 
 #[derive(Debug)]
 pub(super) struct Family {

@@ -31,7 +31,7 @@ pub(super) fn experts(config: &Config, shared_width: usize) -> Result<FfnSpec> {
         chosen: config.count(["num_experts_per_tok", "expert_used_count"], limits::CHOSEN_EXPERTS)?,
         width: config.count(["moe_intermediate_size", "expert_feed_forward_length"], limits::WIDTH)?,
     };
-    Ok(FfnSpec { width: shared_width, experts, activation: Activation::SwiGlu, read })
+    Ok(FfnSpec { width: shared_width, experts, activation: Activation::Silu, read })
 }
 
 fn read(scope: &mut Scope, spec: &FfnSpec) -> Result<FfnWeights> {

@@ -13,7 +13,7 @@ use super::scope::Format;
 use super::settings::refuse_rotated_weights;
 use super::shape::Dialect;
 use super::tensors::Tensors;
-use super::{Bytes, Opened, drafter, limits, mtp, target};
+use super::{Bytes, Opened, assistant, drafter, limits, mtp, target};
 use crate::error::{Result, ensure, error};
 
 /// A name of the form `STEM-00001-of-00003.gguf`.
@@ -95,6 +95,10 @@ pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) 
         let (text, sampling) = (text::spec(metadata, shape.vocabulary)?, text::sampling(metadata));
         return target::assemble(name, shape, Format::Gguf, (tensors, head), text, sampling).map(Opened::Target);
     }
+    if declared == assistant::ARCHITECTURE {
+        let shape = shape::assistant(metadata, &mut tensors)?;
+        return assistant::assemble(name, shape, Format::Gguf, tensors).map(Opened::Assistant);
+    }
     let dialect = match declared.as_str() {
         "dflash" => Dialect::LlamaCpp,
         "dflash-draft" => Dialect::Beellama,
@@ -104,8 +108,9 @@ pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) 
         _ => {
             return Err(error!(
                 Unsupported,
-                "the architecture {declared} is not supported: targets are {}; drafters are dflash and dflash-draft",
-                family::list(|family| family.name)
+                "the architecture {declared} is not supported: targets are {}; drafters are dflash, dflash-draft and {}",
+                family::list(|family| family.name),
+                assistant::ARCHITECTURE
             ));
         }
     };

@@ -3,13 +3,14 @@
 use super::header::Metadata;
 use super::text::TOKENS;
 use crate::error::{Result, ensure, error};
+use crate::weights::assistant::{self, AssistantShape};
 use crate::weights::config::{Config, WINDOW};
 use crate::weights::drafter::{self, refuse_foreign_settings};
 use crate::weights::family::Family;
-use crate::weights::limits;
 use crate::weights::scope::{EMBEDDING, Format, HEAD};
 use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, DsparkSettings, TargetShape};
 use crate::weights::tensors::Tensors;
+use crate::weights::{DrafterScales, limits};
 
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
@@ -58,6 +59,12 @@ pub(super) fn target(
     Ok((shape, mtp))
 }
 
+pub(super) fn assistant(metadata: &Metadata, tensors: &mut Tensors) -> Result<AssistantShape> {
+    let rope_divisors = rope_divisors(tensors)?;
+    let config = config(metadata, assistant::ARCHITECTURE, tensors)?;
+    AssistantShape::read(&Config { rope_divisors: rope_divisors.as_deref(), ..config })
+}
+
 fn config<'a>(metadata: &'a Metadata, architecture: &str, tensors: &Tensors) -> Result<Config<'a>> {
     let config = Config::new(Format::Gguf, metadata.settings(&format!("{architecture}.")))?;
     Ok(Config { attention_bias: tensors.contains("blk.0.attn_output.bias"), ..config })
@@ -77,7 +84,8 @@ pub(super) fn drafter(
     tensors: &Tensors,
 ) -> Result<DrafterShape> {
     let global = metadata.settings("");
-    refuse_foreign_settings(metadata.keys().filter(|key| key.starts_with(architecture)), &global)?;
+    let is_own = |key: &&str| key.starts_with(architecture) && !DrafterScales::reads(key, Format::Gguf);
+    refuse_foreign_settings(metadata.keys().filter(is_own), &global)?;
     let (own, taps_key, first_layer, mask_key) = match dialect {
         Dialect::Beellama => ("dflash-draft.dflash.", "target_layer_ids", 0, "dflash-draft.dflash.mask_token_id"),
         // llama.cpp names the layer whose input is read.
@@ -94,6 +102,7 @@ pub(super) fn drafter(
         hidden: config.hidden,
         norm_eps: config.norm_eps()?,
         layer: drafter::describe_layer(&config, dialect)?,
+        scales: DrafterScales::read(&config)?,
         block_size: own.integer("block_size", 2..=limits::DRAFT_BLOCK)?.unwrap_or(16),
         mask_token: global.integer(mask_key, 0..=limits::VOCABULARY)?.ok_or_else(|| global.missing(mask_key))?,
         vocabulary: settings.integer("vocab_size", 1..=limits::VOCABULARY)?.or(metadata.len_of(TOKENS)),

@@ -19,7 +19,7 @@ pub struct Cached {
     pub path: PathBuf,
     /// The size of its weights.
     pub bytes: u64,
-    /// The model's architecture, if it opens: a family's name in GGUF, `dflash` or `mtp`.
+    /// The model's architecture, if it opens: a family's name in GGUF, `dflash`, `gemma4-assistant` or `mtp`.
     pub architecture: Option<&'static str>,
     /// Why it does not open, if it does not.
     pub problem: Option<String>,

@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::error::{Result, ensure, error};
+use crate::weights::assistant::{self, AssistantShape};
 use crate::weights::config::Config;
-use crate::weights::family::{self, Family};
+use crate::weights::family::{self, Family, gemma4};
 use crate::weights::scope::Format;
 use crate::weights::settings::Settings;
 use crate::weights::shape::TargetShape;
@@ -43,11 +44,25 @@ pub(super) fn target(config: &Value) -> Result<TargetShape> {
     })
 }
 
+pub(super) fn is_assistant(config: &Value) -> bool {
+    assistant::MODEL_TYPES.iter().any(|kind| config["model_type"] == *kind)
+}
+
+pub(super) fn assistant(config: &Value) -> Result<AssistantShape> {
+    let defaults = gemma4::defaults();
+    let settings = Settings::json(&[&config["text_config"], config, &defaults]);
+    refuse_other_quantisations(&settings)?;
+    AssistantShape::read(&Config::new(Format::HuggingFace, settings)?)
+}
+
 pub(super) fn refuse_other_quantisations(settings: &Settings) -> Result<()> {
     ensure!(settings.get("quantization").is_none(), Unsupported, "MLX quantisation is not supported; use a GGUF file");
     if let Some(quantization) = settings.get("quantization_config") {
         let quantization = Settings::json(&[&quantization]);
         let method = quantization.text("quant_method")?.ok_or_else(|| quantization.missing("quant_method"))?;
+        if method == "mxfp4" {
+            return Ok(());
+        }
         ensure!(
             method == "fp8",
             Unsupported,

@@ -6,12 +6,16 @@ use super::config::{class, refuse_other_quantisations};
 use crate::error::{Result, ensure, error};
 use crate::weights::config::Config;
 use crate::weights::drafter::{self, is_neutral, refuse_foreign_settings};
-use crate::weights::limits;
+use crate::weights::family::gemma4;
 use crate::weights::scope::Format;
 use crate::weights::settings::{Settings, unsupported};
 use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, DsparkSettings};
+use crate::weights::{DrafterScales, Mask, limits};
 
-const CLASSES: [&str; 4] = ["DFlashDraftModel", "DFlash2DraftModel", "DSparkDraftModel", "Qwen3DSparkModel"];
+const CLASSES: [&str; 5] =
+    ["DFlashDraftModel", "DFlash2DraftModel", "DSparkDraftModel", "Qwen3DSparkModel", GEMMA_CLASS];
+/// Its layers are the global ones of Gemma 4.
+const GEMMA_CLASS: &str = "Gemma4DSparkModel";
 const SPEC_CONFIG: &str = "spec_config";
 const INPUT_LAYERS: &str = "aux_hidden_state_layer_ids";
 const SPECULATORS_KEYS: [&str; 3] = ["speculators_config", "speculators_model_type", "transformer_layer_config"];
@@ -101,7 +105,9 @@ fn speculators(config: &Value) -> Result<DrafterShape> {
     let mut shape = z_lab(&flat)?;
     shape.sliding.iter_mut().for_each(|slides| *slides &= shape.window.is_some());
     // The window of `speculators` leaves out the anchor itself.
-    Ok(DrafterShape { dialect: Dialect::Speculators, window: shape.window.map(|keys| keys + 1), ..shape })
+    let window = shape.window.map(|keys| keys + 1);
+    // The package scales nothing, whatever its target does.
+    Ok(DrafterShape { dialect: Dialect::Speculators, window, scales: DrafterScales::NONE, ..shape })
 }
 
 /// vLLM names the layers whose inputs are read.
@@ -130,7 +136,8 @@ const DRAFTER_KEYS: [&str; 13] = [
 
 fn refuse_unknown_keys(section: &str, entries: &Map<String, Value>) -> Result<()> {
     let known = [&DRAFTER_KEYS[..], &Dflash2Shape::KEYS, &DsparkSettings::KEYS].concat();
-    let unknown = entries.iter().find(|(key, value)| !known.contains(&key.as_str()) && !is_neutral(key, value));
+    let is_known = |key: &str| known.contains(&key) || DrafterScales::reads(key, Format::HuggingFace);
+    let unknown = entries.iter().find(|(key, value)| !is_known(key) && !is_neutral(key, value));
     unknown.map_or(Ok(()), |(key, value)| Err(unsupported(&format!("{section}.{key}"), value)))
 }
 
@@ -140,7 +147,8 @@ fn z_lab(config: &Value) -> Result<DrafterShape> {
     settings.only("projector_type", &["dspark".into()])?;
     settings.only("attention_mode", &["gqa".into(), "mha".into()])?;
     refuse_other_quantisations(&settings)?;
-    refuse_foreign_settings(config.as_object().into_iter().flatten().map(|(key, _)| key.as_str()), &settings)?;
+    let keys = config.as_object().into_iter().flatten().map(|(key, _)| key.as_str());
+    refuse_foreign_settings(keys.filter(|key| !DrafterScales::reads(key, Format::HuggingFace)), &settings)?;
     objects[0].as_object().map_or(Ok(()), |entries| refuse_unknown_keys("dflash_config", entries))?;
 
     let sizes = Config::new(Format::HuggingFace, Settings::json(&objects))?;
@@ -174,7 +182,11 @@ fn z_lab(config: &Value) -> Result<DrafterShape> {
         dialect: Dialect::ZLab,
         hidden: sizes.hidden,
         norm_eps: sizes.norm_eps()?,
-        layer: drafter::describe_layer(&sizes, Dialect::ZLab)?,
+        layer: match class(config) {
+            Some(GEMMA_CLASS) => gemma4::layer(&sizes, 0, Mask::CAUSAL, None)?,
+            _ => drafter::describe_layer(&sizes, Dialect::ZLab)?,
+        },
+        scales: DrafterScales::read(&sizes)?,
         block_size: settings.integer("block_size", 2..=limits::DRAFT_BLOCK)?.unwrap_or(16),
         mask_token: mask_token.ok_or_else(|| settings.missing("mask_token_id"))?,
         vocabulary: settings.integer("vocab_size", 1..=limits::VOCABULARY)?,

@@ -8,6 +8,7 @@ mod text;
 use serde_json::Value;
 
 use self::shards::Shards;
+use super::assistant::{self, AssistantShape};
 use super::files::Folder;
 use super::scope::Format;
 use super::settings::refuse_rotated_weights;
@@ -24,9 +25,11 @@ pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
+#[allow(clippy::large_enum_variant)]
 pub(super) enum Shape {
     Target(TargetShape),
     Drafter(DrafterShape),
+    Assistant(AssistantShape),
 }
 
 /// Reads `config.json`, and what it describes.
@@ -35,6 +38,7 @@ pub(super) fn shape(folder: &Folder) -> Result<(Value, Shape)> {
     let shape =
         refuse_rotated_weights(keys(&config).into_iter()).and_then(|()| match drafter_config::is_drafter(&config) {
             true => drafter_config::drafter(&config).map(Shape::Drafter),
+            false if config::is_assistant(&config) => config::assistant(&config).map(Shape::Assistant),
             false => config::target(&config).map(Shape::Target),
         });
     Ok((config, shape.map_err(|error| error.context(CONFIG))?))
@@ -52,6 +56,9 @@ pub(super) fn open(folder: &Folder, given: Option<&str>, name: String) -> Result
     let mut tensors = Shards::find(folder, given)?.read(folder)?;
     match shape {
         Shape::Drafter(shape) => drafter::assemble(name, shape, tensors).map(Opened::Drafter),
+        Shape::Assistant(shape) => {
+            assistant::assemble(name, shape, Format::HuggingFace, tensors).map(Opened::Assistant)
+        }
         Shape::Target(shape) => {
             let (text, sampling) = text::read(folder, &config, shape.vocabulary)?;
             tensors.rename(target::unnested_name)?;

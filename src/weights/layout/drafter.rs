@@ -11,6 +11,7 @@ pub(crate) struct DrafterWeights {
     pub dialect: &'static str,
     pub hidden: usize,
     pub norm_eps: f32,
+    pub scales: DrafterScales,
     /// The anchor and the mask tokens.
     pub block_size: usize,
     /// Each row drafts the token after its own position, so the anchor's row drafts too.
@@ -34,6 +35,18 @@ pub(crate) struct DrafterWeights {
     pub selector: Option<SelectorWeights>,
     pub markov: Option<MarkovWeights>,
     pub confidence: Option<ConfidenceWeights>,
+}
+
+/// The scalars at a drafter's two ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct DrafterScales {
+    /// What the embedding's rows are multiplied by.
+    pub embedding: f32,
+    /// They get the target's scale as well.
+    pub with_targets_scale: bool,
+    /// What the head's products are multiplied by, before any soft cap and any Markov bias.
+    pub logits: f32,
+    pub logit_cap: Option<f32>,
 }
 
 /// DSpark's bias of the logits by the token before: `projection * embedding[token]`.

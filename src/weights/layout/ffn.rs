@@ -16,11 +16,11 @@ pub(crate) enum FfnWeights {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Activation {
     /// `silu(g) * u`.
-    SwiGlu,
+    Silu,
     /// `gelu(g) * u`, with the tanh form of GELU.
-    GeGlu,
+    Gelu,
     /// `g * sigmoid(steepness * g) * (u + 1)`, where g is at most `limit`, and u within `limit` of 0.
-    ClampedSwiGlu { steepness: f32, limit: f32 },
+    ClampedSilu { steepness: f32, limit: f32 },
 }
 
 #[derive(Clone)]

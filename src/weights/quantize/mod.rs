@@ -41,7 +41,8 @@ pub(super) fn is_sensitive_layer(index: usize, layers: usize) -> bool {
     index < layers / 8 || index >= 7 * layers / 8 || (index - layers / 8) % 3 == 2
 }
 
-/// Gives the matrices of a target in floats or FP8 the types of `recipe`. Routers stay as they are.
+/// Gives the matrices of a target in floats or FP8 the types of `recipe`. Routers stay as they are, and so do
+/// experts that were trained in MXFP4.
 ///
 /// Returns at once, so a memory plan costs nothing. A matrix is quantised when its data is first read, on
 /// `threads` threads (`None`: one for each processor), whose number changes no byte.
@@ -92,8 +93,10 @@ fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<
     let dense = match &mut layer.ffn {
         FfnWeights::Dense(dense) => Some(dense),
         FfnWeights::Experts(experts) => {
-            ordinary.extend(experts.gate.iter_mut().chain(&mut experts.up));
-            sensitive.extend(&mut experts.down);
+            if experts.down[0].dtype != DType::MXFP4 {
+                ordinary.extend(experts.gate.iter_mut().chain(&mut experts.up));
+                sensitive.extend(&mut experts.down);
+            }
             experts.shared.as_mut().map(|shared| &mut shared.ffn)
         }
     };

@@ -106,7 +106,7 @@ fn digest(it: &TargetWeights) -> Vec<String> {
 
 /// Everything that decides what a drafter computes.
 fn drafter_digest(it: &DrafterWeights) -> Vec<String> {
-    let shape = (it.hidden, it.norm_eps, it.block_size, it.mask_token, &it.taps);
+    let shape = (it.hidden, it.norm_eps, it.scales, it.block_size, it.mask_token, &it.taps);
     let shape = (shape, it.from_anchor, &it.tokens, it.confidence.as_ref().map(|it| (hash(&it.of_previous), it.bias)));
     let rest = (hash(&it.fusion_norm), hash(&it.final_norm), it.selector.as_ref().map(|it| it.candidates));
     let layers = it.layers.iter().map(layer_line);

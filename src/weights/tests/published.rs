@@ -36,6 +36,7 @@ fn describe(shape: Shape) -> String {
                 heads(&layers[layers.len() - 1])
             )
         }
+        Shape::Assistant(_) => "assistant".into(),
         Shape::Drafter(it) => {
             let layers: String = it.sliding.iter().map(|&sliding| if sliding { 'S' } else { 'F' }).collect();
             let dflash2 = it.dflash2.map(|it| (it.conv_taps, it.group_size, it.rank, it.candidates));

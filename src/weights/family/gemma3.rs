@@ -1,0 +1,85 @@
+//! Gemma 3: norms round each sublayer, GeGLU, and five sliding layers with a RoPE of their own to each global one.
+
+use serde_json::{Value, json};
+
+use super::{Description, Family};
+use crate::error::Result;
+use crate::weights::config::{Config, FFN_WIDTH, ends_period};
+use crate::weights::layer::{AttentionSpec, FfnSpec, LayerSpec, Norms};
+use crate::weights::rope::Share;
+use crate::weights::scope::Format;
+use crate::weights::{Activation, Mask, limits};
+
+pub(super) const FAMILY: Family =
+    Family { defaults, zero_centred_norms: true, ..Family::new("gemma3", &["gemma3_text", "gemma3"], describe) };
+
+pub(super) const GLOBAL_PERIOD: usize = 6;
+/// The depth of the one model whose scores are not scaled by its heads' size. A GGUF file does not state the scale.
+const LAYERS_OF_27B: usize = 62;
+
+/// The published multimodal models leave most of these out.
+pub(super) fn defaults() -> Value {
+    json!({
+        "vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+        "max_position_embeddings": 131_072, "tie_word_embeddings": true, "sliding_window": 4096, "rope_theta": 1e6,
+        "query_pre_attn_scalar": 256,
+    })
+}
+
+fn describe(config: &Config) -> Result<Description> {
+    config.settings.only("use_bidirectional_attention", &[false.into()])?;
+    let layers = config.masks(|layer| !ends_period(layer, GLOBAL_PERIOD))?.into_iter().map(|mask| {
+        let mut attention = attention(config, mask)?;
+        let shape = &mut attention.shape;
+        let size = match config.factor(["query_pre_attn_scalar"; 2])? {
+            Some(size) => size,
+            None if config.layers == LAYERS_OF_27B => (config.hidden / shape.heads) as f32,
+            None => shape.head_dim as f32,
+        };
+        shape.scale = size.sqrt().recip();
+        layer(config, attention)
+    });
+    network(config, layers.collect::<Result<_>>()?)
+}
+
+pub(super) fn network(config: &Config, layers: Vec<LayerSpec>) -> Result<Description> {
+    config.settings.only("attn_logit_softcapping", &[])?;
+    config.settings.only("attention.causal", &[true.into()])?;
+    Ok(Description {
+        embedding_scale: (config.hidden as f32).sqrt(),
+        logit_cap: config.factor(["final_logit_softcapping"; 2])?,
+        ..Description::of(layers)
+    })
+}
+
+pub(super) fn layer(config: &Config, attention: AttentionSpec) -> Result<LayerSpec> {
+    config.settings.only("hidden_activation", &["gelu_pytorch_tanh".into()])?;
+    let ffn = FfnSpec::dense(config.count(FFN_WIDTH, limits::WIDTH)?, Activation::Gelu);
+    Ok(LayerSpec { norms: Norms::Around, ..LayerSpec::new(attention, ffn) })
+}
+
+/// The attention of a layer with this mask. The file's plain RoPE settings are those of the global layers.
+pub(super) fn attention(config: &Config, mask: Mask) -> Result<AttentionSpec> {
+    let (get, slides) = (|key| config.settings.get(key), mask.window.is_some());
+    let of_kind = |kind| get("rope_parameters").map(|by_kind| by_kind[kind].clone());
+    let overrides = match (config.format, slides) {
+        (Format::HuggingFace, false) => json!({ "rope_parameters": of_kind("full_attention") }),
+        (Format::HuggingFace, true) => json!({
+            "rope_parameters": of_kind("sliding_attention"),
+            "rope_scaling": {},
+            "rope_theta": get("rope_local_base_freq").unwrap_or(1e4.into()),
+        }),
+        (Format::Gguf, false) => Value::Null,
+        (Format::Gguf, true) => json!({
+            "rope.freq_base": get("rope.freq_base_swa").unwrap_or(1e4.into()),
+            "rope.scaling.type": "none",
+            "rope.dimension_count": get("rope.dimension_count_swa"),
+            "attention.key_length": get("attention.key_length_swa"),
+            "attention.value_length": get("attention.value_length_swa"),
+        }),
+    };
+    let own = Config { rope_divisors: config.rope_divisors.filter(|_| !slides), ..config.overridden(overrides) };
+    let mut attention = AttentionSpec { head_norms: true, ..own.attention(Share::ByDefault(1.0))? };
+    attention.shape.mask = mask;
+    Ok(attention)
+}
