@@ -114,6 +114,11 @@ impl Variant {
         variant
     }
 
+    /// One of the kernels that include `head_lanes.glsl`.
+    pub fn by_head(kernel: Kernel, format: KvFormat, head_dim: usize) -> Self {
+        Self::new(kernel, &[(format == KvFormat::Q8_0).into(), head_dim.next_multiple_of(256) / 4], 1)
+    }
+
     pub fn fusion(&self) -> Fusion {
         [Fusion::None, Fusion::Gated, Fusion::Joined][self.constants[FUSION] as usize]
     }

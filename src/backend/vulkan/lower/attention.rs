@@ -16,7 +16,7 @@ use crate::backend::vulkan::tuning::attention::{
     AttentionWork, Block, CHUNK, CHUNK_PAGES, MOST_FOLDED_CHUNKS, attention_work,
 };
 use crate::backend::vulkan::workspace::Area;
-use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv};
+use crate::backend::{Attention, HeadTransform, KvCache, PAGE, Segment, Span, StoreKv};
 use crate::weights::MAX_HEAD_DIM;
 
 /// As in `jobs.glsl`.
@@ -28,11 +28,6 @@ const CHUNK_ITERATIONS: usize = 150;
 const _: () = assert!(MOST_FOLDED_CHUNKS * CHUNK_ITERATIONS <= MAX_ITERATIONS);
 /// Wider than any context, and small enough to add to a position.
 const NO_WINDOW: usize = 1 << 30;
-
-/// A kernel that includes `head_lanes.glsl`.
-fn by_head(kernel: Kernel, cache: &KvCache) -> Variant {
-    Variant::new(kernel, &[(cache.format == KvFormat::Q8_0).into(), cache.head_dim.next_multiple_of(256) / 4], 1)
-}
 
 /// One row's partial result for one chunk.
 fn partial_words(op: &Attention) -> usize {
@@ -106,7 +101,7 @@ impl Lowering<'_> {
                 head_count,
                 part_words,
             };
-            let variant = by_head(Kernel::StoreKv, &op.cache);
+            let variant = Variant::by_head(Kernel::StoreKv, op.cache.format, head_dim);
             self.dispatch(variant, arguments, (rows * head_count, 4 * head_dim * WORD_WORK));
         }
     }
@@ -118,7 +113,7 @@ impl Lowering<'_> {
         for Heads { keys: key_cache, values: value_cache, head_count, part_words, .. } in self.heads(cache, batch, own)
         {
             let arguments = arguments::MoveKv { key_cache, value_cache, head_dim, segments, head_count, part_words };
-            let variant = by_head(Kernel::MoveKv, cache);
+            let variant = Variant::by_head(Kernel::MoveKv, cache.format, head_dim);
             let group_work = 2 * self.longest_segment(batch) * head_dim * WORD_WORK;
             self.dispatch(variant, arguments, (batch.len as usize * head_count, group_work));
         }
@@ -218,7 +213,11 @@ impl Lowering<'_> {
             };
             let folded = end_block - first_block;
             let fold_work = (slots.div_ceil(folded) + 2) * head_dim * WORD_WORK;
-            self.dispatch(by_head(Kernel::AttentionFold, &op.cache), fold, (folded * block_rows * heads, fold_work));
+            self.dispatch(
+                Variant::by_head(Kernel::AttentionFold, op.cache.format, head_dim),
+                fold,
+                (folded * block_rows * heads, fold_work),
+            );
         }
     }
 
@@ -241,7 +240,7 @@ impl Lowering<'_> {
             scale: op.scale,
         };
         self.dispatch(
-            by_head(Kernel::AttentionQueries, &op.cache),
+            Variant::by_head(Kernel::AttentionQueries, op.cache.format, head_dim),
             arguments,
             (rows * heads, 2 * head_dim * WORD_WORK),
         );

@@ -237,6 +237,8 @@ fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
     tiles.extend([64, 32, 4].map(|queries| (queries, Reach::Page)));
     // With larger heads, 16 queries do not fit lavapipe's shared memory.
     assert_bits_of_the_plainest(widest(KvFormat::Q8_0, 128, 4), &tiles);
+    let tiles = [(8, Reach::Context), (8, Reach::Chunk), (4, Reach::Page), (32, Reach::Chunk)];
+    assert_bits_of_the_plainest(widest(KvFormat::F16, 512, 2), &tiles);
 }
 
 #[test]

@@ -34,9 +34,11 @@ fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
         }
     }
     for format in [KvFormat::F16, KvFormat::Q8_0] {
-        let sizes = [4, 6].into_iter().flat_map(|ratio| widest(format, 256, ratio).and_narrower());
-        all.extend(sizes.flat_map(|task| tuning.candidates(task)));
-        all.insert(Variant::new(Kernel::StoreKv, &[format as usize], 1));
+        let sizes = [(256, 4), (256, 6), (512, 8)].map(|(head_dim, ratio)| widest(format, head_dim, ratio));
+        all.extend(sizes.into_iter().flat_map(Task::and_narrower).flat_map(|task| tuning.candidates(task)));
+        for kernel in [Kernel::StoreKv, Kernel::MoveKv, Kernel::AttentionQueries, Kernel::AttentionFold] {
+            all.extend([256, 512].map(|head_dim| Variant::by_head(kernel, format, head_dim)));
+        }
     }
     for head_dim in [32, 64, 128] {
         let shape = DeltaShape { key_heads: 16, value_heads: 32, head_dim, tiled_heads: true };
