@@ -6,6 +6,7 @@
 pub(crate) mod check;
 pub(crate) mod cpu;
 mod devices;
+mod extents;
 mod host_cores;
 pub(crate) mod host_memory;
 mod lineage;
@@ -18,6 +19,7 @@ pub(crate) mod vulkan;
 use std::time::Duration;
 
 pub(crate) use devices::Devices;
+pub(crate) use extents::{Extent, end_of};
 pub(crate) use lineage::{MAX_TREE_ROWS, Visit};
 pub(crate) use op::*;
 pub(crate) use pass::*;

@@ -3,6 +3,7 @@
 //! Buffers hold 32-bit words: f32 rows, densely packed from word 0, unless a field says otherwise. Offsets and lengths
 //! count words. An operation's outputs are other buffers than its inputs, except where it says "in place". It reads
 //! nothing outside the rows it is given: the rest of any buffer may hold NaN. Row counts are at least 1.
+//! `extents.rs` has the words that each operation uses.
 
 use serde::{Deserialize, Serialize};
 
@@ -217,12 +218,6 @@ pub(crate) struct Operand {
 impl Operand {
     pub fn rows(buffer: Buffer, stride: usize) -> Self {
         Self { buffer, offset: 0, stride, by_expert: None }
-    }
-
-    /// The words of its buffer that so many rows may read.
-    pub fn words(&self, rows: usize, width: usize) -> usize {
-        let last = self.by_expert.map_or(rows, |routing| routing.experts).saturating_sub(1);
-        last.saturating_mul(self.stride).saturating_add(self.offset).saturating_add(width)
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::memory::Buffers;
+use super::context::Context;
 use super::pool::{Disjoint, span};
 use super::simd::{Floats, LANES, Lanes, Path, Simd, Words, vectorized};
 use crate::Result;
@@ -35,10 +35,6 @@ impl Block {
     /// The index of a row's first block. Its next is [`GROUP`] further on.
     pub fn first_of(row: usize, width: usize) -> usize {
         row / GROUP * GROUP * (width / BLOCK) + row % GROUP
-    }
-
-    pub fn count(rows: usize, width: usize) -> usize {
-        Activations::quantized_bytes(rows, width) / size_of::<Self>()
     }
 
     #[inline(always)]
@@ -94,10 +90,10 @@ pub(super) struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    pub fn new(buffers: &'a Buffers, output: Activations, rows: usize, width: usize) -> Result<Self> {
+    pub fn new(cx: &Context<'a>, output: Activations, width: usize) -> Result<Self> {
         ensure!(width > 0 && width.is_multiple_of(BLOCK), Internal, "rows of {width} are not whole blocks");
-        let values = buffers.write(output.values, rows.saturating_mul(width))?;
-        let quantized = output.quantized.map(|buffer| buffers.write(buffer, Block::count(rows, width))).transpose()?;
+        let values = cx.write(output.values)?;
+        let quantized = output.quantized.map(|buffer| cx.write(buffer)).transpose()?;
         Ok(Self { values, quantized, width })
     }
 

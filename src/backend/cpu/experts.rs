@@ -26,16 +26,17 @@ fn choice_count(Routing { rows, experts, chosen, .. }: Routing) -> Result<usize>
 }
 
 pub(super) fn read_choices<'a>(cx: &'a Context, routing: Routing) -> Result<Ref<'a, [Choice]>> {
-    let choices = cx.buffers.read::<Choice>(routing.buffer, choice_count(routing)?)?;
+    let count = choice_count(routing)?;
+    let choices = Ref::map(cx.read::<Choice>(routing.buffer)?, |all| &all[..count]);
     let are_routed = choices.iter().all(|choice| (choice.expert as usize) < routing.experts);
     ensure!(are_routed, Internal, "the rows have not been routed");
     Ok(choices)
 }
 
 pub(super) fn route(cx: &Context, op: &Route) -> Result<()> {
-    let Routing { buffer, rows, experts, chosen } = op.routing;
-    let choices = &mut *cx.buffers.write::<Choice>(buffer, choice_count(op.routing)?)?;
-    let logits = &*cx.buffers.read::<f32>(op.logits, rows * experts)?;
+    let Routing { buffer, experts, chosen, .. } = op.routing;
+    let choices = &mut cx.write::<Choice>(buffer)?[..choice_count(op.routing)?];
+    let logits = &*cx.read::<f32>(op.logits)?;
     cx.pool.run_chunks(choices, chosen, 8 * logits.len(), &|row, choices, _| {
         let (logits, mut best) = (&logits[row * experts..][..experts], Best::new(chosen));
         logits.iter().zip(0..).for_each(|(&logit, expert)| best.offer(logit, expert));
@@ -49,13 +50,13 @@ pub(super) fn route(cx: &Context, op: &Route) -> Result<()> {
 }
 
 pub(super) fn combine(cx: &Context, op: &Combine) -> Result<()> {
-    let (Routing { buffer, rows, chosen, .. }, width) = (op.routing, op.width);
-    let choices = &*cx.buffers.read::<Choice>(buffer, choice_count(op.routing)?)?;
-    let routed = &*cx.buffers.read::<f32>(op.routed, choices.len() * width)?;
-    let shared = op.shared.map(|shared| cx.buffers.read::<f32>(shared.values, rows * width)).transpose()?;
-    let gates = op.shared.map(|shared| cx.buffers.read::<f32>(shared.gate, rows)).transpose()?;
+    let (chosen, width) = (op.routing.chosen, op.width);
+    let choices = &*read_choices(cx, op.routing)?;
+    let routed = &*cx.read::<f32>(op.routed)?;
+    let shared = op.shared.map(|shared| cx.read::<f32>(shared.values)).transpose()?;
+    let gates = op.shared.map(|shared| cx.read::<f32>(shared.gate)).transpose()?;
     let shared = shared.as_deref().zip(gates.as_deref());
-    let output = &mut *cx.buffers.write::<f32>(op.output, rows * width)?;
+    let output = &mut *cx.write::<f32>(op.output)?;
     cx.pool.run_chunks(output, width, routed.len() / 2, &|row, output, _| {
         if !op.accumulate {
             output.fill(0.0);

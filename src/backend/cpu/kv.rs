@@ -38,7 +38,7 @@ impl Layout {
         let KvCache { kv_heads, head_dim, format, .. } = *cache;
         let supported = kv_heads > 0 && (1..=MAX_HEAD_DIM).contains(&head_dim) && head_dim.is_multiple_of(BLOCK);
         ensure!(supported, Internal, "a cache has {kv_heads} heads of {head_dim}");
-        let keys = cx.buffers.parts(cache.keys, kv_heads, 0)?;
+        let (keys, _) = cx.parts(cache.keys)?;
         let values = cx.buffers.parts(cache.values, kv_heads, keys.len)?;
         ensure!(keys.stride == values.stride, Internal, "a cache's keys and values differ in size");
         let square = match format {
@@ -62,9 +62,9 @@ impl Layout {
 pub(super) struct TransformBuffers<'a>(Option<Ref<'a, [f32]>>, Ref<'a, [[f32; 2]]>, HeadTransform);
 
 impl<'a> TransformBuffers<'a> {
-    pub fn new(cx: &'a Context, op: HeadTransform, rows: usize, head_dim: usize) -> Result<Self> {
+    pub fn new(cx: &'a Context, op: HeadTransform, head_dim: usize) -> Result<Self> {
         ensure!(op.pairs <= head_dim / 2, Internal, "a head of {head_dim} has no {} pairs", op.pairs);
-        Ok(Self(cx.buffers.read_optional(op.norm, head_dim)?, cx.buffers.read(op.rotation, rows * op.pairs)?, op))
+        Ok(Self(cx.read_optional(op.norm)?, cx.read(op.rotation)?, op))
     }
 
     pub fn share(&self, path: Path) -> Transform<'_> {
@@ -99,13 +99,13 @@ impl Transform<'_> {
 
 pub(super) fn store(cx: &Context, op: &StoreKv) -> Result<()> {
     let (path, KvCache { kv_heads, head_dim, format, .. }) = (cx.path, op.cache);
-    let ((segments, rows), layout) = (cx.batch(op.batch)?, Layout::new(cx, &op.cache)?);
+    let ((segments, _), layout) = (cx.batch(op.batch)?, Layout::new(cx, &op.cache)?);
     for segment in segments {
         layout.check(cx, segment, span(segment.position as usize, segment.rows as usize))?;
     }
-    let keys = &*cx.buffers.read::<f32>(op.keys, rows * kv_heads * head_dim)?;
-    let values = &*cx.buffers.read::<f32>(op.values, rows * kv_heads * head_dim)?;
-    let transform = TransformBuffers::new(cx, op.transform, rows, head_dim)?;
+    let keys = &*cx.read::<f32>(op.keys)?;
+    let values = &*cx.read::<f32>(op.values)?;
+    let transform = TransformBuffers::new(cx, op.transform, head_dim)?;
     let (transform, pass) = (transform.share(path), cx.pass);
     let (key_cache, value_cache) =
         (&mut *cx.buffers.whole_mut(op.cache.keys)?, &mut *cx.buffers.whole_mut(op.cache.values)?);

@@ -99,13 +99,13 @@ impl Product<'_> {
 }
 
 /// The form of the rows that these weights take.
-fn input<'a>(cx: &'a Context, weights: Packed, input: Activations, rows: usize) -> Result<Ref<'a, [u32]>> {
-    let (dtype, cols) = (weights.shape.dtype, weights.shape.cols);
+fn input<'a>(cx: &'a Context, weights: Packed, input: Activations) -> Result<Ref<'a, [u32]>> {
+    let dtype = weights.shape.dtype;
     if !dtype.is_integer() {
-        return cx.buffers.read(input.values, rows.saturating_mul(cols));
+        return cx.read(input.values);
     }
     let quantized = input.quantized.ok_or_else(|| error!(Internal, "{dtype:?} weights need quantised rows"))?;
-    cx.buffers.read(quantized, Activations::quantized_bytes(rows, cols) / 4)
+    cx.read(quantized)
 }
 
 /// The rough cost of reading `matrices` of the weights, and of applying one to each of `rows`.
@@ -116,8 +116,8 @@ fn cycles(weights: Packed, matrices: usize, rows: usize) -> usize {
 
 pub(super) fn matmul(cx: &Context, op: &MatMul) -> Result<()> {
     let weights = cx.weights.get(op.weights)?;
-    let input = &*input(cx, weights, op.input, op.rows)?;
-    let output = &mut *cx.buffers.write(op.output, op.rows * weights.shape.rows)?;
+    let input = &*input(cx, weights, op.input)?;
+    let output = &mut *cx.write(op.output)?;
     let product = Product { path: cx.path, weights, input, output: Disjoint::new(output), accumulate: op.accumulate };
     cx.pool.run(weights.panels(), cycles(weights, 1, op.rows), &|panel, scratch| {
         // SAFETY: each task has its own panel.
@@ -131,8 +131,8 @@ pub(super) fn expert_matmul(cx: &Context, op: &ExpertMatMul) -> Result<()> {
     let workspace = &mut *cx.workspace(Groups::words(routing))?;
     let groups = Groups::new(cx, routing, workspace)?;
     let (choices, per_row) = (routing.rows * routing.chosen, if op.input_per_choice { 1 } else { routing.chosen });
-    let input = &*input(cx, weights, op.input, choices / per_row)?;
-    let output = &mut *cx.buffers.write(op.output, choices * weights.shape.rows)?;
+    let input = &*input(cx, weights, op.input)?;
+    let output = &mut *cx.write(op.output)?;
     let product = Product { path: cx.path, weights, input, output: Disjoint::new(output), accumulate: false };
     let panels = weights.panels();
     cx.pool.run(groups.len() * panels, cycles(weights, groups.len(), choices), &|task, scratch| {
@@ -145,8 +145,8 @@ pub(super) fn expert_matmul(cx: &Context, op: &ExpertMatMul) -> Result<()> {
 
 pub(super) fn embed(cx: &Context, op: &Embed) -> Result<()> {
     let table = cx.weights.get(op.table)?;
-    let ids = &*cx.buffers.read::<u32>(op.ids, op.rows)?;
-    let output = &mut *cx.buffers.write::<f32>(op.output, op.rows * table.shape.cols)?;
+    let ids = &*cx.read::<u32>(op.ids)?;
+    let output = &mut *cx.write::<f32>(op.output)?;
     cx.pool.run_chunks(output, table.shape.cols, 4 * output.len(), &|row, output, _| {
         let id = (ids[row] as usize).min(table.shape.rows - 1);
         let panel = table.panel(0, id / PANEL);

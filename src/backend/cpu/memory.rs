@@ -150,21 +150,6 @@ impl Buffers {
         let Entry { label, memory, .. } = self.entry(buffer)?;
         Ok(RefMut::map(memory.try_borrow_mut().map_err(|_| used_twice(label))?, Memory::view_mut))
     }
-
-    /// The first `len` elements.
-    pub fn read<T: Pod>(&self, buffer: Buffer, len: usize) -> Result<Ref<'_, [T]>> {
-        self.parts(buffer, 1, len.saturating_mul(size_of::<T>() / 4))?;
-        Ok(Ref::map(self.whole(buffer)?, |all| &all[..len]))
-    }
-
-    pub fn write<T: Pod>(&self, buffer: Buffer, len: usize) -> Result<RefMut<'_, [T]>> {
-        self.parts(buffer, 1, len.saturating_mul(size_of::<T>() / 4))?;
-        Ok(RefMut::map(self.whole_mut(buffer)?, |all| &mut all[..len]))
-    }
-
-    pub fn read_optional(&self, buffer: Option<Buffer>, len: usize) -> Result<Option<Ref<'_, [f32]>>> {
-        buffer.map(|buffer| self.read(buffer, len)).transpose()
-    }
 }
 
 fn used_twice(label: &str) -> crate::Error {

@@ -93,7 +93,7 @@ impl CpuBackend {
 
     fn context<'a>(&'a self, pass: &'a Pass) -> Context<'a> {
         let Self { path, pool, buffers, weights, workspace, counters, .. } = self;
-        Context { path: *path, pool, buffers, weights, workspace, counters, pass }
+        Context { path: *path, pool, buffers, weights, workspace, counters, pass, extents: &[] }
     }
 
     fn workspace_words(&self, pass: &Pass) -> usize {
@@ -145,7 +145,8 @@ impl Backend for CpuBackend {
         let (cx, mut profile, mut marked) = (self.context(pass), self.profile.borrow_mut(), Instant::now());
         for op in &pass.ops {
             let began = profile.is_some().then(Instant::now);
-            let kernel = run(&cx, op, results, &mut marked)?;
+            cx.check_tables(*op)?;
+            let kernel = run(&Context { extents: &op.clone().extents(pass), ..cx }, op, results, &mut marked)?;
             if let (Some(profile), Some(began)) = (&mut *profile, began) {
                 let (calls, time) = profile.entry(kernel).or_default();
                 (*calls, *time) = (*calls + 1, *time + began.elapsed());
@@ -204,15 +205,15 @@ fn run(cx: &Context, op: &Op, results: &mut Results, marked: &mut Instant) -> Re
     let (name, outcome) = match op {
         Op::Write { buffer, data } => {
             let data = cx.words(*data)?;
-            ("write", cx.buffers.write(*buffer, data.len()).map(|mut words| words.copy_from_slice(data)))
+            ("write", cx.write(*buffer).map(|mut words| words.copy_from_slice(data)))
         }
         &Op::Read { buffer, part, offset, len } => {
-            let start = part * cx.buffers.parts(buffer, part.saturating_add(1), offset.saturating_add(len))?.stride;
+            let start = part * cx.parts(buffer)?.0.stride;
             ("read", cx.buffers.whole(buffer).map(|words| results.words.extend(&words[start + offset..][..len])))
         }
         &Op::Fill { buffer, word } => ("fill", cx.buffers.whole_mut(buffer).map(|mut words| words.fill(word))),
         &Op::Copy { buffer, from, to, len } => {
-            let parts = cx.buffers.parts(buffer, 1, from.max(to).saturating_add(len))?;
+            let (parts, _) = cx.parts(buffer)?;
             let words = &mut *cx.buffers.whole_mut::<u32>(buffer)?;
             let copy = |_, part: &mut [u32], _: &mut [f32]| part.copy_within(from..from + len, to);
             ("copy", cx.pool.run_chunks(words, parts.stride, parts.count * len, &copy))

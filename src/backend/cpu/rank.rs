@@ -45,8 +45,7 @@ impl Best {
 
 pub(super) fn adjust(cx: &Context, op: &Adjust) -> Result<()> {
     let entries = cx.words(op.entries)?.as_chunks::<4>().0;
-    let len = entries.iter().map(|entry| entry[0] as usize + 1).max().unwrap_or(0);
-    let mut logits = cx.buffers.write::<f32>(op.logits, len)?;
+    let mut logits = cx.write::<f32>(op.logits)?;
     for entry in entries {
         let (logit, [_, positive, negative, bias]) = (&mut logits[entry[0] as usize], entry.map(f32::from_bits));
         *logit = logit.mul_add(if *logit > 0.0 { positive } else { negative }, bias);
@@ -56,10 +55,10 @@ pub(super) fn adjust(cx: &Context, op: &Adjust) -> Result<()> {
 
 pub(super) fn spread(cx: &Context, op: &Spread) -> Result<()> {
     let (&Spread { width, vocabulary, .. }, rows) = (op, cx.words(op.rows)?);
-    let base = cx.buffers.read::<f32>(op.base, rows.iter().max().map_or(0, |&row| row as usize + 1) * width)?;
-    let bias = cx.buffers.read_optional(op.bias, rows.len() * width)?;
-    let places = op.places.map(|places| cx.buffers.read::<u32>(places, vocabulary)).transpose()?;
-    let mut output = cx.buffers.write::<f32>(op.output, rows.len() * vocabulary)?;
+    let base = cx.read::<f32>(op.base)?;
+    let bias = cx.read_optional(op.bias)?;
+    let places = op.places.map(|places| cx.read::<u32>(places)).transpose()?;
+    let mut output = cx.write::<f32>(op.output)?;
     for (index, (output, &row)) in output.chunks_mut(vocabulary).zip(rows).enumerate() {
         let (base, bias) = (&base[row as usize * width..][..width], bias.as_ref().map(|bias| &bias[index * width..]));
         for (token, logit) in output.iter_mut().enumerate() {
@@ -72,8 +71,7 @@ pub(super) fn spread(cx: &Context, op: &Spread) -> Result<()> {
 
 pub(super) fn forbid(cx: &Context, op: &Forbid) -> Result<()> {
     let masks = cx.words(op.masks)?.chunks_exact(op.mask_words());
-    let rows = masks.clone().map(|mask| mask[0] as usize + 1).max().unwrap_or(0);
-    let mut logits = cx.buffers.write::<f32>(op.logits, rows * op.vocabulary)?;
+    let mut logits = cx.write::<f32>(op.logits)?;
     let bits: [u32; 32] = std::array::from_fn(|bit| 1 << bit);
     for mask in masks {
         let row = &mut logits[mask[0] as usize * op.vocabulary..][..op.vocabulary];
@@ -91,11 +89,10 @@ pub(super) fn rank(cx: &Context, op: &Rank) -> Result<()> {
     let (path, Rank { vocabulary, keep, .. }) = (cx.path, *op);
     ensure!((1..=MAX_RANKED.min(vocabulary)).contains(&keep), Internal, "cannot rank {keep} of {vocabulary} tokens");
     let queries = cx.words(op.queries)?.as_chunks::<4>().0;
-    let rows = queries.iter().map(|query| query[0] as usize + 1).max().unwrap_or(0);
-    let logits = &*cx.buffers.read::<f32>(op.logits, rows * vocabulary)?;
-    let ids = &mut *cx.buffers.write::<u32>(op.ids, queries.len() * keep)?;
-    let values = &mut *cx.buffers.write::<f32>(op.values, queries.len() * keep)?;
-    let log_sums = &mut *cx.buffers.write::<f32>(op.log_sums, queries.len())?;
+    let logits = &*cx.read::<f32>(op.logits)?;
+    let ids = &mut *cx.write::<u32>(op.ids)?;
+    let values = &mut *cx.write::<f32>(op.values)?;
+    let log_sums = &mut *cx.write::<f32>(op.log_sums)?;
     let (ids, values, log_sums) = (Disjoint::new(ids), Disjoint::new(values), Disjoint::new(log_sums));
     cx.pool.run(queries.len(), queries.len() * vocabulary, &|query, _| {
         let ([row, scale, noisy, key], own) = (queries[query], span(query * keep, keep));
@@ -166,15 +163,15 @@ fn log_sum_exp<S: Simd>(s: S, logits: &[f32], scale: f32) -> f32 {
 }
 
 pub(super) fn select(cx: &Context, op: &Select) -> Result<()> {
-    let ((segments, rows), Select { candidates, rank, .. }) = (cx.batch(op.batch)?, *op);
+    let ((segments, _), Select { candidates, rank, .. }) = (cx.batch(op.batch)?, *op);
     ensure!((1..=MAX_RANKED).contains(&candidates), Internal, "cannot select among {candidates} candidates");
-    let ids = cx.buffers.read::<u32>(op.ids, rows * candidates)?;
-    let values = cx.buffers.read::<f32>(op.values, rows * candidates)?;
-    let gates = cx.buffers.read::<f32>(op.gate, rows * rank)?;
-    let anchors = cx.buffers.read::<f32>(op.anchors, segments.len() * rank)?;
-    let predecessors = cx.buffers.read::<f32>(op.predecessors, rows * candidates * rank)?;
-    let successors = cx.buffers.read::<f32>(op.successors, rows * candidates * rank)?;
-    let mut output = cx.buffers.write::<[u32; 2]>(op.output, rows)?;
+    let ids = cx.read::<u32>(op.ids)?;
+    let values = cx.read::<f32>(op.values)?;
+    let gates = cx.read::<f32>(op.gate)?;
+    let anchors = cx.read::<f32>(op.anchors)?;
+    let predecessors = cx.read::<f32>(op.predecessors)?;
+    let successors = cx.read::<f32>(op.successors)?;
+    let mut output = cx.write::<[u32; 2]>(op.output)?;
     for (index, segment) in segments.iter().enumerate() {
         let mut previous = &anchors[index * rank..][..rank];
         for row in span(segment.first_row as usize, segment.rows as usize) {

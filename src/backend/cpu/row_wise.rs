@@ -14,9 +14,9 @@ pub(super) fn row_wise(cx: &Context, op: &RowWise) -> Result<()> {
     let choices = routing.map(|routing| read_choices(cx, routing)).transpose()?;
     let choices = choices.as_deref();
     ensure!(choices.is_none_or(|choices| choices.len() == rows), Internal, "the rows are not the routing's choices");
-    let table = operand.map(|it| cx.buffers.read::<f32>(it.buffer, it.words(rows, width))).transpose()?;
+    let table = operand.map(|it| cx.read::<f32>(it.buffer)).transpose()?;
     let table = table.as_deref().zip(operand);
-    let values = &mut *cx.buffers.write::<f32>(op.values, rows.saturating_mul(width))?;
+    let values = &mut *cx.write::<f32>(op.values)?;
     cx.pool.run_chunks(values, width, 2 * rows * width, &|row, values, _| {
         let index = choices.map_or(row, |choices| choices[row].expert as usize);
         let others = table.map_or(&[][..], |(table, it)| &table[it.offset + index * it.stride..][..width]);

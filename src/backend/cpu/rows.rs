@@ -14,7 +14,7 @@ fn fill_rows(
     (rows, width): (usize, usize),
     fill: &(dyn Fn(usize, &mut [f32]) + Sync),
 ) -> Result<()> {
-    let mut output = Output::new(cx.buffers, output, rows, width)?;
+    let mut output = Output::new(cx, output, width)?;
     let writer = output.writer(cx.path);
     // SAFETY: each task has its own row.
     cx.pool.run(rows, 2 * rows * width, &|row, _| unsafe { writer.write(row, 0..width, &mut |y| fill(row, y)) })
@@ -48,9 +48,8 @@ pub(super) fn norm(cx: &Context, op: &Norm) -> Result<()> {
     let gather = op.gather.map(|rows| cx.words(rows)).transpose()?;
     ensure!(gather.is_none_or(|rows| rows.len() >= op.rows), Internal, "a norm gathers too few rows");
     let source = |row: usize| gather.map_or(row, |rows| rows[row] as usize);
-    let input_rows = (0..op.rows).map(|row| source(row) + 1).max().unwrap_or(0);
-    let input = &*cx.buffers.read::<f32>(op.input, input_rows * width)?;
-    let weight = cx.buffers.read_optional(op.weight, width)?;
+    let input = &*cx.read::<f32>(op.input)?;
+    let weight = cx.read_optional(op.weight)?;
     let weight = weight.as_deref();
     fill_rows(cx, op.output, (op.rows, width), &|row, output| {
         let input = &input[source(row) * width..][..width];
@@ -63,8 +62,8 @@ pub(super) fn norm(cx: &Context, op: &Norm) -> Result<()> {
 
 pub(super) fn swiglu(cx: &Context, op: &SwiGlu) -> Result<()> {
     let (path, width) = (cx.path, op.width);
-    let gate = &*cx.buffers.read::<f32>(op.gate, op.rows * width)?;
-    let up = &*cx.buffers.read::<f32>(op.up, op.rows * width)?;
+    let gate = &*cx.read::<f32>(op.gate)?;
+    let up = &*cx.read::<f32>(op.up)?;
     fill_rows(cx, op.output, (op.rows, width), &|row, output| {
         let inputs = lanes(&gate[row * width..]).iter().zip(lanes(&up[row * width..]));
         vectorized!(path, |s| for (y, (gate, up)) in lanes_mut(output).iter_mut().zip(inputs) {
@@ -74,11 +73,10 @@ pub(super) fn swiglu(cx: &Context, op: &SwiGlu) -> Result<()> {
 }
 
 pub(super) fn scatter(cx: &Context, op: &Scatter) -> Result<()> {
-    let targets = cx.words(op.targets)?;
+    let (targets, input, mut output) = (cx.words(op.targets)?, cx.read::<f32>(op.input)?, cx.write(op.output)?);
     for (row, &target) in targets.iter().enumerate().filter(|(_, target)| **target != u32::MAX) {
         let (from, to) = (row * op.width, target as usize * op.stride + op.offset);
-        let input = cx.buffers.read::<f32>(op.input, from + op.width)?;
-        cx.buffers.write(op.output, to + op.width)?[to..].copy_from_slice(&input[from..]);
+        output[to..][..op.width].copy_from_slice(&input[from..][..op.width]);
     }
     Ok(())
 }
@@ -87,9 +85,9 @@ pub(super) fn block_conv(cx: &Context, op: &BlockConv) -> Result<()> {
     let BlockConv { side, taps, group_size, width, .. } = *op;
     ensure!(side < 2 && group_size > 0 && width.is_multiple_of(group_size), Internal, "a convolution has a bad shape");
     let ((segments, rows), groups) = (cx.batch(op.batch)?, width / group_size);
-    let input = &*cx.buffers.read::<f32>(op.input, rows * width)?;
-    let base = &*cx.buffers.read::<f32>(op.base, 2 * taps * width)?;
-    let delta = &*cx.buffers.read::<f32>(op.delta, rows * 2 * taps * groups)?;
+    let input = &*cx.read::<f32>(op.input)?;
+    let base = &*cx.read::<f32>(op.base)?;
+    let delta = &*cx.read::<f32>(op.delta)?;
     fill_rows(cx, op.output, (rows, width), &|row, output| {
         let segment = &segments[segments.partition_point(|segment| segment.first_row as usize <= row) - 1];
         if !op.accumulate {

@@ -105,7 +105,7 @@ fn pieces(range: &Range<usize>, size: usize) -> Range<usize> {
 }
 
 pub(super) fn attention(cx: &Context, op: &Attention) -> Result<()> {
-    let ((segments, rows), layout) = (cx.batch(op.batch)?, Layout::new(cx, &op.cache)?);
+    let ((segments, _), layout) = (cx.batch(op.batch)?, Layout::new(cx, &op.cache)?);
     let (kv_heads, head_dim, group) = (op.cache.kv_heads, op.cache.head_dim, op.heads / op.cache.kv_heads);
     let supported = (1..=MAX_QUERIES).contains(&group) && group * kv_heads == op.heads && op.window != Some(0);
     ensure!(supported, Internal, "attention cannot have {} heads on {kv_heads}, or an empty window", op.heads);
@@ -116,13 +116,13 @@ pub(super) fn attention(cx: &Context, op: &Attention) -> Result<()> {
         cycles += (positions.len() + PAGE) * head_dim * (segment.rows as usize * op.heads / 16 + kv_heads / 2 + 1);
         layout.check(cx, segment, positions)?;
     }
-    let transform = TransformBuffers::new(cx, op.transform, rows, head_dim)?;
-    let queries = &*cx.buffers.read(op.queries, rows * op.heads * head_dim * (1 + usize::from(op.gated)))?;
+    let transform = TransformBuffers::new(cx, op.transform, head_dim)?;
+    let queries = &*cx.read(op.queries)?;
     let (keys, values) = (&*cx.buffers.whole(op.cache.keys)?, &*cx.buffers.whole(op.cache.values)?);
-    let sinks = cx.buffers.read_optional(op.sinks, op.heads)?;
+    let sinks = cx.read_optional(op.sinks)?;
     let (transform, sinks) = (transform.share(cx.path), sinks.as_deref());
     let shared = &Shared { path: cx.path, op, pass: cx.pass, layout, queries, transform, sinks, keys, values, group };
-    let mut output = Output::new(cx.buffers, op.output, rows, op.heads * head_dim)?;
+    let mut output = Output::new(cx, op.output, op.heads * head_dim)?;
     let writer = &output.writer(cx.path);
 
     let step = unit_rows(op);

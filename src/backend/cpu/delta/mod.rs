@@ -67,11 +67,10 @@ fn check(cx: &Context, state: &DeltaState, segments: &[Segment]) -> Result<Parts
                 || record_rows(cx.pass, other).is_some_and(|other| other.start < rows.end && rows.start < other.end)
         };
         ensure!(!segments[..index].iter().any(clashes), Internal, "two segments share a state or a record");
-        cx.buffers.parts(state.record, 1, rows.end * DeltaState::record_words(shape))?;
     }
-    let entries = segments.iter().map(|segment| segment.state as usize + 1).max().unwrap_or(0);
-    cx.buffers.parts(state.windows, 1, entries * DeltaState::window_words(shape))?;
-    cx.buffers.parts(state.matrices, value_heads, entries * DeltaState::matrix_words(shape))
+    cx.parts(state.record)?;
+    cx.parts(state.windows)?;
+    Ok(cx.parts(state.matrices)?.0)
 }
 
 fn cycles(shape: DeltaShape, segments: usize, rows: usize) -> usize {
@@ -85,16 +84,16 @@ pub(super) fn delta_net(cx: &Context, op: &DeltaNet) -> Result<()> {
     let walks: Vec<_> = segments.iter().map(|segment| pass.walk(segment)).collect();
     let (heads, dim, channels) = (shape.value_heads, shape.head_dim, shape.channels());
     let (matrix_words, record_words) = (DeltaState::matrix_words(shape), DeltaState::record_words(shape));
-    let read = |buffer, len| cx.buffers.read::<f32>(buffer, len);
-    let (qkv, gate) = (&*read(op.qkv, rows * channels)?, &*read(op.gate, rows * heads * dim)?);
-    let (alpha, beta) = (&*read(op.alpha, rows * heads)?, &*read(op.beta, rows * heads)?);
-    let (decay, dt_bias, norm) = (&*read(op.decay, heads)?, &*read(op.dt_bias, heads)?, &*read(op.norm, dim)?);
-    let conv = &*cx.buffers.read::<[f32; CONV_TAPS]>(op.conv, channels)?;
+    let read = |buffer| cx.read::<f32>(buffer);
+    let (qkv, gate) = (&*read(op.qkv)?, &*read(op.gate)?);
+    let (alpha, beta) = (&*read(op.alpha)?, &*read(op.beta)?);
+    let (decay, dt_bias, norm) = (&*read(op.decay)?, &*read(op.dt_bias)?, &*read(op.norm)?);
+    let conv = &*cx.read::<[f32; CONV_TAPS]>(op.conv)?;
     let windows = &mut *cx.buffers.whole_mut::<f32>(op.state.windows)?;
     let (matrices, record) =
         (&mut *cx.buffers.whole_mut(op.state.matrices)?, &mut *cx.buffers.whole_mut(op.state.record)?);
     let (matrices, record) = (Disjoint::<f32>::new(matrices), Disjoint::<f32>::new(record));
-    let mut output = Output::new(cx.buffers, op.output, rows, heads * dim)?;
+    let mut output = Output::new(cx, op.output, heads * dim)?;
     let writer = output.writer(path);
 
     cx.pool.run(heads * segments.len(), cycles(shape, segments.len(), rows), &|task, scratch| {

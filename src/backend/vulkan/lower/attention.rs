@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use ash::vk;
 
-use super::{Emitted, Lowering, MAX_ITERATIONS, arguments, extent};
+use super::{Emitted, Lowering, MAX_ITERATIONS, arguments};
 use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::tuning::BLOCK_ROWS;
@@ -16,7 +16,7 @@ use crate::backend::vulkan::tuning::attention::{
     AttentionWork, Block, CHUNK, CHUNK_PAGES, MOST_FOLDED_CHUNKS, attention_work,
 };
 use crate::backend::vulkan::workspace::Area;
-use crate::backend::{Attention, HeadTransform, KvCache, PAGE, Segment, Span, StoreKv};
+use crate::backend::{Attention, HeadTransform, KvCache, PAGE, Segment, Span, StoreKv, end_of};
 use crate::weights::MAX_HEAD_DIM;
 
 /// As in `jobs.glsl`.
@@ -77,8 +77,8 @@ impl Lowering<'_> {
     pub(super) fn store_kv(&mut self, op: &StoreKv) {
         let (KvCache { kv_heads, head_dim, .. }, rows) = (op.cache, self.pass.rows(op.batch));
         let HeadTransform { norm, eps, pairs, adjacent_pairs, .. } = op.transform;
-        let (head_norm, rotation) = self.transform(&op.transform, head_dim, rows);
-        let [keys, values] = [op.keys, op.values].map(|buffer| self.buffer(buffer, rows * kv_heads * head_dim));
+        let (head_norm, rotation) = self.transform(&op.transform, head_dim);
+        let [keys, values] = [op.keys, op.values].map(|buffer| self.buffer(buffer));
         let row_map = self.batch(op.batch).row_map;
         let own = |segment: &Segment| segment.position as usize..(segment.position + segment.rows) as usize;
         for part in self.heads(&op.cache, op.batch, own) {
@@ -121,11 +121,11 @@ impl Lowering<'_> {
 
     pub(super) fn attention(&mut self, op: &Attention) {
         let &Attention { cache: KvCache { kv_heads, head_dim, .. }, heads, gated, causal, .. } = op;
-        let (rows, scratch, ratio) = (self.pass.rows(op.batch), &self.workspace[Area::Scratch], heads / kv_heads);
-        let queries = self.buffer(op.queries, rows * heads * head_dim * (1 + usize::from(gated)));
+        let (scratch, ratio) = (&self.workspace[Area::Scratch], heads / kv_heads);
+        let queries = self.buffer(op.queries);
         // The transformed queries wait in the output, whose rows are written only after their last chunk.
-        let Emitted { values: output, quantized, quantize } = self.activations(op.output, rows, heads * head_dim);
-        let sinks = op.sinks.map_or(queries, |sinks| self.buffer(sinks, heads));
+        let Emitted { values: output, quantized, quantize } = self.activations(op.output);
+        let sinks = op.sinks.map_or(queries, |sinks| self.buffer(sinks));
         self.transform_queries(op, queries, output);
 
         let trees = self.pass.segments(op.batch).iter().filter(|segment| segment.parents.len > 0).count();
@@ -224,7 +224,7 @@ impl Lowering<'_> {
     fn transform_queries(&mut self, op: &Attention, queries: vk::Buffer, transformed: vk::Buffer) {
         let &Attention { cache: KvCache { head_dim, .. }, heads, gated, .. } = op;
         let (HeadTransform { norm, eps, pairs, adjacent_pairs, .. }, rows) = (op.transform, self.pass.rows(op.batch));
-        let (head_norm, rotation) = self.transform(&op.transform, head_dim, rows);
+        let (head_norm, rotation) = self.transform(&op.transform, head_dim);
         let arguments = arguments::AttentionQueries {
             head_norm,
             rotation,
@@ -261,11 +261,11 @@ impl Lowering<'_> {
     }
 
     /// The norm and the rotation that `head.glsl` binds.
-    fn transform(&mut self, transform: &HeadTransform, head_dim: usize, rows: usize) -> (vk::Buffer, vk::Buffer) {
+    fn transform(&mut self, transform: &HeadTransform, head_dim: usize) -> (vk::Buffer, vk::Buffer) {
         self.fits("a head's elements", head_dim, MAX_HEAD_DIM);
         self.fits("rotated elements", 2 * transform.pairs, head_dim);
-        let rotation = self.buffer(transform.rotation, rows * transform.pairs * 2);
-        (transform.norm.map_or(rotation, |norm| self.buffer(norm, head_dim)), rotation)
+        let rotation = self.buffer(transform.rotation);
+        (transform.norm.map_or(rotation, |norm| self.buffer(norm)), rotation)
     }
 
     /// A cache of which each segment uses the pages of these positions.
@@ -274,7 +274,7 @@ impl Lowering<'_> {
         for segment in self.pass.segments(batch) {
             let (list, used) = (self.pass.words(segment.pages), positions(segment));
             self.fits("a sequence's pages", used.end.div_ceil(PAGE), list.len());
-            pages = pages.max(extent(list.iter().take(used.end.div_ceil(PAGE)).skip(used.start / PAGE).copied()));
+            pages = pages.max(end_of(list.iter().take(used.end.div_ceil(PAGE)).skip(used.start / PAGE).copied()));
         }
         let words = pages * cache.format.page_words(cache.head_dim);
         let [keys, values] = [cache.keys, cache.values].map(|buffer| self.parts(buffer, cache.kv_heads, words));

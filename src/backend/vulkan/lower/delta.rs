@@ -1,8 +1,6 @@
 //! The gated delta net: the convolution and the recurrence, the gated norm, and the move of the windows.
 
-use ash::vk;
-
-use super::{Emitted, GROUP_ELEMENTS, Lowering, arguments, extent, per_quad};
+use super::{Emitted, GROUP_ELEMENTS, Lowering, arguments, per_quad};
 use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::tuning::Task;
@@ -12,22 +10,21 @@ use crate::weights::{CONV_TAPS, DeltaShape};
 impl Lowering<'_> {
     pub(super) fn delta_net(&mut self, op: &DeltaNet) {
         let (shape, rows, eps) = (op.state.shape, self.pass.rows(op.batch), op.eps);
-        let DeltaShape { value_heads, head_dim, .. } = shape;
-        let (channels, width) = (shape.channels(), shape.value_width());
+        let (head_dim, channels, width) = (shape.head_dim, shape.channels(), shape.value_width());
         let is_amiss = |segment: &&Segment| segment.path.len > 0 || segment.parents.len > 0 && segment.record.is_none();
         self.fits("paths, or trees without a record", self.pass.segments(op.batch).iter().filter(is_amiss).count(), 0);
-        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
+        let Emitted { values, quantized, quantize } = self.activations(op.output);
         let recurrence = arguments::DeltaRecurrence {
             values,
             quantized,
-            gate: self.buffer(op.gate, rows * width),
-            weight: self.buffer(op.norm, head_dim),
-            inputs: self.buffer(op.qkv, rows * channels),
-            conv: self.buffer(op.conv, channels * CONV_TAPS),
-            alpha: self.buffer(op.alpha, rows * value_heads),
-            beta: self.buffer(op.beta, rows * value_heads),
-            decay: self.buffer(op.decay, value_heads),
-            dt_bias: self.buffer(op.dt_bias, value_heads),
+            gate: self.buffer(op.gate),
+            weight: self.buffer(op.norm),
+            inputs: self.buffer(op.qkv),
+            conv: self.buffer(op.conv),
+            alpha: self.buffer(op.alpha),
+            beta: self.buffer(op.beta),
+            decay: self.buffer(op.decay),
+            dt_bias: self.buffer(op.dt_bias),
             replay: false,
             eps,
             quantize,
@@ -70,7 +67,7 @@ impl Lowering<'_> {
 
     /// All but the matrices. The record also stands for the buffers that a replay does not use.
     fn replay_arguments(&mut self, state: &DeltaState, batch: Span) -> arguments::DeltaRecurrence {
-        let (DeltaShape { key_heads, value_heads, tiled_heads, .. }, record) = (state.shape, self.record(state, batch));
+        let (DeltaShape { key_heads, value_heads, tiled_heads, .. }, record) = (state.shape, self.buffer(state.record));
         arguments::DeltaRecurrence {
             values: record,
             quantized: record,
@@ -78,7 +75,7 @@ impl Lowering<'_> {
             weight: record,
             matrices: record,
             record,
-            windows: self.buffer(state.windows, self.entries(batch) * DeltaState::window_words(state.shape)),
+            windows: self.buffer(state.windows),
             inputs: record,
             conv: record,
             alpha: record,
@@ -103,8 +100,7 @@ impl Lowering<'_> {
         let (DeltaShape { value_heads, head_dim, .. }, sequences) = (state.shape, batch.len as usize);
         self.loops("the delta net", 2 * self.longest_segment(batch));
         let columns = variant.columns();
-        let words = self.entries(batch) * DeltaState::matrix_words(state.shape);
-        let matrices = self.parts(state.matrices, value_heads, words);
+        let matrices = self.store.buffer(state.matrices);
         // One row's work is small, but it waits for the row before.
         let group_work = columns * head_dim * (2 * WORD_WORK + 16 * self.pass.rows(batch).div_ceil(sequences.max(1)));
         for (slab, heads) in matrices.slabs() {
@@ -115,16 +111,5 @@ impl Lowering<'_> {
             let groups = sequences * head_count * head_dim / columns;
             self.dispatch(variant, arguments, (groups, group_work));
         }
-    }
-
-    fn entries(&self, batch: Span) -> usize {
-        extent(self.pass.segments(batch).iter().map(|segment| segment.state))
-    }
-
-    fn record(&mut self, state: &DeltaState, batch: Span) -> vk::Buffer {
-        let pass = self.pass;
-        let ends =
-            pass.segments(batch).iter().filter_map(|segment| Some(segment.record? as usize + pass.reach(segment)));
-        self.buffer(state.record, ends.max().unwrap_or(0) * DeltaState::record_words(state.shape))
     }
 }

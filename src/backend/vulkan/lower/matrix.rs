@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ash::vk;
 
-use super::{Lowering, arguments, per_item, quantized_words};
+use super::{Lowering, arguments, per_item};
 use crate::backend::vulkan::fusion::{Fusion, MOST_JOINED, Products};
 use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::memory::Slab;
@@ -27,7 +27,7 @@ impl Lowering<'_> {
     pub(super) fn embed(&mut self, op: &Embed) {
         let (WeightShape { dtype, rows: vocabulary, cols, .. }, rows) = (op.table.shape, op.rows);
         let (layout, codebook) = (Layout::new(dtype, cols), self.codebook(dtype));
-        let (ids, embedded) = (self.buffer(op.ids, rows), self.buffer(op.output, rows * cols));
+        let (ids, embedded) = (self.buffer(op.ids), self.buffer(op.output));
         self.fits("words before an embedding", self.store.weights(op.table).first_word, 0);
         let (last_id, tile_words, step_cols) = (vocabulary - 1, layout.tile_words(), layout.step_cols());
         for (slab, tiles) in self.store.weights(op.table).slabs() {
@@ -69,17 +69,15 @@ impl Lowering<'_> {
         let &MatMul { weights, input, rows, accumulate, .. } =
             all.iter().max_by_key(|op| op.weights.shape.rows).expect("there is one");
         let (shape, row_blocks) = (weights.shape, rows.div_ceil(variant.width));
-        let inputs = self.factor(shape, input, rows);
-        let emitted = activation.map(|activation| self.activations(activation.output, rows, shape.rows));
+        let inputs = self.factor(shape, input);
+        let emitted = activation.map(|activation| self.activations(activation.output));
         let mut outputs = [vk::Buffer::null(); MOST_JOINED];
         let (mut first_words, mut joined_outputs) = ([0; MOST_JOINED], [0; MOST_JOINED]);
         for (index, op) in all.iter().enumerate() {
             (first_words[index], joined_outputs[index]) =
                 (self.store.weights(op.weights).first_word, op.weights.shape.rows);
             // A binding that is not used still needs a buffer.
-            outputs[index..].fill(
-                emitted.as_ref().map_or_else(|| self.buffer(op.output, rows * op.weights.shape.rows), |to| to.values),
-            );
+            outputs[index..].fill(emitted.as_ref().map_or_else(|| self.buffer(op.output), |to| to.values));
         }
         let [products, second, third, fourth] = outputs;
         let (quantized, quantize) = emitted.map_or((products, false), |to| (to.quantized, to.quantize));
@@ -108,8 +106,8 @@ impl Lowering<'_> {
         let (shape, Routing { rows, experts, chosen, .. }) = (op.weights.shape, op.routing);
         let variant = self.tuning.choose(Task::product(shape, rows, true));
         let (choices, choices_per_input) = (rows * chosen, if op.input_per_choice { 1 } else { chosen });
-        let inputs = self.factor(shape, op.input, choices / choices_per_input);
-        let (products, routing) = (self.buffer(op.output, choices * shape.rows), self.routing(op.routing));
+        let inputs = self.factor(shape, op.input);
+        let (products, routing) = (self.buffer(op.output), self.buffer(op.routing.buffer));
         // Only the device knows how many jobs there are. The groups of those that it does not have leave at once.
         let jobs = choices.min(experts + choices / BLOCK_ROWS);
         let row_blocks = rows.min(BLOCK_ROWS).div_ceil(variant.width);
@@ -122,18 +120,11 @@ impl Lowering<'_> {
     }
 
     /// The form of `input` that these weights take.
-    fn factor(&mut self, shape: WeightShape, input: Activations, rows: usize) -> vk::Buffer {
+    fn factor(&mut self, shape: WeightShape, input: Activations) -> vk::Buffer {
         self.loops("a matrix product", shape.cols / 8);
         let integer = shape.dtype.is_integer();
         self.fits("8-bit inputs", integer.into(), input.quantized.is_some().into());
-        match input.quantized {
-            Some(quantized) if integer => self.buffer(quantized, quantized_words(rows, shape.cols)),
-            _ => self.buffer(input.values, rows * shape.cols),
-        }
-    }
-
-    pub(super) fn routing(&mut self, Routing { buffer, rows, experts, chosen }: Routing) -> vk::Buffer {
-        self.buffer(buffer, Routing::words(rows, experts, chosen))
+        self.buffer(input.quantized.filter(|_| integer).unwrap_or(input.values))
     }
 
     pub(super) fn route(&mut self, op: &Route) {
@@ -141,8 +132,7 @@ impl Lowering<'_> {
         self.fits("experts", experts, MAX_EXPERTS);
         self.fits("chosen experts", chosen, experts.min(super::LANES));
         self.loops("routing", rows * chosen / 8 + experts);
-        let (routing, logits, choices) =
-            (self.routing(op.routing), self.buffer(op.logits, rows * experts), rows * chosen);
+        let (routing, logits, choices) = (self.buffer(op.routing.buffer), self.buffer(op.logits), rows * chosen);
         let choosing = arguments::Route { routing, logits, choices, experts, chosen };
         self.dispatch(Kernel::Route, choosing, (rows, chosen * experts * WORD_WORK));
         self.dispatch(Kernel::RouteJobs, arguments::RouteJobs { routing, choices, experts }, (1, choices * WORD_WORK));
@@ -153,11 +143,11 @@ impl Lowering<'_> {
         // With no shared expert the kernel reads neither, but every binding needs a buffer.
         let (shared, shared_gate) = op.shared.map_or((op.routed, op.routed), |shared| (shared.values, shared.gate));
         let arguments = arguments::Combine {
-            outputs: self.buffer(op.output, rows * width),
-            routing: self.routing(op.routing),
-            routed: self.buffer(op.routed, rows * chosen * width),
-            shared_expert: self.buffer(shared, rows * width),
-            shared_gate: self.buffer(shared_gate, rows),
+            outputs: self.buffer(op.output),
+            routing: self.buffer(op.routing.buffer),
+            routed: self.buffer(op.routed),
+            shared_expert: self.buffer(shared),
+            shared_gate: self.buffer(shared_gate),
             has_shared: op.shared.is_some(),
             accumulate: op.accumulate,
             rows,

@@ -82,11 +82,6 @@ struct Emitted {
     quantize: bool,
 }
 
-/// One past the largest of some indices.
-fn extent(indices: impl IntoIterator<Item = u32>) -> usize {
-    indices.into_iter().max().map_or(0, |largest| largest as usize + 1)
-}
-
 impl<'a> Lowering<'a> {
     /// Lowers the next piece: the operations before `end`, and any that are fused with those.
     pub fn until(mut self, end: usize) {
@@ -99,7 +94,9 @@ impl<'a> Lowering<'a> {
             && self.out.ops < end
         {
             let products = Products::at_start_of(ops, self.store);
-            self.out.ops += products.as_ref().map_or(1, |products| products.ops().count());
+            let taken = products.as_ref().map_or(1, |products| products.ops().count());
+            ops[..taken].iter().for_each(|&op| self.check_extents(op));
+            self.out.ops += taken;
             match products {
                 Some(products) => self.products(&products),
                 None => self.op(op),
@@ -125,7 +122,7 @@ impl<'a> Lowering<'a> {
                 self.out.schedule.copy(Transfer::new(source, (target.raw, 0), len));
             }
             &Op::Read { buffer, part, offset, len } => {
-                let split = self.parts(buffer, part + 1, offset + len);
+                let split = self.store.buffer(buffer);
                 let (source, start) = split.locate(part.min(split.units - 1));
                 let target = (self.workspace[Area::Readback].raw, self.out.read_words);
                 self.out.schedule.copy(Transfer::new((source.raw, start + offset), target, len));
@@ -138,7 +135,7 @@ impl<'a> Lowering<'a> {
                     .for_each(|(slab, _)| self.out.schedule.fill(slab.raw, slab.words, word));
             }
             &Op::Copy { buffer, from, to, len } => {
-                let split = self.parts(buffer, 1, from.max(to) + len);
+                let split = self.store.buffer(buffer);
                 self.fits("a copy's distance", len, from.abs_diff(to));
                 for (slab, parts) in split.slabs() {
                     let run = Transfer::new((slab.raw, from), (slab.raw, to), len);
@@ -194,6 +191,15 @@ impl<'a> Lowering<'a> {
         self.fits(format_args!("loop iterations in {kernel}"), iterations, MAX_ITERATIONS);
     }
 
+    /// A write has a wider bound, which it checks itself.
+    fn check_extents(&mut self, mut op: Op) {
+        if !matches!(op, Op::Write { .. }) {
+            op.extents(self.pass)
+                .into_iter()
+                .for_each(|extent| _ = self.parts(*extent.buffer, extent.parts, extent.words));
+        }
+    }
+
     /// A buffer of which `words` words in each of `parts` parts will be used.
     fn parts(&mut self, buffer: Buffer, parts: usize, words: usize) -> &'a Split {
         let split = self.store.buffer(buffer);
@@ -202,15 +208,14 @@ impl<'a> Lowering<'a> {
         split
     }
 
-    /// A buffer of one part, of which `words` words will be used.
-    fn buffer(&mut self, buffer: Buffer, words: usize) -> vk::Buffer {
-        self.parts(buffer, 1, words).locate(0).0.raw
+    /// A buffer of one part.
+    fn buffer(&self, buffer: Buffer) -> vk::Buffer {
+        self.store.buffer(buffer).locate(0).0.raw
     }
 
-    fn activations(&mut self, output: Activations, rows: usize, width: usize) -> Emitted {
-        let values = self.buffer(output.values, rows * width);
-        let quantized = output.quantized.map(|buffer| self.buffer(buffer, quantized_words(rows, width)));
-        Emitted { values, quantized: quantized.unwrap_or(values), quantize: quantized.is_some() }
+    fn activations(&self, Activations { values, quantized }: Activations) -> Emitted {
+        let quantize = quantized.is_some();
+        Emitted { values: self.buffer(values), quantized: self.buffer(quantized.unwrap_or(values)), quantize }
     }
 
     /// Appends to the table, and returns the place.
@@ -218,10 +223,6 @@ impl<'a> Lowering<'a> {
         self.out.table.extend_from_slice(words);
         self.out.table.len() - words.len()
     }
-}
-
-fn quantized_words(rows: usize, width: usize) -> usize {
-    Activations::quantized_bytes(rows, width) / 4
 }
 
 /// The groups and their work for a kernel that makes `elements` activations, from `inputs` words each.

@@ -1,6 +1,6 @@
 //! The operations that work on a row at a time.
 
-use super::{Emitted, GROUP_ELEMENTS, Lowering, NONE, arguments, extent, per_item, per_quad};
+use super::{Emitted, GROUP_ELEMENTS, Lowering, NONE, arguments, per_item, per_quad};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::{BlockConv, Formula, Norm, RowWise, Scatter, SwiGlu};
@@ -12,9 +12,9 @@ impl Lowering<'_> {
         self.fits("gathered rows", rows, sources.map_or(rows, <[_]>::len));
         let sources = sources.map(|sources| &sources[..rows.min(sources.len())]);
         self.loops("a norm", width / 64);
-        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
-        let inputs = self.buffer(op.input, sources.map_or(rows, |rows| extent(rows.iter().copied())) * width);
-        let (weight, normalise) = (op.weight.map_or(inputs, |weight| self.buffer(weight, width)), op.weight.is_some());
+        let Emitted { values, quantized, quantize } = self.activations(op.output);
+        let inputs = self.buffer(op.input);
+        let (weight, normalise) = (op.weight.map_or(inputs, |weight| self.buffer(weight)), op.weight.is_some());
         let gather = sources.map_or(NONE, |sources| self.tabulate(sources));
         let slices = self.tuning.norm_slices(rows, width.div_ceil(GROUP_ELEMENTS));
         self.dispatch(
@@ -26,8 +26,8 @@ impl Lowering<'_> {
 
     pub(super) fn swiglu(&mut self, op: &SwiGlu) {
         let &SwiGlu { rows, width, .. } = op;
-        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
-        let [gate, up] = [op.gate, op.up].map(|buffer| self.buffer(buffer, rows * width));
+        let Emitted { values, quantized, quantize } = self.activations(op.output);
+        let [gate, up] = [op.gate, op.up].map(|buffer| self.buffer(buffer));
         let arguments = arguments::SwiGlu { values, quantized, gate, up, quantize, rows, width };
         self.dispatch(Kernel::SwiGlu, arguments, per_quad(rows * width, 2));
     }
@@ -41,13 +41,13 @@ impl Lowering<'_> {
             Formula::GeGlu => (3, Formula::GELU_TERMS),
             Formula::ClampedSwiGlu { steepness, limit } => (4, [steepness, limit]),
         };
-        let (values, routing) = (self.buffer(op.values, rows * width), operand.and_then(|it| it.by_expert));
+        let (values, routing) = (self.buffer(op.values), operand.and_then(|it| it.by_expert));
         self.fits("a routing's choices", rows, routing.map_or(rows, |routing| routing.rows * routing.chosen));
         let arguments = arguments::RowWise {
             values,
             // A binding that is not used still needs a buffer.
-            operand: operand.map_or(values, |it| self.buffer(it.buffer, it.words(rows, width))),
-            routing: routing.map_or(values, |routing| self.routing(routing)),
+            operand: operand.map_or(values, |it| self.buffer(it.buffer)),
+            routing: routing.map_or(values, |routing| self.buffer(routing.buffer)),
             rows,
             width,
             formula,
@@ -63,10 +63,9 @@ impl Lowering<'_> {
 
     pub(super) fn scatter(&mut self, op: &Scatter) {
         let (&Scatter { width, stride, offset, .. }, targets) = (op, self.pass.words(op.targets));
-        let last = extent(targets.iter().copied().filter(|&target| target != u32::MAX)).checked_sub(1);
-        let outputs = self.buffer(op.output, last.map_or(0, |last| last * stride + offset + width));
+        let outputs = self.buffer(op.output);
         let (rows, targets) = (targets.len(), self.tabulate(targets));
-        let inputs = self.buffer(op.input, rows * width);
+        let inputs = self.buffer(op.input);
         let arguments = arguments::Scatter { outputs, inputs, rows, width, targets, stride, offset };
         self.dispatch(Kernel::Scatter, arguments, per_item(rows * width, 2));
     }
@@ -75,10 +74,10 @@ impl Lowering<'_> {
         let &BlockConv { side, taps, group_size, width, accumulate, .. } = op;
         let (rows, row_map) = (self.pass.rows(op.batch), self.batch(op.batch).row_map);
         self.loops("a block convolution", taps);
-        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
-        let inputs = self.buffer(op.input, rows * width);
-        let base = self.buffer(op.base, 2 * taps * width);
-        let delta = self.buffer(op.delta, rows * 2 * taps * width / group_size);
+        let Emitted { values, quantized, quantize } = self.activations(op.output);
+        let inputs = self.buffer(op.input);
+        let base = self.buffer(op.base);
+        let delta = self.buffer(op.delta);
         let arguments = arguments::BlockConv {
             values,
             quantized,

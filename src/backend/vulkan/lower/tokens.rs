@@ -1,7 +1,7 @@
 //! The operations that turn logits into tokens.
 
 use super::batch::Batch;
-use super::{LANES, Lowering, arguments, extent, per_item};
+use super::{LANES, Lowering, arguments, per_item};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::workspace::Area;
@@ -19,19 +19,19 @@ pub fn rank_query_words(op: &Rank) -> usize {
 impl Lowering<'_> {
     pub(super) fn adjust(&mut self, op: &Adjust) {
         let entries = self.pass.words(op.entries);
-        let logits = self.buffer(op.logits, extent(entries.iter().step_by(4).copied()));
+        let logits = self.buffer(op.logits);
         let (count, entries) = (entries.len() / 4, self.tabulate(entries));
         self.dispatch(Kernel::Adjust, arguments::Adjust { logits, entries, count }, per_item(count, 6));
     }
 
     pub(super) fn spread(&mut self, op: &Spread) {
         let (&Spread { width, vocabulary, .. }, rows) = (op, self.pass.words(op.rows));
-        let (base, count) = (self.buffer(op.base, extent(rows.iter().copied()) * width), rows.len() * vocabulary);
+        let (base, count) = (self.buffer(op.base), rows.len() * vocabulary);
         let arguments = arguments::Spread {
-            logits: self.buffer(op.output, count),
+            logits: self.buffer(op.output),
             base,
-            bias: op.bias.map_or(base, |bias| self.buffer(bias, rows.len() * width)),
-            places: op.places.map_or(base, |places| self.buffer(places, vocabulary)),
+            bias: op.bias.map_or(base, |bias| self.buffer(bias)),
+            places: op.places.map_or(base, |places| self.buffer(places)),
             rows: self.tabulate(rows),
             count,
             width,
@@ -45,7 +45,7 @@ impl Lowering<'_> {
 
     pub(super) fn forbid(&mut self, op: &Forbid) {
         let (masks, vocabulary) = (self.pass.words(op.masks), op.vocabulary);
-        let logits = self.buffer(op.logits, extent(masks.iter().step_by(op.mask_words()).copied()) * vocabulary);
+        let logits = self.buffer(op.logits);
         let (count, masks) = (masks.len() / op.mask_words() * vocabulary, self.tabulate(masks));
         let arguments = arguments::Mask { logits, masks, count, vocabulary, forbidden: FORBIDDEN };
         self.dispatch(Kernel::Mask, arguments, per_item(count, 4));
@@ -58,9 +58,9 @@ impl Lowering<'_> {
         self.fits("vocabulary", vocabulary, SLICE * MAX_SLICES);
         self.fits("ranked tokens", keep, MAX_RANKED.min(vocabulary));
         self.fits("scratch", rank_query_words(op), scratch.words);
-        let logits = self.buffer(op.logits, extent(words.iter().step_by(4).copied()) * vocabulary);
-        let [ids, values] = [op.ids, op.values].map(|buffer| self.buffer(buffer, count * keep));
-        let (log_sums, partials) = (self.buffer(op.log_sums, count), scratch.raw);
+        let logits = self.buffer(op.logits);
+        let [ids, values] = [op.ids, op.values].map(|buffer| self.buffer(buffer));
+        let (log_sums, partials) = (self.buffer(op.log_sums), scratch.raw);
         let (queries, wave) = (self.tabulate(words), (scratch.words / rank_query_words(op)).max(1));
         let choosing = keep * LANES * LANES;
         for first_query in (0..count).step_by(wave) {
@@ -93,11 +93,11 @@ impl Lowering<'_> {
         let (Batch { segments, row_map }, scores) = (self.batch(batch), scratch.raw);
         let scoring = arguments::SelectScores {
             scores,
-            values: self.buffer(op.values, rows * candidates),
-            gate: self.buffer(op.gate, rows * rank),
-            anchors: self.buffer(op.anchors, sequences * rank),
-            predecessors: self.buffer(op.predecessors, rows * candidates * rank),
-            successors: self.buffer(op.successors, rows * candidates * rank),
+            values: self.buffer(op.values),
+            gate: self.buffer(op.gate),
+            anchors: self.buffer(op.anchors),
+            predecessors: self.buffer(op.predecessors),
+            successors: self.buffer(op.successors),
             segments,
             row_map,
             rows,
@@ -105,7 +105,7 @@ impl Lowering<'_> {
             rank,
         };
         self.dispatch(Kernel::SelectScores, scoring, per_item(pairs, rank));
-        let (choices, ids) = (self.buffer(op.output, 2 * rows), self.buffer(op.ids, rows * candidates));
+        let (choices, ids) = (self.buffer(op.output), self.buffer(op.ids));
         let walking = arguments::Select { choices, ids, scores, segments, candidates };
         self.dispatch(Kernel::Select, walking, (sequences, longest * LANES * LANES));
     }
