@@ -9,7 +9,7 @@ use crate::backend::Devices;
 use crate::draft::{Copier, Custom, DraftNetwork, Proposer};
 use crate::error::{ensure, error};
 use crate::model::Loader;
-use crate::speculate::{ByGuesser, Decoder};
+use crate::speculate::{Decoder, Proposers};
 use crate::text::Text;
 use crate::weights::{self, DownloadScope, Opened, Recipe, TargetWeights};
 
@@ -135,8 +135,9 @@ fn build(options: EngineBuilder) -> Result<Engine> {
         text.size()
     );
     let (model, network) = networks?;
-    let drafters = ByGuesser { drafter: network.or(custom.map(boxed)), copy: copier.map(boxed) };
-    let decoder = Decoder::new(model, devices, drafters, plan.backend == Backend::Cpu, options.trees);
+    let proposers =
+        Proposers { lookups: copier.into_iter().map(boxed).collect(), drafter: network.or(custom.map(boxed)) };
+    let decoder = Decoder::new(model, devices, proposers, plan.backend == Backend::Cpu, options.trees);
     let info = Info {
         model: name,
         drafter: drafter_name,

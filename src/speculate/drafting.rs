@@ -1,44 +1,30 @@
-//! The first step of a round: how much to draft, the drafts, and how many of them to verify.
+//! The first step of a round. Start at [`Decoder::add_drafts`].
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::offer::Offer;
 use super::policy::{Load, Plan, Prospects, spread};
+use super::proposers::Guesser;
 use super::{Decoder, DraftLen, Sequence};
 use crate::Result;
-use crate::draft::{Ask, Tree, WIDTH};
+use crate::draft::{Ask, Tree, WIDTH, WantsMore};
 use crate::model::MAX_BLOCK;
 
 /// The least likely node of a tree of n has a chance of about this, divided by n.
 const LEAST_SHARE: f32 = 0.5;
 
-/// Where drafts come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Guesser {
-    /// The drafter takes time, so the policy decides when it runs.
-    Drafter,
-    /// Copying from the context is free, so under `auto` it is tried in every round.
-    Copy,
+/// A sequence, while it gets its drafts.
+struct Drafting<'a> {
+    sequence: &'a mut Sequence,
+    /// The drafts that it gets whatever they cost. Under `auto` there are none.
+    fixed: usize,
+    /// The most drafts that the policy may give it. There are none unless it is under `auto`.
+    optional: usize,
+    /// All that has been proposed so far.
+    offer: Offer,
 }
 
-/// One for each [`Guesser`].
-#[derive(Clone, Debug, Default)]
-pub(crate) struct ByGuesser<T> {
-    pub drafter: T,
-    pub copy: T,
-}
-
-impl<T> ByGuesser<T> {
-    fn get(&self, source: Guesser) -> &T {
-        if source == Guesser::Drafter { &self.drafter } else { &self.copy }
-    }
-
-    fn get_mut(&mut self, source: Guesser) -> &mut T {
-        if source == Guesser::Drafter { &mut self.drafter } else { &mut self.copy }
-    }
-}
-
-/// What one sequence asks of a source.
+/// What a sequence asks of a proposer: a chain of this depth, and so many drafts beside it.
 #[derive(Clone, Copy, Default)]
 struct Wish {
     depth: usize,
@@ -46,236 +32,191 @@ struct Wish {
 }
 
 impl Decoder {
-    /// The most drafts in a chain of a fixed length; 0 without a drafter.
-    pub fn max_drafts(&self) -> usize {
-        self.most_from(self.fixed_source())
-    }
-
-    pub fn max_tree_drafts(&self) -> usize {
-        if self.max_drafts() > 0 { self.model.capacity.tree_rows - 1 } else { 0 }
-    }
-
-    fn deepest_from(&self, source: Guesser) -> usize {
-        self.drafters.get(source).as_ref().map_or(0, |drafter| drafter.max_depth())
-    }
-
-    fn fixed_source(&self) -> Guesser {
-        if self.drafters.drafter.is_some() { Guesser::Drafter } else { Guesser::Copy }
-    }
-
-    fn most_from(&self, source: Guesser) -> usize {
-        self.drafters.get(source).as_ref().map_or(0, |drafter| drafter.max_drafts())
-    }
-
-    pub(super) fn kind_of(&self, source: Guesser) -> Option<&'static str> {
-        self.drafters.get(source).as_ref().map(|drafter| drafter.kind())
-    }
-
     /// Appends drafts to the rows of these decoding sequences, at most `room` in all.
-    pub(super) fn add_drafts(&mut self, sequences: &mut [&mut Sequence], room: usize) -> Result<()> {
-        let capacity = self.model.capacity;
-        let fixed = self.fixed_sizes(sequences, room);
-        let fixed_drafts = fixed.iter().sum();
-        let load = Load { anchors: sequences.len(), fixed_drafts, room: room - fixed_drafts };
-        let auto_depth = |sequence: &Sequence, most: usize| match sequence.is_auto() {
-            true => most.min(sequence.room()).min(sequence.most_drafts(&capacity)),
-            false => 0,
-        };
+    pub(super) fn add_drafts(&mut self, sequences: Vec<&mut Sequence>, room: usize) -> Result<()> {
+        let (mut batch, load) = self.share_rows(sequences, room);
+        self.look_up(&mut batch, load)?;
+        let plan = self.plan(&batch, load);
+        self.run_drafter(&mut batch, load, &plan)?;
+        self.keep_what_pays(batch, load, &plan);
+        Ok(())
+    }
 
-        let to_copy = |(sequence, &fixed): (&&mut Sequence, &usize)| match sequence.config.draft_len {
-            DraftLen::Auto => auto_depth(sequence, load.room),
-            DraftLen::Fixed(_) if self.fixed_source() != Guesser::Copy => 0,
-            _ => fixed,
+    /// Fixed lengths get their rows first: chains, and then trees, which leave `auto` a block each.
+    fn share_rows<'a>(&self, sequences: Vec<&'a mut Sequence>, room: usize) -> (Vec<Drafting<'a>>, Load) {
+        let capacity = &self.model.capacity;
+        let shares = |wish: &dyn Fn(DraftLen) -> usize, room| {
+            spread(sequences.iter().map(|it| wish(it.config.draft_len).min(it.most_drafts(capacity))), room)
         };
-        let wishes: Vec<_> =
-            sequences.iter().zip(&fixed).map(to_copy).map(|depth| Wish { depth, branches: 0 }).collect();
-        let (copied, _) = self.propose(Guesser::Copy, sequences, &wishes, None)?;
+        // A fixed length is drafted in full to the end, since a shorter block would give other drafts.
+        let chain = |length| if let DraftLen::Fixed(drafts) = length { drafts.min(self.max_drafts()) } else { 0 };
+        let other = |length| match length {
+            DraftLen::Fixed(_) => 0,
+            DraftLen::Tree(size) => size.min(self.max_tree_drafts()),
+            DraftLen::Auto => MAX_BLOCK - 1,
+        };
+        let chains = shares(&chain, room);
+        let others = shares(&other, room - chains.iter().sum::<usize>());
 
-        let most = self.most_from(Guesser::Drafter);
-        let prospects = sequences.iter().zip(&copied).map(|(sequence, copied)| Prospects {
-            expected: sequence.acceptance.drafter.expected(auto_depth(sequence, most)),
-            at_best: sequence.acceptance.drafter.at_best(auto_depth(sequence, most)),
-            copied: if sequence.is_auto() { copied.chances() } else { Vec::new() },
-            needs_evidence: self.watch.needs_evidence() && is_fair_test(sequence),
+        let mut batch = Vec::new();
+        for ((sequence, chain), other) in sequences.into_iter().zip(chains).zip(others) {
+            let (fixed, optional) =
+                if sequence.is_auto() { (0, sequence.most_drafts(capacity)) } else { (chain + other, 0) };
+            batch.push(Drafting { sequence, fixed, optional, offer: Offer::default() });
+        }
+        let fixed_drafts = batch.iter().map(|it| it.fixed).sum();
+        let load = Load { anchors: batch.len(), fixed_drafts, room: room - fixed_drafts };
+        (batch, load)
+    }
+
+    /// First, the proposers that cost nothing make their offers.
+    fn look_up(&mut self, batch: &mut [Drafting], load: Load) -> Result<()> {
+        let wish = |it: &Drafting| match it.sequence.config.draft_len {
+            DraftLen::Auto => Wish { depth: it.optional_depth(load.room), branches: self.auto_branches(it, load) },
+            DraftLen::Fixed(_) if self.proposers.drafter.is_some() => Wish::default(),
+            DraftLen::Fixed(_) => Wish { depth: it.fixed, branches: 0 },
+            DraftLen::Tree(_) => Wish { depth: it.fixed, branches: it.fixed },
+        };
+        let wishes: Vec<_> = batch.iter().map(wish).collect();
+        for index in 0..self.proposers.lookups.len() {
+            let mut asks = asks(batch, &wishes, |_, _| None);
+            let began = Instant::now();
+            let trees = self.proposers.lookups[index].propose(&mut self.model, &mut self.devices, &mut asks)?;
+            drop(asks);
+            add_offers(batch, &wishes, Guesser::Lookup(index), &trees, began.elapsed());
+        }
+        Ok(())
+    }
+
+    /// Second, the policy decides how far the drafter runs, given what is on offer for nothing.
+    fn plan(&mut self, batch: &[Drafting], load: Load) -> Plan {
+        let most = self.proposers.drafter.as_ref().map_or(0, |drafter| drafter.max_drafts());
+        let prospects = batch.iter().map(|it| Prospects {
+            expected: it.sequence.records.drafter.expected(it.optional_depth(most)),
+            at_best: it.sequence.records.drafter.at_best(it.optional_depth(most)),
+            looked_up: it.optional_chances(&it.ranked()),
+            needs_evidence: self.watch.needs_evidence() && it.sequence.is_fair_test(),
         });
         let prospects: Vec<_> = prospects.collect();
         let plan = self.policy.plan(load, &prospects);
         if prospects.iter().any(|it| it.probe_depth() > 0) {
             self.watch.count_probe();
         }
-        let wish = |index: usize| match (sequences[index].config.draft_len, fixed[index]) {
-            (DraftLen::Auto, _) => {
-                let branches = if self.auto_trees && !plan.is_trial { load.room } else { 0 };
-                Wish { depth: plan.depths[index], branches: branches.min(sequences[index].most_drafts(&capacity)) }
+        plan
+    }
+
+    /// Third, the drafter makes its offers, and the policy learns what they cost.
+    fn run_drafter(&mut self, batch: &mut [Drafting], load: Load, plan: &Plan) -> Result<()> {
+        self.unsettled = batch.iter().all(|it| it.sequence.is_auto()).then_some((load, 0.0));
+        let wishes = self.wishes_of_the_drafter(batch, load, plan);
+        let asked = || batch.iter().zip(&wishes).filter(|(_, wish)| wish.depth > 0);
+        let Some(drafter) = self.proposers.drafter.as_mut().filter(|_| asked().next().is_some()) else { return Ok(()) };
+        let has_backlog = asked().any(|(it, _)| it.sequence.state.drafter_backlog().len() > MAX_BLOCK);
+        let (can_stop, most) = (drafter.is_stepwise() && self.host_sync_is_cheap, drafter.max_drafts());
+
+        let mut asks = asks(batch, &wishes, |sequence, wish| match sequence.config.draft_len {
+            DraftLen::Auto if can_stop && !plan.is_trial => {
+                Some((most.min(sequence.room()), while_it_pays(sequence, plan)))
             }
-            (DraftLen::Fixed(_), depth) => Wish { depth, branches: 0 },
-            (DraftLen::Tree(_), size) => Wish { depth: size.min(self.deepest_from(Guesser::Drafter)), branches: size },
-        };
-        let wishes: Vec<_> = (0..sequences.len()).map(wish).collect();
-        let (drafted, seconds) = self.propose(Guesser::Drafter, sequences, &wishes, Some(&plan))?;
-        self.unsettled = sequences.iter().all(|sequence| sequence.is_auto()).then_some((load, seconds));
-
-        let combine = |((mut drafted, copied), wish): ((Offer, Offer), &Wish)| {
-            if wish.branches > 0 {
-                drafted.graft(&copied);
-            } else if drafted.is_empty() || copied.worth() > drafted.worth() {
-                return copied;
-            }
-            drafted
-        };
-        let offers: Vec<_> = drafted.into_iter().zip(copied).zip(&wishes).map(combine).collect();
-        self.append_what_pays(sequences, &offers, &fixed, (load, &plan));
-        Ok(())
-    }
-
-    /// The drafts that each sequence gets whatever they cost. Chains come first. Trees leave `auto` a block each.
-    fn fixed_sizes(&self, sequences: &[&mut Sequence], room: usize) -> Vec<usize> {
-        let shares = |wish: &dyn Fn(DraftLen) -> usize, room| {
-            spread(sequences.iter().map(|it| wish(it.config.draft_len).min(it.most_drafts(&self.model.capacity))), room)
-        };
-        // A fixed length is drafted in full to the end, since a shorter block would give other drafts.
-        let chains = shares(
-            &|length| if let DraftLen::Fixed(drafts) = length { drafts.min(self.max_drafts()) } else { 0 },
-            room,
-        );
-        let wish = |length| match length {
-            DraftLen::Fixed(_) => 0,
-            DraftLen::Tree(size) => size.min(self.max_tree_drafts()),
-            DraftLen::Auto => MAX_BLOCK - 1,
-        };
-        let others = shares(&wish, room - chains.iter().sum::<usize>());
-        (0..sequences.len()).map(|at| if sequences[at].is_auto() { 0 } else { chains[at] + others[at] }).collect()
-    }
-
-    /// Appends the likeliest drafts of each offer: a fixed number, or under `auto` as many as pay for their rows.
-    fn append_what_pays(
-        &self,
-        sequences: &mut [&mut Sequence],
-        offers: &[Offer],
-        fixed: &[usize],
-        round: (Load, &Plan),
-    ) {
-        let ranked: Vec<_> =
-            sequences.iter().zip(offers).map(|(sequence, offer)| offer.ranked(sequence.room())).collect();
-        let chances = |(sequence, ranked): (&&mut Sequence, &Vec<(usize, f32)>)| -> Vec<f32> {
-            let most = if sequence.is_auto() { sequence.most_drafts(&self.model.capacity) } else { 0 };
-            ranked.iter().take(most).map(|&(_, chance)| chance).collect()
-        };
-        let chances: Vec<_> = sequences.iter().zip(&ranked).map(chances).collect();
-        let paying = self.policy.lengths(round.0, round.1, &chances.iter().map(Vec::as_slice).collect::<Vec<_>>());
-        for (index, sequence) in sequences.iter_mut().enumerate() {
-            let count = (paying[index] + fixed[index]).min(ranked[index].len());
-            sequence.set_drafts(offers[index].only(&ranked[index][..count]));
-        }
-    }
-
-    /// Asks one source for drafts, and returns each sequence's offer and the seconds that it took.
-    fn propose(
-        &mut self,
-        source: Guesser,
-        sequences: &mut [&mut Sequence],
-        wishes: &[Wish],
-        plan: Option<&Plan>,
-    ) -> Result<(Vec<Offer>, f32)> {
-        let mut offers = vec![Offer::default(); sequences.len()];
-        let asked: Vec<usize> = (0..wishes.len()).filter(|&index| wishes[index].depth > 0).collect();
-        let Some(drafter) = self.drafters.get_mut(source).as_mut().filter(|_| !asked.is_empty()) else {
-            return Ok((offers, 0.0));
-        };
-        let can_stop = drafter.is_stepwise() && self.host_sync_is_cheap;
-        let may_stop = plan.filter(|plan| !plan.is_trial && can_stop);
-        let has_backlog = asked.iter().any(|&index| sequences[index].state.drafter_backlog().len() > MAX_BLOCK);
-        let asks = sequences.iter_mut().zip(wishes).filter(|(_, wish)| wish.depth > 0);
-        let asks = asks.map(|(sequence, &Wish { depth, branches })| {
-            let ask = match may_stop {
-                Some(plan) if sequence.is_auto() => {
-                    ask_while_it_pays(sequence, drafter.max_drafts(), plan.least_chances)
-                }
-                _ if can_stop && branches > 0 && !sequence.is_auto() => ask_for_a_trunk(sequence, depth, branches),
-                _ => sequence.ask(depth),
-            };
-            Ask { branches, ..ask }
+            DraftLen::Tree(_) if can_stop => Some((wish.depth, until_a_tree_is_full(sequence, wish.branches))),
+            _ => None,
         });
-        let mut asks: Vec<Ask> = asks.collect();
         let began = Instant::now();
         let trees = drafter.propose(&mut self.model, &mut self.devices, &mut asks)?;
         drop(asks);
-        let time = began.elapsed().saturating_sub(self.take_rollback_time(sequences.iter_mut().map(|it| &mut **it)));
+        let time =
+            began.elapsed().saturating_sub(self.take_rollback_time(batch.iter_mut().map(|it| &mut *it.sequence)));
+        add_offers(batch, &wishes, Guesser::Drafter, &trees, time);
 
         let depths: Vec<usize> = match can_stop {
             true => trees.iter().map(|tree| tree.trunk().count()).collect(),
             false => wishes.iter().map(|wish| wish.depth).collect(),
         };
         let mut seconds = time.as_secs_f32();
-        match source {
-            Guesser::Drafter if has_backlog => seconds = self.policy.drafted_after_backlog(&depths, seconds),
-            Guesser::Drafter => self.policy.drafted(&depths, seconds),
-            Guesser::Copy => {}
+        match has_backlog {
+            true => seconds = self.policy.drafted_after_backlog(&depths, seconds),
+            false => self.policy.drafted(&depths, seconds),
         }
-        for (index, tree) in asked.into_iter().zip(trees) {
-            sequences[index].stats.draft_time += time;
-            let acceptance = sequences[index].acceptance.get_mut(source);
-            acceptance.proposed(&tree);
-            offers[index] = Offer::of(&tree, acceptance.rates(&tree), source);
-        }
-        Ok((offers, seconds))
+        self.unsettled = self.unsettled.and(Some((load, seconds)));
+        Ok(())
     }
 
-    /// Tells the policy what the drafter has earned in the round that ends with these tokens.
-    pub(super) fn settle(&mut self, sequences: &[Sequence], taken: &[Vec<u32>]) {
-        let Some((load, seconds)) = self.unsettled.take().filter(|(load, _)| load.anchors > 0) else { return };
-        let (mut verified, mut accepted) = (0, 0);
-        for (sequence, taken) in sequences.iter().zip(taken) {
-            let is_drafted = |node: &usize| sequence.source_of(*node) == Some(Guesser::Drafter);
-            verified += (0..sequence.drafts.len()).filter(is_drafted).count();
-            accepted += sequence.drafts.follow(taken).into_iter().filter(is_drafted).count();
+    /// Fourth, each sequence takes its likeliest drafts: a fixed number, or under `auto` as many as pay for their rows.
+    fn keep_what_pays(&self, batch: Vec<Drafting>, load: Load, plan: &Plan) {
+        let ranked: Vec<_> = batch.iter().map(Drafting::ranked).collect();
+        let chances: Vec<_> = batch.iter().zip(&ranked).map(|(it, ranked)| it.optional_chances(ranked)).collect();
+        let paying = self.policy.lengths(load, plan, &chances.iter().map(Vec::as_slice).collect::<Vec<_>>());
+        for ((it, ranked), paying) in batch.into_iter().zip(ranked).zip(paying) {
+            it.sequence.set_drafts(it.offer.only(&ranked[..ranked.len().min(it.fixed + paying)]));
         }
-        self.policy.settle(load, seconds, verified, accepted);
     }
 
-    /// Warns, once, of a drafter that is almost never right.
-    pub(super) fn watch_acceptance(&mut self, sequence: &mut Sequence) {
-        let first_drafts = std::mem::take(&mut sequence.acceptance.drafter.first_drafts);
-        let Some(drafter) = self.drafters.drafter.as_ref().filter(|_| is_fair_test(sequence)) else { return };
-        if !self.watch.finds_poor(first_drafts) {
-            return;
-        }
-        let causes = match self.model.has_drafter() {
-            true => {
-                "the drafter was trained for another target or revision, the target is a fine-tune or quantised too \
-                 far, the drafter's file has wrong tap layers, mask token or RoPE base, or the text is unlike any that \
-                 the drafter was trained on"
-            }
-            false => {
-                "its ids are of another vocabulary, or its first guess is not for the token right after the context"
-            }
+    fn wishes_of_the_drafter(&self, batch: &[Drafting], load: Load, plan: &Plan) -> Vec<Wish> {
+        let deepest = self.proposers.drafter.as_ref().map_or(0, |drafter| drafter.max_depth());
+        let wish = |(it, &planned): (&Drafting, &usize)| match it.sequence.config.draft_len {
+            DraftLen::Auto if plan.is_trial => Wish { depth: planned, branches: 0 },
+            DraftLen::Auto => Wish { depth: planned, branches: self.auto_branches(it, load) },
+            DraftLen::Fixed(_) => Wish { depth: it.fixed, branches: 0 },
+            DraftLen::Tree(_) => Wish { depth: it.fixed.min(deepest), branches: it.fixed },
         };
-        tracing::warn!(
-            "the first guess of the drafter {} was right in {} of {} rounds, so it is not speeding anything up. The \
-             output is unaffected. Likely causes: {causes}",
-            drafter.name(),
-            self.watch.right,
-            self.watch.judged
-        );
+        batch.iter().zip(&plan.depths).map(wish).collect()
+    }
+
+    fn auto_branches(&self, drafting: &Drafting, load: Load) -> usize {
+        if self.auto_trees { load.room.min(drafting.optional) } else { 0 }
     }
 }
 
-/// Above a temperature of 1, even a good drafter may seldom be right.
-fn is_fair_test(sequence: &Sequence) -> bool {
-    sequence.sampling.is_greedy() || sequence.sampling.temperature <= 1.0
+impl Drafting<'_> {
+    /// How deep the policy may let a proposer go that can go `most` deep.
+    fn optional_depth(&self, most: usize) -> usize {
+        most.min(self.sequence.room()).min(self.optional)
+    }
+
+    fn ranked(&self) -> Vec<(usize, f32)> {
+        self.offer.ranked(self.sequence.room())
+    }
+
+    /// The chances of the `ranked` drafts that the policy may choose from.
+    fn optional_chances(&self, ranked: &[(usize, f32)]) -> Vec<f32> {
+        ranked.iter().take(self.optional).map(|&(_, chance)| chance).collect()
+    }
+}
+
+/// The sequences that wish for drafts. `stop_rule` may give one another depth, with a rule for stopping short of it.
+fn asks<'a>(
+    batch: &'a mut [Drafting],
+    wishes: &[Wish],
+    stop_rule: impl Fn(&Sequence, Wish) -> Option<(usize, WantsMore<'static>)>,
+) -> Vec<Ask<'a>> {
+    let asked = batch.iter_mut().zip(wishes).filter(|(_, wish)| wish.depth > 0);
+    let asks = asked.map(|(it, &wish)| {
+        let (depth, wants_more) = stop_rule(it.sequence, wish).unzip();
+        Ask { branches: wish.branches, wants_more, ..it.sequence.ask(depth.unwrap_or(wish.depth)) }
+    });
+    asks.collect()
+}
+
+/// Gives one proposer's drafts their chances, by its record, and merges them into what is on offer.
+fn add_offers(batch: &mut [Drafting], wishes: &[Wish], guesser: Guesser, trees: &[Tree], time: Duration) {
+    let asked = batch.iter_mut().zip(wishes).filter(|(_, wish)| wish.depth > 0);
+    for ((it, wish), tree) in asked.zip(trees) {
+        it.sequence.stats.draft_time += time;
+        let acceptance = it.sequence.records.of(guesser);
+        acceptance.proposed(tree);
+        let offer = Offer::of(tree, acceptance.rates(tree), guesser);
+        it.offer = offer.merged(std::mem::take(&mut it.offer), wish.branches > 0);
+    }
 }
 
 /// Lets a stepwise drafter go on for as long as its confidence says that another draft pays.
-fn ask_while_it_pays(sequence: &mut Sequence, most_drafts: usize, least_chances: [f32; MAX_BLOCK]) -> Ask<'_> {
-    let (depth, acceptance) = (most_drafts.min(sequence.room()), sequence.acceptance.drafter.clone());
-    let wants_more = move |chain: &Tree| acceptance.chance_after(chain) >= least_chances[chain.len()];
-    Ask { wants_more: Some(Box::new(wants_more)), ..sequence.ask(depth) }
+fn while_it_pays(sequence: &Sequence, &Plan { least_chances, .. }: &Plan) -> WantsMore<'static> {
+    let acceptance = sequence.records.drafter.clone();
+    Box::new(move |chain| acceptance.chance_after(chain) >= least_chances[chain.len()])
 }
 
 /// Stops a stepwise drafter once a tree of `size` has nodes enough, and would hardly take a deeper one.
-fn ask_for_a_trunk(sequence: &mut Sequence, depth: usize, size: usize) -> Ask<'_> {
-    let acceptance = sequence.acceptance.drafter.clone();
-    let wants_more =
-        move |chain: &Tree| chain.len() * WIDTH < size || acceptance.chance_after(chain) * size as f32 >= LEAST_SHARE;
-    Ask { wants_more: Some(Box::new(wants_more)), ..sequence.ask(depth) }
+fn until_a_tree_is_full(sequence: &Sequence, size: usize) -> WantsMore<'static> {
+    let acceptance = sequence.records.drafter.clone();
+    Box::new(move |chain| chain.len() * WIDTH < size || acceptance.chance_after(chain) * size as f32 >= LEAST_SHARE)
 }

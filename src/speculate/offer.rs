@@ -1,6 +1,6 @@
 //! Drafts that could be verified, each with its chance, and the choice among them.
 
-use super::drafting::Guesser;
+use super::proposers::Guesser;
 use crate::draft::Tree;
 
 #[derive(Clone, Copy, Debug)]
@@ -10,12 +10,16 @@ pub(super) struct Estimate {
     /// `None` if a constraint forces it.
     pub source: Option<Guesser>,
     /// The drafter has proposed it, whoever gets the credit.
-    pub is_drafters: bool,
+    is_drafters: bool,
 }
 
 impl Estimate {
     pub fn new(rate: f32, source: Option<Guesser>) -> Self {
         Self { rate, source, is_drafters: source == Some(Guesser::Drafter) }
+    }
+
+    pub fn is_from(&self, guesser: Guesser) -> bool {
+        self.source == Some(guesser) || self.is_drafters && guesser == Guesser::Drafter
     }
 }
 
@@ -40,30 +44,40 @@ impl Offer {
     }
 
     /// The accepted drafts to expect from its first choices alone.
-    pub(super) fn worth(&self) -> f32 {
+    fn worth(&self) -> f32 {
         let chances = self.chances();
         self.trunk().map(|node| chances[node]).sum()
     }
 
-    /// Adds a chain as one more branch. Drafts that both have go to the credit of the better.
-    pub(super) fn graft(&mut self, chain: &Self) {
-        let (is_better, mut parent) = (chain.worth() > self.worth(), None);
-        for node in &chain.nodes {
-            let Estimate { mut rate, source, .. } = node.estimate;
+    /// This and an `earlier` offer as one tree, or the better of them where no branches are wanted.
+    pub(super) fn merged(mut self, earlier: Self, may_branch: bool) -> Self {
+        if may_branch {
+            self.graft(&earlier);
+        } else if self.is_empty() || earlier.worth() > self.worth() {
+            return earlier;
+        }
+        self
+    }
+
+    /// Adds another's drafts as more branches. Drafts that both have go to the credit of the better.
+    fn graft(&mut self, other: &Self) {
+        let (is_better, own_len, mut places) = (other.worth() > self.worth(), self.len(), Vec::new());
+        for node in &other.nodes {
+            let (Estimate { mut rate, source, .. }, parent) = (node.estimate, node.parent.map(|parent| places[parent]));
             if let Some(known) = self.child(parent, node.token) {
                 let own = &mut self.nodes[known].estimate;
                 *own =
                     Estimate { rate: own.rate.max(rate), source: if is_better { source } else { own.source }, ..*own };
-                parent = Some(known);
+                places.push(known);
                 continue;
             }
-            // Siblings cannot both be right, so the less likely gives way.
-            for sibling in self.children(parent).collect::<Vec<_>>() {
+            // Siblings cannot both be right, so the less likely gives way. Those of one offer allow for that already.
+            for sibling in self.children(parent).filter(|&sibling| sibling < own_len).collect::<Vec<_>>() {
                 let other = &mut self.nodes[sibling].estimate.rate;
                 let (low, high) = if rate < *other { (&mut rate, *other) } else { (other, rate) };
                 *low *= (1.0 - high) / (1.0 - *low * high).max(f32::EPSILON);
             }
-            parent = Some(self.add(parent, node.token, Estimate::new(rate, source)));
+            places.push(self.add(parent, node.token, Estimate::new(rate, source)));
         }
     }
 
@@ -81,7 +95,7 @@ impl Offer {
         }
         let mut ranked: Vec<_> = chances.into_iter().enumerate().filter(|&(node, _)| depths[node] < deepest).collect();
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-        // However good a copy looks, the drafter's first choice is verified beside it.
+        // However good a look-up seems, the drafter's first choice is verified beside it.
         if let Some(place) =
             ranked.iter().position(|&(node, _)| Some(&node) == trunk.first()).filter(|&place| place > 1)
         {
@@ -113,6 +127,8 @@ impl Offer {
 mod tests {
     use super::*;
 
+    const COPY: Guesser = Guesser::Lookup(0);
+
     fn offer(nodes: &[(Option<usize>, u32, f32)], source: Guesser) -> Offer {
         let mut offer = Offer::default();
         for &(parent, token, rate) in nodes {
@@ -135,11 +151,19 @@ mod tests {
     #[test]
     fn a_copy_shares_its_start_and_may_become_the_likeliest_path() {
         let mut tree = offer(&[(None, 1, 0.9), (Some(0), 2, 0.5)], Guesser::Drafter);
-        tree.graft(&offer(&[(None, 1, 0.9), (Some(0), 7, 0.9), (Some(1), 8, 0.9)], Guesser::Copy));
+        tree.graft(&offer(&[(None, 1, 0.9), (Some(0), 7, 0.9), (Some(1), 8, 0.9)], COPY));
         let tree = tree.only(&tree.ranked(9));
         assert_eq!(paths(&tree), [&[1][..], &[1, 7], &[1, 7, 8], &[1, 2]]);
         let sources = tree.nodes.iter().flat_map(|node| node.estimate.source);
-        assert!(sources.eq([Guesser::Copy, Guesser::Copy, Guesser::Copy, Guesser::Drafter]));
+        assert!(sources.eq([COPY, COPY, COPY, Guesser::Drafter]));
         assert!(tree.nodes[1].estimate.rate + tree.nodes[3].estimate.rate <= 1.0);
+    }
+
+    #[test]
+    fn a_tree_keeps_its_shape_and_its_own_siblings_their_chances_when_it_is_merged() {
+        let earlier = offer(&[(None, 5, 0.5), (None, 1, 0.25), (Some(0), 6, 0.5), (Some(1), 7, 0.5)], COPY);
+        let tree = offer(&[(None, 1, 0.2)], Guesser::Drafter).merged(earlier.clone(), true);
+        assert_eq!(paths(&tree), [&[1][..], &[5], &[5, 6], &[1, 7]]);
+        assert_eq!(Offer::default().merged(earlier.clone(), true).chances(), earlier.chances());
     }
 }

@@ -53,8 +53,8 @@ pub(super) struct Prospects {
     pub expected: Vec<f32>,
     /// Of those drafts, should it turn out to be sure of them all.
     pub at_best: Vec<f32>,
-    /// Of the copied drafts, which cost nothing and are at hand.
-    pub copied: Vec<f32>,
+    /// Of the drafts that were looked up, likeliest first. They cost nothing and are at hand.
+    pub looked_up: Vec<f32>,
     /// The drafter must make a draft, whatever that costs, to show whether it is any good.
     pub needs_evidence: bool,
 }
@@ -62,7 +62,7 @@ pub(super) struct Prospects {
 impl Prospects {
     /// A strong match skips the drafter.
     fn wants_drafter(&self) -> bool {
-        sum(&self.expected) > sum(&self.copied)
+        sum(&self.expected) > sum(&self.looked_up)
     }
 
     pub fn probe_depth(&self) -> usize {
@@ -70,7 +70,7 @@ impl Prospects {
     }
 
     fn better(&self) -> &[f32] {
-        if self.wants_drafter() { &self.expected } else { &self.copied }
+        if self.wants_drafter() { &self.expected } else { &self.looked_up }
     }
 }
 
@@ -108,8 +108,8 @@ impl Policy {
         let rate = |tokens: f32, lengths: &[usize], draft_seconds: f32| {
             (load.anchors as f32 + tokens) / (draft_seconds + self.pass_seconds(load, lengths))
         };
-        let copied: Vec<&[f32]> = prospects.iter().map(|it| &it.copied[..]).collect();
-        let (_, rate_without) = best(&copied, load.room, |tokens, lengths| rate(tokens, lengths, 0.0));
+        let looked_up: Vec<&[f32]> = prospects.iter().map(|it| &it.looked_up[..]).collect();
+        let (_, rate_without) = best(&looked_up, load.room, |tokens, lengths| rate(tokens, lengths, 0.0));
 
         let better: Vec<&[f32]> = prospects.iter().map(Prospects::better).collect();
         let own_depths = |lengths: &[usize]| -> Vec<usize> {

@@ -4,17 +4,15 @@
 
 use std::time::{Duration, Instant};
 
-use super::acceptance::Acceptance;
 use super::constraining::{FORCED, constrain};
-use super::drafting::ByGuesser;
 use super::offer::Offer;
 use super::policy::{Load, Policy};
+use super::proposers::{Proposers, Records};
 use super::verification::{self, Choice, Verdict};
 use super::watch::Watch;
 use super::{DraftLen, Node, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token, scoring};
 use crate::backend::{Devices, Op};
 use crate::constraint::Patience;
-use crate::draft::Proposer;
 use crate::error::error;
 use crate::model::{Checkpoint, Input, Kept, Model};
 use crate::sampling::Sampling;
@@ -24,7 +22,7 @@ use crate::{Error, Result};
 pub(crate) struct Decoder {
     pub model: Model,
     pub devices: Devices,
-    pub drafters: ByGuesser<Option<Box<dyn Proposer>>>,
+    pub proposers: Proposers,
     /// Whether the host can look at each draft as it is made, without a costly wait for the device.
     pub(super) host_sync_is_cheap: bool,
     /// Whether `auto` may verify branches.
@@ -32,8 +30,8 @@ pub(crate) struct Decoder {
     pub(super) policy: Policy,
     /// What the policy books when the round under way is committed: its load, and the seconds that the drafter took.
     pub(super) unsettled: Option<(Load, f32)>,
-    /// Where the next request's acceptance starts.
-    acceptance: ByGuesser<Acceptance>,
+    /// Where the next request's records start.
+    records: Records,
     pub(super) watch: Watch,
 }
 
@@ -50,23 +48,32 @@ impl Decoder {
     pub fn new(
         model: Model,
         devices: Devices,
-        drafters: ByGuesser<Option<Box<dyn Proposer>>>,
+        proposers: Proposers,
         host_sync_is_cheap: bool,
         auto_trees: bool,
     ) -> Self {
-        let is_stepwise = drafters.drafter.as_ref().is_some_and(|drafter| drafter.is_stepwise());
+        let is_stepwise = proposers.drafter.as_ref().is_some_and(|drafter| drafter.is_stepwise());
         let policy = Policy::new(model.capacity.logit_rows, is_stepwise);
         Self {
             model,
             devices,
-            drafters,
+            records: Records::blank(&proposers),
+            proposers,
             host_sync_is_cheap,
             auto_trees,
             policy,
             unsettled: None,
-            acceptance: ByGuesser::default(),
             watch: Watch::default(),
         }
+    }
+
+    /// The most drafts in a chain of a fixed length; 0 if nobody drafts.
+    pub fn max_drafts(&self) -> usize {
+        self.proposers.max_drafts()
+    }
+
+    pub fn max_tree_drafts(&self) -> usize {
+        if self.max_drafts() > 0 { self.model.capacity.tree_rows - 1 } else { 0 }
     }
 
     /// Step 1. Gives each sequence its rows: a chunk of the prompt, or the anchor and the drafts worth verifying.
@@ -76,8 +83,7 @@ impl Decoder {
             (sequence.rows, sequence.drafts) = (certain.to_vec(), Offer::default());
         }
         let room = self.spare_rows(sequences);
-        let mut decoding: Vec<_> = sequences.iter_mut().filter(|sequence| sequence.is_decoding()).collect();
-        self.add_drafts(&mut decoding, room)
+        self.add_drafts(sequences.iter_mut().filter(|sequence| sequence.is_decoding()).collect(), room)
     }
 
     /// The rest of step 1, for sequences under a constraint, whose matchers must be ready.
@@ -159,12 +165,12 @@ impl Decoder {
         for &token in taken {
             sequence.tokens.push(token);
             sequence.penalties.count(token);
-            sequence.acceptance.drafter.observe(token);
-            sequence.acceptance.copy.observe(token);
+            sequence.records.observe(token);
         }
-        if let Some(drafter) = self.drafters.drafter.as_mut().filter(|_| !taken.is_empty()) {
-            let own = accepted.iter().take_while(|&&node| sequence.drafts.nodes[node].estimate.is_drafters).count();
-            drafter.commit(sequence.state.slot(), taken, own);
+        for (guesser, proposer) in self.proposers.iter_mut().filter(|_| !taken.is_empty()) {
+            let own =
+                accepted.iter().take_while(|&&node| sequence.drafts.nodes[node].estimate.is_from(guesser)).count();
+            proposer.commit(sequence.state.slot(), taken, own);
         }
         self.watch_acceptance(sequence);
     }
@@ -181,7 +187,9 @@ impl Decoder {
             anchor: sequence.state.position(),
             draft: drafts.path(chain.last().copied()),
             accepted: accepted.len(),
-            drafter: source.map_or(Some(FORCED), |source| self.kind_of(source)).filter(|_| !chain.is_empty()),
+            drafter: source
+                .map_or(Some(FORCED), |source| Some(self.proposers.get(source)?.kind()))
+                .filter(|_| !chain.is_empty()),
             nodes: if is_tree { nodes.collect() } else { Vec::new() },
         }
     }
@@ -197,12 +205,12 @@ impl Decoder {
         checkpoints: bool,
     ) -> Sequence {
         let state = self.model.open(slot, checkpoints || !config.draft_len.is_plain());
-        self.drafters.drafter.iter_mut().for_each(|drafter| drafter.begin(slot, &prompt));
+        self.proposers.iter_mut().for_each(|(_, proposer)| proposer.begin(slot, &prompt));
         self.policy.welcome_request();
         // A tree of a fixed size takes no shape from earlier requests, so that its rounds can be repeated.
-        let acceptance =
-            if config.draft_len == DraftLen::Auto { self.acceptance.clone() } else { ByGuesser::default() };
-        Sequence::new(state, prompt, limit, config, sampling, acceptance)
+        let records =
+            if config.draft_len == DraftLen::Auto { self.records.clone() } else { Records::blank(&self.proposers) };
+        Sequence::new(state, prompt, limit, config, sampling, records)
     }
 
     /// `None` if every checkpoint is taken.
@@ -212,10 +220,9 @@ impl Decoder {
     }
 
     pub fn close(&mut self, sequence: Sequence) -> Stats {
-        self.drafters.drafter.iter_mut().for_each(|drafter| drafter.end(sequence.state.slot()));
+        self.proposers.iter_mut().for_each(|(_, proposer)| proposer.end(sequence.state.slot()));
         if sequence.is_auto() && !sequence.stats.rounds.is_empty() {
-            let ByGuesser { drafter, copy } = &sequence.acceptance;
-            self.acceptance = ByGuesser { drafter: drafter.successor(), copy: copy.successor() };
+            self.records = sequence.records.successor();
         }
         self.model.close(sequence.state);
         sequence.stats
@@ -224,7 +231,7 @@ impl Decoder {
     /// Records the drafter's way to these sequences' positions. Returns whether there were any.
     fn catch_up<'a>(&mut self, sequences: impl Iterator<Item = &'a mut Sequence>) -> Result<bool> {
         let mut asks: Vec<_> = sequences.map(|sequence| sequence.ask(0)).collect();
-        if let Some(drafter) = &mut self.drafters.drafter {
+        if let Some(drafter) = &mut self.proposers.drafter {
             drafter.catch_up(&mut self.model, &mut asks)?;
         }
         Ok(!asks.is_empty())

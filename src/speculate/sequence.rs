@@ -1,8 +1,7 @@
 //! One request's tokens and memory, from round to round.
 
-use super::acceptance::Acceptance;
-use super::drafting::{ByGuesser, Guesser};
 use super::offer::Offer;
+use super::proposers::{Guesser, Records};
 use super::{DraftLen, Logprobs, SpeculativeConfig, Stats};
 use crate::constraint::{Mask, Matcher};
 use crate::draft::Ask;
@@ -27,7 +26,7 @@ pub(crate) struct Sequence {
     pub(super) config: SpeculativeConfig,
     pub(super) sampling: Sampling,
     pub(super) penalties: Penalties,
-    pub(super) acceptance: ByGuesser<Acceptance>,
+    pub(super) records: Records,
     /// The rows of the round under way: part of the prompt, or the anchor and its drafts.
     pub(super) rows: Vec<u32>,
     /// Node n is row n + 1.
@@ -45,7 +44,7 @@ impl Sequence {
         limit: usize,
         config: SpeculativeConfig,
         sampling: Sampling,
-        acceptance: ByGuesser<Acceptance>,
+        records: Records,
     ) -> Self {
         Self {
             state,
@@ -60,7 +59,7 @@ impl Sequence {
             config,
             penalties: Penalties::new(&sampling, &prompt),
             sampling,
-            acceptance,
+            records,
             tokens: prompt,
             rows: Vec::new(),
             drafts: Offer::default(),
@@ -114,6 +113,11 @@ impl Sequence {
 
     pub(super) fn is_auto(&self) -> bool {
         self.config.draft_len == DraftLen::Auto
+    }
+
+    /// Whether its reply can show a drafter to be poor. Above a temperature of 1, even a good one may seldom be right.
+    pub(super) fn is_fair_test(&self) -> bool {
+        self.sampling.is_greedy() || self.sampling.temperature <= 1.0
     }
 
     /// Makes these the rows after the anchor.

@@ -4,8 +4,8 @@ use super::super::acceptance::Acceptance;
 use super::*;
 use crate::backend::mix;
 use crate::draft::Tree;
-use crate::speculate::drafting::Guesser;
 use crate::speculate::offer::Offer;
+use crate::speculate::proposers::Guesser;
 use crate::speculate::watch::Watch;
 
 /// The time of a pass by its rows, where one row takes 1.
@@ -111,7 +111,7 @@ impl World {
                 &[Prospects {
                     expected: acceptance.expected(15),
                     at_best: acceptance.at_best(15),
-                    copied: Vec::new(),
+                    looked_up: Vec::new(),
                     needs_evidence: watch.needs_evidence(),
                 }],
             );
@@ -348,8 +348,11 @@ fn lengths_shrink_as_the_device_fills() {
 #[test]
 fn a_strong_match_skips_the_drafter() {
     let (policy, expected) = (Policy::new(32, false), Acceptance::default().expected(15));
-    let prospects =
-        [vec![0.9; 15], vec![0.2]].map(|copied| Prospects { expected: expected.clone(), copied, ..Default::default() });
+    let prospects = [vec![0.9; 15], vec![0.2]].map(|looked_up| Prospects {
+        expected: expected.clone(),
+        looked_up,
+        ..Default::default()
+    });
     let depths = policy.plan(Load { anchors: 2, room: 30, ..LOAD }, &prospects).depths;
     assert!(depths[0] == 0 && depths[1] > 0, "{depths:?}");
 }
