@@ -49,6 +49,9 @@ fn description(opened: Opened) -> Value {
             if let Some(window) = windows(&target.layers).next() {
                 description["sliding_layers"] = windows(&target.layers).count().into();
                 description["window"] = window.into();
+                let is_full =
+                    |layer: &&LayerWeights| layer.attention().is_some_and(|it| it.shape.mask.window.is_none());
+                description["full_attention"] = attention(target.layers.iter().filter(is_full)).into();
             }
             if let Some(head) = target.mtp {
                 description["mtp_head"] = head.map_or_else(|error| error.to_string().into(), |_| true.into());
@@ -57,7 +60,7 @@ fn description(opened: Opened) -> Value {
         }
         Opened::Mtp(head) => json!({
             "kind": "drafter", "name": head.name, "architecture": "mtp", "layers": 1, "hidden": head.fusion.rows,
-            "attention": attention(std::slice::from_ref(&head.layer)), "tensor_types": tensor_types(&head.matrices()),
+            "attention": attention([&head.layer]), "tensor_types": tensor_types(&head.matrices()),
         }),
         Opened::Assistant(assistant) => json!({
             "kind": "drafter", "name": assistant.name, "architecture": "assistant", "layers": assistant.layers.len(),
@@ -80,8 +83,8 @@ fn description(opened: Opened) -> Value {
 }
 
 /// The number of attention layers, and the shape of the first.
-fn attention(layers: &[LayerWeights]) -> Option<Value> {
-    let mut shapes = layers.iter().filter_map(|layer| Some(&layer.attention()?.shape));
+fn attention<'a>(layers: impl IntoIterator<Item = &'a LayerWeights>) -> Option<Value> {
+    let mut shapes = layers.into_iter().filter_map(|layer| Some(&layer.attention()?.shape));
     let shape = shapes.next()?;
     Some(json!({
         "layers": 1 + shapes.count(), "heads": shape.heads, "kv_heads": shape.kv_heads,

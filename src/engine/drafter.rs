@@ -67,14 +67,14 @@ impl From<DraftSource> for DrafterChoice {
 }
 
 impl DrafterChoice {
-    /// The drafter's weights, if it has any. `Auto` adds a note on what it chose.
+    /// The drafter's weights, if it has any, and for `Auto` a note on what it chose.
     pub fn open(
         &self,
         (source, target): (&Source, &TargetWeights),
         reach: DownloadScope,
         progress: &dyn Fn(&str, u64, u64),
-        notes: &mut Vec<String>,
-    ) -> Result<Option<Opened>> {
+    ) -> Result<(Option<Opened>, Option<String>)> {
+        let mut chosen = None;
         let own_head = || target.mtp.clone().map(|head| head.map(Opened::Mtp));
         let mut opened = match self {
             Self::None | Self::Copy | Self::Custom(..) => Ok(None),
@@ -98,13 +98,13 @@ impl DrafterChoice {
                             (None, "drafting with copy: the model has no MTP head and no drafter beside it".into())
                         }
                     };
-                notes.push(note);
+                chosen = Some(note);
                 Ok(weights)
             }
         }?;
         if let Some(Opened::Drafter(drafter)) = &mut opened {
             drafter.drop_copies_of(target);
         }
-        Ok(opened)
+        Ok((opened, chosen))
     }
 }

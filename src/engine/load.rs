@@ -1,9 +1,12 @@
 //! From a builder's options to a running engine.
 
+use std::collections::BTreeSet;
+
 use super::blueprint::Blueprint;
 use super::drafter::DrafterChoice;
 use super::plan::{self, Planned};
-use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress, Quantization, sides};
+use super::sides::{self, Sides};
+use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress, Quantization};
 use crate::Result;
 use crate::backend::Devices;
 use crate::draft::{Copier, Custom, DraftNetwork, Proposer};
@@ -31,13 +34,20 @@ fn prepare(options: &EngineBuilder, reach: DownloadScope) -> Result<PreparedMode
         let replaced = target.text.replace_templates(&file);
         replaced.map_err(|error| error.context(path.display()).context("the chat template"))?;
     }
-    let mut notes = target.notes.clone();
-    let drafter = options.drafter.open((&options.model, &target), reach, &report, &mut notes)?;
+    let notes = target.notes.clone();
+    let (drafter, note) = options.drafter.open((&options.model, &target), reach, &report)?;
     let is_outline = target.is_outline() || drafter.as_ref().is_some_and(Opened::is_outline);
     let target = quantized(target, options)?;
 
     let mut sides = sides::open(options, &target)?;
     let placed = std::mem::take(&mut sides.notes);
+    let (drafter, note) = match drafter.as_ref().map(|drafter| check_reach(drafter, &target, &sides)) {
+        Some(Err(cause)) if matches!(options.drafter, DrafterChoice::Auto) => {
+            (None, Some(format!("drafting with copy: {cause}")))
+        }
+        Some(Err(cause)) => return Err(cause),
+        _ => (drafter, note),
+    };
 
     let drafter_dtype = match options.drafter_type {
         DrafterType::Q8_0 => Some(weights::DType::Q8_0),
@@ -47,8 +57,21 @@ fn prepare(options: &EngineBuilder, reach: DownloadScope) -> Result<PreparedMode
     let drafter = drafter.map(|weights| DraftNetwork::new(weights, &target, drafter_dtype, options.draft_window));
     let blueprint = Blueprint { target, placement: sides.placement.clone(), drafter };
     let mut planned = plan::plan(options, &blueprint, &mut sides)?;
-    planned.plan.notes.splice(..0, placed.into_iter().chain(notes));
+    planned.plan.notes.splice(..0, placed.into_iter().chain(notes).chain(note));
     Ok(PreparedModel { blueprint, devices: sides.devices, planned, is_outline })
+}
+
+/// An assistant runs beside the caches that it reads, and a worker has none of its weights.
+fn check_reach(drafter: &Opened, target: &TargetWeights, sides: &Sides) -> Result<()> {
+    let Opened::Assistant(assistant) = drafter else { return Ok(()) };
+    let owners: BTreeSet<usize> = assistant.kv_owners(target).into_iter().collect();
+    ensure!(
+        owners.iter().all(|&owner| !sides.workers.contains(&sides.placement.layers[owner].mixer)),
+        Unsupported,
+        "the assistant {} reads the KV caches of the layers {owners:?}, so no worker may have those",
+        assistant.name
+    );
+    Ok(())
 }
 
 /// The work is done as each matrix is loaded, and so shows in the progress of the load.

@@ -18,6 +18,8 @@ pub(super) struct Sides {
     pub kind: Backend,
     /// The CPU beside a GPU, if it holds anything.
     pub host: Option<Side>,
+    /// The sides that are in other processes.
+    pub workers: Vec<Side>,
     pub notes: Vec<String>,
 }
 
@@ -30,9 +32,10 @@ pub(super) fn open(options: &EngineBuilder, target: &TargetWeights) -> Result<Si
         None => backend,
     };
     let (devices, placement) = (Devices::new(backend), Placement::on_main(target.layers.len()));
-    let mut sides = Sides { devices, placement, kind, host: None, notes: Vec::from_iter(note) };
+    let mut sides = Sides { devices, placement, kind, host: None, workers: Vec::new(), notes: Vec::from_iter(note) };
     #[cfg(feature = "remote")]
     crate::remote::attach(&options.remotes, target, &mut sides.devices, &mut sides.placement)?;
+    sides.workers = sides.devices.sides().skip(1).collect();
     if kind == Backend::Vulkan {
         sides.divide_over_gpus(options, target)?;
     } else if options.gpu_layers.is_some() || options.cpu_experts {

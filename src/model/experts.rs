@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::ffn::Dense;
+use super::ffn::GatedFfn;
 use super::linear::Linear;
 use super::loader::Loader;
 use super::recorder::{Destination, Recorder};
@@ -17,13 +17,13 @@ use crate::weights::{ExpertWeights, Join, SharedExpertWeights};
 pub(super) struct Experts {
     router: Linear,
     chosen: usize,
-    routed: Dense,
+    routed: GatedFfn,
     /// For gate, up and down: a row for each expert.
     biases: [Option<Buffer>; 3],
     /// A row for each expert, which has its scale in every column.
     scales: Option<Buffer>,
     /// The expert that serves every token.
-    shared: Option<(Dense, Join<Weights, Buffer>)>,
+    shared: Option<(GatedFfn, Join<Weights, Buffer>)>,
 }
 
 impl Experts {
@@ -43,7 +43,7 @@ impl Experts {
         Ok(Self {
             router: Linear::load(loader, side, weights.router)?,
             chosen: weights.chosen,
-            routed: Dense { inputs, activation: weights.activation, down: loader.stack(side, weights.down)? },
+            routed: GatedFfn { inputs, activation: weights.activation, down: loader.stack(side, weights.down)? },
             biases,
             scales: loader.optional_constant(side, weights.scales.map(scale_rows).as_deref())?,
             shared: weights.shared.map(|shared| load_shared(loader, side, shared)).transpose()?,
@@ -139,8 +139,8 @@ fn load_shared(
     loader: &mut Loader,
     side: Side,
     weights: SharedExpertWeights,
-) -> Result<(Dense, Join<Weights, Buffer>)> {
-    let ffn = Dense::load(loader, side, weights.ffn)?;
+) -> Result<(GatedFfn, Join<Weights, Buffer>)> {
+    let ffn = GatedFfn::load(loader, side, weights.ffn)?;
     let join = match weights.join {
         Join::Gated(gate) => Join::Gated(loader.matrix(side, gate)?),
         Join::Normed { router_input, routed_input, routed_output, shared_output } => Join::Normed {

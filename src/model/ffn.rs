@@ -7,14 +7,14 @@ use crate::backend::{Activations, Buffer, Formula, Op, Operand, RowWise, Side, S
 use crate::weights::{Activation, DenseWeights};
 
 /// The matrices may be stacks of experts.
-pub(super) struct Dense {
+pub(super) struct GatedFfn {
     /// Gate and up.
     pub inputs: [Weights; 2],
     pub activation: Activation,
     pub down: Weights,
 }
 
-impl Dense {
+impl GatedFfn {
     pub fn load(loader: &mut Loader, side: Side, weights: DenseWeights) -> Result<Self> {
         loader.footprint.widths.fit([weights.gate.rows, weights.up.rows, 0, 0], weights.down.cols);
         let inputs = loader.together(side, vec![weights.gate, weights.up])?;

@@ -6,7 +6,7 @@ use super::batch::Spans;
 use super::conv::BlockConv;
 use super::delta::DeltaNet;
 use super::experts::Experts;
-use super::ffn::Dense;
+use super::ffn::GatedFfn;
 use super::layer_inputs::InputGate;
 use super::loader::Loader;
 use super::recorder::{Destination, Recorder};
@@ -31,7 +31,7 @@ enum Mixer {
 }
 
 enum Ffn {
-    Dense(Dense),
+    Dense(GatedFfn),
     Experts(Box<Experts>),
 }
 
@@ -54,7 +54,7 @@ impl Layer {
         Ok(Self {
             mixer,
             ffn: match weights.ffn {
-                FfnWeights::Dense(ffn) => Ffn::Dense(Dense::load(loader, sides.ffn, ffn)?),
+                FfnWeights::Dense(ffn) => Ffn::Dense(GatedFfn::load(loader, sides.ffn, ffn)?),
                 FfnWeights::Experts(ffn) => Ffn::Experts(Box::new(Experts::load(loader, sides.ffn, ffn)?)),
             },
             mixer_frame: Frame::load(loader, mixer_side, weights.mixer_frame)?,

@@ -6,7 +6,7 @@ use super::layer::LayerSpec;
 use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, Scope};
 use super::tensors::Tensors;
 use super::{AttentionWeights, KvWeights, LayerWeights, Matrix, MixerWeights, TargetWeights, limits};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 
 pub(super) const ARCHITECTURE: &str = "gemma4-assistant";
 pub(super) const MODEL_TYPES: [&str; 2] = ["gemma4_assistant", "gemma4_unified_assistant"];
@@ -64,11 +64,7 @@ pub(super) fn assemble(
     scope.prefix = format.pick(["model.", ""]).into();
     let table = scope.name(EMBEDDING);
     let vocabulary = scope.tensors.rows(&table).ok_or_else(|| error!(Load, "the tensor {table} is missing"))?;
-    ensure!(
-        (1..=limits::VOCABULARY).contains(&vocabulary),
-        Unsupported,
-        "a vocabulary of {vocabulary} is not supported"
-    );
+    let vocabulary = limits::vocabulary(vocabulary)?;
     let (tied_head, final_norm) = (scope.matrix(EMBEDDING, vocabulary, hidden)?, scope.norm(FINAL_NORM, hidden)?);
     let layers = shape.layers.iter().enumerate().map(|(index, layer)| layer.read(&mut scope.layer(index)));
     let (layers, own_head) = (layers.collect::<Result<_>>()?, format.pick(HEAD));
@@ -98,6 +94,11 @@ impl AssistantWeights {
             return Ok(());
         };
         Err(error!(Load, "the assistant does not fit {}: {cause}", target.name))
+    }
+
+    /// The layers of a target whose caches it reads.
+    pub fn kv_owners(&self, target: &TargetWeights) -> Vec<usize> {
+        self.layers.iter().filter_map(|layer| kv_owner(layer.attention()?, target)).collect()
     }
 
     /// Points each layer at the cache that it reads, in a target that has passed the check.

@@ -103,8 +103,8 @@ impl<'a> Config<'a> {
     }
 
     /// Llama's attention. llama.cpp's converter puts the two elements of each of its rotated pairs side by side.
-    pub fn llama_attention(&self) -> Result<AttentionSpec> {
-        let mut attention = self.attention(Share::ByDefault(1.0))?;
+    pub fn llama_attention(&self, share: Share) -> Result<AttentionSpec> {
+        let mut attention = self.attention(share)?;
         attention.shape.rope.adjacent_pairs = self.format == Format::Gguf;
         Ok(attention)
     }
@@ -130,9 +130,10 @@ impl<'a> Config<'a> {
 
     /// Each layer's mask. Where the file has a window and lists no layers for it, `slides` chooses them.
     pub fn masks(&self, slides: impl Fn(usize) -> bool) -> Result<Vec<Mask>> {
-        let is_used = self.settings.flag("use_sliding_window")? != Some(false);
-        let window = self.optional_count(WINDOW, limits::CONTEXT)?.filter(|_| is_used);
-        let sliding = self.sliding_layers()?.unwrap_or_else(|| (0..self.layers).map(slides).collect());
+        let (window, listed) = (self.optional_count(WINDOW, limits::CONTEXT)?, self.sliding_layers()?);
+        let lists_some = listed.as_ref().is_some_and(|listed| listed.contains(&true));
+        ensure!(window.is_some() || !lists_some, Load, "it lists layers as sliding, but has no sliding window in use");
+        let sliding = listed.unwrap_or_else(|| (0..self.layers).map(slides).collect());
         Ok(sliding.into_iter().map(|slides| Mask { window: window.filter(|_| slides), ..Mask::CAUSAL }).collect())
     }
 

@@ -1,5 +1,7 @@
 //! Bounds on everything that a file can ask for. `docs/models.md` lists them for users.
 
+use crate::error::{Result, ensure};
+
 pub(super) const TENSORS: usize = 1 << 20;
 pub(super) const TENSOR_NAME: usize = 256;
 pub(super) const DIMENSIONS: usize = 8;
@@ -24,7 +26,7 @@ pub(super) const TABLE_BYTES: usize = 100_000_000;
 pub(super) const LAYERS: usize = 1024;
 /// The hidden size, and the width of a feed-forward network.
 pub(super) const WIDTH: usize = 1 << 18;
-pub(super) const HEADS: usize = 256;
+pub(crate) const HEADS: usize = 256;
 pub(super) const VOCABULARY: usize = 1 << 22;
 pub(super) const CONTEXT: usize = 1 << 24;
 pub(super) const EXPERTS: usize = 512;
@@ -35,3 +37,9 @@ pub(super) const DRAFT_TAPS: usize = 64;
 pub(super) const DRAFT_CONV_TAPS: usize = 16;
 pub(super) const SELECTOR_RANK: usize = 4096;
 pub(super) const SELECTOR_CANDIDATES: usize = 64;
+
+/// The size of a vocabulary that a file shows only by a tensor or a list.
+pub(super) fn vocabulary(size: usize) -> Result<usize> {
+    ensure!((1..=VOCABULARY).contains(&size), Unsupported, "a vocabulary of {size} is not supported");
+    Ok(size)
+}

@@ -25,7 +25,7 @@ mod hub;
 mod huggingface;
 mod layer;
 mod layout;
-mod limits;
+pub(crate) mod limits;
 mod locate;
 mod matrix;
 mod mtp;

@@ -79,6 +79,7 @@ impl Rope {
             Share::ByDefault(share) => rope.positive("partial_rotary_factor")?.unwrap_or(share),
             Share::WholeHeads => 1.0,
         };
+        ensure!(share <= 1.0, Load, "the setting partial_rotary_factor is {share}, but must be at most 1");
         let (base, rotated) = (rope.positive("rope_theta")?.unwrap_or(10_000.0), (head_dim as f64 * share) as usize);
         let is_proportional = kind.is_some_and(|kind| kind == "proportional");
         let mut this = Self::new(head_dim, if is_proportional { head_dim } else { rotated }, base)?;
@@ -190,7 +191,7 @@ pub(super) fn json_settings<'a>(config: &'a Settings) -> Settings<'a> {
 pub(super) enum Share {
     /// This share, unless the file states another.
     ByDefault(f64),
-    /// A drafter's code rotates whole heads, whatever share its file has inherited from the target's.
+    /// The code of drafters and of many families rotates whole heads, whatever share the file states.
     WholeHeads,
 }
 

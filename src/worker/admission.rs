@@ -11,10 +11,11 @@ use crate::backend::{
 use crate::error::{ensure, error};
 use crate::model::{MAX_BLOCK, MAX_PASS_ROWS, MAX_SLOTS};
 use crate::remote::protocol::{self, MAX_FRAME_BYTES};
-use crate::weights::{AttentionShape, DeltaShape, TargetWeights};
+use crate::weights::{AttentionShape, DeltaShape, TargetWeights, limits};
 
 const MAX_WIDTH: usize = 1 << 20;
-const MAX_CHOSEN: usize = 16;
+/// A norm may take each head as a row. That also covers each choice of an expert.
+const MAX_ROWS: usize = MAX_PASS_ROWS * limits::HEADS;
 
 /// A session's, by the numbers that its client has for them.
 #[derive(Default)]
@@ -85,7 +86,7 @@ pub(super) fn admit(mut pass: Pass, handles: &Handles, shapes: &Shapes) -> Resul
 
 /// Rows of a size whose products cannot overflow.
 fn check_rows(rows: usize, width: usize) -> Result<()> {
-    let is_sound = (1..=MAX_PASS_ROWS * MAX_CHOSEN).contains(&rows) && (1..=MAX_WIDTH).contains(&width);
+    let is_sound = (1..=MAX_ROWS).contains(&rows) && (1..=MAX_WIDTH).contains(&width);
     require!(is_sound, "there cannot be {rows} rows of {width}");
     Ok(())
 }

@@ -105,6 +105,14 @@ fn remote_layers_equal_local_ones(backend: Backend) {
 }
 
 #[test]
+fn an_assistant_is_refused_where_a_worker_has_the_caches_that_it_reads() {
+    let builder = || target(Backend::Cpu, "models/gemma4-e");
+    let drafted = builder().drafter(fixture("models/gemma4-e-assistant"));
+    let error = with_shares(drafted, &["layers:1-2"], &start_worker(builder())).build().unwrap_err().to_string();
+    assert!(error.contains("reads the KV caches of the layers {"), "{error}");
+}
+
+#[test]
 fn a_constrained_reply_is_exact_in_every_family() {
     for model in every_folder() {
         let engine = target(Backend::Cpu, &model).drafter(fixture(&model)).draft_window(4).build().unwrap();

@@ -33,8 +33,8 @@ fn drafter_logits(engine: &Engine, case: &Value, anchor: usize, depths: Vec<usiz
         assert!(tokens.starts_with(&sequence.tokens[prompt.len()..]));
         let mut logits = Vec::new();
         for depth in depths {
-            let Decoder { model, devices, drafters, .. } = decoder;
-            drafters.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)])?;
+            let Decoder { model, devices, proposers, .. } = decoder;
+            proposers.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)])?;
             let rows = model.logits.read(&mut model.program, 0, rows);
             logits.extend(bytemuck::cast_slice::<u32, f32>(&model.run(devices)?[rows]));
         }
@@ -162,8 +162,8 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
                 let mut sequence = decoder.open(0, prompt, 200, (drafts(depth), sampling), true);
                 sequence.prefill_rows = rows;
                 round(decoder, std::slice::from_mut(&mut sequence));
-                let Decoder { model, devices, drafters, .. } = decoder;
-                let trees = drafters.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)]);
+                let Decoder { model, devices, proposers, .. } = decoder;
+                let trees = proposers.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)]);
                 decoder.close(sequence);
                 trees
             };

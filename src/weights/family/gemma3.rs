@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Description, Family};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::weights::config::{Config, FFN_WIDTH, ends_period};
 use crate::weights::layer::{AttentionSpec, FfnSpec, LayerSpec, Norms};
 use crate::weights::rope::Share;
@@ -14,11 +14,12 @@ pub(super) const FAMILY: Family =
     Family { defaults, zero_centred_norms: true, ..Family::new("gemma3", &["gemma3_text", "gemma3"], describe) };
 
 pub(super) const GLOBAL_PERIOD: usize = 6;
+const LAYER_KINDS: [&str; 2] = ["full_attention", "sliding_attention"];
 /// The depth of the one model whose scores are not scaled by its heads' size. A GGUF file does not state the scale.
 const LAYERS_OF_27B: usize = 62;
 
 /// The published multimodal models leave most of these out.
-pub(super) fn defaults() -> Value {
+pub(super) fn defaults(_: &Value) -> Value {
     json!({
         "vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
         "max_position_embeddings": 131_072, "tie_word_embeddings": true, "sliding_window": 4096, "rope_theta": 1e6,
@@ -39,7 +40,9 @@ fn describe(config: &Config) -> Result<Description> {
         shape.scale = size.sqrt().recip();
         layer(config, attention)
     });
-    network(config, layers.collect::<Result<_>>()?)
+    let network = network(config, layers.collect::<Result<_>>()?)?;
+    // transformers' class with a tower for images does not cap its logits.
+    Ok(Description { logit_cap: network.logit_cap.filter(|_| config.settings.get("text_config").is_none()), ..network })
 }
 
 pub(super) fn network(config: &Config, layers: Vec<LayerSpec>) -> Result<Description> {
@@ -61,7 +64,12 @@ pub(super) fn layer(config: &Config, attention: AttentionSpec) -> Result<LayerSp
 /// The attention of a layer with this mask. The file's plain RoPE settings are those of the global layers.
 pub(super) fn attention(config: &Config, mask: Mask) -> Result<AttentionSpec> {
     let (get, slides) = (|key| config.settings.get(key), mask.window.is_some());
-    let of_kind = |kind| get("rope_parameters").map(|by_kind| by_kind[kind].clone());
+    let by_kind = get("rope_parameters").unwrap_or(json!({}));
+    let is_section = |(kind, section): (&String, &Value)| LAYER_KINDS.contains(&kind.as_str()) && section.is_object();
+    let is_sound = by_kind.as_object().is_some_and(|all| all.iter().filter(|(_, it)| !it.is_null()).all(is_section));
+    ensure!(is_sound, Load, "the setting rope_parameters must hold an object for each of {LAYER_KINDS:?}");
+    // An empty section hides the one by kind.
+    let of_kind = |kind| by_kind.get(kind).filter(|section| section.is_object()).cloned().unwrap_or(json!({}));
     let overrides = match (config.format, slides) {
         (Format::HuggingFace, false) => json!({ "rope_parameters": of_kind("full_attention") }),
         (Format::HuggingFace, true) => json!({

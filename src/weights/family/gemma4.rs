@@ -16,8 +16,11 @@ use crate::weights::{FfnWeights, Join, Mask, SharedExpertWeights, limits};
 pub(super) const FAMILY: Family =
     Family { defaults, ..Family::new("gemma4", &["gemma4_text", "gemma4", "gemma4_unified_text"], describe) };
 
-pub(in crate::weights) fn defaults() -> Value {
-    let mut all = gemma3::defaults();
+/// The settings that a layer may have of its own.
+const OWN_SIZES: [&str; 4] = ["head_dim", "num_attention_heads", "num_key_value_heads", "intermediate_size"];
+
+pub(in crate::weights) fn defaults(config: &Value) -> Value {
+    let mut all = gemma3::defaults(config);
     let own = json!({
         "vocab_size": 262_144, "sliding_window": 512, "hidden_size_per_layer_input": 256,
         "rope_parameters": { "full_attention": { "rope_type": "proportional", "partial_rotary_factor": 0.25 } },
@@ -73,6 +76,8 @@ pub(in crate::weights) fn layer(
     kv_owner: Option<usize>,
 ) -> Result<LayerSpec> {
     let is_global = mask.window.is_none();
+    let lacks_rope = config.settings.get("rope_parameters").is_some_and(|by_kind| by_kind["full_attention"].is_null());
+    ensure!(!is_global || !lacks_rope, Load, "the setting rope_parameters has no full_attention");
     let values_are_keys = config.settings.flag("attention_k_eq_v")?.unwrap_or(config.format == Format::Gguf);
     let config = config.overridden(own_sizes(config, index, is_global, values_are_keys)?);
     let kv = match kv_owner {
@@ -99,7 +104,13 @@ fn own_sizes(config: &Config, index: usize, is_global: bool, values_are_keys: bo
         // transformers 5.27 saves this in place of the two keys below.
         Some(by_layer) => {
             let own = by_layer.as_object().into_iter().flatten().find(|(key, _)| key.parse() == Ok(index));
-            own.map(|(_, sizes)| sizes.clone()).unwrap_or_default()
+            let own = own.map(|(_, sizes)| sizes.clone()).unwrap_or_default();
+            if let Some(key) =
+                own.as_object().into_iter().flat_map(Map::keys).find(|key| !OWN_SIZES.contains(&key.as_str()))
+            {
+                return Err(error!(Unsupported, "the setting {key} in per_layer_config is not supported"));
+            }
+            own
         }
         None if is_global => json!({
             "head_dim": get("global_head_dim").unwrap_or(512.into()),

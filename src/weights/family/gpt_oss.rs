@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{Description, Family};
+use super::{Description, Family, states_no_rope};
 use crate::error::{Result, ensure};
 use crate::weights::config::{Config, ends_period};
 use crate::weights::layer::{self, AttentionSpec, ExpertsShape, FfnSpec, LayerSpec, Norms};
@@ -14,15 +14,20 @@ use crate::weights::{Activation, Bytes, DType, FfnWeights, Matrix, limits};
 
 pub(super) const FAMILY: Family = Family { defaults, ..Family::new("gpt-oss", &["gpt_oss"], describe) };
 
-fn defaults() -> Value {
-    json!({ "attention_bias": true, "head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 150_000, "sliding_window": 128 })
+fn defaults(config: &Value) -> Value {
+    let yarn =
+        json!({ "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096 });
+    json!({
+        "attention_bias": true, "head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 150_000, "sliding_window": 128,
+        "rope_parameters": states_no_rope(config).then_some(yarn),
+    })
 }
 
 fn describe(config: &Config) -> Result<Description> {
     // Files from before this key do not round YaRN's bounds either.
     let truncate = config.settings.flag("rope.scaling.yarn_truncate")?.unwrap_or(false);
     let attention =
-        config.overridden(json!({ "rope.scaling.yarn_truncate": truncate })).attention(Share::ByDefault(1.0))?;
+        config.overridden(json!({ "rope.scaling.yarn_truncate": truncate })).attention(Share::WholeHeads)?;
     let ffn = FfnSpec {
         width: 0,
         experts: ExpertsShape {

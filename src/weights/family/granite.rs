@@ -6,11 +6,12 @@ use super::{Description, Family};
 use crate::error::Result;
 use crate::weights::config::Config;
 use crate::weights::layer::{FfnSpec, LayerSpec};
-use crate::weights::scope::Scope;
+use crate::weights::rope::Share;
+use crate::weights::scope::{Format, Scope};
 use crate::weights::{DenseWeights, FfnWeights, Rope, limits};
 
 pub(super) const FAMILY: Family = Family {
-    defaults: || json!({ "attention_multiplier": 1.0 }),
+    defaults: |_| json!({ "attention_multiplier": 1.0 }),
     ..Family::new("granite", &["granite", HYBRID_CLASS], describe)
 };
 
@@ -18,7 +19,8 @@ pub(super) const FAMILY: Family = Family {
 const HYBRID_CLASS: &str = "granitemoehybrid";
 
 fn describe(config: &Config) -> Result<Description> {
-    let (settings, mut attention, mut ffn) = (&config.settings, config.llama_attention()?, config.dense_ffn()?);
+    let (settings, mut attention, mut ffn) =
+        (&config.settings, config.llama_attention(Share::WholeHeads)?, config.dense_ffn()?);
     let mut rotates = settings.flag("rope.scaling.finetuned")?.unwrap_or(true);
     if settings.text("model_type")?.as_deref() == Some(HYBRID_CLASS) {
         settings.only("num_local_experts", &[0.into()])?;
@@ -32,9 +34,13 @@ fn describe(config: &Config) -> Result<Description> {
     if !rotates {
         attention.shape.rope = Rope::NONE;
     }
-    attention.shape.scale =
-        config.factor(["attention_multiplier", "attention.scale"])?.unwrap_or(attention.shape.scale);
-    let factor = |keys| config.factor(keys).map(|factor| factor.unwrap_or(1.0));
+    // Only in GGUF does 0 stand for none.
+    let stated = |keys: [&'static str; 2]| match config.format {
+        Format::HuggingFace => Ok(settings.positive(keys[0])?.map(|factor| factor as f32)),
+        Format::Gguf => config.factor(keys),
+    };
+    attention.shape.scale = stated(["attention_multiplier", "attention.scale"])?.unwrap_or(attention.shape.scale);
+    let factor = |keys| stated(keys).map(|factor| factor.unwrap_or(1.0));
     let layer = LayerSpec {
         branch_scale: factor(["residual_multiplier", "residual_scale"])?,
         ..LayerSpec::new(attention, ffn)

@@ -4,9 +4,12 @@ use super::{Description, Family};
 use crate::error::Result;
 use crate::weights::config::Config;
 use crate::weights::layer::LayerSpec;
+use crate::weights::rope::Share;
 
 pub(super) const FAMILY: Family = Family::new("llama", &["llama"], describe);
 
 fn describe(config: &Config) -> Result<Description> {
-    config.repeat(LayerSpec::new(config.llama_attention()?, config.dense_ffn()?)).map(Description::of)
+    config
+        .repeat(LayerSpec::new(config.llama_attention(Share::ByDefault(1.0))?, config.dense_ffn()?))
+        .map(Description::of)
 }

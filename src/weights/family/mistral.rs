@@ -2,23 +2,33 @@
 //!
 //! llama.cpp's converter writes the models from before Mistral Small 3.1 as Llama, and leaves out their window.
 
-use super::{Description, Family};
-use crate::error::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::{Description, Family, default_window, states_no_rope};
+use crate::error::Result;
 use crate::weights::config::Config;
 use crate::weights::layer::LayerSpec;
 use crate::weights::limits;
-use crate::weights::rope::{Temperature, json_settings};
+use crate::weights::rope::{Share, Temperature, json_settings};
 use crate::weights::scope::Format;
 
-pub(super) const FAMILY: Family = Family::new("mistral3", &["mistral", "ministral", "ministral3"], describe);
+pub(super) const FAMILY: Family =
+    Family { defaults, ..Family::new("mistral3", &["mistral", "ministral", "ministral3"], describe) };
+
+fn defaults(config: &Value) -> Value {
+    if config["model_type"] != "ministral3" {
+        return json!({ "sliding_window": default_window(config) });
+    }
+    let yarn = json!({
+        "rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "original_max_position_embeddings": 16_384,
+        "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1,
+    });
+    json!({ "head_dim": 128, "rms_norm_eps": 1e-5, "rope_parameters": states_no_rope(config).then_some(yarn) })
+}
 
 fn describe(config: &Config) -> Result<Description> {
-    let mut attention = config.llama_attention()?;
-    let shape = &mut attention.shape;
-    shape.rope.temperature = temperature(config)?;
-    let turns_whole_heads = 2 * shape.rope.frequencies.len() == shape.head_dim;
-    let is_supported = turns_whole_heads || shape.rope.temperature.is_none();
-    ensure!(is_supported, Unsupported, "a query temperature is not supported with RoPE on part of a head");
+    let mut attention = config.llama_attention(Share::WholeHeads)?;
+    attention.shape.rope.temperature = temperature(config)?;
     let layer = LayerSpec::new(attention, config.dense_ffn()?);
     Ok(Description::of(config.masks(|_| true)?.into_iter().map(|mask| layer.with_mask(mask))))
 }

@@ -43,8 +43,8 @@ pub(super) struct Family {
     /// The family's `model_type` in `config.json`, and other spellings.
     pub model_types: &'static [&'static str],
     pub describe: fn(&Config) -> Result<Description>,
-    /// What transformers takes for the settings that a `config.json` leaves out.
-    pub defaults: fn() -> Value,
+    /// What transformers takes for the settings that a text model's config leaves out, given that config.
+    pub defaults: fn(&Value) -> Value,
     /// Safetensors hold each norm's weights less one.
     pub zero_centred_norms: bool,
 }
@@ -74,7 +74,7 @@ impl Family {
         model_types: &'static [&'static str],
         describe: fn(&Config) -> Result<Description>,
     ) -> Self {
-        Self { name, model_types, describe, defaults: Value::default, zero_centred_norms: false }
+        Self { name, model_types, describe, defaults: |_| Value::Null, zero_centred_norms: false }
     }
 
     pub fn of_model_type(kind: &str) -> Option<&'static Self> {
@@ -89,6 +89,16 @@ impl Family {
     pub fn norm_offset(&self, format: Format) -> f32 {
         if format == Format::HuggingFace && self.zero_centred_norms { 1.0 } else { 0.0 }
     }
+}
+
+/// Whether a config leaves RoPE's kind to its family.
+fn states_no_rope(config: &Value) -> bool {
+    config["rope_parameters"].is_null() && config["rope_scaling"].is_null()
+}
+
+/// The window of Mistral and Qwen2 for a config without the key. A null says that there is no window.
+fn default_window(config: &Value) -> Option<usize> {
+    config.get("sliding_window").is_none().then_some(4096)
 }
 
 /// A name of every family, for a message.

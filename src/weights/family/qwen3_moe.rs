@@ -10,7 +10,7 @@ use crate::weights::scope::Scope;
 use crate::weights::{Activation, FfnWeights, limits};
 
 pub(super) const FAMILY: Family =
-    Family { defaults: || json!({ "norm_topk_prob": false }), ..Family::new("qwen3moe", &["qwen3_moe"], describe) };
+    Family { defaults: |_| json!({ "norm_topk_prob": false }), ..Family::new("qwen3moe", &["qwen3_moe"], describe) };
 
 fn describe(config: &Config) -> Result<Description> {
     config.repeat(LayerSpec::new(qwen3::attention(config)?, experts(config, 0)?)).map(Description::of)

@@ -42,11 +42,7 @@ pub(super) fn target(
     let listed = metadata.len_of(TOKENS).filter(|_| !has_trunk(tensors));
     let vocabulary =
         tensors.rows(EMBEDDING[1]).or(listed).ok_or_else(|| error!(Load, "the tensor {} is missing", EMBEDDING[1]))?;
-    ensure!(
-        (1..=limits::VOCABULARY).contains(&vocabulary),
-        Unsupported,
-        "a vocabulary of {vocabulary} is not supported"
-    );
+    let vocabulary = limits::vocabulary(vocabulary)?;
     let shape = TargetShape {
         family,
         hidden: config.hidden,

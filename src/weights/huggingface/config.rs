@@ -31,7 +31,9 @@ pub(super) fn target(config: &Value) -> Result<TargetShape> {
     }
     refuse_other_quantisations(&settings)?;
 
-    let defaults = (family.defaults)();
+    let defaults = (family.defaults)(config.get("text_config").filter(|text| text.is_object()).unwrap_or(config));
+    // The class with towers ties its head by the outer setting.
+    let is_tied_outside = config["tie_word_embeddings"] == true;
     let config = Config::new(Format::HuggingFace, Settings::json(&[&config["text_config"], config, &defaults]))?;
     Ok(TargetShape {
         family,
@@ -39,7 +41,7 @@ pub(super) fn target(config: &Value) -> Result<TargetShape> {
         vocabulary: config.settings.count("vocab_size", limits::VOCABULARY)?,
         max_context: config.settings.count("max_position_embeddings", limits::CONTEXT)?,
         norm_eps: config.norm_eps()?,
-        tied_head: config.settings.flag("tie_word_embeddings")?.unwrap_or(false),
+        tied_head: config.settings.flag("tie_word_embeddings")? == Some(true) || is_tied_outside,
         network: (family.describe)(&config)?,
     })
 }
@@ -49,7 +51,7 @@ pub(super) fn is_assistant(config: &Value) -> bool {
 }
 
 pub(super) fn assistant(config: &Value) -> Result<AssistantShape> {
-    let defaults = gemma4::defaults();
+    let defaults = gemma4::defaults(config);
     let settings = Settings::json(&[&config["text_config"], config, &defaults]);
     refuse_other_quantisations(&settings)?;
     AssistantShape::read(&Config::new(Format::HuggingFace, settings)?)

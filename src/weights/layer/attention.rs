@@ -8,7 +8,7 @@ const QUERY: Names = ["self_attn.q_proj", "attn_q"];
 const KEY: Names = ["self_attn.k_proj", "attn_k"];
 const VALUE: Names = ["self_attn.v_proj", "attn_v"];
 const FUSED: Names = ["self_attn.qkv_proj", "attn_qkv"];
-const KEY_NORM: Names = ["self_attn.k_norm", "attn_k_norm"];
+const KEY_NORM: Names = ["self_attn.k_norm.weight", "attn_k_norm.weight"];
 
 #[derive(Clone, Debug)]
 pub(in crate::weights) struct AttentionSpec {
@@ -55,14 +55,14 @@ impl AttentionSpec {
         };
         let input = |scope: &mut Scope, module, rows| scope.projection(module, rows, hidden, self.input_biases);
         let own = |scope: &mut Scope, key, value| -> Result<_> {
-            let key_norm = head_norm(scope, ["self_attn.k_norm.weight", "attn_k_norm.weight"])?;
+            let key_norm = head_norm(scope, KEY_NORM)?;
             let value_norm = self.value_norm.then(|| vec![1.0; self.shape.head_dim]);
             Ok(KvWeights::Own(OwnKvWeights { key, key_norm, value, value_norm }))
         };
         let (query, kv) = match self.kv {
             KvSpec::Of(layer) => {
                 // The first checkpoints of Gemma 4 have these tensors in every layer, though nothing reads them.
-                let unread = [KEY, VALUE, KEY_NORM].map(|module| scope.part(module, "weight"));
+                let unread = [scope.part(KEY, "weight"), scope.part(VALUE, "weight"), scope.name(KEY_NORM)];
                 scope.tensors.skip(|name| unread.iter().any(|unread| unread == name));
                 (input(scope, QUERY, query_rows)?, KvWeights::Of(layer))
             }

@@ -1,4 +1,4 @@
-//! Qwen3-MoE and Qwen3-Next, in the layouts that the fixtures do not have.
+//! The families, in the layouts and with the settings that the fixtures do not have.
 
 use serde_json::json;
 
@@ -49,5 +49,69 @@ fn gathered_rows_keep_their_values_and_where_they_can_their_type() {
         let (gathered, all) = (matrix.gather_rows(runs.to_vec()), values(matrix));
         let expected = runs.map(|run| &all[run.start * matrix.cols..run.end * matrix.cols]).concat();
         assert!(gathered.dtype == dtype && values(&gathered) == expected, "{dtype}");
+    }
+}
+
+fn shapes(model: &str, changes: serde_json::Value) -> Vec<AttentionShape> {
+    let target = target(Scratch::copy(model).config(&changes));
+    target.layers.iter().map(|layer| layer.attention().unwrap().shape.clone()).collect()
+}
+
+#[test]
+fn settings_that_transformers_ignores_change_nothing() {
+    for (model, ignored) in [
+        ("models/mistral", json!({"use_sliding_window": false, "partial_rotary_factor": 0.5})),
+        ("models/qwen2", json!({"partial_rotary_factor": 0.5})),
+    ] {
+        assert_eq!(shapes(model, ignored), shapes(model, json!({})), "{model}");
+    }
+}
+
+#[test]
+fn smollm3_slides_where_its_list_says_so() {
+    let layers = shapes("models/smollm3", json!({})).len();
+    let mut kinds = vec!["full_attention"; layers];
+    kinds[1] = "sliding_attention";
+    let shapes =
+        shapes("models/smollm3", json!({"layer_types": kinds, "sliding_window": 9, "use_sliding_window": false}));
+    assert_eq!([0, 1].map(|layer| shapes[layer].mask.window), [None, Some(9)]);
+}
+
+#[test]
+fn a_config_without_rope_gets_its_familys_yarn() {
+    for (model, stretched) in [("models/gpt-oss", 131_072), ("models/ministral3", 262_144)] {
+        let shapes = shapes(model, json!({"rope_parameters": null, "rope_scaling": null}));
+        assert_eq!(shapes[0].rope.yarn_context, stretched, "{model}");
+    }
+}
+
+#[test]
+fn mistral_has_a_window_unless_its_config_says_null() {
+    let window = |config| (super::super::family::Family::of_model_type("mistral").unwrap().defaults)(&config);
+    assert_eq!(window(json!({}))["sliding_window"], 4096);
+    assert!(window(json!({"sliding_window": null}))["sliding_window"].is_null());
+}
+
+#[test]
+fn the_outer_config_may_tie_the_head() {
+    let untied_inside = json!({"tie_word_embeddings": true, "text_config": {"tie_word_embeddings": false}});
+    assert!(target(Scratch::copy("models/gemma3-text").config(&untied_inside)).head.is_none());
+}
+
+#[test]
+fn damaged_settings_of_the_newer_families_are_refused_by_name() {
+    let proportional = json!({"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 2}});
+    let in_text = |settings| json!({"text_config": settings});
+    for (model, changes, named) in [
+        ("models/granite", json!({"residual_multiplier": 0}), "residual_multiplier is 0"),
+        ("models/qwen2", json!({"layer_types": vec!["sliding_attention"; 2]}), "no sliding window in use"),
+        ("models/gemma3-text", json!({"rope_parameters": "x"}), "rope_parameters must hold"),
+        ("models/gemma3-text", json!({"rope_parameters": {"rope_theta": 5}}), "rope_parameters must hold"),
+        ("models/gemma4", in_text(json!({"rope_parameters": {"full_attention": null}})), "has no full_attention"),
+        ("models/gemma4", in_text(json!({"rope_parameters": proportional})), "partial_rotary_factor is 2"),
+        ("models/gemma4", in_text(json!({"per_layer_config": {"0": {"skip": ["mlp"]}}})), "skip in per_layer_config"),
+    ] {
+        let refusal = refusal(Scratch::copy(model).config(&changes));
+        assert!(refusal.contains(named), "{model}: {refusal}");
     }
 }
