@@ -8,14 +8,15 @@ layout(constant_id = 3) const uint HEADER_WORDS = 0;
 // In the order of `DType`.
 const uint F32 = 0, F16 = 1, BF16 = 2, FP8 = 3, Q4_0 = 4, Q4_1 = 5, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8;
 const uint Q2_K = 9, Q3_K = 10, Q4_K = 11, Q5_K = 12, Q6_K = 13, IQ4_NL = 14, IQ4_XS = 15;
-const uint IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 18, IQ3_XXS = 19, IQ3_S = 20, MXFP4 = 21, NVFP4 = 22;
+const uint IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 18, IQ3_XXS = 19, IQ3_S = 20, IQ1_S = 21, IQ1_M = 22;
+const uint MXFP4 = 23, NVFP4 = 24;
 
 const bool INTEGER = DTYPE > FP8;
-const bool HAS_CODEBOOK = DTYPE >= IQ2_XXS && DTYPE <= IQ3_S;
+const bool HAS_CODEBOOK = DTYPE >= IQ2_XXS && DTYPE <= IQ1_M;
 const bool FP4 = DTYPE == MXFP4 || DTYPE == NVFP4;
 // The parts of a block of 32 that have a scale of their own.
-const uint PARTS =
-    DTYPE == Q2_K || DTYPE == Q3_K || DTYPE == Q6_K || DTYPE == IQ2_XS || DTYPE == IQ2_S || DTYPE == NVFP4 ? 2 : 1;
+const uint PARTS = DTYPE == Q2_K || DTYPE == Q3_K || DTYPE == Q6_K || DTYPE == IQ2_XS || DTYPE == IQ2_S ||
+    DTYPE == IQ1_M || DTYPE == NVFP4 ? 2 : 1;
 const bool OFFSETS = DTYPE == Q4_1 || DTYPE == Q5_1 || DTYPE == Q2_K || DTYPE == Q4_K || DTYPE == Q5_K;
 // The code that stands for zero.
 const uint ZERO = DTYPE == Q4_0 ? 8 : DTYPE == Q5_0 ? 16 : DTYPE == Q3_K ? 4 : DTYPE == Q6_K ? 32 : 0;
@@ -182,6 +183,7 @@ PackedStep fetch_step(uint tile, uint lane, uint index) {
         fetched.v[i] = quads[tile / 4 + lane + (index * QUADS + i) * TILE];
     }
     uint at = index * TILE + lane, plane = tile + cols / 32 * LOW_BITS * TILE;
+    if (LOW_BITS == 1) fetched.v[0].x = words[tile + at];
     if (LOW_BITS == 2) fetched.v[0].xy = pairs[tile / 2 + at];
     if (HIGH_BITS == 2) fetched.v[3].xy = pairs[plane / 2 + at];
     if (HIGH_BITS == 1) fetched.v[3].x = words[plane + at];
@@ -231,6 +233,7 @@ Step decode_floats(PackedStep fetched, Header header, uint index) {
 
 // `index` counts from the start of the header's group.
 Step decode_step(PackedStep fetched, Header header, uint index) {
+    if (DTYPE == IQ1_S || DTYPE == IQ1_M) return decode_iq1(fetched, header, index);
     if (HAS_CODEBOOK) return decode_by_codebook(fetched, header, index);
     if (INTEGER) return decode_integers(fetched, header, index);
     return decode_floats(fetched, header, index);

@@ -1,13 +1,14 @@
 //! The IQ2 and IQ3 types, which store a sign for each weight, and for each run of weights the index of its magnitudes.
+//! The IQ1 types have an index of values -1, 0 and 1, and a sign for a run or more, which moves them all by an eighth.
 //!
 //! Also the regrouping of their sign bits that both backends' kernels read.
 
 use super::DType;
 
 /// Written by `fixtures/make/codebooks.py`.
-static ENTRIES: [u32; 2560] = {
+static ENTRIES: [u32; 4608] = {
     let bytes = include_bytes!("codebooks.bin").as_chunks::<4>().0;
-    let (mut entries, mut index) = ([0; 2560], 0);
+    let (mut entries, mut index) = ([0; 4608], 0);
     while index < entries.len() {
         entries[index] = u32::from_le_bytes(bytes[index]);
         index += 1;
@@ -21,7 +22,7 @@ pub(crate) struct Codebook {
     pub entries: &'static [u32],
     /// The weights of a run: 4 or 8.
     pub run: usize,
-    /// By level.
+    /// By level. For IQ1 they are the distances from -1, in eighths.
     pub magnitudes: [u8; 8],
 }
 
@@ -34,6 +35,7 @@ impl Codebook {
             DType::IQ2_S => (768, 1024, 8, THREE_LEVELS),
             DType::IQ3_XXS => (1792, 256, 4, [4, 12, 20, 28, 36, 44, 52, 62]),
             DType::IQ3_S => (2048, 512, 4, [1, 3, 5, 7, 9, 11, 13, 15]),
+            DType::IQ1_S | DType::IQ1_M => (2560, 2048, 8, [0, 8, 16, 0, 0, 0, 0, 0]),
             _ => return None,
         };
         Some(Self { entries: ENTRIES.split_at(first).1.split_at(count).0, run, magnitudes })
@@ -68,4 +70,9 @@ pub(crate) fn regroup_iq2_xs(words: [u32; 2]) -> [u32; 2] {
         rest |= (field >> 9) << (7 * run) | (field >> 8 & 1) << (28 + run);
     }
     [indices, regroup_seven_signs(rest)]
+}
+
+/// The bits of IQ1_M's f16 factor, which are the top four of each of its four fields of scales.
+pub(crate) fn iq1_m_factor(scales: [u16; 4]) -> u16 {
+    (0..4).map(|index| scales[index] >> 12 << (4 * index)).sum()
 }

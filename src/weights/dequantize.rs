@@ -3,7 +3,7 @@
 use half::f16;
 
 use super::DType;
-use super::codebook::Codebook;
+use super::codebook::{Codebook, iq1_m_factor};
 
 /// What the 4-bit codes of IQ4_NL and IQ4_XS stand for.
 pub(crate) const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -37,6 +37,8 @@ pub(super) fn values(dtype: DType, bytes: &[u8], out: &mut [f32]) {
         DType::IQ2_S => blocks::<82, 256>(bytes, out, iq2_s),
         DType::IQ3_XXS => blocks::<98, 256>(bytes, out, iq3_xxs),
         DType::IQ3_S => blocks::<110, 256>(bytes, out, iq3_s),
+        DType::IQ1_S => blocks::<50, 256>(bytes, out, iq1_s),
+        DType::IQ1_M => blocks::<56, 256>(bytes, out, iq1_m),
         DType::MXFP4 => blocks::<17, 32>(bytes, out, mxfp4),
         DType::NVFP4 => blocks::<36, 64>(bytes, out, nvfp4),
     }
@@ -129,6 +131,10 @@ fn iq4_xs(block: &[u8; 136], i: usize) -> f32 {
     half(block) * scale as f32 * iq4(&block[8 + 16 * j..], i % 32)
 }
 
+fn short(bytes: &[u8]) -> u16 {
+    u16::from_le_bytes([bytes[0], bytes[1]])
+}
+
 fn word(bytes: &[u8]) -> u32 {
     u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])
 }
@@ -158,7 +164,7 @@ fn iq2_xxs(block: &[u8; 66], i: usize) -> f32 {
 }
 
 fn iq2_xs(block: &[u8; 74], i: usize) -> f32 {
-    let field = u16::from_le_bytes([block[2 + i / 8 * 2], block[3 + i / 8 * 2]]);
+    let field = short(&block[2 + i / 8 * 2..]);
     let value = signed_magnitude(DType::IQ2_XS, usize::from(field & 511), even_signs(u32::from(field >> 9)), i);
     odd_scale(block, bits(block[66 + i / 32], i / 16 % 2, 4)) / 8.0 * value
 }
@@ -179,6 +185,25 @@ fn iq3_s(block: &[u8; 110], i: usize) -> f32 {
     let entry = usize::from(block[2 + i / 4]) + 256 * bits(block[66 + i / 32], i / 4 % 8, 1) as usize;
     let value = signed_magnitude(DType::IQ3_S, entry, block[74 + i / 8], i);
     odd_scale(block, bits(block[106 + i / 64], i / 32 % 2, 4)) * value
+}
+
+/// Element `i` in eighths, from the two parts of its run's index.
+fn iq1_eighths(index: u8, high_bits: i32, is_lowered: bool, i: usize) -> f32 {
+    let codebook = Codebook::of(DType::IQ1_S).expect("the type has a codebook");
+    let above_lowest = codebook.magnitude(usize::from(index) + 256 * (high_bits & 7) as usize, i % 8);
+    f32::from(above_lowest) - if is_lowered { 9.0 } else { 7.0 }
+}
+
+fn iq1_s(block: &[u8; 50], i: usize) -> f32 {
+    let rest = i32::from(short(&block[34 + i / 32 * 2..]));
+    odd_scale(block, rest >> 12 & 7) / 8.0 * iq1_eighths(block[2 + i / 8], rest >> (i / 8 % 4 * 3), rest >> 15 == 1, i)
+}
+
+fn iq1_m(block: &[u8; 56], i: usize) -> f32 {
+    let scales = std::array::from_fn(|index| short(&block[48 + 2 * index..]));
+    let (factor, scale) = (iq1_m_factor(scales).to_le_bytes(), scales[i / 64] >> (i / 16 % 4 * 3) & 7);
+    let rest = bits(block[32 + i / 16], i / 8 % 2, 4);
+    odd_scale(&factor, scale.into()) / 8.0 * iq1_eighths(block[i / 8], rest, rest >> 3 == 1, i)
 }
 
 fn mxfp4(block: &[u8; 17], i: usize) -> f32 {

@@ -26,16 +26,18 @@ pub(crate) enum DType {
     IQ2_S,
     IQ3_XXS,
     IQ3_S,
+    IQ1_S,
+    IQ1_M,
     MXFP4,
     NVFP4,
 }
 
 impl DType {
-    pub const ALL: [DType; 23] = {
+    pub const ALL: [DType; 25] = {
         use DType::*;
         [
             F32, F16, BF16, FP8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, IQ2_XXS,
-            IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, MXFP4, NVFP4,
+            IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ1_S, IQ1_M, MXFP4, NVFP4,
         ]
     };
 
@@ -62,6 +64,8 @@ impl DType {
             Self::IQ2_S => "IQ2_S",
             Self::IQ3_XXS => "IQ3_XXS",
             Self::IQ3_S => "IQ3_S",
+            Self::IQ1_S => "IQ1_S",
+            Self::IQ1_M => "IQ1_M",
             Self::MXFP4 => "MXFP4",
             Self::NVFP4 => "NVFP4",
         }
@@ -89,6 +93,8 @@ impl DType {
             Self::IQ2_S => (256, 82),
             Self::IQ3_XXS => (256, 98),
             Self::IQ3_S => (256, 110),
+            Self::IQ1_S => (256, 50),
+            Self::IQ1_M => (256, 56),
             Self::MXFP4 => (32, 17),
             Self::NVFP4 => (64, 36),
         }

@@ -68,6 +68,9 @@ impl Matrix {
                 let scales = runs.iter().flat_map(|run| &self.scales[scale_at(run.start)..scale_at(run.end)]);
                 (DType::FP8, scales.copied().collect())
             }
+            DType::FP8 if self.scales.iter().all(|scale| *scale == self.scales[0]) => {
+                (DType::FP8, vec![self.scales[0]; Self::scale_count(DType::FP8, rows, self.cols)])
+            }
             // Rows from different blocks cannot share a scale.
             DType::FP8 => (DType::F32, Vec::new()),
             dtype => (dtype, self.scales.clone()),

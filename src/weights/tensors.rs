@@ -194,7 +194,7 @@ impl Tensors {
         let step = dtype.block().0.max(32);
         ensure!(cols.is_multiple_of(step), Load, "the tensor {name} has rows of {cols}, not a multiple of {step}");
         let all_scales = match dtype {
-            DType::FP8 => {
+            DType::FP8 if self.has_scales_by_block(name, count) => {
                 let whole_blocks = N == 1 || rows.iter().all(|rows| rows.is_multiple_of(FP8_BLOCK));
                 ensure!(
                     whole_blocks,
@@ -202,11 +202,20 @@ impl Tensors {
                     "the parts of the FP8 tensor {name} share scales, which is not supported"
                 );
                 let shape = [count, height.div_ceil(FP8_BLOCK), cols.div_ceil(FP8_BLOCK)];
-                self.values(&format!("{name}_scale_inv"), &shape)?
+                self.values(&checkpoint_scales(name), &shape)?
             }
-            DType::NVFP4 => self.nvfp4_scales(name, count)?.into_iter().flat_map(|scale| [scale; N]).collect(),
+            DType::FP8 | DType::NVFP4 => {
+                let copies = rows.iter().map(|&rows| Matrix::scale_count(dtype, rows, cols)).sum();
+                self.multipliers(name, count)?.into_iter().flat_map(|scale| vec![scale; copies]).collect()
+            }
             _ => Vec::new(),
         };
+        if !all_scales.is_empty() {
+            // These serve activations in FP8 or FP4, which ours never are.
+            for suffix in ["input_scale", "activation_scale"] {
+                self.0.remove(&beside(name, suffix));
+            }
+        }
         let (mut lists, mut start, mut all_scales) = ([const { Vec::new() }; N], 0, all_scales.into_iter());
         for _ in 0..count {
             for (list, rows) in lists.iter_mut().zip(rows) {
@@ -219,14 +228,36 @@ impl Tensors {
         Ok(lists)
     }
 
-    /// The multiplier of each matrix, which files that were converted from NVIDIA's checkpoints have.
-    fn nvfp4_scales(&mut self, name: &str, count: usize) -> Result<Vec<f32>> {
-        let stem = name.trim_end_matches(".weight");
-        // An input scale serves activations of 4 bits, and ours have 8.
-        self.0.remove(&format!("{stem}.input_scale"));
-        let scales = format!("{stem}.scale");
-        if self.contains(&scales) { self.values(&scales, &[count]) } else { Ok(vec![1.0; count]) }
+    /// Whether an FP8 tensor of `count` matrices has other scales than one for each.
+    fn has_scales_by_block(&self, name: &str, count: usize) -> bool {
+        self.0.get(&checkpoint_scales(name)).is_some_and(|scales| scales.shape.iter().product::<usize>() != count)
     }
+
+    /// The multiplier of each whole matrix. llama.cpp's converter leaves out multipliers of 1.
+    fn multipliers(&mut self, name: &str, count: usize) -> Result<Vec<f32>> {
+        match [checkpoint_scales(name), beside(name, "scale")].into_iter().find(|scales| self.contains(scales)) {
+            Some(scales) => self.values(&scales, &[count]),
+            None => Ok(vec![1.0; count]),
+        }
+    }
+
+    /// Unlike a GGUF file, a checkpoint has scales for each FP8 tensor.
+    pub fn ensure_checkpoint_scales(&self) -> Result<()> {
+        let fp8 = self.0.iter().filter(|(_, tensor)| matches!(tensor.content, Ok((DType::FP8, _))));
+        match fp8.map(|(name, _)| checkpoint_scales(name)).find(|scales| !self.contains(scales)) {
+            Some(scales) => Err(error!(Load, "the tensor {scales} is missing")),
+            None => Ok(()),
+        }
+    }
+}
+
+fn checkpoint_scales(name: &str) -> String {
+    format!("{name}_scale_inv")
+}
+
+/// The name of another tensor of the same module.
+fn beside(name: &str, suffix: &str) -> String {
+    format!("{}.{suffix}", name.trim_end_matches(".weight"))
 }
 
 fn unsupported_type(name: &str, kind: &dyn std::fmt::Debug) -> Error {

@@ -112,7 +112,7 @@ impl Random {
             DType::Q2_K => &[80, 82],
             DType::Q3_K => &[108],
             DType::Q6_K => &[208],
-            DType::MXFP4 | DType::NVFP4 => &[],
+            DType::IQ1_M | DType::MXFP4 | DType::NVFP4 => &[],
             _ => &[0],
         };
         // The scales of large blocks are often subnormal in f16.
@@ -120,6 +120,8 @@ impl Random {
         let mut data: Vec<u8> = (0..dtype.row_bytes(len)).map(|_| self.word() as u8).collect();
         for block in data.chunks_mut(block_bytes) {
             match dtype {
+                // The factor's top nibble is this one. Only its sign stays, so the factor is below 2^-11.
+                DType::IQ1_M => block[55] &= 0x8f,
                 DType::MXFP4 => block[0] = 118 + block[0] % 4,
                 // Small and subnormal numbers, and the code that stands for zero.
                 DType::NVFP4 => {

@@ -92,6 +92,10 @@ impl Book {
 /// The largest magnitude of the IQ2 types.
 const IQ2_CENTRE: u8 = 43;
 
+/// An IQ1 code is four times its level, and one more unless its run is lowered.
+const IQ1_CENTRE: f32 = 4.5;
+static IQ1_TABLE: Table = Table::new(Codebook::of(DType::IQ1_S).expect("the type has a codebook").entries, 8);
+
 impl<S: Simd> Tile<'_, S> {
     #[inline(always)]
     fn word(self, offset: usize) -> S::W {
@@ -168,6 +172,22 @@ impl<S: Simd> Tile<'_, S> {
         self.signed_levels(book, first.gather(&book.table) | second.gather(&book.table) << 4, signs, word)
     }
 
+    /// The 16 bits that a part has in four words.
+    #[inline(always)]
+    fn short(self, offset: usize, part: usize) -> S::W {
+        self.word(offset + 4 * (part / 2)) >> (16 * (part % 2) as u32)
+    }
+
+    /// A word of an IQ1 type's codes, from the lowest three bits of `high` and the lowest bit of `is_lowered`.
+    #[inline(always)]
+    fn iq1(self, indices: usize, high: S::W, is_lowered: S::W, word: usize) -> S::W {
+        let index = self.word(indices) >> (8 * (word / 2) as u32) & 0xff | (high & 7) << 8;
+        let levels = index.gather(&IQ1_TABLE) >> (4 * (word % 2) as u32) & LOW_PAIRS;
+        let is_raised = is_lowered & 1 ^ 1;
+        let twice = is_raised | is_raised << 8;
+        levels << 2 | twice | twice << 16
+    }
+
     /// All signs, from a word of `regroup_seven_signs`.
     #[inline(always)]
     fn even_signs(self, offset: usize) -> S::W {
@@ -177,18 +197,23 @@ impl<S: Simd> Tile<'_, S> {
         stored ^ (parity ^ parity << 4) & 0xf000_0000
     }
 
-    /// The block's factor times `unit` times the odd number that the lowest four bits of `scale` stand for.
+    /// `unit` times the odd number that the lowest four bits of `scale` stand for.
+    #[inline(always)]
+    fn odd(self, scale: S::W, unit: f32) -> S::F {
+        (scale & 15).convert().mul_add(self.s.splat(2.0 * unit), self.s.splat(unit))
+    }
+
+    /// The block's factor times [`Self::odd`].
     #[inline(always)]
     fn odd_scale(self, scale: S::W, unit: f32) -> S::F {
-        self.half(0) * (scale & 15).convert().mul_add(self.s.splat(2.0 * unit), self.s.splat(unit))
+        self.half(0) * self.odd(scale, unit)
     }
 
     /// With the two scales of IQ2_XS and IQ2_S in the byte at `offset`.
     #[inline(always)]
     fn iq2_halves(self, offset: usize) -> Factors<S> {
         let scales = [self.odd_scale(self.byte(offset), 0.125), self.odd_scale(self.byte(offset) >> 4, 0.125)];
-        let centre = self.s.splat(-f32::from(IQ2_CENTRE));
-        Factors { scales, biases: [scales[0] * centre, scales[1] * centre] }
+        self.halves(scales, IQ2_CENTRE.into())
     }
 
     #[inline(always)]
@@ -237,9 +262,14 @@ impl<S: Simd> Tile<'_, S> {
     }
 
     #[inline(always)]
-    fn centred_halves(self, scales: [S::F; 2]) -> Factors<S> {
-        let centre = self.s.splat(-CENTRE as f32);
+    fn halves(self, scales: [S::F; 2], centre: f32) -> Factors<S> {
+        let centre = self.s.splat(-centre);
         Factors { scales, biases: [scales[0] * centre, scales[1] * centre] }
+    }
+
+    #[inline(always)]
+    fn centred_halves(self, scales: [S::F; 2]) -> Factors<S> {
+        self.halves(scales, CENTRE as f32)
     }
 }
 
@@ -338,6 +368,17 @@ formats! {
     IQ3_S, 4: {
         t.iq3(const { &Book::new(DType::IQ3_S, 15, 2) }, 2 + 8 * part, t.byte(66 + part), t.word(74 + 4 * part), word)
     }, t.centred(t.odd_scale(t.byte(106 + part / 2) >> (4 * (part % 2) as u32), 2.0), 7.5);
+    IQ1_S, 4: t.iq1(2 + 4 * part, t.short(34, part) >> (word as u32 / 2 * 3), t.short(34, part) >> 15, word), {
+        t.centred(t.odd_scale(t.short(34, part) >> 12 & 7, 0.25), IQ1_CENTRE)
+    };
+    IQ1_M, 4, Halves: {
+        let rest = t.short(32, part) >> (word as u32 / 2 * 4);
+        t.iq1(4 * part, rest, rest >> 3, word)
+    }, {
+        let field = t.byte(50 + part / 2) & 0xff | (t.byte(54 + part / 4) >> (part / 2 % 2 * 4) as u32) << 8;
+        let (factor, both) = (t.half(48), field >> (part % 2 * 6) as u32);
+        t.halves([factor * t.odd(both & 7, 0.25), factor * t.odd(both >> 3 & 7, 0.25)], IQ1_CENTRE)
+    };
     MXFP4, 5: t.nibbles(1, word).look_up(const { shifted(FP4_VALUES, 12) }), {
         t.centred(((t.byte(0) & 0xff) << 23).as_floats() * t.s.splat(0.5), 12.0)
     };

@@ -10,7 +10,7 @@ use super::simd::{LANES, Lanes, Simd};
 use crate::Result;
 use crate::backend::{WeightShape, Weights};
 use crate::error::{ensure, error};
-use crate::weights::codebook::{regroup_iq2_xs, regroup_seven_signs, regroup_signs};
+use crate::weights::codebook::{iq1_m_factor, regroup_iq2_xs, regroup_seven_signs, regroup_signs};
 use crate::weights::{DType, FP8_BLOCK, Matrix, nvfp4_scale_code};
 
 pub(super) const PANEL: usize = 2 * LANES;
@@ -61,6 +61,8 @@ fn fields(dtype: DType) -> &'static [(usize, usize)] {
         DType::IQ2_S => &[(2, 1), (4, 16), (1, 16)],
         DType::IQ3_XXS => &[(2, 1), (4, 24)],
         DType::IQ3_S => &[(2, 1), (4, 16), (1, 8), (4, 8), (1, 4)],
+        DType::IQ1_S => &[(2, 1), (4, 12)],
+        DType::IQ1_M => &[(4, 12), (2, 4)],
         DType::MXFP4 => &[(1, 1), (4, 4)],
         DType::NVFP4 => &[(1, 4), (4, 8)],
     }
@@ -192,6 +194,7 @@ fn interleave(dtype: DType, rows: &[u8], panel: &mut [u8]) {
             DType::IQ2_S => map_words(words(&mut block[PANEL * 34..PANEL * 66]), regroup_signs),
             DType::IQ3_XXS => map_words(words(&mut block[PANEL * 66..]), regroup_seven_signs),
             DType::IQ3_S => map_words(words(&mut block[PANEL * 74..PANEL * 106]), regroup_signs),
+            DType::IQ1_M => collect_factor(&mut block[PANEL * 48..]),
             DType::NVFP4 => block[..PANEL * 4].iter_mut().for_each(|scale| *scale = nvfp4_scale_code(*scale)),
             _ => {}
         }
@@ -223,6 +226,18 @@ fn regroup_scales(fields: &mut [u8]) {
     for ((first, second), third) in first.iter_mut().zip(second).zip(third) {
         let (a, b, c) = (*first, *second, *third);
         (*first, *second, *third) = (a & 63 | b << 2 & 0xc0, c & 15 | a >> 2 & 48 | b & 0xc0, b & 15 | c & 0xf0);
+    }
+}
+
+/// Turns IQ1_M's four fields of 16 bits into an f16 factor, each field's lowest byte, and a nibble for the rest of each.
+fn collect_factor(fields: &mut [u8]) {
+    let file: [[u16; PANEL]; 4] = bytemuck::pod_read_unaligned(fields);
+    for row in 0..PANEL {
+        let scales = file.each_ref().map(|field| field[row]);
+        fields[2 * row..][..2].copy_from_slice(&iq1_m_factor(scales).to_le_bytes());
+        let [a, b, c, d] = scales.map(u16::to_le_bytes);
+        let bytes = [a[0], b[0], c[0], d[0], a[1] & 15 | b[1] << 4, c[1] & 15 | d[1] << 4];
+        (2..).zip(bytes).for_each(|(offset, byte)| fields[PANEL * offset + row] = byte);
     }
 }
 

@@ -135,7 +135,7 @@ fn the_largest_codes_overflow_no_sum() {
             DType::Q2_K => &[80, 82],
             DType::Q3_K => &[108],
             DType::Q6_K => &[208],
-            DType::MXFP4 | DType::NVFP4 => &[],
+            DType::IQ1_M | DType::MXFP4 | DType::NVFP4 => &[],
             _ => &[0],
         };
         let (block_len, block_bytes) = dtype.block();
@@ -144,6 +144,9 @@ fn the_largest_codes_overflow_no_sum() {
             factors.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&half::f16::ONE.to_le_bytes()));
             match dtype {
                 DType::Q6_K => block[192..208].fill(1),
+                DType::IQ1_M => {
+                    [(49, 0), (51, 0), (53, 0xc0), (55, 0x30)].iter().for_each(|&(at, top)| block[at] = byte & 15 | top)
+                }
                 DType::MXFP4 => block[0] = 128,
                 DType::NVFP4 => block[..4].fill(0x40),
                 _ => {}

@@ -2,13 +2,14 @@
 //!
 //! A matrix is cut into tiles of 64 rows, padded with zeros. A tile has three planes, and in each the rows take turns,
 //! so that neighbouring lanes read neighbouring words:
-//! 1. the codes' low bits (or the floats), 16 bytes at a time, or 8 for 2-bit codes;
+//! 1. the codes' low bits (or the floats), 16 bytes at a time, or 8 for 2-bit codes and 4 for IQ1;
 //! 2. the codes' high bits, a block of 32 at a time;
 //! 3. a header of scales for every 256 columns, a word at a time. FP8 has one header for the whole tile, and
 //!    NVFP4's headers are followed by the matrix's multiplier.
 //!
 //! Four consecutive codes are the bytes of one word after a shift and a mask. Only headers are larger than in the file.
-//! A type with a codebook has its indices and signs in the place of the codes' bits.
+//! A type with a codebook has its indices and signs in the place of the codes' bits; IQ1's header has what its
+//! indices have beyond a byte.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -16,7 +17,7 @@ use std::sync::LazyLock;
 use rayon::prelude::*;
 
 use crate::backend::WeightShape;
-use crate::weights::codebook::{Codebook, regroup_iq2_xs, regroup_seven_signs, regroup_signs};
+use crate::weights::codebook::{Codebook, iq1_m_factor, regroup_iq2_xs, regroup_seven_signs, regroup_signs};
 use crate::weights::{DType, FP8_BLOCK, Matrix, nvfp4_scale_code};
 
 pub const TILE: usize = 64;
@@ -58,6 +59,8 @@ impl Layout {
             IQ2_S => (2, 0, 5),
             IQ3_XXS => (2, 1, 1),
             IQ3_S => (2, 1, 4),
+            IQ1_S => (1, 0, 5),
+            IQ1_M => (1, 0, 7),
         };
         Self { dtype, cols, low_bits, high_bits, header_words }
     }
@@ -95,7 +98,7 @@ impl Layout {
     /// The parts of a block of 32 that have a scale of their own.
     pub fn scaled_parts(&self) -> usize {
         use DType::*;
-        if matches!(self.dtype, Q2_K | Q3_K | Q6_K | IQ2_XS | IQ2_S | NVFP4) { 2 } else { 1 }
+        if matches!(self.dtype, Q2_K | Q3_K | Q6_K | IQ2_XS | IQ2_S | IQ1_M | NVFP4) { 2 } else { 1 }
     }
 
     fn segment_groups(&self) -> usize {
@@ -168,7 +171,10 @@ impl Layout {
                         self.put_codes(codes(self.dtype, source, block % 8), block, lane, low, high);
                         continue;
                     };
-                    put(low, block, lane, [first, second]);
+                    match self.low_bits {
+                        1 => put(low, block, lane, [first]),
+                        _ => put(low, block, lane, [first, second]),
+                    }
                     if self.high_bits > 0 {
                         put(high, block, lane, [third]);
                     }
@@ -252,11 +258,13 @@ fn codes(dtype: DType, group: &[u8], block: usize) -> [u32; 8] {
             let packed = words::<4>(group, block / 2 * 36 + 4 + block % 2 * 16);
             std::array::from_fn(|i| field(packed[i / 4 * 2 + i % 2], i / 2 % 2 * 4, 4))
         }
-        F32 | F16 | BF16 | FP8 | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => unreachable!("{dtype} has no codes"),
+        F32 | F16 | BF16 | FP8 | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ1_S | IQ1_M => {
+            unreachable!("{dtype} has no codes")
+        }
     }
 }
 
-/// One block of a group of a type with a codebook: one or two words of indices, and then the signs.
+/// One block of a group of a type with a codebook: one or two words of indices, and then any signs.
 fn indices_and_signs(dtype: DType, group: &[u8], block: usize) -> Option<[u32; 3]> {
     let word = |at: usize| words::<1>(group, at)[0];
     let eight_bytes = || words::<2>(group, 2 + 8 * block);
@@ -266,6 +274,8 @@ fn indices_and_signs(dtype: DType, group: &[u8], block: usize) -> Option<[u32; 3
         DType::IQ2_S => ([word(2 + 4 * block), regroup_signs(word(34 + 4 * block))], 0),
         DType::IQ3_XXS => (eight_bytes(), regroup_seven_signs(word(66 + 4 * block))),
         DType::IQ3_S => (eight_bytes(), regroup_signs(word(74 + 4 * block))),
+        DType::IQ1_S => ([word(2 + 4 * block), 0], 0),
+        DType::IQ1_M => ([word(4 * block), 0], 0),
         _ => return None,
     };
     Some([first, second, third])
@@ -311,6 +321,14 @@ fn header(dtype: DType, group: &[u8]) -> [u32; 8] {
             take(0, 66, 8);
             take(4, 106, 4);
             take(6, 0, 2);
+        }
+        DType::IQ1_S => {
+            take(0, 34, 16);
+            take(8, 0, 2);
+        }
+        DType::IQ1_M => {
+            take(0, 32, 24);
+            header[6] = iq1_m_factor(std::array::from_fn(|i| half(group, 48 + 2 * i) as u16)).into();
         }
         DType::MXFP4 => {
             let exponents = group.iter().step_by(dtype.block().1).enumerate();

@@ -13,11 +13,11 @@ use crate::weights::{Bytes, DType, limits};
 pub(in crate::weights) const STRING: u32 = 8;
 pub(in crate::weights) const ARRAY: u32 = 9;
 
-/// ggml's tensor types by id. The gaps are ids that were withdrawn.
-pub(in crate::weights) const TYPE_NAMES: [&str; 42] = [
+/// ggml's tensor types by id. The gaps are ids that were withdrawn, and ggml calls FP8 `F8_E4M3`.
+pub(in crate::weights) const TYPE_NAMES: [&str; 44] = [
     "F32", "F16", "Q4_0", "Q4_1", "", "", "Q5_0", "Q5_1", "Q8_0", "Q8_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K",
     "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS", "I8", "I16", "I32", "I64",
-    "F64", "IQ1_M", "BF16", "", "", "", "TQ1_0", "TQ2_0", "", "", "", "MXFP4", "NVFP4", "Q1_0",
+    "F64", "IQ1_M", "BF16", "", "", "", "TQ1_0", "TQ2_0", "", "", "", "MXFP4", "NVFP4", "Q1_0", "Q2_0", "FP8",
 ];
 
 /// Each key's value as it lies in the file, from its type on. All have been walked once, so they are whole.

@@ -80,6 +80,8 @@ pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) 
     // Another version could lay blocks out differently under the same type names.
     general.only("quantization_version", &[2.into()])?;
     refuse_rotated_weights(metadata.keys())?;
+    // These serve a KV cache in FP8.
+    tensors.skip(|name| name.ends_with(".attn_k.k_scale") || name.ends_with(".attn_v.v_scale"));
     let declared = general.text("architecture")?.ok_or_else(|| general.missing("architecture"))?;
     if let Some(family) = Family::named(&declared) {
         let (shape, head) = shape::target(metadata, family, &mut tensors)?;

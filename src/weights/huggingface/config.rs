@@ -69,10 +69,10 @@ pub(super) fn refuse_other_quantisations(settings: &Settings) -> Result<()> {
             method == "fp8",
             Unsupported,
             "the quantisation {method} is not supported. The one kind of FP8 that is read has quant_method fp8, and a \
-             scale for each block of {FP8_BLOCK} x {FP8_BLOCK}, as in Qwen's own releases; use that, or a GGUF file"
+             scale for each matrix or each block of {FP8_BLOCK} x {FP8_BLOCK}; use that, or a GGUF file"
         );
         quantization.only("fmt", &["e4m3".into()])?;
-        quantization.only("activation_scheme", &["dynamic".into()])?;
+        quantization.only("activation_scheme", &["dynamic".into(), "static".into()])?;
         quantization.only("weight_block_size", &[json!([FP8_BLOCK, FP8_BLOCK])])?;
     }
     Ok(())

@@ -60,6 +60,7 @@ impl Shards {
             ensure!(found.is_some() || !self.homes.is_empty(), Load, "the folder has neither {file} nor {INDEX}");
             ensure!(found.is_some(), Load, "the shard {file} is missing");
         }
+        tensors.ensure_checkpoint_scales()?;
         Ok(tensors)
     }
 }

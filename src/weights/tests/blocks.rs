@@ -11,9 +11,10 @@ fn every_type_reads_as_in_the_gguf_package() {
     let file = Gguf::read("expected/blocks.gguf");
     let read = |name: &str| {
         let (dtype, data) = file.tensors[name].content.clone().unwrap();
-        values(&Matrix { name: name.into(), dtype, rows: 2, cols: 512, data, scales: vec![] })
+        let scales = if dtype == DType::FP8 { vec![1.0; 4] } else { vec![] };
+        values(&Matrix { name: name.into(), dtype, rows: 2, cols: 512, data, scales })
     };
-    for dtype in DType::ALL.into_iter().filter(|dtype| !matches!(dtype, DType::F32 | DType::FP8)) {
+    for dtype in DType::ALL.into_iter().filter(|&dtype| dtype != DType::F32) {
         for (index, (got, expected)) in read(dtype.name()).into_iter().zip(read(&format!("{dtype}.values"))).enumerate()
         {
             assert!(got == expected || got.is_nan() && expected.is_nan(), "{dtype}[{index}]: {got} for {expected}");

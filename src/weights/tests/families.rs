@@ -41,7 +41,9 @@ fn gathered_rows_keep_their_values_and_where_they_can_their_type() {
         MixerWeights::Attention(_) => panic!("layer 0 has attention"),
     };
     let (fp8, quantised) = (first("models/moe-fp8"), first("gguf/target-q4_k_m.gguf"));
+    let one_scale = Matrix { scales: vec![0.5; fp8.scales.len()], ..fp8.clone() };
     for (matrix, runs, dtype) in [
+        (&one_scale, [320..448, 3..5], DType::FP8),
         (&fp8, [384..640, 128..256], DType::FP8),
         (&fp8, [320..448, 3..5], DType::F32),
         (&quantised, [320..448, 3..5], quantised.dtype),

@@ -56,7 +56,7 @@ fn multi_token_blocks_are_left_out() {
         .set(&json!({".block_count": 9, ".nextn_predict_layers": 1, ".attention.recurrent_layers": recurrent}))
         .set(&json!({".full_attention_interval": 2}))
         .with("blk.8.attn_norm.weight", floats(&[256], 1.0))
-        .with("blk.8.nextn.eh_proj.weight", tensors::Tensor { shape: vec![256, 512], content: Err("IQ1_S".into()) });
+        .with("blk.8.nextn.eh_proj.weight", tensors::Tensor { shape: vec![256, 512], content: Err("TQ2_0".into()) });
     assert_eq!(digest(&target(file.file())), digest(&target(fixture(HYBRID))));
 }
 

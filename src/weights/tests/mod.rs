@@ -6,6 +6,7 @@ mod copies;
 mod drafters;
 mod edit;
 mod families;
+mod fp8;
 mod grown;
 #[cfg(feature = "hub")]
 mod hub;

@@ -75,7 +75,7 @@ fn gguf_settings_and_tensors() {
     }
     let of_type = |kind: &str| Tensor { shape: vec![256, 256], content: Err(kind.into()) };
     for (case, name, tensor) in [
-        ("a known type", "blk.2.ffn_up.weight", of_type("IQ1_M")),
+        ("a known type", "blk.2.ffn_up.weight", of_type("TQ1_0")),
         ("an unknown type", "blk.2.ffn_up.weight", of_type("new")),
         ("a bias", "blk.3.attn_q.bias", floats(&[512], 0.0)),
         ("NaN", "output_norm.weight", floats(&[256], f32::NAN)),

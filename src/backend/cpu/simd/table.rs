@@ -1,6 +1,6 @@
 //! A codebook in the forms that the instruction sets look up fastest.
 
-const MAX_ENTRIES: usize = 1024;
+const MAX_ENTRIES: usize = 2048;
 
 #[repr(C, align(64))]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
@@ -14,9 +14,9 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    /// Takes 256, 512 or 1,024 entries, of eight 2-bit levels or four 3-bit ones.
+    /// Takes 256, 512, 1,024 or 2,048 entries, of eight 2-bit levels or four 3-bit ones.
     pub const fn new(entries: &'static [u32], run: usize) -> Self {
-        assert!(matches!(entries.len(), 256 | 512 | MAX_ENTRIES));
+        assert!(matches!(entries.len(), 256 | 512 | 1024 | MAX_ENTRIES));
         let (mask, shift) = if run == 8 { (0x3333_3333, 14) } else { (0x0707_0707, 12) };
         let (mut folded, mut index) = ([0; MAX_ENTRIES], 0);
         while index < entries.len() {
