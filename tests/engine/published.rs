@@ -1,12 +1,12 @@
-//! Published models, SmolLM2-Instruct, against transformers and llama.cpp.
+//! Published models against transformers and llama.cpp.
 
 use std::path::PathBuf;
 
 use redraft::testing::assert_drafted_equals_plain;
-use redraft::{Backend, Engine, EngineBuilder, Quantization, Request};
+use redraft::{Backend, Engine, EngineBuilder, Message, Quantization, Request};
 use serde_json::Value;
 
-use crate::reference::{ids, median, row_error};
+use crate::reference::{UNQUANTISED, ids, median, row_error};
 use crate::support::*;
 
 fn expected() -> (PathBuf, Value) {
@@ -15,18 +15,48 @@ fn expected() -> (PathBuf, Value) {
     (folder, expected)
 }
 
-#[test]
-#[ignore = "downloads the model, and needs the output of fixtures/make/smollm2.py in REDRAFT_SMOLLM2"]
-fn the_greedy_tokens_are_those_of_transformers() {
-    for backend in [Backend::Cpu, Backend::Vulkan] {
-        let engine = on(backend, Engine::builder("hf:HuggingFaceTB/SmolLM2-135M-Instruct")).drafter("copy");
-        let engine = engine.build().unwrap();
-        for case in expected().1["cases"].as_array().unwrap() {
-            let request = ask(case["question"].as_str().unwrap()).max_tokens(64).speculation(drafts(3));
-            let reply = engine.generate(request).unwrap();
-            assert_eq!((reply.prompt_ids, reply.tokens), (ids(&case["prompt_ids"]), ids(&case["tokens"])), "{backend}");
+/// The prompts' ids, the greedy tokens with drafts on, and the logits of every eighth token.
+fn assert_answers_as_in_transformers(repository: &str, backends: &[Backend]) {
+    let folder = PathBuf::from(std::env::var_os("REDRAFT_CHAT_MODELS").expect("REDRAFT_CHAT_MODELS is not set"));
+    let name = repository.rsplit('/').next().unwrap();
+    let read = |extension| std::fs::read(folder.join(format!("{name}.{extension}"))).unwrap();
+    let cases: Vec<Value> = serde_json::from_slice(&read("json")).unwrap();
+    let logits: Vec<f32> = bytemuck::pod_collect_to_vec(&read("logits"));
+    for &backend in backends {
+        let engine = on(backend, Engine::builder(format!("hf:{repository}"))).drafter("copy").build().unwrap();
+        let mut rows = Vec::new();
+        for case in &cases {
+            let (system, tokens) = (case["system"].as_str().map(Message::system), ids(&case["tokens"]));
+            let request = Request::chat(system.into_iter().chain([Message::user(case["question"].as_str().unwrap())]));
+            let Run { reply, logits } = run(&engine, request.max_tokens(tokens.len()).speculation(drafts(3)));
+            assert_eq!((reply.prompt_ids, reply.tokens), (ids(&case["prompt_ids"]), tokens), "{backend}");
+            rows.extend(logits.into_iter().step_by(8));
         }
+        let expected = logits.chunks(engine.info().vocabulary);
+        assert_eq!(rows.len(), expected.len());
+        let errors = rows.iter().zip(expected).map(|(row, expected)| row_error(row, expected));
+        let worst = errors.max_by(f32::total_cmp).unwrap();
+        println!("{name} on {backend}: the worst row's error is {worst:.5}");
+        assert!(worst <= UNQUANTISED);
     }
+}
+
+#[test]
+#[ignore = "downloads the model, and needs the output of fixtures/make/chat_models.py in REDRAFT_CHAT_MODELS"]
+fn smollm2_answers_as_in_transformers() {
+    assert_answers_as_in_transformers("HuggingFaceTB/SmolLM2-135M-Instruct", &[Backend::Cpu, Backend::Vulkan]);
+}
+
+#[test]
+#[ignore = "downloads the model, and needs the output of fixtures/make/chat_models.py in REDRAFT_CHAT_MODELS"]
+fn granite_answers_as_in_transformers() {
+    assert_answers_as_in_transformers("ibm-granite/granite-4.0-350m", &[Backend::Cpu]);
+}
+
+#[test]
+#[ignore = "downloads 6 GB, and needs the output of fixtures/make/chat_models.py in REDRAFT_CHAT_MODELS"]
+fn smollm3_answers_as_in_transformers() {
+    assert_answers_as_in_transformers("HuggingFaceTB/SmolLM3-3B", &[Backend::Cpu]);
 }
 
 #[test]
