@@ -229,7 +229,7 @@ fn regroup_scales(fields: &mut [u8]) {
     }
 }
 
-/// Turns IQ1_M's four fields of 16 bits into an f16 factor, each field's lowest byte, and a nibble for the rest of each.
+/// Turns IQ1_M's four fields of scales into an f16 factor, each field's low byte, and a nibble for the rest of each.
 fn collect_factor(fields: &mut [u8]) {
     let file: [[u16; PANEL]; 4] = bytemuck::pod_read_unaligned(fields);
     for row in 0..PANEL {
