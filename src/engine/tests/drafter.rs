@@ -152,8 +152,6 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
         if kind == "dflash2" {
             continue;
         }
-        // A confidence is the sigmoid of one more logit, so it may be off by a quarter of what the logits may.
-        let confidence_limit = if model == "qwen3" { 1e-3 } else { f64::from(LIMIT) / 4.0 };
         // A penalty of nothing makes the host choose each draft.
         for presence_penalty in [0.0, 1e-9] {
             let prompt = prompt.clone();
@@ -173,7 +171,7 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
                 approx::assert_abs_diff_eq!(
                     f64::from(node.estimate),
                     expected.as_f64().unwrap(),
-                    epsilon = confidence_limit
+                    epsilon = 1e-3
                 );
             }
         }

@@ -181,9 +181,8 @@ fn other_drafters_are_refused_by_name() {
     for patch in [
         json!({"architectures": ["Eagle3DraftModel"]}),
         json!({"transformer_layer_config": {"hidden_size": 256}}),
-        json!({"final_logit_softcapping": 30.0}),
-        json!({"dflash_config": {"input_embedding_scale": 16}}),
-        json!({"dflash_config": {"output_multiplier": 0.5}}),
+        json!({"final_logit_softcapping": -30.0}),
+        json!({"dflash_config": {"input_embedding_scale": "large"}}),
         json!({"dflash_config": {"use_mla": true}}),
         json!({"dflash_config": {"mask_token_id": null}}),
         json!({"dflash_config": {"target_layer_ids": [1, 3]}}),

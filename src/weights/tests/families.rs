@@ -79,10 +79,9 @@ fn smollm3_slides_where_its_list_says_so() {
 
 #[test]
 fn a_config_without_rope_gets_its_familys_yarn() {
-    for (model, stretched) in [("models/gpt-oss", 131_072), ("models/ministral3", 262_144)] {
-        let shapes = shapes(model, json!({"rope_parameters": null, "rope_scaling": null}));
-        assert_eq!(shapes[0].rope.yarn_context, stretched, "{model}");
-    }
+    let none = json!({"rope_parameters": null, "rope_scaling": null});
+    assert_eq!(shapes("models/ministral3", json!({"text_config": none}))[0].rope.yarn_context, 262_144);
+    assert_eq!(shapes("models/gpt-oss", none)[0].rope.yarn_context, 131_072);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::weights::tensors::Tensor;
 fn configs() {
     let mut report = Report::default();
     for patch in [
-        json!({"model_type": "gemma3"}),
+        json!({"model_type": "mamba"}),
         json!({"architectures": ["Qwen3_5ForSequenceClassification"]}),
         json!({"hidden_size": null}),
         json!({"hidden_size": "256"}),
@@ -53,7 +53,7 @@ fn configs() {
 fn gguf_settings_and_tensors() {
     let (plain, mut report) = (Gguf::read("gguf/target-q4_k_m.gguf"), Report::default());
     for patch in [
-        json!({"general.architecture": "gemma3"}),
+        json!({"general.architecture": "mamba"}),
         json!({"general.type": "adapter"}),
         json!({"general.alignment": 12}),
         json!({"general.quantization_version": 3}),

@@ -15,7 +15,9 @@ fn without_window() -> Scratch {
 
 #[test]
 fn specforge_and_gguf_give_the_same_dspark() {
-    let expected = drafter(without_window());
+    let mut expected = drafter(without_window());
+    // Only `speculators` leaves out the scale of a Gemma's embedding.
+    assert!(!std::mem::replace(&mut expected.scales.with_targets_scale, true));
     assert!(expected.from_anchor && expected.taps == [1, 0] && expected.tokens.as_ref().unwrap().len() == 200);
 
     let specforge = without_window();

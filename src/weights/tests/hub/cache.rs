@@ -179,7 +179,7 @@ fn a_cached_model_is_hashed_with_progress_and_only_if_it_can_run() {
         )
     };
     for (file, from, to, cause) in
-        [("config.json", "qwen3_5_text", "gemma3", "gemma3"), ("tokenizer.json", "\"BPE\"", "\"Other\"", "tokenizer")]
+        [("config.json", "qwen3_5_text", "mamba", "mamba"), ("tokenizer.json", "\"BPE\"", "\"Other\"", "tokenizer")]
     {
         let (path, text) = (setup.snapshot(0, file), fs::read_to_string(setup.snapshot(0, file)).unwrap());
         fs::write(&path, text.replace(from, to)).unwrap();
