@@ -24,6 +24,8 @@ CONSTRAINTS = {
     "schema": ["--json-schema", json.dumps({"type": "array", "items": SCHEMA, "minItems": 9})],
     "any JSON": ["--json-schema", json.dumps({"type": "array", "minItems": 99})],
     "regex": ["--regex", r"([A-Z][a-z]+ [A-Z][a-z]+, [0-9]{2}: [a-z ]+\n){99}"],
+    "words": ["--regex", "([a-zA-Z ,.]{1,30} ?){1,200}"],
+    "Unicode": ["--regex", r"(\w{1,20}[ ,.]{0,2}){1,200}"],
 }
 
 

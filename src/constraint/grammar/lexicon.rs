@@ -5,6 +5,7 @@ use std::sync::Arc;
 use llguidance::ParserFactory;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 
+use super::skeleton::Skeletons;
 use crate::Result;
 use crate::error::error;
 use crate::text::Text;
@@ -14,6 +15,7 @@ pub(super) struct Lexicon {
     pub text: Arc<Text>,
     pub vocabulary: usize,
     pub factory: ParserFactory,
+    pub skeletons: Arc<Skeletons>,
     /// The token that opens reasoning, if one token does.
     pub think: Option<u32>,
     /// The tokens that are one or two newlines.
@@ -67,7 +69,8 @@ impl Lexicon {
             |holds: fn(&[u8]) -> bool| ids().filter(|&id| !is_marked(id) && holds(&words[id as usize])).collect();
         let newlines = those(|word| matches!(word, b"\n" | b"\n\n"));
         let straddlers = those(|word| word.iter().rev().skip(1).any(|byte| TRIGGER_ENDS.contains(byte)));
-        Ok(Self { think: text.id(THINK), text, vocabulary, factory, newlines, straddlers })
+        let skeletons = Arc::new(Skeletons::new(tokens.tok_trie()));
+        Ok(Self { think: text.id(THINK), text, vocabulary, factory, skeletons, newlines, straddlers })
     }
 
     /// Any tokens that spell these bytes.

@@ -2,6 +2,7 @@
 
 mod calls;
 mod cost;
+mod deadline;
 mod expansion;
 mod guide;
 mod lark;
@@ -11,6 +12,7 @@ mod parser;
 mod pattern;
 mod refusal;
 mod schema;
+mod skeleton;
 mod source;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -101,7 +103,7 @@ impl Compiler {
         let work = move || drop(sender.send(shared.compile(&lexicon)));
         let thread = Builder::new().stack_size(STACK_BYTES).spawn(work);
         let thread = thread.map_err(|cause| error!(Busy, "no thread could be started for a grammar: {cause}"))?;
-        match built.recv_timeout(DEADLINE) {
+        match deadline::receive(&built, &thread, DEADLINE) {
             Ok(compiled) => compiled,
             Err(RecvTimeoutError::Disconnected) => Err(source.refusal("its compiler crashed")),
             Err(RecvTimeoutError::Timeout) => {

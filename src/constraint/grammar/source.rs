@@ -1,11 +1,12 @@
 //! From a request's rules to a grammar, and from that to a parser.
 
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::panic_utils::catch_unwind;
 use llguidance::{Logger, regex_to_lark};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::calls::Calls;
 use super::cost::{Costs, check_optional_runs, check_size};
@@ -15,6 +16,7 @@ use super::parser::{Parser, max_states};
 use super::pattern::{disambiguate, disambiguate_lark};
 use super::refusal::{in_lark, refusal, without_place};
 use super::schema::{simplify, unwrap, with_options};
+use super::skeleton::SkeletonMasks;
 use crate::Result;
 use crate::constraint::rules::is_strict;
 use crate::constraint::{Rules, Shape, ToolChoice};
@@ -86,6 +88,7 @@ impl GrammarSource {
             _ => error!(InvalidInput, "{}", without_place(&message)),
         };
         let factory = &lexicon.factory;
+        let masks = SkeletonMasks::new(lexicon.skeletons.clone(), factory.slicer(), &json!(grammar).to_string());
         let (tokens, limits) = (Some(factory.tok_env().clone()), factory.limits().clone());
         let parts = catch_unwind(AssertUnwindSafe(|| GrammarInit::Serialized(grammar).to_internal(tokens, limits)));
         let (rules, lexemes) = parts.map_err(|cause| explain(format!("{cause:#}")))?;
@@ -95,7 +98,9 @@ impl GrammarSource {
         let limits = ParserLimits { max_lexer_states: max_states(&lexemes), ..factory.limits().clone() };
         let grammar = GrammarInit::Internal(rules, lexemes);
         let parser = factory.create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits);
-        let parser = Parser::new(parser.map_err(|cause| explain(format!("{cause:#}")))?);
+        let mut parser = parser.map_err(|cause| explain(format!("{cause:#}")))?;
+        parser.bias_computer = Arc::new(masks);
+        let parser = Parser::new(parser);
         // A grammar that is too costly, or that nothing can satisfy, mostly shows it at its first token.
         parser.clone().allowed()?;
         let bytes = bytes + parser.lexer_bytes();
