@@ -12,8 +12,10 @@ use super::{Constraint, Explorer, Interrupt, Mask};
 use crate::Result;
 use crate::error::error;
 
-/// A thread that has kept its reply waiting this long gives way to the model's threads from then on.
+/// A thread that has fallen this far behind gives way to the model's threads from then on.
 const SLOW_WORK: Duration = Duration::from_millis(100);
+/// A thread falls behind by what each mask takes beyond this, and catches up by what it takes less.
+const USUAL_MASK: Duration = Duration::from_millis(10);
 /// How often a wait without a deadline looks whether it may go on.
 const LOOK_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -44,6 +46,7 @@ pub(crate) struct Matcher {
     /// The report on the tokens that were committed last, until it is in.
     awaited: Option<Receiver<Report>>,
     asked: Instant,
+    behind: Duration,
 }
 
 /// Work under way on a reply's thread, whose result is of use even when it is cut short.
@@ -75,7 +78,8 @@ impl<T> Task<T> {
 }
 
 impl Matcher {
-    pub fn start(constraint: Constraint) -> Result<Self> {
+    /// The thread finds the mask before each token of `reply`, as plain decoding did, and so comes to the same state.
+    pub fn start(constraint: Constraint, reply: &[u32]) -> Result<Self> {
         let (work, to_do) = channel::<Work>();
         let (interrupt, priority) = (Arc::<Interrupt>::default(), Arc::<Priority>::default());
         let (its_interrupt, its_priority) = (interrupt.clone(), priority.clone());
@@ -91,8 +95,17 @@ impl Matcher {
         let thread = std::thread::Builder::new().name("redraft-mask".into()).spawn(run);
         thread.map_err(|cause| error!(Busy, "no thread could be started for a constraint: {cause}"))?;
         let last = Report { next: Ok(None), took: Duration::ZERO, busy: Duration::ZERO };
-        let mut matcher = Self { work, interrupt, priority, reply_len: 0, last, awaited: None, asked: Instant::now() };
-        matcher.ask_after(Vec::new());
+        let mut matcher = Self {
+            work,
+            interrupt,
+            priority,
+            reply_len: 0,
+            last,
+            awaited: None,
+            asked: Instant::now(),
+            behind: Duration::ZERO,
+        };
+        matcher.ask_after(reply.into());
         Ok(matcher)
     }
 
@@ -101,7 +114,7 @@ impl Matcher {
         match self.awaited.as_ref().map(|report| report.recv_timeout(longest)) {
             None => {}
             Some(Err(RecvTimeoutError::Timeout)) => {
-                if self.asked.elapsed() > SLOW_WORK {
+                if self.behind + self.asked.elapsed() > SLOW_WORK {
                     self.priority.lower();
                 }
                 return false;
@@ -109,7 +122,10 @@ impl Matcher {
             Some(Err(RecvTimeoutError::Disconnected)) => {
                 self.last.next = Err(error!(InvalidInput, "the constraint's matcher crashed"));
             }
-            Some(Ok(report)) => self.last = report,
+            Some(Ok(report)) => {
+                self.behind = (self.behind + report.took).saturating_sub(USUAL_MASK);
+                self.last = report;
+            }
         }
         self.awaited = None;
         true
@@ -128,6 +144,11 @@ impl Matcher {
     /// The time that the thread has worked since the first mask.
     pub fn busy_time(&self) -> Duration {
         self.last.busy
+    }
+
+    /// The same, with the wait for the mask under way.
+    pub fn time_taken(&self) -> Duration {
+        self.last.busy + self.awaited.as_ref().map_or(Duration::ZERO, |_| self.asked.elapsed())
     }
 
     pub fn spawn<T: Send + 'static>(

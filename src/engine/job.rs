@@ -18,7 +18,7 @@ pub(super) struct Job {
     pub wants_logits: bool,
     pub scores_prompt: bool,
     pub constraint: Option<Constraint>,
-    /// While the reply is paused. A running reply's sequence has it.
+    /// While the reply is paused, unless another has needed the room. A running reply's sequence has it.
     pub matcher: Option<Matcher>,
     pub cache: bool,
     pub scope: Scope,
@@ -75,9 +75,17 @@ impl Job {
         }
     }
 
-    /// A paused reply takes no slot until the mask of its next token is known.
-    pub fn is_ready(&mut self) -> bool {
-        self.matcher.as_mut().is_none_or(|matcher| matcher.wait(Duration::ZERO))
+    /// A paused reply takes no slot until the mask of its next token is known. One that has lost its matcher waits
+    /// for room, since two such replies could otherwise undo each other's work for ever.
+    pub fn is_ready(&mut self, has_room_for_a_matcher: bool) -> bool {
+        match &mut self.matcher {
+            Some(matcher) => matcher.wait(Duration::ZERO),
+            None => has_room_for_a_matcher || !self.was_paused || self.constraint.is_none(),
+        }
+    }
+
+    pub fn lacks_matcher(&self) -> bool {
+        self.constraint.is_some() && self.matcher.is_none()
     }
 
     /// Ends one phase of the request and begins the next. Returns how long it took.

@@ -6,6 +6,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::FinishReason;
 use super::job::Job;
+use crate::constraint::Matcher;
 use crate::error::{ensure, error};
 use crate::speculate::Decoder;
 use crate::{Error, Result};
@@ -87,6 +88,12 @@ impl State {
         paused.filter(|job| job.matcher.is_some()).count()
     }
 
+    /// Takes the matcher from the paused reply whose masks have taken longest.
+    pub fn drop_slowest_matcher(&mut self) {
+        let matchers = self.batches.iter_mut().flat_map(|batch| &mut batch.waiting).map(|job| &mut job.matcher);
+        matchers.max_by_key(|matcher| matcher.as_ref().map(Matcher::time_taken)).and_then(Option::take);
+    }
+
     pub fn drop_cancelled(&mut self) {
         for Batch { waiting, .. } in &mut self.batches {
             if waiting.iter().any(|job| job.sender.is_cancelled()) {
@@ -104,14 +111,15 @@ impl State {
 
     /// The replies that could run now: first those of the batches with the fewest slots, and of those the longest
     /// without a turn. It has at most `depth` of each batch.
-    pub fn line(&mut self, depth: usize) -> Vec<Candidate> {
+    pub fn line(&mut self, depth: usize, has_room_for_a_matcher: bool) -> Vec<Candidate> {
         if self.batches.iter().filter_map(|batch| batch.waiting.front()).any(|job| job.sender.is_cancelled()) {
             self.drop_cancelled();
         }
         let mut line = Vec::new();
         for &mut Batch { id, turn, running, ref mut waiting } in &mut self.batches {
             line.extend(waiting.iter_mut().take(depth).map_while(|job| {
-                job.is_ready().then_some(Candidate { running, turn, batch: id, place: job.place, limit: job.limit })
+                let candidate = Candidate { running, turn, batch: id, place: job.place, limit: job.limit };
+                job.is_ready(has_room_for_a_matcher).then_some(candidate)
             }));
         }
         line.sort_by_key(|candidate| (candidate.running, candidate.turn));

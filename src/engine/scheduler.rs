@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::cache::{Kind, PrefixCache};
 use super::job::Job;
 use super::queue::Queue;
-use super::turns::{MOST_STALLED, TimeShare, next_to_pause, next_to_run, slots_of};
+use super::turns::{MOST_STALLED, TimeShare, has_room_for_a_matcher, next_to_pause, next_to_run, slots_of};
 use super::{Event, FinishReason};
 use crate::constraint::{Matcher, Patience};
 use crate::error::error;
@@ -211,10 +211,14 @@ impl Scheduler {
         let depth = if capacity.holds_full_slots() { 1 } else { usize::MAX };
         loop {
             let mut state = queue.state.lock();
-            let (line, slot) = (state.line(depth), self.free_slot());
+            let has_room = has_room_for_a_matcher(&self.jobs, state.paused_matchers(), &capacity);
+            let (line, slot) = (state.line(depth, has_room), self.free_slot());
             let next = slot.and_then(|slot| Some((slot, state.take(next_to_run(&line, &self.jobs, &capacity)?)?)));
-            let to_pause = |first| next_to_pause(first, &self.jobs, state.paused_matchers(), &capacity);
+            let to_pause = |first| next_to_pause(first, &self.jobs, &capacity);
             if let Some((slot, job)) = next {
+                if job.lacks_matcher() && !has_room {
+                    state.drop_slowest_matcher();
+                }
                 drop(state);
                 self.seat(slot, job)?;
             } else if let Some(index) = line.first().and_then(to_pause) {
@@ -252,7 +256,8 @@ impl Scheduler {
         sequence.stats = std::mem::take(&mut job.reply.stats);
         sequence.stats.queue_time += job.lap();
         (job.number, job.stalled_for, job.is_stalled) = (self.cache.next_request(), Duration::ZERO, false);
-        let matcher = job.matcher.take().map(Ok).or_else(|| job.constraint.clone().map(Matcher::start)).transpose();
+        let start = |constraint| Matcher::start(constraint, &job.reply.tokens);
+        let matcher = job.matcher.take().map(Ok).or_else(|| job.constraint.clone().map(start)).transpose();
         let index = self.jobs.len();
         self.jobs.push(job);
         self.sequences.push(sequence);

@@ -6,8 +6,8 @@ use super::job::Job;
 use super::queue::Candidate;
 use crate::model::Capacity;
 
-/// Each keeps a thread and its grammar's caches while it waits.
-const MAX_PAUSED_MATCHERS: usize = 8;
+/// The matchers that may exist beyond one for each slot. Each has a thread and its grammar's caches.
+const SPARE_MATCHERS: usize = 8;
 /// A reply gives way once it has spent this much longer waiting for its masks than in rounds.
 pub(super) const MOST_STALLED: Duration = Duration::from_millis(20);
 
@@ -28,21 +28,19 @@ pub(super) fn slots_of(job: &Job, running: &[Job]) -> usize {
     running.iter().filter(|other| other.batch == job.batch).count()
 }
 
+pub(super) fn has_room_for_a_matcher(running: &[Job], paused_matchers: usize, capacity: &Capacity) -> bool {
+    running.iter().filter(|job| job.constraint.is_some()).count() + paused_matchers < capacity.slots + SPARE_MATCHERS
+}
+
 /// The running reply to pause for one whose batch has no slot: one that mostly waits for its grammar, or else the
 /// youngest of the batch with the most slots, if that has several.
-pub(super) fn next_to_pause(
-    newcomer: &Candidate,
-    running: &[Job],
-    paused_matchers: usize,
-    capacity: &Capacity,
-) -> Option<usize> {
+pub(super) fn next_to_pause(newcomer: &Candidate, running: &[Job], capacity: &Capacity) -> Option<usize> {
     let makes_room = |index: usize| {
         let others = running.iter().enumerate().filter(|&(other, _)| other != index);
         capacity.holds(others.map(|(_, job)| job.limit).chain([newcomer.limit]))
     };
     let may_pause = |&(index, job): &(usize, &Job)| {
-        let can_wait = job.constraint.is_none() || paused_matchers < MAX_PAUSED_MATCHERS;
-        newcomer.running == 0 && (job.is_stalled || slots_of(job, running) > 1) && can_wait && makes_room(index)
+        newcomer.running == 0 && (job.is_stalled || slots_of(job, running) > 1) && makes_room(index)
     };
     let candidates = running.iter().enumerate().filter(may_pause);
     candidates.max_by_key(|(_, job)| (job.is_stalled, slots_of(job, running), job.turn)).map(|(index, _)| index)

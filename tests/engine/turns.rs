@@ -47,6 +47,24 @@ fn a_mask_that_never_comes_holds_up_only_its_own_reply() {
 }
 
 #[test]
+fn no_number_of_slow_constraints_keeps_a_request_out() {
+    let engine = pair(Backend::Cpu).slots(2).queue(20).build().unwrap();
+    let (free, bound) = (exactly(ask(STORY), 10), exactly(ask(STORY), 10).regex("([a-z]{1,5} ){1,20}"));
+    let (expected_free, expected_bound) = (plain(&engine, free.clone()), plain(&engine, bound.clone()));
+    let hold = |_| {
+        let (slow, gate) = held(bound.clone().speculation(SpeculativeConfig::PLAIN), 3, 1);
+        let slow = engine.stream(slow.logits(true)).unwrap();
+        gate.recv().unwrap();
+        (slow, gate)
+    };
+    let (slow, gates): (Vec<_>, Vec<_>) = (0..14).map(hold).unzip();
+    assert_same(&run(&engine, free), &expected_free, "beside held replies");
+    assert_same(&run(&engine, bound), &expected_bound, "constrained, beside held replies");
+    drop(gates);
+    slow.into_iter().for_each(|slow| assert_same(&collect(slow), &expected_bound, "with a matcher that is new"));
+}
+
+#[test]
 fn a_reply_that_waits_for_its_mask_can_be_cancelled() {
     let engine = pair(Backend::Cpu).build().unwrap();
     for is_paused in [false, true] {
