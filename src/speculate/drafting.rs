@@ -29,16 +29,16 @@ pub(crate) struct ByGuesser<T> {
 }
 
 impl<T> ByGuesser<T> {
-    fn get(&self, source: Guesser) -> &T {
-        if source == Guesser::Drafter { &self.drafter } else { &self.copy }
+    fn get(&self, guesser: Guesser) -> &T {
+        if guesser == Guesser::Drafter { &self.drafter } else { &self.copy }
     }
 
-    fn get_mut(&mut self, source: Guesser) -> &mut T {
-        if source == Guesser::Drafter { &mut self.drafter } else { &mut self.copy }
+    fn get_mut(&mut self, guesser: Guesser) -> &mut T {
+        if guesser == Guesser::Drafter { &mut self.drafter } else { &mut self.copy }
     }
 }
 
-/// What one sequence asks of a source.
+/// What one sequence asks of a guesser.
 #[derive(Clone, Copy, Default)]
 struct Wish {
     depth: usize,
@@ -48,27 +48,27 @@ struct Wish {
 impl Decoder {
     /// The most drafts in a chain of a fixed length; 0 without a drafter.
     pub fn max_drafts(&self) -> usize {
-        self.most_from(self.fixed_source())
+        self.most_from(self.fixed_guesser())
     }
 
     pub fn max_tree_drafts(&self) -> usize {
         if self.max_drafts() > 0 { self.model.capacity.tree_rows - 1 } else { 0 }
     }
 
-    fn deepest_from(&self, source: Guesser) -> usize {
-        self.drafters.get(source).as_ref().map_or(0, |drafter| drafter.max_depth())
+    fn deepest_from(&self, guesser: Guesser) -> usize {
+        self.drafters.get(guesser).as_ref().map_or(0, |drafter| drafter.max_depth())
     }
 
-    fn fixed_source(&self) -> Guesser {
+    fn fixed_guesser(&self) -> Guesser {
         if self.drafters.drafter.is_some() { Guesser::Drafter } else { Guesser::Copy }
     }
 
-    fn most_from(&self, source: Guesser) -> usize {
-        self.drafters.get(source).as_ref().map_or(0, |drafter| drafter.max_drafts())
+    fn most_from(&self, guesser: Guesser) -> usize {
+        self.drafters.get(guesser).as_ref().map_or(0, |drafter| drafter.max_drafts())
     }
 
-    pub(super) fn kind_of(&self, source: Guesser) -> Option<&'static str> {
-        self.drafters.get(source).as_ref().map(|drafter| drafter.kind())
+    pub(super) fn kind_of(&self, guesser: Guesser) -> Option<&'static str> {
+        self.drafters.get(guesser).as_ref().map(|drafter| drafter.kind())
     }
 
     /// Appends drafts to the rows of these decoding sequences, at most `room` in all.
@@ -84,7 +84,7 @@ impl Decoder {
 
         let to_copy = |(sequence, &fixed): (&&mut Sequence, &usize)| match sequence.config.draft_len {
             DraftLen::Auto => auto_depth(sequence, load.room),
-            DraftLen::Fixed(_) if self.fixed_source() != Guesser::Copy => 0,
+            DraftLen::Fixed(_) if self.fixed_guesser() != Guesser::Copy => 0,
             _ => fixed,
         };
         let wishes: Vec<_> =
@@ -96,12 +96,11 @@ impl Decoder {
             expected: sequence.acceptance.drafter.expected(auto_depth(sequence, most)),
             at_best: sequence.acceptance.drafter.at_best(auto_depth(sequence, most)),
             copied: if sequence.is_auto() { copied.chances() } else { Vec::new() },
-            needs_evidence: self.watch.needs_evidence() && is_fair_test(sequence),
+            needs_evidence: self.probation.needs_evidence() && is_fair_test(sequence),
         });
-        let prospects: Vec<_> = prospects.collect();
-        let plan = self.policy.plan(load, &prospects);
-        if prospects.iter().any(|it| it.probe_depth() > 0) {
-            self.watch.count_probe();
+        let plan = self.policy.plan(load, &prospects.collect::<Vec<_>>());
+        if plan.is_probe {
+            self.probation.count_probe();
         }
         let wish = |index: usize| match (sequences[index].config.draft_len, fixed[index]) {
             (DraftLen::Auto, _) => {
@@ -169,17 +168,17 @@ impl Decoder {
         }
     }
 
-    /// Asks one source for drafts, and returns each sequence's offer and the seconds that it took.
+    /// Asks one guesser for drafts, and returns each sequence's offer and the seconds that it took.
     fn propose(
         &mut self,
-        source: Guesser,
+        guesser: Guesser,
         sequences: &mut [&mut Sequence],
         wishes: &[Wish],
         plan: Option<&Plan>,
     ) -> Result<(Vec<Offer>, f32)> {
         let mut offers = vec![Offer::default(); sequences.len()];
         let asked: Vec<usize> = (0..wishes.len()).filter(|&index| wishes[index].depth > 0).collect();
-        let Some(drafter) = self.drafters.get_mut(source).as_mut().filter(|_| !asked.is_empty()) else {
+        let Some(drafter) = self.drafters.get_mut(guesser).as_mut().filter(|_| !asked.is_empty()) else {
             return Ok((offers, 0.0));
         };
         let can_stop = drafter.is_stepwise() && self.host_sync_is_cheap;
@@ -207,16 +206,16 @@ impl Decoder {
             false => wishes.iter().map(|wish| wish.depth).collect(),
         };
         let mut seconds = time.as_secs_f32();
-        match source {
+        match guesser {
             Guesser::Drafter if has_backlog => seconds = self.policy.drafted_after_backlog(&depths, seconds),
             Guesser::Drafter => self.policy.drafted(&depths, seconds),
             Guesser::Copy => {}
         }
         for (index, tree) in asked.into_iter().zip(trees) {
             sequences[index].stats.draft_time += time;
-            let acceptance = sequences[index].acceptance.get_mut(source);
+            let acceptance = sequences[index].acceptance.get_mut(guesser);
             acceptance.proposed(&tree);
-            offers[index] = Offer::of(&tree, acceptance.rates(&tree), source);
+            offers[index] = Offer::of(&tree, acceptance.rates(&tree), guesser);
         }
         Ok((offers, seconds))
     }
@@ -226,7 +225,7 @@ impl Decoder {
         let Some((load, seconds)) = self.unsettled.take().filter(|(load, _)| load.anchors > 0) else { return };
         let (mut verified, mut accepted) = (0, 0);
         for (sequence, taken) in sequences.iter().zip(taken) {
-            let is_drafted = |node: &usize| sequence.source_of(*node) == Some(Guesser::Drafter);
+            let is_drafted = |node: &usize| sequence.guesser_of(*node) == Some(Guesser::Drafter);
             verified += (0..sequence.drafts.len()).filter(is_drafted).count();
             accepted += sequence.drafts.follow(taken).into_iter().filter(is_drafted).count();
         }
@@ -234,10 +233,10 @@ impl Decoder {
     }
 
     /// Warns, once, of a drafter that is almost never right.
-    pub(super) fn watch_acceptance(&mut self, sequence: &mut Sequence) {
+    pub(super) fn warn_of_a_poor_drafter(&mut self, sequence: &mut Sequence) {
         let first_drafts = std::mem::take(&mut sequence.acceptance.drafter.first_drafts);
         let Some(drafter) = self.drafters.drafter.as_ref().filter(|_| is_fair_test(sequence)) else { return };
-        if !self.watch.finds_poor(first_drafts) {
+        if !self.probation.finds_poor(first_drafts) {
             return;
         }
         let causes = match self.model.has_drafter() {
@@ -254,8 +253,8 @@ impl Decoder {
             "the first guess of the drafter {} was right in {} of {} rounds, so it is not speeding anything up. The \
              output is unaffected. Likely causes: {causes}",
             drafter.name(),
-            self.watch.right,
-            self.watch.judged
+            self.probation.right,
+            self.probation.judged
         );
     }
 }

@@ -7,13 +7,13 @@ mod credit;
 mod drafting;
 mod offer;
 mod policy;
+mod probation;
 mod round;
 mod scoring;
 mod sequence;
 mod stats;
 mod timings;
 mod verification;
-mod watch;
 
 pub use config::{DraftLen, Rollback, SpeculativeConfig};
 pub(crate) use constraining::confirm;

@@ -8,24 +8,24 @@ pub(super) struct Estimate {
     /// The chance that the draft is accepted if its parent is.
     pub rate: f32,
     /// `None` if a constraint forces it.
-    pub source: Option<Guesser>,
+    pub guesser: Option<Guesser>,
     /// The drafter has proposed it, whoever gets the credit.
     pub is_drafters: bool,
 }
 
 impl Estimate {
-    pub fn new(rate: f32, source: Option<Guesser>) -> Self {
-        Self { rate, source, is_drafters: source == Some(Guesser::Drafter) }
+    pub fn new(rate: f32, guesser: Option<Guesser>) -> Self {
+        Self { rate, guesser, is_drafters: guesser == Some(Guesser::Drafter) }
     }
 }
 
 pub(super) type Offer = Tree<Estimate>;
 
 impl Offer {
-    pub(super) fn of(tree: &Tree, rates: Vec<f32>, source: Guesser) -> Self {
+    pub(super) fn of(tree: &Tree, rates: Vec<f32>, guesser: Guesser) -> Self {
         let mut offer = Self::default();
         for (node, rate) in tree.nodes.iter().zip(rates) {
-            offer.add(node.parent, node.token, Estimate::new(rate, Some(source)));
+            offer.add(node.parent, node.token, Estimate::new(rate, Some(guesser)));
         }
         offer
     }
@@ -49,11 +49,14 @@ impl Offer {
     pub(super) fn graft(&mut self, chain: &Self) {
         let (is_better, mut parent) = (chain.worth() > self.worth(), None);
         for node in &chain.nodes {
-            let Estimate { mut rate, source, .. } = node.estimate;
+            let Estimate { mut rate, guesser, .. } = node.estimate;
             if let Some(known) = self.child(parent, node.token) {
                 let own = &mut self.nodes[known].estimate;
-                *own =
-                    Estimate { rate: own.rate.max(rate), source: if is_better { source } else { own.source }, ..*own };
+                *own = Estimate {
+                    rate: own.rate.max(rate),
+                    guesser: if is_better { guesser } else { own.guesser },
+                    ..*own
+                };
                 parent = Some(known);
                 continue;
             }
@@ -63,7 +66,7 @@ impl Offer {
                 let (low, high) = if rate < *other { (&mut rate, *other) } else { (other, rate) };
                 *low *= (1.0 - high) / (1.0 - *low * high).max(f32::EPSILON);
             }
-            parent = Some(self.add(parent, node.token, Estimate::new(rate, source)));
+            parent = Some(self.add(parent, node.token, Estimate::new(rate, guesser)));
         }
     }
 
@@ -74,7 +77,7 @@ impl Offer {
         let (mut chances, mut depths): (Vec<f32>, Vec<usize>) = (Vec::new(), Vec::new());
         for (index, node) in self.nodes.iter().enumerate() {
             let (reached, depth) = node.parent.map_or((1.0, 0), |parent| (chances[parent], depths[parent] + 1));
-            let is_drafted = node.estimate.source == Some(Guesser::Drafter);
+            let is_drafted = node.estimate.guesser == Some(Guesser::Drafter);
             let first_choice = trunk.get(depth).filter(|&&first| first < index && is_drafted);
             chances.push((reached * node.estimate.rate).min(first_choice.map_or(1.0, |&first| chances[first])));
             depths.push(depth);
@@ -113,10 +116,10 @@ impl Offer {
 mod tests {
     use super::*;
 
-    fn offer(nodes: &[(Option<usize>, u32, f32)], source: Guesser) -> Offer {
+    fn offer(nodes: &[(Option<usize>, u32, f32)], guesser: Guesser) -> Offer {
         let mut offer = Offer::default();
         for &(parent, token, rate) in nodes {
-            offer.add(parent, token, Estimate::new(rate, Some(source)));
+            offer.add(parent, token, Estimate::new(rate, Some(guesser)));
         }
         offer
     }
@@ -138,8 +141,8 @@ mod tests {
         tree.graft(&offer(&[(None, 1, 0.9), (Some(0), 7, 0.9), (Some(1), 8, 0.9)], Guesser::Copy));
         let tree = tree.only(&tree.ranked(9));
         assert_eq!(paths(&tree), [&[1][..], &[1, 7], &[1, 7, 8], &[1, 2]]);
-        let sources = tree.nodes.iter().flat_map(|node| node.estimate.source);
-        assert!(sources.eq([Guesser::Copy, Guesser::Copy, Guesser::Copy, Guesser::Drafter]));
+        let guessers = tree.nodes.iter().flat_map(|node| node.estimate.guesser);
+        assert!(guessers.eq([Guesser::Copy, Guesser::Copy, Guesser::Copy, Guesser::Drafter]));
         assert!(tree.nodes[1].estimate.rate + tree.nodes[3].estimate.rate <= 1.0);
     }
 }

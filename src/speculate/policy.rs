@@ -65,7 +65,7 @@ impl Prospects {
         sum(&self.expected) > sum(&self.copied)
     }
 
-    pub fn probe_depth(&self) -> usize {
+    fn probe_depth(&self) -> usize {
         usize::from(self.needs_evidence && !self.expected.is_empty())
     }
 
@@ -84,6 +84,8 @@ pub(super) struct Plan {
     rate: f32,
     /// The drafter runs on credit.
     pub is_trial: bool,
+    /// The drafter runs to show whether it is any good, whatever that costs.
+    pub is_probe: bool,
 }
 
 #[derive(Debug)]
@@ -127,7 +129,8 @@ impl Policy {
         let with_probe = |(depth, it): (usize, &Prospects)| depth.max(it.probe_depth());
         let depths: Vec<usize> = depths.into_iter().zip(prospects).map(with_probe).collect();
         let least_chances = std::array::from_fn(|drafts| rate * self.seconds_per_draft(load, &depths, drafts));
-        Plan { depths: spread(depths.into_iter(), load.room), least_chances, rate, is_trial }
+        let is_probe = prospects.iter().any(|it| it.probe_depth() > 0);
+        Plan { depths: spread(depths.into_iter(), load.room), least_chances, rate, is_trial, is_probe }
     }
 
     fn limited(&self, load: Load) -> Load {

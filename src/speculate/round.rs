@@ -9,8 +9,8 @@ use super::constraining::{FORCED, constrain};
 use super::drafting::ByGuesser;
 use super::offer::Offer;
 use super::policy::{Load, Policy};
+use super::probation::Probation;
 use super::verification::{self, Choice, Verdict};
-use super::watch::Watch;
 use super::{DraftLen, Node, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token, scoring};
 use crate::backend::{Devices, Op};
 use crate::constraint::Patience;
@@ -34,7 +34,7 @@ pub(crate) struct Decoder {
     pub(super) unsettled: Option<(Load, f32)>,
     /// Where the next request's acceptance starts.
     acceptance: ByGuesser<Acceptance>,
-    pub(super) watch: Watch,
+    pub(super) probation: Probation,
 }
 
 /// What a round gave one sequence.
@@ -65,7 +65,7 @@ impl Decoder {
             policy,
             unsettled: None,
             acceptance: ByGuesser::default(),
-            watch: Watch::default(),
+            probation: Probation::default(),
         }
     }
 
@@ -166,7 +166,7 @@ impl Decoder {
             let own = accepted.iter().take_while(|&&node| sequence.drafts.nodes[node].estimate.is_drafters).count();
             drafter.commit(sequence.state.slot(), taken, own);
         }
-        self.watch_acceptance(sequence);
+        self.warn_of_a_poor_drafter(sequence);
     }
 
     fn describe_round(&self, sequence: &Sequence, accepted: &[usize], taken: &[u32]) -> Round {
@@ -174,14 +174,14 @@ impl Decoder {
         // Drafts past the end of the reply were neither kept nor rejected.
         let rejected = drafts.first_choices(accepted.last().copied()).filter(|_| accepted.len() < taken.len());
         let chain: Vec<usize> = accepted.iter().copied().chain(rejected).collect();
-        let source = accepted.iter().rev().chain(&chain).find_map(|&node| sequence.source_of(node));
+        let guesser = accepted.iter().rev().chain(&chain).find_map(|&node| sequence.guesser_of(node));
         let is_tree = !drafts.is_chain() || matches!(sequence.config.draft_len, DraftLen::Tree(_));
         let nodes = drafts.nodes.iter().map(|node| Node { token: node.token, parent: node.parent });
         Round {
             anchor: sequence.state.position(),
             draft: drafts.path(chain.last().copied()),
             accepted: accepted.len(),
-            drafter: source.map_or(Some(FORCED), |source| self.kind_of(source)).filter(|_| !chain.is_empty()),
+            drafter: guesser.map_or(Some(FORCED), |guesser| self.kind_of(guesser)).filter(|_| !chain.is_empty()),
             nodes: if is_tree { nodes.collect() } else { Vec::new() },
         }
     }

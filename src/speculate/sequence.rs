@@ -122,8 +122,8 @@ impl Sequence {
         self.drafts = drafts;
     }
 
-    pub(super) fn source_of(&self, node: usize) -> Option<Guesser> {
-        self.drafts.nodes[node].estimate.source
+    pub(super) fn guesser_of(&self, node: usize) -> Option<Guesser> {
+        self.drafts.nodes[node].estimate.guesser
     }
 
     /// The drafts on the way to a row that chooses a token, its own included.

@@ -49,8 +49,8 @@ fn files_named_on_the_command_line_draft_well() {
 
 #[test]
 fn a_drafter_that_is_almost_never_right_is_named_in_one_warning() {
-    // A factor of 4 leaves one guess in eight right, and those early in the story. After five such hits, only the
-    // clock decides whether `auto` tries the drafter again. A factor of 16 leaves three hits in all.
+    // A factor of 4 leaves one guess in eight right, and those early in the story. After five such hits, `auto`
+    // may put the verdict off beyond this reply. A factor of 16 leaves three hits in all.
     only_poor_drafters_are_named("3", 4);
     only_poor_drafters_are_named("auto", 16);
 }

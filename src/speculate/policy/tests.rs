@@ -6,7 +6,7 @@ use crate::backend::mix;
 use crate::draft::Tree;
 use crate::speculate::drafting::Guesser;
 use crate::speculate::offer::Offer;
-use crate::speculate::watch::Watch;
+use crate::speculate::probation::Probation;
 
 /// The time of a pass by its rows, where one row takes 1.
 type Costs = fn(usize) -> f32;
@@ -56,7 +56,7 @@ struct Run {
 #[derive(Default)]
 struct Experience {
     acceptance: Acceptance,
-    watch: Watch,
+    probation: Probation,
 }
 
 impl World {
@@ -103,7 +103,7 @@ impl World {
     }
 
     fn run_from(&self, policy: &mut Policy, experience: &mut Experience, tokens: usize, fixed: Option<usize>) -> Run {
-        let Experience { acceptance, watch } = experience;
+        let Experience { acceptance, probation } = experience;
         let (mut position, mut run) = (0, Run { seconds: 0.0, rounds: Vec::new(), warning: None });
         while position < tokens {
             let plan = policy.plan(
@@ -112,7 +112,7 @@ impl World {
                     expected: acceptance.expected(15),
                     at_best: acceptance.at_best(15),
                     copied: Vec::new(),
-                    needs_evidence: watch.needs_evidence(),
+                    needs_evidence: probation.needs_evidence(),
                 }],
             );
             let mut depth = fixed.unwrap_or(plan.depths[0]);
@@ -133,7 +133,7 @@ impl World {
             run.seconds += draft_seconds + (self.verify)(1 + length);
             run.rounds.push((position, depth, length));
             (0..=accepted).for_each(|_| acceptance.observe(1));
-            if watch.finds_poor(std::mem::take(&mut acceptance.first_drafts)) {
+            if probation.finds_poor(std::mem::take(&mut acceptance.first_drafts)) {
                 run.warning = Some(position);
             }
             position += 1 + accepted;
@@ -205,6 +205,13 @@ fn a_poor_drafter_is_found_out_in_its_first_reply_and_a_fair_one_is_not() {
     assert!(warnings(|_| 0.0).iter().all(|&position| position == Some(11)));
     assert!(warnings(|at| f32::from(at % 7 == 6)).iter().all(Option::is_some));
     assert!(warnings(|_| 0.5).iter().all(Option::is_none));
+}
+
+#[test]
+fn a_poor_drafter_with_a_lucky_start_is_found_out_later() {
+    for chance in [|at| f32::from(at < 5), |at| f32::from(at < 8)] {
+        assert!(worlds(chance).all(|world| world.run(400, None).warning.is_some()));
+    }
 }
 
 #[test]
