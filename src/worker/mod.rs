@@ -22,6 +22,7 @@
 //! ```
 
 mod admission;
+mod door;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod lobby;

@@ -6,7 +6,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
@@ -17,9 +16,9 @@ use tonic::server::{Grpc, NamedService, StreamingService};
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Code, Request, Response, Status, Streaming};
 use tonic_health::ServingStatus;
-use tonic_health::server::HealthReporter;
 
-use super::lobby::{Connection, Lobby};
+use super::door::{self, report_health};
+use super::lobby::Lobby;
 use super::session::{Budget, Session};
 use crate::backend::Capabilities;
 use crate::error::{ensure, error};
@@ -31,8 +30,6 @@ const MAX_CLIENTS: usize = 8;
 /// On one connection. These bound what a caller without the key can make the worker hold.
 const MAX_STREAMS: u32 = 4;
 const MAX_HEALTH_BYTES: usize = 1024;
-/// After a connection could not be taken.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The settings of a [`Worker`]. The [module](super) has an example.
 #[derive(Clone, Default)]
@@ -133,7 +130,10 @@ impl Worker {
             let (listener, service) = (listener.map_err(|cause| failed(&cause))?, self.service.clone());
             let (reporter, health) = tonic_health::server::health_reporter();
             report_health(&reporter, ServingStatus::Serving).await;
-            let accept = async || Some((Ok::<_, Infallible>(service.accept(&listener, &reporter).await), ()));
+            let accept = async || {
+                let connection = door::accept(|| listener.accept(), &service.0.lobby, &reporter).await;
+                Some((Ok::<_, Infallible>(connection), ()))
+            };
             let incoming = futures_util::stream::unfold((), |()| accept());
             let router =
                 self.server.add_service(health.max_decoding_message_size(MAX_HEALTH_BYTES)).add_service(self.service);
@@ -150,38 +150,7 @@ impl std::fmt::Debug for Worker {
 
 type Answers = ReceiverStream<Result<Frame, Status>>;
 
-/// The empty name stands for the whole process.
-async fn report_health(reporter: &HealthReporter, status: ServingStatus) {
-    for name in ["", protocol::SERVICE] {
-        reporter.set_service_status(name, status).await;
-    }
-}
-
 impl WorkerService {
-    /// Waits out errors such as having no file descriptor left, and is not healthy meanwhile.
-    async fn accept(&self, listener: &tokio::net::TcpListener, reporter: &HealthReporter) -> Connection {
-        // Connections that were just evicted close first.
-        tokio::task::yield_now().await;
-        let mut has_failed = false;
-        loop {
-            match listener.accept().await {
-                Ok((stream, peer)) => {
-                    if has_failed {
-                        report_health(reporter, ServingStatus::Serving).await;
-                    }
-                    return self.0.lobby.enter(stream, peer);
-                }
-                Err(cause) if !has_failed => {
-                    has_failed = true;
-                    tracing::warn!("no connection can be taken: {cause}");
-                    report_health(reporter, ServingStatus::NotServing).await;
-                    self.0.lobby.keep_at_most(0);
-                }
-                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
-            }
-        }
-    }
-
     fn open_session(self, request: Request<Streaming<Frame>>, client: String) -> Result<Answers, Status> {
         let key = request.metadata().get_bin(protocol::KEY_HEADER).and_then(|key| key.to_bytes().ok());
         if !bool::from(key.unwrap_or_default().ct_eq(self.0.key.as_bytes())) {
