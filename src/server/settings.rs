@@ -10,7 +10,7 @@ use super::fields::Fields;
 use crate::{Request, SpeculativeConfig};
 
 /// The fields that cannot change the answer. Any `model` is taken for the one that is loaded.
-const WITHOUT_EFFECT: [&str; 18] = [
+const WITHOUT_EFFECT: [&str; 21] = [
     "model",
     "user",
     "metadata",
@@ -25,6 +25,10 @@ const WITHOUT_EFFECT: [&str; 18] = [
     "prediction",
     "keep_alive",
     "id_slot",
+    "backend_sampling",
+    // The context is never shifted.
+    "n_keep",
+    "n_discard",
     // The AI SDK passes its options on as they are spelt.
     "promptCacheKey",
     "promptCacheRetention",
@@ -62,6 +66,21 @@ const OTHER_SAMPLERS: [(&str, &[f64], &[&str]); 23] = [
     ("guidance_scale", &[1.0], &[]),
     ("num_beams", &[1.0], &[]),
 ];
+/// The samplers that llama.cpp's `samplers` can leave out: each one's letter, its names, and its parameters when it is
+/// off. The cuts come first, in the order in which they are made.
+type Listed = (char, &'static [&'static str], &'static [(&'static str, f64)]);
+const LISTED_SAMPLERS: [Listed; 5] = [
+    ('k', &["topk"], &[("top_k", 0.0)]),
+    ('p', &["topp", "nucleus"], &[("top_p", 1.0)]),
+    ('m', &["minp"], &[("min_p", 0.0)]),
+    ('t', &["temperature", "temp"], &[("temperature", 1.0)]),
+    (
+        'e',
+        &["penalties"],
+        &[("presence_penalty", 0.0), ("frequency_penalty", 0.0), ("repeat_penalty", 1.0), ("repetition_penalty", 1.0)],
+    ),
+];
+const CUTS: usize = 3;
 /// Of several, the last wins.
 const LENGTHS: [&str; 5] = ["n_predict", "num_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"];
 /// Each checkpoint keeps its salt.
@@ -83,6 +102,7 @@ pub(super) fn apply(fields: &mut Fields, request: Request, context: &Context) ->
     let config = &context.config;
     let request = config.temperature.into_iter().fold(request.model_sampling(true), Request::temperature);
     let request = config.max_tokens.into_iter().fold(request, Request::max_tokens);
+    turn_off_unlisted_samplers(fields)?;
     refuse_other_samplers(fields)?;
     let request = sampling(fields, request)?;
     let request = caching(fields, request, context)?;
@@ -99,6 +119,26 @@ pub(super) fn finish(mut fields: Fields, neutral: Value) -> ApiResult<()> {
         fields.only(name, neutral.clone())?;
     }
     fields.finish()
+}
+
+/// Reads llama.cpp's `samplers`, a list of names or a string of letters. Any others in it are refused unless they are off.
+fn turn_off_unlisted_samplers(fields: &mut Fields) -> ApiResult<()> {
+    let by_letter = |letter| LISTED_SAMPLERS.iter().position(|sampler| sampler.0 == letter);
+    let by_name = |name: &String| {
+        LISTED_SAMPLERS.iter().position(|sampler| sampler.1.contains(&&*name.to_lowercase().replace(['_', '-'], "")))
+    };
+    let listed: Vec<usize> = match fields.value("samplers") {
+        None => return Ok(()),
+        Some(Value::String(letters)) => letters.chars().filter_map(by_letter).collect(),
+        Some(names) => fields.convert::<Vec<String>>("samplers", names)?.iter().filter_map(by_name).collect(),
+    };
+    if !listed.iter().filter(|&&sampler| sampler < CUTS).is_sorted() {
+        return Err(fields.unsupported("samplers", "must have top_k, top_p and min_p in that order"));
+    }
+    for (_, (.., off)) in LISTED_SAMPLERS.iter().enumerate().filter(|(sampler, _)| !listed.contains(sampler)) {
+        off.iter().for_each(|&(name, value)| fields.set(name, value.into()));
+    }
+    Ok(())
 }
 
 fn refuse_other_samplers(fields: &mut Fields) -> ApiResult<()> {
@@ -134,10 +174,13 @@ fn sampling(fields: &mut Fields, mut request: Request) -> ApiResult<Request> {
         let seed = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
         request = request.seed(seed.ok_or_else(|| fields.invalid("seed", "must be a 64-bit integer"))?);
     }
-    for (token, bias) in fields.optional::<BTreeMap<u32, f32>>("logit_bias")?.unwrap_or_default() {
-        request = request.logit_bias(token, bias);
-    }
-    Ok(request)
+    let biases: Vec<(u32, f32)> = match fields.value("logit_bias") {
+        None => Vec::new(),
+        // llama.cpp's form.
+        Some(pairs @ Value::Array(_)) => fields.convert("logit_bias", pairs)?,
+        Some(map) => fields.convert::<BTreeMap<_, _>>("logit_bias", map)?.into_iter().collect(),
+    };
+    Ok(biases.into_iter().fold(request, |request, (token, bias)| request.logit_bias(token, bias)))
 }
 
 fn ending(fields: &mut Fields, mut request: Request) -> ApiResult<Request> {

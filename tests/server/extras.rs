@@ -173,6 +173,17 @@ fn the_operators_defaults_yield_to_a_request() {
 }
 
 #[test]
+fn a_sampler_that_llama_cpps_list_leaves_out_is_off() {
+    let server = Server::scripted();
+    let answer = |samplers: Value| {
+        let fields = json!({"temperature": 50, "top_k": 1, "seed": 1, "max_tokens": 9, "samplers": samplers});
+        content(&server.client.post(CHAT, &ask(".", fields)).json(200)) == ANSWER
+    };
+    let lists = [json!(["Top-K", "temperature"]), json!("edskypmxt"), json!(["top_p", "temp"]), json!("pmt")];
+    assert_eq!(lists.map(answer), [true, true, false, false]);
+}
+
+#[test]
 fn the_page_works_in_chromium() {
     let (engine, (listener, client)) = (build(Engine::demo().context(1024)), listen());
     let (mut config, handle) = (ServerConfig::default(), engine.clone());

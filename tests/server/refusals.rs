@@ -24,6 +24,7 @@ fn a_refused_parameter_is_named() {
         (json!({"grammar": "root ::= x"}), "grammar"),
         (json!({"reasoning_effort": "vast"}), "reasoning_effort"),
         (json!({"min_tokens": 5}), "min_tokens"),
+        (json!({"samplers": ["min_p", "top_k", "temperature"]}), "samplers"),
         (json!({"dry_multiplier": 0.8, "dry_base": 1.75}), "dry_multiplier"),
         (json!({"repeat_last_n": 64, "repeat_penalty": 1.1}), "repeat_last_n"),
         (json!({"repeat_penalty": "high"}), "repeat_penalty"),
@@ -72,13 +73,15 @@ fn values_that_change_nothing_are_taken() {
     assert_eq!(content(&server.client.post(CHAT, &ask(".", fields)).json(200)), ANSWER);
     let fields = json!({"n": 1.0, "best_of": 1, "echo": false, "stop": [""], "verbosity": "medium", "functions": [],
                         "tools": [], "cache_prompt": true, "repeat_penalty": 1.0, "skip_special_tokens": true,
-                        "stop_token_ids": [], "min_tokens": 0});
+                        "stop_token_ids": [], "min_tokens": 0, "reasoning_format": "auto", "backend_sampling": false,
+                        "n_keep": -1, "logit_bias": []});
     assert_eq!(content(&server.client.post(CHAT, &ask(".", fields.clone())).json(200)), ANSWER);
     let completion = server.client.post(COMPLETIONS, &with(fields, json!({"prompt": "."}))).json(200);
     assert_eq!(completion["choices"][0]["text"], ANSWER);
     let off = json!({"promptCacheKey": "k", "dry_multiplier": 0, "dry_base": 1.75, "dry_sequence_breakers": ["\n"],
                      "xtc_probability": 0.0, "xtc_threshold": 0.1, "top_n_sigma": -1, "typical_p": 1, "tfs_z": 1,
-                     "mirostat": 0, "mirostat_tau": 5, "dynatemp_range": 0, "repeat_last_n": 64, "repeat_penalty": 1});
+                     "mirostat": 0, "mirostat_tau": 5, "dynatemp_range": 0, "repeat_last_n": 64, "repeat_penalty": 1,
+                     "samplers": ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]});
     for (path, body) in [
         (CHAT, ask(".", off.clone())),
         (MESSAGES, ask(".", off.clone())),
@@ -96,6 +99,7 @@ fn the_engines_refusals_say_why() {
         (json!({"temperature": 1e300}), "temperature"),
         (json!({"top_p": 2}), "top_p"),
         (json!({"logit_bias": {"99999": 1}}), "logit_bias"),
+        (json!({"logit_bias": [[99999, 1]]}), "99999"),
         (json!({"stop": vec!["a"; 65]}), "stop strings"),
         (json!({"response_format": {"type": "json_object", "schema": {"uniqueItems": true}}}), "uniqueItems"),
         (json!({"metadata": vec![0; 1 << 19]}), "524288 JSON values"),

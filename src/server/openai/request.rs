@@ -24,6 +24,7 @@ fn neutral_values() -> Value {
         "functions": [], "function_call": "none", "add_generation_prompt": true, "continue_final_message": false,
         "skip_special_tokens": true, "include_stop_str_in_output": false, "stop_token_ids": [], "min_tokens": 0,
         "use_beam_search": false, "length_penalty": 1, "n_probs": 0, "grammar": "",
+        "post_sampling_probs": false, "reasoning_format": "auto", "return_tokens": false,
     })
 }
 
