@@ -12,8 +12,6 @@ const DEFAULT_TIMEOUT_SECONDS: u64 = 60;
 
 pub(super) struct Environment {
     pub cache: PathBuf,
-    /// Where version 0.1 downloaded to, which knew neither `HUGGINGFACE_HUB_CACHE` nor `~`.
-    pub former_cache: Option<PathBuf>,
     pub endpoint: String,
     pub token: Option<String>,
     /// The user has asked that no token be sent.
@@ -35,11 +33,8 @@ impl Environment {
             shellexpand::full_with_context_no_errors(path, || user.as_ref()?.to_str(), text).into_owned().into()
         };
         let path = |name: &str| raw(name).map(|path| path.to_str().map_or_else(|| path.clone(), expand));
-        let home = |path: &dyn Fn(&str) -> Option<PathBuf>| {
-            let caches = || path("XDG_CACHE_HOME").or_else(|| Some(user.as_ref()?.join(".cache")));
-            path("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
-        };
-        let in_home = |name| Some(home(&path)?.join(name));
+        let caches = || path("XDG_CACHE_HOME").or_else(|| Some(user.as_ref()?.join(".cache")));
+        let in_home = |name| Some(path("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))?.join(name));
 
         let saved_token = || std::fs::read_to_string(path("HF_TOKEN_PATH").or(in_home("token"))?).ok();
         let is_on =
@@ -56,7 +51,6 @@ impl Environment {
         let either_case = |name: &str| text(name).or(text(&name.to_uppercase()));
         Ok(Self {
             cache: cache.ok_or_else(|| error!(Load, "there is no home folder for the cache; set HF_HOME"))?,
-            former_cache: raw("HF_HUB_CACHE").or_else(|| Some(home(&raw)?.join("hub"))),
             endpoint: text("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
             token: token.filter(|token| !token.is_empty()),
             is_anonymous,

@@ -27,9 +27,7 @@ pub struct Cached {
 
 impl Hub {
     pub fn list(&self) -> Vec<Cached> {
-        let environment = &self.client.environment;
-        let caches = [&environment.cache].into_iter().chain(&environment.former_cache);
-        let names: BTreeSet<String> = caches.flat_map(|cache| Repository::names(cache)).collect();
+        let names: BTreeSet<String> = Repository::names(&self.client.environment.cache).collect();
         names.iter().flat_map(|name| models(name, &self.repository(name))).collect()
     }
 }

@@ -41,9 +41,7 @@ impl Hub {
     }
 
     fn repository(&self, name: &str) -> Repository {
-        let Environment { cache, former_cache, .. } = &self.client.environment;
-        let all = [cache].into_iter().chain(former_cache).map(|cache| Repository::new(cache, name));
-        all.into_iter().find(|repository| repository.folder.exists()).unwrap_or(Repository::new(cache, name))
+        Repository::new(&self.client.environment.cache, name)
     }
 
     /// Opens a name without its `hf:`. A cached copy that loads is used, and is never updated.

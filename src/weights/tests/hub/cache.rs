@@ -147,17 +147,6 @@ fn the_cache_is_where_the_python_client_has_it() {
     }
 }
 
-#[test]
-fn a_model_stays_usable_where_the_first_release_put_it() {
-    let setup = Setup::new(files([("x.gguf", QWEN3)]));
-    setup.open("me/tiny").unwrap();
-    let ignored_then = setup.home.join("elsewhere");
-    assert_is(
-        setup.open_with("me/tiny", &[OFFLINE[0], ("HUGGINGFACE_HUB_CACHE", ignored_then.to_str().unwrap())]),
-        QWEN3,
-    );
-}
-
 // Only a symbolic link tells the hash of a file that another client fetched.
 #[cfg(unix)]
 #[test]
