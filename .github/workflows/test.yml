@@ -15,15 +15,21 @@ env:
 
 jobs:
   linux:
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [lint, tests]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - uses: Swatinem/rust-cache@v2
+        with:
+          key: ${{ matrix.part }}
       # With it, scripts/test takes conda-forge's software Vulkan driver, which has more of a GPU's features.
       - uses: mamba-org/setup-micromamba@v2
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.part }}
 
   # These runners have no Vulkan device, so they test the CPU backend.
   other:
