@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::features::Fragments;
 use super::fusion::Fusion;
 use super::repack::Layout;
 use crate::backend::KvFormat;
@@ -76,7 +77,8 @@ kernels! {
 
 /// The id of a matrix kernel's [`Fusion`].
 const FUSION: usize = 17;
-/// The id of `SUBGROUP` in `fragments.glsl`.
+/// The ids of `INVOCATIONS` and `SUBGROUP` in `fragments.glsl`. `M`, `N` and `K` follow the second.
+const FRAGMENT_INVOCATIONS: usize = 7;
 const FRAGMENT_SUBGROUP: usize = 12;
 
 /// The keys that a workgroup of attention takes.
@@ -110,6 +112,14 @@ impl Variant {
         let mut variant = Self::new(kernel, &layout.constants(), own[0]);
         variant.constants[4..].iter_mut().zip(own).for_each(|(constant, &value)| *constant = value as u32);
         variant.constants[FUSION] = fusion as u32;
+        variant
+    }
+
+    /// A kernel whose only constants are those of `fragments.glsl`.
+    pub fn of_fragments(kernel: Kernel, subgroups: usize, Fragments { subgroup, m, n, k }: Fragments) -> Self {
+        let mut variant = Self::from(kernel);
+        variant.constants[FRAGMENT_INVOCATIONS] = (subgroups * subgroup) as u32;
+        variant.constants[FRAGMENT_SUBGROUP..][..4].copy_from_slice(&[subgroup, m, n, k].map(|size| size as u32));
         variant
     }
 

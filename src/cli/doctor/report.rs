@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 use redraft::diagnostics::{self, CandidateTime, RUNGS, SHADERS_HASH, TuningRecord};
-use redraft::{Device, DraftLen, Engine, EngineBuilder, ErrorKind, SpeculativeConfig};
+use redraft::{Device, DraftLen, Engine, ErrorKind, SpeculativeConfig};
 
 use super::checks::{self, Tally};
 use crate::cli::devices::Survey;
@@ -78,10 +78,6 @@ impl Page<'_> {
         Ok(())
     }
 
-    fn on_device(&self, builder: EngineBuilder) -> Outcome<EngineBuilder> {
-        self.options.apply(builder)
-    }
-
     /// A part that fails says why, and the next ones still run.
     fn part(&mut self, title: &str, body: impl FnOnce(&mut Self) -> Outcome) -> Outcome {
         self.line(&format!("\n### {title}\n"))?;
@@ -106,7 +102,7 @@ impl Page<'_> {
     }
 
     fn overheads(&mut self) -> Outcome {
-        let measured = diagnostics::overheads(&self.on_device(Engine::demo())?)?;
+        let measured = diagnostics::overheads(&self.options.apply(Engine::demo())?)?;
         let ([alone, shader_barrier, full_barrier], [sleeping, polling]) =
             (measured.dispatch.map(microseconds), measured.wait.map(microseconds));
         let matrices = if measured.matrices.is_empty() { "none".into() } else { measured.matrices.join(", ") };
@@ -121,7 +117,7 @@ impl Page<'_> {
 
     /// A rung that may reset the GPU is no thing to run on a user's desktop.
     fn ladder(&mut self) -> Outcome {
-        let builder = self.on_device(Engine::demo())?;
+        let builder = self.options.apply(Engine::demo())?;
         for rung in RUNGS.into_iter().filter(|rung| !rung.may_fault()) {
             let outcome = diagnostics::climb(&builder, rung);
             self.has_faults |= rung.is_needed && outcome.is_err();
@@ -154,7 +150,7 @@ impl Page<'_> {
     fn speed(&mut self, workload: &Workload) -> Outcome {
         let &Workload { shape, vocabulary, prefill, repeats, reply_tokens } = workload;
         let grown = diagnostics::grown(shape, vocabulary).context(2048).prefill_chunk(prefill).prefix_cache_bytes(0);
-        let engine = diagnostics::retimed(self.on_device(grown)?).build()?;
+        let engine = diagnostics::retimed(self.options.apply(grown)?).build()?;
         let TuningRecord { times: candidates, faults } = diagnostics::tuning_record(&engine)?;
         self.has_faults |= !faults.is_empty();
         for fault in faults.iter().take(MOST_FAILURES) {

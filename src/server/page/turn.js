@@ -27,7 +27,8 @@ function verdict(turn, pieces, ending, run) {
   const other = others.findLast((other) => other.draft === "0") ?? others.at(-1) ?? turn.runs.at(-1);
   const [fast, slow] = [run, other].sort((a, b) => speedOf(b) - speedOf(a));
   if (!speedOf(slow)) return "The same text.";
-  const at = (run) => `${speedOf(run).toFixed(1)} tokens/s at draft length ${draftName(run.draft)}`;
+  const length = (run) => (run.draft ? `draft length ${draftName(run.draft)}` : "the server's draft length");
+  const at = (run) => `${speedOf(run).toFixed(1)} tokens/s at ${length(run)}`;
   return `The same text, ${(speedOf(fast) / speedOf(slow)).toFixed(2)} times as fast: ${at(fast)}, against ${at(slow)}.`;
 }
 
