@@ -18,6 +18,8 @@ pub(super) struct Sides {
     pub kind: Backend,
     /// The CPU beside a GPU, if it holds anything.
     pub host: Option<Side>,
+    /// The sides that are in other processes.
+    pub workers: Vec<Side>,
     pub notes: Vec<String>,
 }
 
@@ -30,14 +32,16 @@ pub(super) fn open(options: &EngineBuilder, target: &TargetWeights) -> Result<Si
         None => backend,
     };
     let (devices, placement) = (Devices::new(backend), Placement::on_main(target.layers.len()));
-    let mut sides = Sides { devices, placement, kind, host: None, notes: Vec::from_iter(note) };
+    let mut sides = Sides { devices, placement, kind, host: None, workers: Vec::new(), notes: Vec::from_iter(note) };
     #[cfg(feature = "remote")]
     crate::remote::attach(&options.remotes, target, &mut sides.devices, &mut sides.placement)?;
+    sides.workers = sides.devices.sides().skip(1).collect();
     if kind == Backend::Vulkan {
         sides.divide_over_gpus(options, target)?;
     } else if options.gpu_layers.is_some() || options.cpu_experts {
         sides.notes.push("everything runs on the CPU, so the options that divide the model have no effect".into());
     }
+    sides.placement.join_kv_owners(target);
     let others: Vec<Side> = sides.devices.sides().skip(1).filter(|&side| Some(side) != sides.host).collect();
     for side in others {
         let (share, name) = (sides.placement.describe(side), &sides.devices.on(side).capabilities().name);
@@ -100,6 +104,9 @@ impl Sides {
         // Looking a row up is exact on any side, and an untied table has no other use.
         if target.head.is_some() {
             self.placement.embedding = self.host(options)?;
+        }
+        if target.layer_inputs.is_some() {
+            self.placement.layer_inputs = self.host(options)?;
         }
         Ok(())
     }

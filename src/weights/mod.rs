@@ -1,10 +1,13 @@
 //! GGUF, safetensors and hub files, turned into one canonical layout.
 //!
-//! `gguf` and `huggingface` each read a file's settings into a `shape` and its table into `tensors`. `target` and
-//! `drafter` then take each tensor that the shape calls for, so both formats pass the same checks.
+//! `gguf` and `huggingface` each give a file's settings as a `config` and its table as `tensors`. A `family` turns the
+//! config into a description of each `layer`. `target` and `drafter` then take each tensor that those call for, so both
+//! formats pass the same checks.
 
+mod assistant;
 mod bytes;
 pub(crate) mod codebook;
+mod config;
 mod copies;
 #[cfg(any(test, feature = "demo"))]
 mod demo;
@@ -20,14 +23,16 @@ mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod huggingface;
+mod layer;
 mod layout;
-mod limits;
+pub(crate) mod limits;
 mod locate;
 mod matrix;
 mod mtp;
 mod opened;
 mod pairing;
 mod quantize;
+mod rope;
 mod scope;
 mod settings;
 mod shape;
@@ -37,6 +42,7 @@ mod tensors;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use assistant::AssistantWeights;
 pub(crate) use bytes::Bytes;
 pub(crate) use dequantize::{FP4_VALUES, IQ4_VALUES, nvfp4_scale_code};
 pub(crate) use dtype::DType;
@@ -49,6 +55,7 @@ pub(crate) use matrix::{FP8_BLOCK, Matrix};
 pub(crate) use mtp::MtpWeights;
 pub(crate) use opened::Opened;
 pub(crate) use quantize::{Recipe, quantize_target};
+pub(crate) use rope::Rope;
 #[cfg(feature = "remote")]
 pub(crate) use source::open_whole_target;
 #[cfg(feature = "hub")]

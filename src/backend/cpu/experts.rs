@@ -2,6 +2,8 @@
 //!
 //! A routing buffer holds the [`Choice`]s of each row in turn.
 
+use std::cell::Ref;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::context::Context;
@@ -13,8 +15,8 @@ use crate::error::ensure;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Choice {
-    expert: u32,
+pub(super) struct Choice {
+    pub expert: u32,
     weight: f32,
 }
 
@@ -23,10 +25,18 @@ fn choice_count(Routing { rows, experts, chosen, .. }: Routing) -> Result<usize>
     Ok(rows.saturating_mul(chosen))
 }
 
+pub(super) fn read_choices<'a>(cx: &'a Context, routing: Routing) -> Result<Ref<'a, [Choice]>> {
+    let count = choice_count(routing)?;
+    let choices = Ref::map(cx.read::<Choice>(routing.buffer)?, |all| &all[..count]);
+    let are_routed = choices.iter().all(|choice| (choice.expert as usize) < routing.experts);
+    ensure!(are_routed, Internal, "the rows have not been routed");
+    Ok(choices)
+}
+
 pub(super) fn route(cx: &Context, op: &Route) -> Result<()> {
-    let Routing { buffer, rows, experts, chosen } = op.routing;
-    let choices = &mut *cx.buffers.write::<Choice>(buffer, choice_count(op.routing)?)?;
-    let logits = &*cx.buffers.read::<f32>(op.logits, rows * experts)?;
+    let Routing { buffer, experts, chosen, .. } = op.routing;
+    let choices = &mut cx.write::<Choice>(buffer)?[..choice_count(op.routing)?];
+    let logits = &*cx.read::<f32>(op.logits)?;
     cx.pool.run_chunks(choices, chosen, 8 * logits.len(), &|row, choices, _| {
         let (logits, mut best) = (&logits[row * experts..][..experts], Best::new(chosen));
         logits.iter().zip(0..).for_each(|(&logit, expert)| best.offer(logit, expert));
@@ -40,14 +50,17 @@ pub(super) fn route(cx: &Context, op: &Route) -> Result<()> {
 }
 
 pub(super) fn combine(cx: &Context, op: &Combine) -> Result<()> {
-    let (Routing { buffer, rows, chosen, .. }, width) = (op.routing, op.width);
-    let choices = &*cx.buffers.read::<Choice>(buffer, choice_count(op.routing)?)?;
-    let routed = &*cx.buffers.read::<f32>(op.routed, choices.len() * width)?;
-    let shared = op.shared.map(|shared| cx.buffers.read::<f32>(shared.values, rows * width)).transpose()?;
-    let gates = op.shared.map(|shared| cx.buffers.read::<f32>(shared.gate, rows)).transpose()?;
+    let (chosen, width) = (op.routing.chosen, op.width);
+    let choices = &*read_choices(cx, op.routing)?;
+    let routed = &*cx.read::<f32>(op.routed)?;
+    let shared = op.shared.map(|shared| cx.read::<f32>(shared.values)).transpose()?;
+    let gates = op.shared.map(|shared| cx.read::<f32>(shared.gate)).transpose()?;
     let shared = shared.as_deref().zip(gates.as_deref());
-    let output = &mut *cx.buffers.write::<f32>(op.output, rows * width)?;
+    let output = &mut *cx.write::<f32>(op.output)?;
     cx.pool.run_chunks(output, width, routed.len() / 2, &|row, output, _| {
+        if !op.accumulate {
+            output.fill(0.0);
+        }
         let mut add = |weight: f32, values: &[f32]| output.iter_mut().zip(values).for_each(|(y, x)| *y += weight * x);
         for choice in row * chosen..(row + 1) * chosen {
             add(choices[choice].weight, &routed[choice * width..]);
@@ -73,12 +86,11 @@ impl<'a> Groups<'a> {
     }
 
     pub fn new(cx: &Context, routing: Routing, workspace: &'a mut [u32]) -> Result<Self> {
-        let choices = cx.buffers.read::<Choice>(routing.buffer, choice_count(routing)?)?;
+        let choices = read_choices(cx, routing)?;
         let (experts, rest) = workspace.split_at_mut(routing.experts);
         let (ends, sorted) = rest.split_at_mut(routing.experts);
         ends.fill(0);
         for choice in &*choices {
-            ensure!((choice.expert as usize) < routing.experts, Internal, "the rows have not been routed");
             ends[choice.expert as usize] += 1;
         }
         let (mut used, mut start) = (0, 0);

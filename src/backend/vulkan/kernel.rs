@@ -67,6 +67,7 @@ kernels! {
     RankSlices: "rank_slices",
     Route: "route",
     RouteJobs: "route_jobs",
+    RowWise: "row_wise",
     Scatter: "scatter",
     Select: "select",
     SelectScores: "select_scores",
@@ -121,6 +122,11 @@ impl Variant {
         variant.constants[FRAGMENT_INVOCATIONS] = (subgroups * subgroup) as u32;
         variant.constants[FRAGMENT_SUBGROUP..][..4].copy_from_slice(&[subgroup, m, n, k].map(|size| size as u32));
         variant
+    }
+
+    /// One of the kernels that include `head_lanes.glsl`.
+    pub fn by_head(kernel: Kernel, format: KvFormat, head_dim: usize) -> Self {
+        Self::new(kernel, &[(format == KvFormat::Q8_0).into(), head_dim.next_multiple_of(256) / 4], 1)
     }
 
     pub fn fusion(&self) -> Fusion {

@@ -7,7 +7,7 @@ use crate::backend::check::assert_passes;
 use crate::backend::vulkan::kernel::Reach;
 use crate::backend::vulkan::schedule::{Command, Dispatch, Schedule};
 use crate::backend::vulkan::tuning::attention::{AttentionSize, AttentionWork, CHUNK, MOST_FOLDED_CHUNKS, TileRule};
-use crate::backend::{Attention, HeadTransform, KvCache, KvFormat, PAGE, Segment, Span, StoreKv, mix};
+use crate::backend::{Attention, KvCache, KvFormat, PAGE, Segment, Span, StoreKv, mix};
 
 const LONGEST_CONTEXT: usize = 262_144;
 
@@ -19,18 +19,7 @@ fn gpu() -> VulkanBackend {
 
 /// Causal attention whose queries are taken as they are.
 fn plain_attention(heads: usize, cache: KvCache, batch: Span, [queries, output]: [Buffer; 2]) -> Attention {
-    Attention {
-        queries,
-        heads,
-        gated: false,
-        transform: HeadTransform { norm: None, eps: 0.0, rotation: queries, pairs: 0, adjacent_pairs: false },
-        cache,
-        causal: true,
-        window: None,
-        anchored: false,
-        batch,
-        output: Activations { values: output, quantized: None },
-    }
+    Attention::plain(queries, heads, cache, batch, Activations { values: output, quantized: None })
 }
 
 /// The attention of Qwen3.5 for these (rows, position), recorded but not run. 4B has 16 heads, and 27B has 24.
@@ -248,6 +237,8 @@ fn every_tile_of_a_gpu_has_the_bits_of_the_plainest() {
     tiles.extend([64, 32, 4].map(|queries| (queries, Reach::Page)));
     // With larger heads, 16 queries do not fit lavapipe's shared memory.
     assert_bits_of_the_plainest(widest(KvFormat::Q8_0, 128, 4), &tiles);
+    let tiles = [(8, Reach::Context), (8, Reach::Chunk), (4, Reach::Page), (32, Reach::Chunk)];
+    assert_bits_of_the_plainest(widest(KvFormat::F16, 512, 2), &tiles);
 }
 
 #[test]
