@@ -87,7 +87,24 @@ fn temperature(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|value| (0.0..=100.0).contains(value)).ok_or("it must be a number from 0 to 100")
 }
 
+/// glibc sets 64 MiB of addresses aside for each thread, and each constrained reply has a thread. Under `ulimit -v` a
+/// few dozen would leave none for anything else. Threads that share an arena wait for each other, so only there do they.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn spare_a_limited_address_space() {
+    const ARENAS: libc::c_int = 4;
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: the first call writes only to the local, and the second only tunes the allocator.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_AS, &mut limit);
+        if limit.rlim_cur != libc::RLIM_INFINITY {
+            libc::mallopt(libc::M_ARENA_MAX, ARENAS);
+        }
+    }
+}
+
 pub fn run(args: Args) -> Outcome {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    spare_a_limited_address_space();
     // A port that is taken should not come to light only after a long load.
     let cannot_listen = |error| Failure::Failed(format!("cannot listen on {}:{}: {error}", args.host, args.port));
     let listener = TcpListener::bind((&*args.host, args.port)).map_err(cannot_listen)?;

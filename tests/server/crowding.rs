@@ -15,12 +15,7 @@ fn limited(limit: &str, arguments: &str) -> Process {
     let script = format!("ulimit {limit} && exec \"$0\" {arguments} --port 0 --backend cpu --threads 1");
     let mut command = Command::new("sh");
     command.args(["-c", &script, env!("CARGO_BIN_EXE_redraft")]);
-    // The C library sets address space aside for each thread, up to a number that depends on the cores.
-    command
-        .env("MALLOC_ARENA_MAX", "4")
-        .env_remove("REDRAFT_API_KEY")
-        .env_remove("REDRAFT_API_KEYS")
-        .env("REDRAFT_WORKER_KEY", "open sésame");
+    command.env_remove("REDRAFT_API_KEY").env_remove("REDRAFT_API_KEYS").env("REDRAFT_WORKER_KEY", "open sésame");
     Process::spawn(&mut command)
 }
 

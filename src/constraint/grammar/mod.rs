@@ -104,7 +104,11 @@ impl Compiler {
         let thread = Builder::new().stack_size(STACK_BYTES).spawn(work);
         let thread = thread.map_err(|cause| error!(Busy, "no thread could be started for a grammar: {cause}"))?;
         match deadline::receive(&built, &thread, DEADLINE) {
-            Ok(compiled) => compiled,
+            Ok(compiled) => {
+                // Otherwise the stacks of threads that are still ending would pile up.
+                drop(thread.join());
+                compiled
+            }
             Err(RecvTimeoutError::Disconnected) => Err(source.refusal("its compiler crashed")),
             Err(RecvTimeoutError::Timeout) => {
                 self.abandoned.lock().push(thread);
