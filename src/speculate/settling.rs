@@ -9,7 +9,7 @@ impl Decoder {
         let Some((load, seconds)) = self.unsettled.take().filter(|(load, _)| load.anchors > 0) else { return };
         let (mut verified, mut accepted) = (0, 0);
         for (sequence, taken) in sequences.iter().zip(taken) {
-            let is_drafted = |node: &usize| sequence.source_of(*node) == Some(Guesser::Drafter);
+            let is_drafted = |node: &usize| sequence.guesser_of(*node) == Some(Guesser::Drafter);
             verified += (0..sequence.drafts.len()).filter(is_drafted).count();
             accepted += sequence.drafts.follow(taken).into_iter().filter(is_drafted).count();
         }
@@ -17,10 +17,10 @@ impl Decoder {
     }
 
     /// Warns, once, of a drafter that is almost never right.
-    pub(super) fn watch_acceptance(&mut self, sequence: &mut Sequence) {
+    pub(super) fn warn_of_a_poor_drafter(&mut self, sequence: &mut Sequence) {
         let first_drafts = std::mem::take(&mut sequence.records.drafter.first_drafts);
         let Some(drafter) = self.proposers.drafter.as_ref().filter(|_| sequence.is_fair_test()) else { return };
-        if !self.watch.finds_poor(first_drafts) {
+        if !self.probation.finds_poor(first_drafts) {
             return;
         }
         let causes = match self.model.has_drafter() {
@@ -37,8 +37,8 @@ impl Decoder {
             "the first guess of the drafter {} was right in {} of {} rounds, so it is not speeding anything up. The \
              output is unaffected. Likely causes: {causes}",
             drafter.name(),
-            self.watch.right,
-            self.watch.judged
+            self.probation.right,
+            self.probation.judged
         );
     }
 }
