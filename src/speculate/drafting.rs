@@ -95,12 +95,11 @@ impl Decoder {
             expected: it.sequence.records.drafter.expected(it.optional_depth(most)),
             at_best: it.sequence.records.drafter.at_best(it.optional_depth(most)),
             looked_up: it.optional_chances(&it.ranked()),
-            needs_evidence: self.watch.needs_evidence() && it.sequence.is_fair_test(),
+            needs_evidence: self.probation.needs_evidence() && it.sequence.is_fair_test(),
         });
-        let prospects: Vec<_> = prospects.collect();
-        let plan = self.policy.plan(load, &prospects);
-        if prospects.iter().any(|it| it.probe_depth() > 0) {
-            self.watch.count_probe();
+        let plan = self.policy.plan(load, &prospects.collect::<Vec<_>>());
+        if plan.is_probe {
+            self.probation.count_probe();
         }
         plan
     }

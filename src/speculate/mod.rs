@@ -7,6 +7,7 @@ mod credit;
 mod drafting;
 mod offer;
 mod policy;
+mod probation;
 mod proposers;
 mod round;
 mod scoring;
@@ -15,7 +16,6 @@ mod settling;
 mod stats;
 mod timings;
 mod verification;
-mod watch;
 
 pub use config::{DraftLen, Rollback, SpeculativeConfig};
 pub(crate) use constraining::confirm;

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use super::constraining::{FORCED, constrain};
 use super::offer::Offer;
 use super::policy::{Load, Policy};
+use super::probation::Probation;
 use super::proposers::{Proposers, Records};
 use super::verification::{self, Choice, Verdict};
-use super::watch::Watch;
 use super::{DraftLen, Node, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token, scoring};
 use crate::backend::{Devices, Op};
 use crate::constraint::Patience;
@@ -32,7 +32,7 @@ pub(crate) struct Decoder {
     pub(super) unsettled: Option<(Load, f32)>,
     /// Where the next request's records start.
     records: Records,
-    pub(super) watch: Watch,
+    pub(super) probation: Probation,
 }
 
 /// What a round gave one sequence.
@@ -63,7 +63,7 @@ impl Decoder {
             auto_trees,
             policy,
             unsettled: None,
-            watch: Watch::default(),
+            probation: Probation::default(),
         }
     }
 
@@ -172,7 +172,7 @@ impl Decoder {
                 accepted.iter().take_while(|&&node| sequence.drafts.nodes[node].estimate.is_from(guesser)).count();
             proposer.commit(sequence.state.slot(), taken, own);
         }
-        self.watch_acceptance(sequence);
+        self.warn_of_a_poor_drafter(sequence);
     }
 
     fn describe_round(&self, sequence: &Sequence, accepted: &[usize], taken: &[u32]) -> Round {
@@ -180,15 +180,15 @@ impl Decoder {
         // Drafts past the end of the reply were neither kept nor rejected.
         let rejected = drafts.first_choices(accepted.last().copied()).filter(|_| accepted.len() < taken.len());
         let chain: Vec<usize> = accepted.iter().copied().chain(rejected).collect();
-        let source = accepted.iter().rev().chain(&chain).find_map(|&node| sequence.source_of(node));
+        let guesser = accepted.iter().rev().chain(&chain).find_map(|&node| sequence.guesser_of(node));
         let is_tree = !drafts.is_chain() || matches!(sequence.config.draft_len, DraftLen::Tree(_));
         let nodes = drafts.nodes.iter().map(|node| Node { token: node.token, parent: node.parent });
         Round {
             anchor: sequence.state.position(),
             draft: drafts.path(chain.last().copied()),
             accepted: accepted.len(),
-            drafter: source
-                .map_or(Some(FORCED), |source| Some(self.proposers.get(source)?.kind()))
+            drafter: guesser
+                .map_or(Some(FORCED), |guesser| Some(self.proposers.get(guesser)?.kind()))
                 .filter(|_| !chain.is_empty()),
             nodes: if is_tree { nodes.collect() } else { Vec::new() },
         }
