@@ -12,6 +12,11 @@ impl TokenSet {
         Self::from_words(&vec![u32::MAX; vocabulary.div_ceil(32)], vocabulary)
     }
 
+    #[cfg(feature = "grammar")]
+    pub(super) fn none(vocabulary: usize) -> Self {
+        Self { words: vec![0; vocabulary.div_ceil(32)] }
+    }
+
     pub(crate) fn from_words(words: &[u32], vocabulary: usize) -> Self {
         let mut words = words[..vocabulary.div_ceil(32)].to_vec();
         if let Some(last) = words.last_mut() {

@@ -95,11 +95,8 @@ impl Job {
             events.push(Event::Token(token));
 
             let is_end = !self.ignore_eos && text.end_ids().contains(&id);
-            let (bytes, was_reasoning) = (text.token_bytes(id), self.output.is_reasoning());
-            let has_stopped = match self.ignore_eos || !(is_end || text.is_special(id)) {
-                true => self.output.push(bytes, &mut pieces),
-                false => self.output.push_hidden(bytes, &mut pieces),
-            };
+            let was_reasoning = self.output.is_reasoning();
+            let has_stopped = self.output.push_token(text, id, self.ignore_eos, &mut pieces);
             self.reply.reasoning_tokens += usize::from(was_reasoning || self.output.is_reasoning());
             if is_end || has_stopped {
                 ending = Some(FinishReason::Stop);

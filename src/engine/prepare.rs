@@ -114,19 +114,23 @@ impl Preparer {
             InvalidInput,
             "an answer that is continued cannot also have a schema, a pattern or a grammar"
         );
-        let compiled = request.rules.needs_grammar(tools).then(|| self.compiler.compile(&request.rules, setting));
+        let needs_grammar = request.rules.needs_grammar(tools);
+        if !tools.is_empty() && (needs_grammar || request.parse_reasoning && request.parse_tool_calls) {
+            self.text.check_calls_are_read()?;
+        }
+        let compiled = needs_grammar.then(|| self.compiler.compile(&request.rules, setting));
         let (guide, binding) = match compiled.transpose()? {
             Some(Compiled { guide, binding }) => (Some(guide), binding),
             None => (None, Binding::default()),
         };
         let is_forced = request.rules.tool_choice != crate::ToolChoice::Auto;
-        if !tools.is_empty() && request.parse_reasoning && request.parse_tool_calls && !is_forced {
-            self.text.check_calls_are_read(&binding)?;
-        }
         let parsing = match start.filter(|_| request.parse_reasoning) {
-            Some(start) => Parsing::chat(start.parser, if request.parse_tool_calls { tools } else { &[] }, binding)
-                .under_grammar(has_form || is_forced),
-            None => Parsing::Plain,
+            Some(start) => {
+                let tools = if request.parse_tool_calls { tools } else { &[] };
+                Parsing::chat(self.text.format().clone(), start.parser, tools, binding)
+                    .under_grammar(has_form || is_forced)
+            }
+            None => Parsing::plain(),
         };
         let limit = ids.len().saturating_add(request.max_tokens).min(*context);
         let (user_mask, end_ids) = (request.rules.mask.clone(), self.text.end_ids().into());

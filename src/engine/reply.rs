@@ -21,7 +21,7 @@ use crate::text::ToolCall;
 pub struct Reply {
     /// The answer, without reasoning, tool calls, a stop string or the end token.
     pub text: String,
-    /// What a chat model wrote between its think tags.
+    /// What a chat model wrote as its reasoning.
     pub reasoning: String,
     /// The tools that it called.
     pub tool_calls: Vec<ToolCall>,

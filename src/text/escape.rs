@@ -11,7 +11,7 @@ use super::{Chat, Role};
 /// The names of the tokens that a template builds its turns from.
 pub(super) struct Markers {
     all: Names,
-    /// The markers that a reply's text leaves out. The others, such as `</think>`, are the assistant's own markup.
+    /// The markers that a reply's text leaves out. The others are the assistant's own markup.
     hidden: Names,
 }
 

@@ -15,6 +15,39 @@ pub(super) fn parse(text: &str) -> Option<Value> {
     serde_json::from_str(&text).ok().or_else(|| json5::from_str(&text).ok())
 }
 
+/// Follows the strings and brackets of a value as it is written.
+#[derive(Default)]
+pub(super) struct Nesting {
+    depth: usize,
+    /// The quote that opened the current string.
+    quote: Option<char>,
+    is_escaped: bool,
+}
+
+impl Nesting {
+    /// Returns whether `c` closes the outermost bracket.
+    pub fn push(&mut self, c: char) -> bool {
+        let is_escaped = std::mem::take(&mut self.is_escaped);
+        match (self.quote, c) {
+            (Some(_), _) if is_escaped => {}
+            (Some(_), '\\') => self.is_escaped = true,
+            (Some(quote), _) => self.quote = Some(quote).filter(|&quote| quote != c),
+            (None, '"' | '\'') => self.quote = Some(c),
+            (None, '{' | '[') => self.depth += 1,
+            (None, '}' | ']') => {
+                self.depth = self.depth.saturating_sub(1);
+                return self.depth == 0;
+            }
+            (None, _) => {}
+        }
+        false
+    }
+
+    pub fn is_in_string(&self) -> bool {
+        self.quote.is_some()
+    }
+}
+
 /// The digits of a number from [`parse`].
 pub(super) fn literal(value: &Value) -> Option<&str> {
     value.as_str()?.strip_prefix(NUMBER).filter(|digits| is_number(digits))

@@ -1,8 +1,9 @@
 //! Tokenizer, chat template, streamed decoding, and the parsing of reasoning and tool calls.
 
 mod escape;
+pub(crate) mod format;
 mod lenient;
-pub(crate) mod markup;
+mod marks;
 mod message;
 mod output;
 mod probe;
@@ -16,10 +17,13 @@ mod terminal;
 mod tests;
 mod vocabulary;
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+pub(crate) use marks::{Mark, Marks};
 pub(crate) use message::Chat;
 pub use message::{Effort, Message, Role, ToolCall};
+#[cfg(feature = "grammar")]
+pub(crate) use output::Symbol;
 #[cfg(fuzzing)]
 pub use output::fuzz_streams;
 pub(crate) use output::{Binding, Output, Parsing, Piece, Section};
@@ -29,19 +33,18 @@ pub use terminal::printable;
 
 use crate::error::{Result, ensure, error};
 use escape::Markers;
+use format::{ChatFormat, Clues, END_TOKENS, TURN_OPENERS};
 use template::Template;
 use vocabulary::Vocabulary;
 
 /// 16 bytes for each token of the longest published context.
 const MAX_PROMPT_BYTES: usize = 4 << 20;
 
-/// Model files often list only some of the tokens that end a reply.
-const END_TOKENS: [&str; 5] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
-const TURN_OPENERS: [&str; 2] = ["<|im_start|>", "<|start_header_id|>"];
-
 /// A model's tokenizer and chat template.
 pub(crate) struct Text {
     vocabulary: Vocabulary,
+    format: Arc<dyn ChatFormat>,
+    marks: Marks,
     /// Raw prompts work without a template, so its faults wait until a chat needs it.
     template: Result<Template>,
     tool_template: Option<Result<Template>>,
@@ -55,16 +58,29 @@ pub(crate) struct Text {
 impl Text {
     pub fn new(spec: TextSpec) -> Result<Self> {
         let vocabulary = Vocabulary::new(spec.vocabulary).map_err(|error| error.context("tokenizer"))?;
+        let sources = [&spec.chat_template, &spec.tool_template].map(|source| source.as_deref().unwrap_or_default());
+        let has_token = |name: &str| vocabulary.id(name).is_some();
+        let format = format::recognise(&Clues { template: &sources.concat(), has_token: &has_token });
+        let markup = format.markup();
+        let marks = Marks::new(markup, &vocabulary);
         let mut end_ids = spec.end_ids;
-        end_ids.extend(END_TOKENS.into_iter().chain(spec.eos_token.as_deref()).filter_map(|name| vocabulary.id(name)));
+        let ends = END_TOKENS.iter().chain(markup.end_tokens).copied().chain(spec.eos_token.as_deref());
+        end_ids.extend(ends.filter_map(|name| vocabulary.id(name)));
+        // Converters take some marks, which end only a part of a reply, for end tokens.
+        end_ids.retain(|&id| !marks.is_exclusive(id));
         end_ids.sort_unstable();
         end_ids.dedup();
-        let checkpoint_ids = TURN_OPENERS.into_iter().filter_map(|name| vocabulary.id(name)).collect();
-        let compile = |source| Template::new(source, spec.bos_token.clone(), spec.eos_token.clone());
+        let openers = TURN_OPENERS.iter().chain(markup.turn_openers);
+        let checkpoint_ids = openers.filter_map(|name| vocabulary.id(name)).collect();
+        let compile = |source| {
+            Template::new(source, spec.bos_token.clone(), spec.eos_token.clone()).map(|it| it.in_format(format.clone()))
+        };
         Ok(Self {
             vocabulary,
             template: compile(spec.chat_template),
             tool_template: spec.tool_template.map(|source| compile(Some(source))),
+            format,
+            marks,
             unread_call: OnceLock::new(),
             markers: OnceLock::new(),
             end_ids,
@@ -83,6 +99,12 @@ impl Text {
         Ok(ids)
     }
 
+    /// The tokens of a phrase of the chat format's own.
+    #[cfg_attr(not(feature = "grammar"), expect(dead_code))]
+    pub fn encode_phrase(&self, phrase: &str) -> Result<Vec<u32>> {
+        self.id(phrase).map_or_else(|| self.vocabulary.encode(phrase), |id| Ok(vec![id]))
+    }
+
     /// The prompt that asks for the assistant's next turn.
     pub fn prompt(&self, chat: Chat) -> Result<Prompt> {
         prompt::build(self.template(!chat.tools.is_empty())?, self.markers(), chat)
@@ -94,14 +116,15 @@ impl Text {
 
     fn markers(&self) -> &Markers {
         self.markers.get_or_init(|| {
-            let is_hidden = |id| self.is_special(id) || self.end_ids.contains(&id) || self.checkpoint_ids.contains(&id);
+            let frames_turn = |id| self.end_ids.contains(&id) || self.checkpoint_ids.contains(&id);
+            let is_hidden = |id| self.is_special(id) || frames_turn(id) || self.marks.is_exclusive(id);
             let marker = |id| Some((str::from_utf8(self.token_bytes(id)).ok()?, is_hidden(id)));
             Markers::new(&self.vocabulary.markers().filter_map(marker).collect::<Vec<_>>())
         })
     }
 
-    /// Refuses tools whose calls would come back as text, when the model is free to write them in its own way.
-    pub fn check_calls_are_read(&self, binding: &Binding) -> Result<()> {
+    /// Refuses tools whose calls would come back as text.
+    pub fn check_calls_are_read(&self) -> Result<()> {
         let template = self.template(true)?;
         if let Some(call) = self.unread_call.get_or_init(|| probe::unread_call(self, template)) {
             return Err(error!(
@@ -109,12 +132,7 @@ impl Text {
                 "`tools` cannot be used: the chat template writes calls in a format that is not read, as in {call:?}"
             ));
         }
-        ensure!(
-            binding.enforced.is_empty() || !template.writes_xml_calls,
-            InvalidInput,
-            "a tool cannot be `strict` in this chat template's format of calls, unless `tool_choice` forces a call"
-        );
-        Ok(())
+        if self.format.has_calls() { Ok(()) } else { Err(format::unknown_calls()) }
     }
 
     /// A template writes its own first token, as in transformers.
@@ -122,13 +140,15 @@ impl Text {
         if prompt.has_breaks { self.vocabulary.encode_broken(&prompt.text) } else { self.encode(&prompt.text, false) }
     }
 
-    #[cfg_attr(not(feature = "grammar"), expect(dead_code))]
-    pub fn call_format(&self) -> markup::CallFormat {
-        self.template(true).map(|template| template.call_format).unwrap_or_default()
+    pub fn format(&self) -> &Arc<dyn ChatFormat> {
+        &self.format
+    }
+
+    pub fn marks(&self) -> &Marks {
+        &self.marks
     }
 
     /// The token that is exactly this text.
-    #[cfg_attr(not(feature = "grammar"), expect(dead_code))]
     pub fn id(&self, token: &str) -> Option<u32> {
         self.vocabulary.id(token)
     }
@@ -149,7 +169,7 @@ impl Text {
 
     /// Whether a reply's text leaves the token out.
     pub fn is_special(&self, id: u32) -> bool {
-        self.vocabulary.is_special(id) && !markup::REPLY_TOKENS.iter().any(|tag| tag.as_bytes() == self.token_bytes(id))
+        self.vocabulary.is_special(id) && self.marks.get(id).is_none()
     }
 
     /// The text of `ids`, special tokens included.

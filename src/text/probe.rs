@@ -23,10 +23,10 @@ fn call() -> ToolCall {
 /// A model writes calls as its template shows them. Returns one so written, if [`Output`] does not read it.
 pub(super) fn unread_call(text: &Text, template: &Template) -> Option<String> {
     let written = written_call(template)?;
-    let mut output = Output::new(&[], Parsing::chat(Section::Undecided, &[tool()], Binding::default()));
-    let (mut pieces, ids) = (Vec::new(), text.encode(&written, false).ok()?);
-    for &id in ids.iter().filter(|&&id| !text.is_special(id)) {
-        output.push(text.token_bytes(id), &mut pieces);
+    let parsing = Parsing::chat(text.format.clone(), Section::Undecided, &[tool()], Binding::default());
+    let (mut output, mut pieces) = (Output::new(&[], parsing), Vec::new());
+    for id in text.encode(&written, false).ok()? {
+        output.push_token(text, id, false, &mut pieces);
     }
     output.finish(&mut pieces);
     (!pieces.contains(&Piece::ToolCall(call()))).then(|| written.trim().replace(WORD, "a"))
@@ -38,12 +38,12 @@ fn written_call(template: &Template) -> Option<String> {
         let chat = Chat { messages: vec![Message::user("?"), turn], tools: vec![tool()], ..Chat::default() };
         template.render(&Chat { continues: true, ..chat }).ok()
     };
-    // Mistral's templates want ids of nine characters.
+    // Some templates want ids of nine characters.
     let tool_calls = vec![ToolCall { id: Some("call00001".into()), ..call() }];
     let (called, answered) =
         (render(Message { tool_calls, ..Message::assistant("") })?, render(Message::assistant(WORD))?);
     let (start, _) = called.char_indices().zip(answered.chars()).find(|((_, ours), theirs)| ours != theirs)?.0;
-    // The two may part in the middle of a tag, as `<think>` and `<tool_call>` do.
+    // The two may part in the middle of a tag.
     let start = called[..start].rfind('<').filter(|&open| !called[open..start].contains('>')).unwrap_or(start);
     called[start..].contains(WORD).then(|| called[start..].into())
 }

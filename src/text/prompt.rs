@@ -2,10 +2,8 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-
 use super::escape::Markers;
-use super::markup::{CALL, END_CALL, END_THINK, THINK};
+use super::format::ChatFormat;
 use super::output::Section;
 use super::template::{Failure, Template};
 use super::vocabulary::BREAK;
@@ -50,16 +48,24 @@ pub(super) fn build(template: &Template, markers: &Markers, mut chat: Chat) -> R
     }
     order_results(&mut chat.messages);
     let has_breaks = !chat.reads_special_tokens && markers.escape(&mut chat);
+    let reasoning = template.format.markup().reasoning;
     if !chat.continues {
         let text = render_adapted(template, chat)?;
-        let section = if text.trim_end().ends_with(THINK) { Section::Reasoning } else { Section::Undecided };
-        return Ok(Prompt { skips_reasoning: text.trim_end().ends_with(END_THINK), text, has_breaks, section });
+        let ends_with = |phrase: &str| text.trim_end().ends_with(phrase.trim_end());
+        let section =
+            if reasoning.is_some_and(|it| ends_with(it.opener)) { Section::Reasoning } else { Section::Undecided };
+        return Ok(Prompt {
+            skips_reasoning: reasoning.is_some_and(|it| ends_with(it.closer)),
+            text,
+            has_breaks,
+            section,
+        });
     }
 
     let last = chat.messages.last_mut().filter(|last| last.role == Role::Assistant && last.tool_calls.is_empty());
     let last =
         last.ok_or_else(|| error!(InvalidInput, "only an assistant's message without calls can be continued"))?;
-    let is_reasoning = last.content.rfind(THINK) > last.content.rfind(END_THINK);
+    let is_reasoning = reasoning.is_some_and(|it| last.content.rfind(it.opener) > last.content.rfind(it.closer));
     last.content += CUT;
     let mut text = render_adapted(template, chat)?;
     let end = text.rfind(CUT).ok_or_else(|| error!(InvalidInput, "the chat template leaves the last message out"))?;
@@ -68,6 +74,8 @@ pub(super) fn build(template: &Template, markers: &Markers, mut chat: Chat) -> R
     Ok(Prompt { text, has_breaks, section, skips_reasoning: !is_reasoning })
 }
 
+type Change<'a> = &'a dyn Fn(&mut Vec<Message>);
+
 /// An agent sends its history again with every request, so a refusal would end its session. Each change here is made
 /// only if the template refuses the conversation, or leaves a part of it out, without it.
 fn render_adapted(template: &Template, chat: Chat) -> Result<String> {
@@ -75,9 +83,9 @@ fn render_adapted(template: &Template, chat: Chat) -> Result<String> {
     let has_parallel_calls = chat.messages.iter().any(|message| message.tool_calls.len() > 1);
     let in_turns = has_parallel_calls.then(|| Chat { messages: one_call_a_turn(&chat.messages), ..chat.clone() });
     for mut chat in [chat].into_iter().chain(in_turns) {
-        let changes: [fn(&mut Vec<Message>); 4] =
-            [late_instructions_to_user, open_with_user, only_two_roles, merge_turns];
-        let mut changes = (!template.reads_calls).then_some(calls_to_text as fn(&mut _)).into_iter().chain(changes);
+        let calls_to_text = |messages: &mut Vec<Message>| calls_to_text(&*template.format, messages);
+        let changes: [Change; 4] = [&late_instructions_to_user, &open_with_user, &only_two_roles, &merge_turns];
+        let mut changes = (!template.reads_calls).then_some(&calls_to_text as Change).into_iter().chain(changes);
         loop {
             first.get_or_insert(match template.try_render(&chat) {
                 Ok(text) if shows_everything(template, &chat) => return Ok(text),
@@ -86,7 +94,7 @@ fn render_adapted(template: &Template, chat: Chat) -> Result<String> {
                 Err(Failure::Other(error)) => return Err(error),
             });
             let before = chat.messages.clone();
-            let has_effect = |change: fn(&mut Vec<Message>)| {
+            let has_effect = |change: Change| {
                 change(&mut chat.messages);
                 chat.messages != before
             };
@@ -126,14 +134,12 @@ fn order_results(messages: &mut [Message]) {
     }
 }
 
-/// Writes the calls into their turn's text, in the format that most models know.
-#[allow(clippy::ptr_arg)]
-fn calls_to_text(messages: &mut Vec<Message>) {
+/// Writes the calls into their turn's text.
+fn calls_to_text(format: &dyn ChatFormat, messages: &mut [Message]) {
     for message in messages {
         for call in std::mem::take(&mut message.tool_calls) {
             let gap = if message.content.is_empty() { "" } else { "\n" };
-            let (arguments, name) = (call.arguments_json(), Value::from(call.name));
-            message.content += &format!("{gap}{CALL}\n{{\"name\": {name}, \"arguments\": {arguments}}}\n{END_CALL}");
+            message.content.extend([gap, &format.call_as_text(&call)]);
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Chat templates, rendered as transformers renders them.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind as JinjaErrorKind, Value};
 use serde_json::{Map, Value as Json, json};
 
-use super::markup::{CallFormat, XML_FUNCTION};
+use super::format::{ChatFormat, Plain};
 use super::{Chat, Effort, MAX_PROMPT_BYTES, Message, Role, python};
 use crate::error::{Error, Result, ensure, error};
 
@@ -26,9 +26,7 @@ pub(super) struct Template {
     reads_tools: bool,
     /// Without this, the calls of earlier turns would leave no trace.
     pub reads_calls: bool,
-    pub call_format: CallFormat,
-    /// No grammar follows calls in MiniCPM5's XML.
-    pub writes_xml_calls: bool,
+    pub format: Arc<dyn ChatFormat>,
     /// The levels of `reasoning_effort` that it knows, once they have been needed.
     efforts: OnceLock<Vec<Effort>>,
 }
@@ -81,10 +79,13 @@ impl Template {
             environment,
             reads_tools: source.contains("tools"),
             reads_calls: source.contains("tool_calls"),
-            call_format: CallFormat::of_template(source),
-            writes_xml_calls: source.contains(XML_FUNCTION),
+            format: Arc::new(Plain),
             efforts: OnceLock::new(),
         })
+    }
+
+    pub fn in_format(self, format: Arc<dyn ChatFormat>) -> Self {
+        Self { format, ..self }
     }
 
     /// Sets the variables for `effort`, or for the nearest level that the template knows. Those given stay as they are.
@@ -128,8 +129,9 @@ impl Template {
 
     fn variables(&self, chat: &Chat) -> Result<Value> {
         ensure!(self.reads_tools || chat.tools.is_empty(), InvalidInput, "the model's chat template takes no `tools`");
-        let mut variables = Map::new();
-        variables.insert("messages".into(), chat.messages.iter().map(message_json).collect());
+        let (mut chat, mut variables) = (chat.clone(), Map::new());
+        self.format.adapt(&mut chat);
+        variables.insert("messages".into(), chat.messages.iter().map(|it| message_json(it, &*self.format)).collect());
         variables.insert("tools".into(), json!((!chat.tools.is_empty()).then_some(&chat.tools)));
         variables.insert("add_generation_prompt".into(), (!chat.continues).into());
         for (name, value) in &chat.template_args {
@@ -143,7 +145,7 @@ impl Template {
     pub fn try_render(&self, chat: &Chat) -> Result<String, Failure> {
         let variables = self.variables(chat)?;
         let render = || self.environment.get_template(NAME)?.render(&variables);
-        let prompt = std::thread::scope(|scope| {
+        let mut prompt = std::thread::scope(|scope| {
             match std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, render) {
                 Ok(thread) => thread.join().map_err(|_| error!(Internal, "the chat template's renderer crashed")),
                 // Address space may be capped, and no real template needs the large stack.
@@ -151,6 +153,7 @@ impl Template {
             }
         })?
         .map_err(render_error)?;
+        self.format.finish_prompt(&mut prompt, chat);
         let size = prompt.len();
         if size > MAX_PROMPT_BYTES {
             return Err(error!(TooLong, "the chat has {size} bytes; the limit is {MAX_PROMPT_BYTES}").into());
@@ -171,7 +174,7 @@ fn plain_jinja(source: &str) -> String {
 }
 
 /// Absent fields are left out, because templates test them with `in` and `is defined`.
-fn message_json(message: &Message) -> Json {
+fn message_json(message: &Message, format: &dyn ChatFormat) -> Json {
     let role = match message.role {
         Role::System => "system",
         Role::User => "user",
@@ -180,7 +183,7 @@ fn message_json(message: &Message) -> Json {
     };
     let mut object = json!({"role": role, "content": message.content});
     if let Some(reasoning) = &message.reasoning {
-        object["reasoning_content"] = json!(reasoning);
+        format.add_reasoning(&mut object, reasoning);
     }
     if let Some(id) = &message.tool_call_id {
         object["tool_call_id"] = json!(id);

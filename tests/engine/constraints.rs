@@ -161,11 +161,18 @@ pub fn with_format(marks: &str) -> Engine {
 }
 
 /// Makes the model write `text` and end. That fails where the request's constraint forbids it.
+/// No token crosses a `¦`, which is not written.
 pub fn say(engine: &Engine, request: Request, text: &str) -> Result<Reply> {
     let words: Vec<Vec<u8>> = (0..768).map(|id| engine.token_bytes(id).to_vec()).collect();
-    let text = format!("{text}<|im_end|>");
+    let parts: Vec<String> = format!("{text}<|im_end|>").split('¦').map(Into::into).collect();
     engine.generate(request.token_mask(move |reply, allowed| {
-        let rest = &text.as_bytes()[reply.iter().map(|&id| words[id as usize].len()).sum()..];
+        let mut written: usize = reply.iter().map(|&id| words[id as usize].len()).sum();
+        let mut unwritten = parts.iter().map(|part| {
+            let rest = part.as_bytes().get(written..).unwrap_or_default();
+            written = written.saturating_sub(part.len());
+            rest
+        });
+        let rest = unwritten.find(|rest| !rest.is_empty()).unwrap_or_default();
         let fitting = allowed.iter().filter(|&id| rest.starts_with(&words[id as usize]));
         let longest = fitting.max_by_key(|&id| words[id as usize].len());
         allowed.keep_only(longest);

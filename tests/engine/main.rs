@@ -11,6 +11,8 @@ mod exactness;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
 #[cfg(feature = "grammar")]
+mod formats;
+#[cfg(feature = "grammar")]
 mod grammars;
 mod layers;
 mod memory;

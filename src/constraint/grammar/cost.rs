@@ -15,7 +15,7 @@ use crate::Result;
 use crate::error::ensure;
 
 /// Of a schema, a pattern, a grammar, or the schemas of the tools that are enforced.
-pub(super) const MAX_SOURCE_BYTES: usize = 256 << 10;
+const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// The work grows with the square of an object's properties, and with the digits of a divisor.
 pub(super) const MAX_PROPERTIES: usize = 1000;
 const MAX_DIVISOR_DIGITS: usize = 5;

@@ -8,21 +8,43 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use crate::Result;
 use crate::error::error;
 use crate::text::Text;
-use crate::text::markup::THINK;
+use crate::text::format::ReasoningMarkup;
 
 pub(super) struct Lexicon {
     pub text: Arc<Text>,
     pub vocabulary: usize,
     pub factory: ParserFactory,
-    /// The token that opens reasoning, if one token does.
-    pub think: Option<u32>,
+    pub reasoning: Option<Reasoning>,
     /// The tokens that are one or two newlines.
     pub newlines: Vec<u32>,
-    /// The tokens that could end a trigger and go on: each trigger ends with one of [`TRIGGER_ENDS`].
+    /// The tokens that could end a trigger and go on: each trigger ends with a mark, or with one of [`TRIGGER_ENDS`].
     pub straddlers: Vec<u32>,
 }
 
-pub(super) const TRIGGER_ENDS: [u8; 3] = *b">=\"";
+/// The chat format's markup of reasoning, in tokens.
+pub(super) struct Reasoning {
+    /// Empty unless the opener begins with a token of its own.
+    pub opener: Vec<u32>,
+    pub closer: &'static str,
+    pub closer_id: Option<u32>,
+    pub sequel: Vec<u32>,
+    pub gap: usize,
+}
+
+impl Reasoning {
+    fn new(text: &Text, markup: ReasoningMarkup) -> Result<Self> {
+        let opener = text.encode_phrase(markup.opener)?;
+        Ok(Self {
+            opener: if opener.first().is_some_and(|&id| text.marks().get(id).is_some()) { opener } else { Vec::new() },
+            closer: markup.closer,
+            closer_id: text.id(markup.closer),
+            sequel: text.encode_phrase(markup.sequel)?,
+            gap: markup.gap,
+        })
+    }
+}
+
+const TRIGGER_ENDS: [u8; 3] = *b">=\"";
 
 struct Tokens {
     text: Arc<Text>,
@@ -50,7 +72,7 @@ impl Lexicon {
         let ends: Vec<u32> = text.end_ids().iter().copied().filter(|&id| (id as usize) < vocabulary).collect();
         let first_end =
             ends.first().ok_or_else(|| error!(InvalidInput, "a constraint needs a model with an end token"))?;
-        let is_marked = |id: u32| text.is_special(id) || ends.contains(&id);
+        let is_marked = |id: u32| text.is_special(id) || ends.contains(&id) || text.marks().is_exclusive(id);
         let word = |id: u32| {
             let marker = is_marked(id).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
             marker.into_iter().chain(text.token_bytes(id).iter().copied()).collect()
@@ -67,7 +89,8 @@ impl Lexicon {
             |holds: fn(&[u8]) -> bool| ids().filter(|&id| !is_marked(id) && holds(&words[id as usize])).collect();
         let newlines = those(|word| matches!(word, b"\n" | b"\n\n"));
         let straddlers = those(|word| word.iter().rev().skip(1).any(|byte| TRIGGER_ENDS.contains(byte)));
-        Ok(Self { think: text.id(THINK), text, vocabulary, factory, newlines, straddlers })
+        let reasoning = text.format().markup().reasoning.map(|markup| Reasoning::new(&text, markup)).transpose()?;
+        Ok(Self { reasoning, text, vocabulary, factory, newlines, straddlers })
     }
 
     /// Any tokens that spell these bytes.

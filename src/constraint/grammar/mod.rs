@@ -25,7 +25,7 @@ use super::{Compiled, Guide, Rules, Setting};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::text::{Binding, Text};
-use guide::{ANSWER_START, ReplyGuide};
+use guide::ReplyGuide;
 use lexicon::Lexicon;
 use source::{Built, GrammarSource};
 
@@ -64,16 +64,13 @@ impl Compiler {
         let (lexicon, tools) = (lexicon.clone()?, setting.tools);
         let source = GrammarSource { rules: rules.clone(), tools: tools.into() };
         let is_forced = source.is_forced();
-        let Built { parser, calls, bytes } = self.build(Arc::new(source), lexicon.clone())?;
-        let triggers = (!is_forced && rules.shape.is_none()).then(|| calls.triggers());
+        let Built { parser, triggers, quoted, bytes } = self.build(Arc::new(source), lexicon.clone())?;
         let enforced = tools.iter().filter(|tool| is_forced || is_strict(tool));
         let enforced = enforced.filter_map(|tool| Some(tool.get("function").unwrap_or(tool)["name"].as_str()?.into()));
         // Without triggers, all of the answer is bound.
-        let opener = |trigger: &Vec<u8>| {
-            String::from_utf8_lossy(trigger.strip_prefix(&[ANSWER_START]).unwrap_or(trigger)).into()
-        };
-        let openers = triggers.as_ref().map_or(vec![String::new()], |triggers| triggers.iter().map(opener).collect());
-        let binding = Binding { quoted: calls.quoted, enforced: enforced.collect(), openers };
+        let openers =
+            triggers.as_ref().map_or(vec![String::new()], |all| all.iter().map(|it| it.text.clone()).collect());
+        let binding = Binding { quoted, enforced: enforced.collect(), openers };
         let mut guide = ReplyGuide::new(lexicon, parser, triggers, setting.start);
         guide.allowed()?;
         let guide = Arc::new(guide);

@@ -7,10 +7,8 @@ use super::cost::{Costs, as_in_schemas};
 use super::pattern::disambiguate;
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::text::format::{ANNOTATIONS, DEFINITIONS};
 
-pub(super) const ANNOTATIONS: [&str; 8] =
-    ["title", "description", "default", "examples", "deprecated", "$comment", "$schema", "x-guidance"];
-pub(super) const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 const OTHER_ANNOTATIONS: [&str; 6] = ["id", "readOnly", "writeOnly", "contentMediaType", "contentEncoding", "example"];
 
 /// The keywords that can forbid a value, by what they hold: a schema or a list of them, a map of them, or data.

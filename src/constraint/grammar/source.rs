@@ -1,5 +1,6 @@
 //! From a request's rules to a grammar, and from that to a parser.
 
+use std::collections::HashSet;
 use std::panic::AssertUnwindSafe;
 
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
@@ -19,6 +20,7 @@ use crate::Result;
 use crate::constraint::rules::is_strict;
 use crate::constraint::{Rules, Shape, ToolChoice};
 use crate::error::{ensure, error};
+use crate::text::format::Trigger;
 
 const MAX_COMPILED_BYTES: usize = 64 << 20;
 /// As measured, for all that a parser keeps of a symbol, and for its copies of the patterns.
@@ -27,8 +29,10 @@ const PATTERN_COPIES: usize = 6;
 
 pub(super) struct Built {
     pub parser: Parser,
-    /// How the parser has calls written.
-    pub calls: Calls,
+    /// Where the parser takes over. `None` if it has the whole answer.
+    pub triggers: Option<Vec<Trigger>>,
+    /// See [`Binding`](crate::text::Binding).
+    pub quoted: HashSet<(String, String)>,
     /// An estimate of the parser's memory.
     pub bytes: usize,
 }
@@ -72,8 +76,8 @@ impl GrammarSource {
     }
 
     fn compile_in(&self, detail: Detail, lexicon: &Lexicon) -> Result<Built> {
-        let mut calls = Calls::new(lexicon.text.call_format(), detail);
-        let grammar = self.grammar(&mut calls)?;
+        let mut calls = Calls::new(&lexicon.text, detail);
+        let grammar = self.grammar(&mut calls, lexicon.text.format().markup().answer_opener)?;
         let mut costs = Costs::default();
         for part in &grammar.grammars {
             part.json_schema.iter().try_for_each(|schema| costs.add_schema(schema))?;
@@ -100,34 +104,41 @@ impl GrammarSource {
         parser.clone().allowed()?;
         let bytes = bytes + parser.lexer_bytes();
         ensure!(bytes <= MAX_COMPILED_BYTES, InvalidInput, "it compiles to over {} MiB", MAX_COMPILED_BYTES >> 20);
-        Ok(Built { parser, calls, bytes })
+        Ok(Built { parser, triggers: calls.triggers, quoted: calls.grammar.quoted, bytes })
     }
 
-    fn grammar(&self, calls: &mut Calls) -> Result<TopLevelGrammar> {
+    /// `opener` stands before an answer, but not before calls.
+    fn grammar(&self, calls: &mut Calls, opener: &str) -> Result<TopLevelGrammar> {
         let Self { rules, tools } = self;
-        Ok(TopLevelGrammar::from_lark(match &rules.shape {
+        let mut answer = match &rules.shape {
             Some(Shape::Regex(_) | Shape::Lark(_)) if self.is_forced() => {
                 return Err(error!(InvalidInput, "a reply cannot both follow a pattern or a grammar and be a call"));
             }
-            _ if self.is_forced() => calls.forced(tools, rules)?,
-            None => calls.once_begun(tools)?,
+            _ if self.is_forced() => return calls.forced(tools, rules).map(TopLevelGrammar::from_lark),
+            None => return calls.once_begun(tools).map(TopLevelGrammar::from_lark),
             Some(Shape::JsonSchema(schema)) => {
                 check_size(schema.to_string().len())?;
                 let mut schema = with_options(unwrap(schema)?.clone(), false);
                 simplify(&mut schema)?;
-                if tools.is_empty() {
-                    return Ok(TopLevelGrammar::from_json_schema(schema));
+                if !tools.is_empty() {
+                    return calls.or_json(tools, rules, opener, &schema).map(TopLevelGrammar::from_lark);
                 }
-                calls.or_json(tools, rules, &schema)?
+                TopLevelGrammar::from_json_schema(schema)
             }
             Some(Shape::Regex(pattern)) => {
                 check_size(pattern.len())?;
-                format!("start: /{}/", regex_to_lark(&disambiguate(pattern), ""))
+                TopLevelGrammar::from_lark(format!("start: /{}/", regex_to_lark(&disambiguate(pattern), "")))
             }
             Some(Shape::Lark(source)) => {
                 check_size(source.len())?;
-                disambiguate_lark(source)
+                TopLevelGrammar::from_lark(disambiguate_lark(source))
             }
-        }))
+        };
+        if !opener.is_empty() {
+            answer.grammars[0].name = Some("answer".into());
+            let whole = TopLevelGrammar::from_lark(format!("start: {} @answer", calls.grammar.phrase(opener)));
+            answer.grammars.splice(..0, whole.grammars);
+        }
+        Ok(answer)
     }
 }

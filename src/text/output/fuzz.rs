@@ -1,8 +1,11 @@
 //! The properties of [`Output`] that hold for any bytes, for property tests and for the fuzzer.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
 use super::{Output, Parsing, Piece, Section};
+use crate::text::format::{ChatFormat, Clues, recognise};
 
 /// Input bytes from 0xC0 up stand for these, so that random input reaches deep into the markup.
 const FRAGMENTS: [&str; 30] = [
@@ -44,7 +47,18 @@ pub(super) fn tools() -> Vec<Value> {
 }
 
 pub(super) fn chat(start: Section, tools: &[Value]) -> Parsing {
-    Parsing::chat(start, tools, Default::default())
+    Parsing::chat(qwen(), start, tools, Default::default())
+}
+
+pub(super) fn qwen() -> Arc<dyn ChatFormat> {
+    recognise(&Clues { template: "<tool_call>", has_token: &|_| false })
+}
+
+impl Output {
+    pub(super) fn push(&mut self, bytes: &[u8], pieces: &mut Vec<Piece>) -> bool {
+        self.push_bytes(bytes);
+        self.take(pieces)
+    }
 }
 
 /// The pieces, with neighbours of one kind joined, and whether a stop string ended them.
@@ -92,7 +106,7 @@ pub fn fuzz_streams(data: &[u8]) {
 
     let tools = tools();
     let modes = [
-        (Parsing::Plain, true),
+        (Parsing::plain(), true),
         (chat(Section::Undecided, &[]), !kept.contains("<think>")),
         (
             chat(Section::Undecided, &tools),

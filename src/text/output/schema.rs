@@ -37,17 +37,17 @@ impl Schemas {
         Self { parameters: tools.iter().filter_map(read).collect(), binding }
     }
 
-    pub(super) fn offers(&self, tool: &str) -> bool {
+    pub fn offers(&self, tool: &str) -> bool {
         self.parameters.contains_key(tool)
     }
 
     /// Whether a call that is written so may count. One in another shape, or in reasoning, has escaped the grammar.
-    pub(super) fn admits(&self, tool: &str, text: &str, in_reasoning: bool) -> bool {
+    pub fn admits(&self, tool: &str, text: &str, in_reasoning: bool) -> bool {
         let Binding { enforced, openers, .. } = &self.binding;
         !enforced.contains(tool) || !in_reasoning && openers.iter().any(|opener| text.starts_with(opener))
     }
 
-    pub(super) fn typing<'a>(&'a self, tool: &'a str) -> Typing<'a> {
+    pub fn typing<'a>(&'a self, tool: &'a str) -> Typing<'a> {
         let root = self.parameters.get(tool).unwrap_or(&Value::Null);
         Typing { schemas: self, tool, root, work: 0, visiting: Vec::new(), words: HashMap::new() }
     }
@@ -98,7 +98,7 @@ enum Step {
 }
 
 /// Types the arguments of one call.
-pub(super) struct Typing<'a> {
+pub(crate) struct Typing<'a> {
     schemas: &'a Schemas,
     tool: &'a str,
     root: &'a Value,

@@ -3,10 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::Symbol;
+use crate::text::Mark;
+
 pub(super) struct Stops {
     patterns: Vec<Pattern>,
-    /// `None` for a character of a hidden token.
-    held: VecDeque<Option<char>>,
+    /// One for each character: `None` in a hidden token, and in a mark after its first.
+    held: VecDeque<Option<Symbol>>,
     /// The index of the pattern.
     found: Option<usize>,
 }
@@ -18,23 +21,32 @@ impl Stops {
     }
 
     /// The stop string that ends first wins, and of those the longest. Nothing is released after it.
-    pub fn push(&mut self, c: char, release: impl FnMut(char)) {
-        self.advance(c, true, release);
+    pub fn push(&mut self, c: char, release: impl FnMut(Symbol)) {
+        self.advance(c, Some(Symbol::Char(c)), release);
     }
 
-    /// Only stop strings that hold all of a hidden token see it: `>` is not meant to match `<|pad|>`.
-    pub fn push_hidden(&mut self, token: &str, mut release: impl FnMut(char)) {
-        self.patterns.iter_mut().for_each(|pattern| pattern.sees_hidden = pattern.text.contains(token));
-        if self.patterns.iter().any(|pattern| pattern.sees_hidden) {
-            token.chars().for_each(|c| self.advance(c, false, &mut release));
+    pub fn push_hidden(&mut self, token: &str, release: impl FnMut(Symbol)) {
+        if self.patterns.iter().any(|pattern| pattern.text.contains(token)) {
+            self.push_whole(token, None, release);
         }
     }
 
-    fn advance(&mut self, c: char, is_shown: bool, release: impl FnMut(char)) {
+    pub fn push_mark(&mut self, mark: Mark, release: impl FnMut(Symbol)) {
+        self.push_whole(mark.name, Some(Symbol::Mark(mark)), release);
+    }
+
+    /// Only stop strings that hold all of the token see it: `>` is not meant to match `<|pad|>`.
+    fn push_whole(&mut self, token: &str, mut symbol: Option<Symbol>, mut release: impl FnMut(Symbol)) {
+        self.patterns.iter_mut().for_each(|pattern| pattern.sees_hidden = pattern.text.contains(token));
+        token.chars().for_each(|c| self.advance(c, symbol.take(), &mut release));
+    }
+
+    fn advance(&mut self, c: char, symbol: Option<Symbol>, release: impl FnMut(Symbol)) {
         if self.found.is_some() {
             return;
         }
-        self.held.push_back(is_shown.then_some(c));
+        self.held.push_back(symbol);
+        let is_shown = matches!(symbol, Some(Symbol::Char(_)));
         let (mut partial, mut whole) = (0, None);
         for (index, pattern) in self.patterns.iter_mut().enumerate() {
             pattern.matched = if is_shown || pattern.sees_hidden { pattern.advance(pattern.matched, c) } else { 0 };
@@ -46,7 +58,7 @@ impl Stops {
         self.found = whole.map(|(_, index)| index);
     }
 
-    pub fn finish(&mut self, release: impl FnMut(char)) {
+    pub fn finish(&mut self, release: impl FnMut(Symbol)) {
         if self.found.is_none() {
             self.held.drain(..).flatten().for_each(release);
         }

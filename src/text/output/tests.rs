@@ -2,8 +2,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::fuzz::{chat, run, tools};
+use super::fuzz::{chat, qwen, run, tools};
 use super::*;
+use crate::text::ToolCall;
 
 const THINKING: Section = Section::Reasoning;
 const FRESH: Section = Section::Undecided;
@@ -43,7 +44,7 @@ fn parse(start: Section, reply: &str) -> Vec<Piece> {
 
 #[test]
 fn a_stop_string_ends_the_text_and_is_never_streamed() {
-    let stopped = |reply, stops| parse_with(reply, stops, &Parsing::Plain);
+    let stopped = |reply, stops| parse_with(reply, stops, &Parsing::plain());
     assert_eq!(stopped("one END two", &["END"]), [text("one ")]);
     assert_eq!(stopped("aaabaab!", &["aab!"]), [text("aaab")]);
     assert_eq!(stopped("xabc", &["abc", "b"]), [text("xa")]);
@@ -81,7 +82,7 @@ fn reasoning_is_parted_from_the_answer() {
 #[test]
 fn markup_is_text_where_it_was_not_asked_for() {
     let reply = format!("<think>a</think>{TAGGED}");
-    assert_eq!(parse_with(&reply, &[], &Parsing::Plain), [text(&reply)]);
+    assert_eq!(parse_with(&reply, &[], &Parsing::plain()), [text(&reply)]);
     assert_eq!(parse_with(&reply, &[], &chat(FRESH, &[])), [reasoning("a"), text(TAGGED)]);
     assert_eq!(parse(FRESH, "\n\n a < b <tool \n\n"), [text("\n\n a < b <tool \n\n")]);
 }
@@ -393,7 +394,7 @@ fn a_call_that_escaped_its_grammar_is_text() {
     let bound = |start| {
         let binding =
             Binding { enforced: ["run".into()].into(), openers: vec!["<tool_call>".into()], ..Binding::default() };
-        Parsing::chat(start, &tools(), binding)
+        Parsing::chat(qwen(), start, &tools(), binding)
     };
     let bare = r#"{"name": "run", "arguments": {"count": "many"}}"#;
     assert_eq!(parse_with(JSON, &[], &bound(FRESH)), [call(json!({"count": 2}))]);

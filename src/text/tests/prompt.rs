@@ -91,7 +91,7 @@ fn results_come_in_the_order_of_their_calls() {
 #[test]
 fn a_template_with_no_place_for_calls_shows_them_as_text() {
     let history = || chat([Message::user("Go"), calling(&["a"]), result("a", "Found")]);
-    let call = "<tool_call>\n{\"name\": \"look\", \"arguments\": {\"path\":\"a\"}}\n</tool_call>";
+    let call = "<tool_call>\n{\"name\": \"look\", \"arguments\": {\"path\": \"a\"}}\n</tool_call>";
     let prompt = rendered(&text_with(CHATML), history());
     assert!(prompt.contains(&format!("assistant\n{call}<|im_end|>\n<|im_start|>tool\nFound")), "{prompt}");
     let two_roles = "{% for m in messages if m.role != 'tool' %}[{{ m.role }}:{{ m.content }}]{% endfor %}";
@@ -121,11 +121,18 @@ fn tools_are_refused_where_their_calls_would_not_be_read() {
         ("[{{ n }}(path='{{ a.path }}')]", false),
         ("<tool_call>{{ n }}<arg_key>path</arg_key><arg_value>{{ a.path }}</arg_value></tool_call>", false),
     ] {
-        let refusal = with_calls(call).check_calls_are_read(&Binding::default()).err();
+        let refusal = with_calls(call).check_calls_are_read().err();
         assert_eq!(refusal.as_ref().map(|it| it.to_string().contains("look")), (!is_read).then_some(true), "{call}");
     }
-    let strict = Binding { enforced: ["look".into()].into(), ..Binding::default() };
-    assert!(with_calls(xml).check_calls_are_read(&strict).unwrap_err().to_string().contains("`strict`"));
+}
+
+#[test]
+fn an_unknown_template_has_no_tags() {
+    let template = Some(format!("{{# tools #}}{CHATML}"));
+    let text = Text::new(TextSpec { chat_template: template, ..json_spec(FIXTURE) }).unwrap();
+    assert!(text.check_calls_are_read().unwrap_err().to_string().contains("no format of calls"));
+    let history = rendered(&text, chat([Message::user("Go"), calling(&["a, b"]), result("a, b", "Found")]));
+    assert!(history.contains("assistant\n{\"name\": \"look\", \"arguments\": {\"path\": \"a, b\"}}<|"), "{history}");
 }
 
 #[test]

@@ -1,11 +1,25 @@
-//! A call that is one JSON object.
+//! Qwen3's call, which Qwen2.5, SmolLM3, Granite and Hermes share: one JSON object in `<tool_call>`.
 
 use serde_json::{Map, Value};
 
 use super::call::Progress;
-use super::schema::{Schemas, Typing};
-use crate::text::markup::{CALL, END_CALL, END_THINK};
+use super::{Dialect, END_THINK, THINK, begun_in_tags};
+use crate::error::Result;
+use crate::text::format::grammar::{literal, repeated};
+use crate::text::format::{CallGrammar, Tool};
+use crate::text::output::{Schemas, Typing};
 use crate::text::{ToolCall, lenient};
+
+pub(super) const CALL: &str = "<tool_call>";
+pub(super) const END_CALL: &str = "</tool_call>";
+
+pub(super) const DIALECT: Dialect = Dialect {
+    recognises: |clues| {
+        [CALL, THINK, END_THINK].iter().any(|tag| clues.template.contains(tag) || (clues.has_token)(tag))
+    },
+    forced_calls,
+    begun_call: begun_in_tags,
+};
 
 const ARGUMENTS: [&str; 2] = ["arguments", "parameters"];
 /// An object with no tag before it is held back only if it opens with one of these.
@@ -101,4 +115,18 @@ fn arguments(mut fields: Map<String, Value>, typing: &mut Typing) -> Option<Map<
         }
     }
     Some(arguments)
+}
+
+pub(super) fn forced_calls(grammar: &mut CallGrammar, tools: &[Tool], is_single: bool) -> Result<String> {
+    Ok(wrapped(&grammar.any_of(tools, call)?, is_single))
+}
+
+pub(super) fn call(grammar: &mut CallGrammar, tool: &Tool) -> Result<String> {
+    Ok(format!("{} \"}}\"", grammar.open_json_call(tool, ARGUMENTS[0])?))
+}
+
+/// Calls that are each in `<tool_call>`.
+pub(super) fn wrapped(call: &str, is_single: bool) -> String {
+    let (start, end) = (literal(&format!("{CALL}\n")), literal(&format!("\n{END_CALL}")));
+    repeated(&format!("{start} {call} {end}"), &literal("\n"), is_single)
 }

@@ -3,10 +3,25 @@
 use std::ops::Range;
 
 use super::call::Progress;
-use super::schema::Schemas;
+use super::qwen35::END_FUNCTION;
+use super::{Dialect, name_in_tag, qwen3};
+use crate::error::error;
 use crate::text::ToolCall;
-use crate::text::markup::{END_FUNCTION, END_XML_PARAMETER, XML_PARAMETER, name_in_tag};
+use crate::text::output::Schemas;
 
+/// No grammar follows the XML, so a forced call is written as Qwen3's.
+pub(super) const DIALECT: Dialect = Dialect {
+    recognises: |clues| clues.template.contains(XML_FUNCTION),
+    forced_calls: qwen3::forced_calls,
+    begun_call: |_, _| {
+        let remedy = "unless `tool_choice` forces a call";
+        Err(error!(InvalidInput, "a tool cannot be `strict` in this chat template's format of calls, {remedy}"))
+    },
+};
+
+pub(super) const XML_FUNCTION: &str = "<function name=";
+const XML_PARAMETER: &str = "<param name=";
+pub(super) const END_XML_PARAMETER: &str = "</param>";
 const CDATA: &str = "<![CDATA[";
 const END_CDATA: &str = "]]>";
 

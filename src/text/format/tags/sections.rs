@@ -5,26 +5,20 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use super::Piece;
 use super::call::{CallReader, Progress, Reading};
 use super::code::{Code, Ending};
-use super::schema::Schemas;
-use crate::text::ToolCall;
-use crate::text::markup::{CALL, END_CALL, END_FUNCTION, END_PARAMETER, END_THINK, FUNCTION, THINK, XML_FUNCTION};
+use super::minicpm::XML_FUNCTION;
+use super::qwen3::{CALL, END_CALL};
+use super::qwen35::{END_FUNCTION, END_PARAMETER, FUNCTION};
+use super::{END_THINK, THINK};
+use crate::text::output::{Expected, Piece, Reader, Schemas, Section, Symbol};
+use crate::text::{Mark, ToolCall};
 
 const OBJECT: &str = "{";
 /// What is left of a call once it has been read, or is written once too often, or parts it from the next.
 const LEFTOVERS: [&str; 5] = [END_CALL, END_FUNCTION, END_PARAMETER, "}", ";"];
 /// The text after a stray opener is read twice, so this keeps the work linear. Beyond it, code quotes nothing.
 const MAX_STRAYS: usize = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Section {
-    /// Nothing but newlines so far: the model may still open its reasoning.
-    Undecided,
-    Reasoning,
-    Answer,
-}
 
 /// The text from the first markup in code that is still open.
 #[derive(Default)]
@@ -37,8 +31,10 @@ struct Quote {
 }
 
 pub(super) struct Sections {
-    pub pieces: Vec<Piece>,
-    pub section: Section,
+    pieces: Vec<Piece>,
+    section: Section,
+    /// A grammar takes over at the token `</think>` if there is one, quoted or not, and never at its spelling.
+    awaits_closer_token: bool,
     tools: Option<Arc<Schemas>>,
     /// Calls in the reasoning. The model may yet think better of them, so they count only if it never closes.
     considered: Vec<ToolCall>,
@@ -56,10 +52,11 @@ pub(super) struct Sections {
 }
 
 impl Sections {
-    pub fn new(section: Section, tools: Option<Arc<Schemas>>, reads_code: bool) -> Self {
+    pub fn new(Expected { start: section, tools, has_form }: Expected, has_closer_token: bool) -> Self {
         Self {
             pieces: Vec::new(),
             section,
+            awaits_closer_token: has_form && has_closer_token,
             tools,
             considered: Vec::new(),
             calls_text: String::new(),
@@ -71,15 +68,16 @@ impl Sections {
             has_answer: false,
             code: Code::default(),
             quote: None,
-            strays_left: if reads_code { MAX_STRAYS } else { 0 },
+            strays_left: if has_form { 0 } else { MAX_STRAYS },
         }
     }
 
-    pub fn push(&mut self, c: char) {
+    fn push_char(&mut self, c: char) {
         self.feed(c, self.tools.is_some());
     }
 
-    pub fn finish(&mut self) {
+    /// Decides what is held as if the reply ended here.
+    fn settle(&mut self) {
         while self.call.is_some() || self.quote.is_some() {
             if self.call.is_some() {
                 self.end_call();
@@ -92,10 +90,6 @@ impl Sections {
                 self.reject_quote();
             }
         }
-        if !self.after_tag {
-            self.release();
-        }
-        self.pieces.extend(self.considered.drain(..).map(Piece::ToolCall));
     }
 
     fn feed(&mut self, c: char, calls_allowed: bool) {
@@ -142,7 +136,7 @@ impl Sections {
         self.release();
         let quote = self.quote.take().unwrap_or_default();
         (self.code, self.strays_left) = (Code::default(), self.strays_left - 1);
-        quote.text.chars().for_each(|c| self.push(c));
+        quote.text.chars().for_each(|c| self.push_char(c));
     }
 
     fn scan(&mut self, c: char, calls_allowed: bool) {
@@ -152,7 +146,7 @@ impl Sections {
         self.after_tag = false;
         let section_tag = match self.section {
             Section::Undecided => Some(THINK),
-            Section::Reasoning => Some(END_THINK),
+            Section::Reasoning => Some(END_THINK).filter(|_| !self.awaits_closer_token),
             Section::Answer => None,
         };
         // A bare object is a call only where it is the whole answer, and not an example in one.
@@ -165,21 +159,14 @@ impl Sections {
             Some(tag) if tag.len() > self.tag.len() => {}
             Some(CALL | FUNCTION | XML_FUNCTION | OBJECT) => self.call = Some(CallReader::new(&take(&mut self.tag))),
             Some(END_THINK) if self.quotes_end_of_reasoning() => self.release(),
-            Some(tag @ (THINK | END_THINK)) => {
-                let rejected = take(&mut self.calls_text);
-                self.emit(rejected.trim_end_matches('\n').into());
-                self.considered.clear();
-                self.code = Code::default();
-                self.section = if tag == THINK { Section::Reasoning } else { Section::Answer };
-                self.tag.clear();
-                (self.newlines, self.after_tag, self.after_call) = (0, true, false);
-            }
+            Some(THINK) => self.enter(Section::Reasoning),
+            Some(END_THINK) => self.enter(Section::Answer),
             Some(leftover) => {
                 self.pass_over(leftover);
                 self.tag.clear();
                 self.after_tag = true;
             }
-            None if self.tag == "\n" && (calls_allowed || section_tag.is_some()) => {
+            None if self.tag == "\n" && (calls_allowed || self.section != Section::Answer) => {
                 self.tag.clear();
                 self.newlines += 1;
             }
@@ -191,6 +178,15 @@ impl Sections {
                 self.scan(c, calls_allowed);
             }
         }
+    }
+
+    fn enter(&mut self, section: Section) {
+        let rejected = take(&mut self.calls_text);
+        self.emit(rejected.trim_end_matches('\n').into());
+        self.considered.clear();
+        self.tag.clear();
+        (self.section, self.code) = (section, Code::default());
+        (self.newlines, self.after_tag, self.after_call) = (0, true, false);
     }
 
     /// Drops markup, unless it belongs to a considered call and so may turn out to be reasoning.
@@ -241,7 +237,7 @@ impl Sections {
                 kept
             }
         };
-        text[rest..].chars().for_each(|c| self.push(c));
+        text[rest..].chars().for_each(|c| self.push_char(c));
     }
 
     /// Emits what is held as text of the current section.
@@ -262,12 +258,42 @@ impl Sections {
             self.section = Section::Answer;
         }
         self.has_answer |= self.section == Section::Answer && !text.trim().is_empty();
-        match (self.section, self.pieces.last_mut()) {
-            (Section::Reasoning, Some(Piece::Reasoning(last))) | (Section::Answer, Some(Piece::Text(last))) => {
-                *last += &text;
+        self.section.write(&text, &mut self.pieces);
+    }
+}
+
+impl Reader for Sections {
+    fn takes(&self, mark: Mark) -> bool {
+        self.awaits_closer_token && mark.name == END_THINK
+    }
+
+    fn push(&mut self, symbol: Symbol) {
+        match symbol {
+            Symbol::Char(c) => self.push_char(c),
+            Symbol::Mark(_) if self.section == Section::Reasoning => {
+                self.settle();
+                if !self.tag.is_empty() {
+                    self.release();
+                }
+                self.enter(Section::Answer);
             }
-            (Section::Reasoning, _) => self.pieces.push(Piece::Reasoning(text)),
-            _ => self.pieces.push(Piece::Text(text)),
+            Symbol::Mark(mark) => mark.name.chars().for_each(|c| self.push_char(c)),
         }
+    }
+
+    fn finish(&mut self) {
+        self.settle();
+        if !self.after_tag {
+            self.release();
+        }
+        self.pieces.extend(self.considered.drain(..).map(Piece::ToolCall));
+    }
+
+    fn is_reasoning(&self) -> bool {
+        self.section == Section::Reasoning
+    }
+
+    fn pieces(&mut self) -> &mut Vec<Piece> {
+        &mut self.pieces
     }
 }

@@ -3,14 +3,34 @@
 //! The format has no escapes, so a tag may be part of a value. And models forget closing tags, or repeat them. A call
 //! therefore ends at once only with its closing tags in order; otherwise its end is chosen when the next call begins or
 //! the reply ends.
+//!
+//! Under a grammar, a plain string or one of a list is bare text, and any other value is JSON. A tool whose parameters
+//! are more than a list of properties is called as in Qwen3.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
+use serde_json::Value;
+
 use super::call::Progress;
-use super::schema::{Schemas, Typing};
+use super::qwen3::{self, CALL, END_CALL};
+use super::{Dialect, begun_in_tags, name_in_tag};
+use crate::error::Result;
 use crate::text::ToolCall;
-use crate::text::markup::{CALL, END_CALL, END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER, name_in_tag};
+use crate::text::format::grammar::{MAX_UNORDERED, has_only, length_pattern, list, literal};
+use crate::text::format::{CallGrammar, Tool, listed_properties};
+use crate::text::output::{Schemas, Typing};
+
+pub(super) const FUNCTION: &str = "<function=";
+pub(super) const END_FUNCTION: &str = "</function>";
+const PARAMETER: &str = "<parameter=";
+pub(super) const END_PARAMETER: &str = "</parameter>";
+/// Text without the format's tags.
+const VALUE: &str =
+    r"VALUE: /(?s:.*)/ & ~/(?s:.*)(<\/(parameter|function|tool_call)>|<(parameter=|function=|tool_call>))(?s:.*)/";
+
+pub(super) const DIALECT: Dialect =
+    Dialect { recognises: |clues| clues.template.contains(PARAMETER), forced_calls, begun_call: begun_in_tags };
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -209,4 +229,65 @@ fn value<'a>(text: &'a str, tags: &[Tag], next: Option<&Tag>) -> Option<&'a str>
             Some(value.strip_suffix('\n').unwrap_or(value))
         }
     }
+}
+
+fn forced_calls(grammar: &mut CallGrammar, tools: &[Tool], is_single: bool) -> Result<String> {
+    let any =
+        grammar.any_of(tools, |grammar, tool| call(grammar, tool)?.map_or_else(|| qwen3::call(grammar, tool), Ok))?;
+    Ok(qwen3::wrapped(&any, is_single))
+}
+
+/// A call of the tool with any parameters.
+pub(super) fn any_call(grammar: &mut CallGrammar, tool: &Tool) -> Result<String> {
+    let end = literal(END_FUNCTION);
+    let rest = grammar.lexeme(format!("(/(?s:.*)/ & ~(/(?s:.*)/ {end} /(?s:.*)/)) {end}"))?;
+    grammar.rule(format!("{} {rest}", literal(&format!("{FUNCTION}{}>", tool.name))))
+}
+
+/// `None` if tags cannot express the tool's parameters.
+pub(super) fn call(grammar: &mut CallGrammar, tool: &Tool) -> Result<Option<String>> {
+    let Some(properties) = listed_properties(&tool.parameters) else { return Ok(None) };
+    let is_name = |name: &str| name == name.trim() && !name.contains(['<', '>', '\n', '"', '\'']);
+    let names_fit = is_name(tool.name) && properties.keys().all(|key| is_name(key));
+    if properties.len() > MAX_UNORDERED || !names_fit || !tool.can_be_divided() {
+        return Ok(None);
+    }
+    let parameters = grammar.in_any_order(&tool.parameters, ("", &literal(END_FUNCTION)), |grammar, key, schema| {
+        let (start, end) = (literal(&format!("{PARAMETER}{key}>\n")), literal(&format!("\n{END_PARAMETER}\n")));
+        if let Some(text) = bare_text(schema, tool, 0) {
+            grammar.include(VALUE);
+            return Ok(format!("{start} {}", grammar.lexeme(format!("({text}) {end}"))?));
+        }
+        grammar.quoted.insert((tool.name.into(), key.into()));
+        Ok(format!("{start} {} {end}", grammar.json(tool, schema)?))
+    })?;
+    grammar.rule(format!("{} {parameters}", literal(&format!("{FUNCTION}{}>\n", tool.name)))).map(Some)
+}
+
+/// The lexeme for a value that can go without quotes: a string with no rule but its length, one of a list, or null.
+fn bare_text(schema: &Value, tool: &Tool, depth: usize) -> Option<String> {
+    let fields = schema.as_object().filter(|_| depth < 3)?;
+    let either = |choices: Vec<String>| (!choices.is_empty()).then(|| format!("({})", choices.join(" | ")));
+    if let Some(referred) = tool.referred(schema) {
+        return bare_text(referred, tool, depth + 1);
+    }
+    if let Some([first, second]) = schema["anyOf"].as_array().map(|it| &it[..]).filter(|_| has_only(fields, &["anyOf"]))
+    {
+        let text = if first["type"] == "null" { second } else { Some(first).filter(|_| second["type"] == "null")? };
+        return either(vec![bare_text(text, tool, depth + 1)?, literal("null")]);
+    }
+    let types: Vec<&str> = list(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str).collect();
+    if schema.get("enum").is_some() != schema.get("const").is_some() {
+        let word = |value: &Value| value.as_str().filter(|word| !word.contains('<')).map(literal);
+        let words = list(&schema["enum"]).chain(schema.get("const")).map(word).collect::<Option<_>>()?;
+        return either(words)
+            .filter(|_| has_only(fields, &["type", "enum", "const"]) && matches!(*types, [] | ["string"]));
+    }
+    let null = match *types {
+        ["string"] => None,
+        ["string", "null"] | ["null", "string"] => Some(literal("null")),
+        _ => return None,
+    };
+    let text = length_pattern(schema).map_or("VALUE".into(), |length| format!("VALUE & {length}"));
+    either(null.into_iter().chain([text]).collect()).filter(|_| has_only(fields, &["type", "minLength", "maxLength"]))
 }

@@ -1,4 +1,4 @@
-//! Reads what may be a tool call, in any of these formats:
+//! Reads what may be a tool call, in any of these syntaxes:
 //!
 //! ```text
 //! Qwen3:     <tool_call> {"name": "weather", "arguments": {"city": "Oslo"}} </tool_call>
@@ -11,12 +11,11 @@
 //! Without `<tool_call>` before it, a call must name a tool that was offered. A reader finds the end with constant work
 //! for each character, and the call is then parsed once.
 
-use super::json_call::JsonReader;
-use super::schema::Schemas;
-use super::tagged_call::TagReader;
-use super::xml_call::XmlReader;
+use super::minicpm::{XML_FUNCTION, XmlReader};
+use super::qwen3::{CALL, JsonReader};
+use super::qwen35::{FUNCTION, TagReader};
 use crate::text::ToolCall;
-use crate::text::markup::{CALL, FUNCTION, XML_FUNCTION};
+use crate::text::output::Schemas;
 
 pub(super) enum Progress {
     Open,
@@ -32,7 +31,7 @@ pub(super) enum Reading {
     Text(usize),
 }
 
-enum Format {
+enum Syntax {
     /// After `<tool_call>`, whose length with the white space so far is this.
     Undecided(usize),
     Json(JsonReader),
@@ -44,35 +43,35 @@ enum Format {
 
 pub(super) struct CallReader {
     text: String,
-    format: Format,
+    syntax: Syntax,
 }
 
 impl CallReader {
     /// `opener` is `<tool_call>`, `<function=`, `<function name=` or `{`.
     pub fn new(opener: &str) -> Self {
-        let format = match opener {
-            CALL => Format::Undecided(CALL.len()),
-            FUNCTION => Format::Tags(TagReader::new(0)),
-            XML_FUNCTION => Format::Xml(XmlReader::new(0)),
-            _ => Format::Json(JsonReader::new(0)),
+        let syntax = match opener {
+            CALL => Syntax::Undecided(CALL.len()),
+            FUNCTION => Syntax::Tags(TagReader::new(0)),
+            XML_FUNCTION => Syntax::Xml(XmlReader::new(0)),
+            _ => Syntax::Json(JsonReader::new(0)),
         };
-        Self { text: opener.into(), format }
+        Self { text: opener.into(), syntax }
     }
 
     pub fn push(&mut self, c: char, tools: &Schemas) -> Progress {
         self.text.push(c);
-        match &mut self.format {
-            Format::Json(reader) | Format::Arguments(_, reader) => return reader.push(&self.text, c),
-            Format::Xml(reader) => return reader.push(&self.text, c, tools),
-            Format::Tags(reader) => match (c == '{').then(|| reader.lone_name(&self.text)).flatten() {
-                Some(name) => self.format = Format::Arguments(name.into(), JsonReader::new(self.text.len() - 1)),
+        match &mut self.syntax {
+            Syntax::Json(reader) | Syntax::Arguments(_, reader) => return reader.push(&self.text, c),
+            Syntax::Xml(reader) => return reader.push(&self.text, c, tools),
+            Syntax::Tags(reader) => match (c == '{').then(|| reader.lone_name(&self.text)).flatten() {
+                Some(name) => self.syntax = Syntax::Arguments(name.into(), JsonReader::new(self.text.len() - 1)),
                 None => return reader.push(&self.text, c, tools),
             },
-            &mut Format::Undecided(start) => match &self.text[start..] {
-                "{" => self.format = Format::Json(JsonReader::new(start)),
-                FUNCTION => self.format = Format::Tags(TagReader::new(start)),
-                XML_FUNCTION => self.format = Format::Xml(XmlReader::new(start)),
-                so_far if so_far.trim().is_empty() => self.format = Format::Undecided(self.text.len()),
+            &mut Syntax::Undecided(start) => match &self.text[start..] {
+                "{" => self.syntax = Syntax::Json(JsonReader::new(start)),
+                FUNCTION => self.syntax = Syntax::Tags(TagReader::new(start)),
+                XML_FUNCTION => self.syntax = Syntax::Xml(XmlReader::new(start)),
+                so_far if so_far.trim().is_empty() => self.syntax = Syntax::Undecided(self.text.len()),
                 so_far if FUNCTION.starts_with(so_far) || XML_FUNCTION.starts_with(so_far) => {}
                 _ => return Progress::Ended,
             },
@@ -83,12 +82,12 @@ impl CallReader {
     /// All the text that it took, and what that is.
     pub fn finish(self, tools: &Schemas) -> (String, Reading) {
         let whole = |call: Option<ToolCall>| (call.map(|call| (call, self.text.len())), None);
-        let (call, next_call) = match &self.format {
-            Format::Undecided(_) => (None, None),
-            Format::Json(reader) => whole(reader.parse(&self.text, tools)),
-            Format::Arguments(name, reader) => whole(reader.parse_arguments(name, &self.text, tools)),
-            Format::Xml(reader) => whole(reader.parse(&self.text, tools)),
-            Format::Tags(reader) => (reader.parse(&self.text, tools), reader.next_call),
+        let (call, next_call) = match &self.syntax {
+            Syntax::Undecided(_) => (None, None),
+            Syntax::Json(reader) => whole(reader.parse(&self.text, tools)),
+            Syntax::Arguments(name, reader) => whole(reader.parse_arguments(name, &self.text, tools)),
+            Syntax::Xml(reader) => whole(reader.parse(&self.text, tools)),
+            Syntax::Tags(reader) => (reader.parse(&self.text, tools), reader.next_call),
         };
         let reading = match call.filter(|(call, _)| !call.name.is_empty()) {
             Some((call, length)) => Reading::Call(call, length),

@@ -1,0 +1,34 @@
+//! The format of every template that no other recognises. A reply is all answer, and there are no tools.
+
+use super::{BegunCall, CallGrammar, ChatFormat, Markup, Tool, unknown_calls};
+use crate::error::Result;
+use crate::text::output::{Expected, Reader, Verbatim};
+
+/// Model files often list only some of the tokens that end a reply. These end one in any format.
+pub(in crate::text) const END_TOKENS: &[&str] =
+    &["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
+pub(in crate::text) const TURN_OPENERS: &[&str] = &["<|im_start|>", "<|start_header_id|>"];
+
+pub(in crate::text) struct Plain;
+
+impl ChatFormat for Plain {
+    fn markup(&self) -> Markup {
+        Markup::default()
+    }
+
+    fn reader(&self, _: Expected) -> Box<dyn Reader> {
+        Box::new(Verbatim::default())
+    }
+
+    fn has_calls(&self) -> bool {
+        false
+    }
+
+    fn forced_calls(&self, _: &mut CallGrammar, _: &[Tool], _: bool) -> Result<String> {
+        Err(unknown_calls())
+    }
+
+    fn begun_call(&self, _: &mut CallGrammar, _: &[Tool]) -> Result<BegunCall> {
+        Err(unknown_calls())
+    }
+}
