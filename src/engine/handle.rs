@@ -182,7 +182,8 @@ impl Engine {
         self.0.text.encode(text, false)
     }
 
-    /// The text of token ids, special tokens included.
+    /// The text of token ids, special tokens included. A space that the tokenizer puts before a text is taken off
+    /// again, so use [`token_bytes`](Self::token_bytes) for tokens from the middle of one.
     pub fn decode(&self, ids: &[u32]) -> String {
         self.0.text.decode(ids)
     }

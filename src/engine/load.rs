@@ -129,7 +129,7 @@ fn build(options: EngineBuilder) -> Result<Engine> {
     });
     let text = text.map_err(|error| error.context(&name))?;
     ensure!(
-        text.size() <= vocabulary,
+        text.needed_size() <= vocabulary,
         Load,
         "{name}: the tokenizer has {} tokens, and the embedding only {vocabulary} rows",
         text.size()

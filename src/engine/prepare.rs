@@ -132,6 +132,9 @@ impl Preparer {
             }
             None => Parsing::plain(),
         };
+        // Under a form, a space is the grammar's own.
+        let is_new_turn = start.is_some() && !request.chat.continues;
+        let parsing = parsing.without_first_space(self.text.adds_space() && is_new_turn && !has_form);
         let limit = ids.len().saturating_add(request.max_tokens).min(*context);
         let (user_mask, end_ids) = (request.rules.mask.clone(), self.text.end_ids().into());
         let constraint = (guide.is_some() || user_mask.is_some()).then_some(Constraint {

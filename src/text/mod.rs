@@ -28,7 +28,7 @@ pub(crate) use output::Symbol;
 pub use output::fuzz_streams;
 pub(crate) use output::{Binding, Output, Parsing, Piece, Section};
 pub(crate) use prompt::Prompt;
-pub(crate) use spec::{TOOL_USE, TextSpec, VocabularySpec, named_template};
+pub(crate) use spec::{GgufVocabulary, TOOL_USE, TextSpec, VocabularySpec, named_template};
 pub use terminal::printable;
 
 use crate::error::{Result, ensure, error};
@@ -99,10 +99,16 @@ impl Text {
         Ok(ids)
     }
 
-    /// The tokens of a phrase of the chat format's own.
+    /// The tokens of text within a reply.
     #[cfg_attr(not(feature = "grammar"), expect(dead_code))]
-    pub fn encode_phrase(&self, phrase: &str) -> Result<Vec<u32>> {
-        self.id(phrase).map_or_else(|| self.vocabulary.encode(phrase), |id| Ok(vec![id]))
+    pub fn encode_sequel(&self, text: &str) -> Result<Vec<u32>> {
+        let mark = self.id(text).filter(|&id| self.marks.get(id).is_some());
+        mark.map_or_else(|| self.vocabulary.encode_sequel(text), |id| Ok(vec![id]))
+    }
+
+    /// Whether the tokenizer puts a space before a text, so that the model writes one before its own.
+    pub fn adds_space(&self) -> bool {
+        self.vocabulary.adds_space()
     }
 
     /// The prompt that asks for the assistant's next turn.
@@ -172,10 +178,17 @@ impl Text {
         self.vocabulary.is_special(id) && self.marks.get(id).is_none()
     }
 
-    /// The text of `ids`, special tokens included.
+    /// The text of `ids`, special tokens included, without a space that the tokenizer would have put before it.
     pub fn decode(&self, ids: &[u32]) -> String {
         let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.token_bytes(id)).copied().collect();
-        String::from_utf8_lossy(&bytes).into_owned()
+        String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.adds_space()).unwrap_or(&bytes)).into_owned()
+    }
+
+    /// The embeddings that the model needs. Gemma 3 1B has none for its last token, which stands for images.
+    pub fn needed_size(&self) -> usize {
+        let is_needed = |&id: &usize| !self.is_special(id as u32) && !self.token_bytes(id as u32).is_empty();
+        let last_used = self.end_ids.iter().chain(&self.checkpoint_ids).map(|&id| id as usize).max();
+        (0..self.size()).rfind(is_needed).max(last_used).map_or(0, |id| id + 1)
     }
 
     /// One more than the highest id with text.

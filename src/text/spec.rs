@@ -37,15 +37,27 @@ pub(crate) enum VocabularySpec {
         /// `added_tokens_decoder` of `tokenizer_config.json`, as (id, text, special). Some tokens are only there.
         added: Vec<(u32, String, bool)>,
     },
-    /// GGUF's `tokenizer.ggml.*` keys for byte-level BPE.
-    Bpe {
-        /// The name of the pre-tokenizer.
-        pre: String,
-        tokens: Vec<String>,
-        token_types: Vec<i32>,
-        merges: Vec<String>,
-        bos_id: Option<u32>,
-        /// `add_bos_token`; the pre-tokenizer decides when it is absent.
-        add_bos: Option<bool>,
-    },
+    Gguf(GgufVocabulary),
+}
+
+/// GGUF's `tokenizer.ggml.*` keys.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct GgufVocabulary {
+    /// One of [`MODELS`](Self::MODELS).
+    pub model: String,
+    /// The name of the pre-tokenizer, for `gpt2`.
+    pub pre: String,
+    pub tokens: Vec<String>,
+    pub token_types: Vec<i32>,
+    /// `llama` has scores, and the others have merges.
+    pub scores: Vec<f32>,
+    pub merges: Vec<String>,
+    pub bos_id: Option<u32>,
+    /// `add_bos_token` and `add_space_prefix`. The kind of tokenizer decides when they are absent.
+    pub add_bos: Option<bool>,
+    pub add_space: Option<bool>,
+}
+
+impl GgufVocabulary {
+    pub const MODELS: [&str; 3] = ["gpt2", "llama", "gemma4"];
 }

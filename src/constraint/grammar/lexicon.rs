@@ -33,12 +33,12 @@ pub(super) struct Reasoning {
 
 impl Reasoning {
     fn new(text: &Text, markup: ReasoningMarkup) -> Result<Self> {
-        let opener = text.encode_phrase(markup.opener)?;
+        let opener = text.encode_sequel(markup.opener)?;
         Ok(Self {
             opener: if opener.first().is_some_and(|&id| text.marks().get(id).is_some()) { opener } else { Vec::new() },
             closer: markup.closer,
             closer_id: text.id(markup.closer),
-            sequel: text.encode_phrase(markup.sequel)?,
+            sequel: text.encode_sequel(markup.sequel)?,
             gap: markup.gap,
         })
     }
@@ -60,7 +60,7 @@ impl TokenizerEnv for Tokens {
     /// tokenizer normalises, and takes the names of special tokens for those tokens.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
         self.trie.tokenize_with_greedy_fallback(bytes, |text| {
-            let ids = self.text.encode(text, false).ok().filter(|ids| self.trie.decode_raw(ids) == text.as_bytes());
+            let ids = self.text.encode_sequel(text).ok().filter(|ids| self.trie.decode_raw(ids) == text.as_bytes());
             ids.unwrap_or_else(|| self.trie.greedy_tokenize(text.as_bytes()))
         })
     }

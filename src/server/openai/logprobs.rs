@@ -71,8 +71,12 @@ impl Serialize for Alternatives {
 }
 
 impl Table<'_> {
+    fn spelling(&self, id: u32) -> String {
+        String::from_utf8_lossy(self.engine.token_bytes(id)).into_owned()
+    }
+
     fn entry(&self, &(id, logprob): &(u32, f32)) -> Entry<'_> {
-        let (token, bytes) = (self.engine.decode(&[id]), self.engine.token_bytes(id));
+        let (token, bytes) = (self.spelling(id), self.engine.token_bytes(id));
         Entry { token, logprob: logprob.into(), bytes, top_logprobs: None }
     }
 
@@ -86,7 +90,7 @@ impl Table<'_> {
     fn alternatives(&self, token: &Scored) -> Option<Alternatives> {
         let (logprobs, mut spellings) = (token.logprobs.as_ref()?, HashSet::new());
         let all = logprobs.top.iter().copied().chain([(token.id, logprobs.logprob)]);
-        let spelled = all.map(|(id, logprob)| (self.engine.decode(&[id]), logprob.into()));
+        let spelled = all.map(|(id, logprob)| (self.spelling(id), logprob.into()));
         // Parts of characters share one spelling; the likeliest keeps it.
         Some(Alternatives(spelled.filter(|(token, _)| spellings.insert(token.clone())).collect()))
     }
@@ -100,7 +104,7 @@ impl Serialize for Table<'_> {
             map.serialize_entry("refusal", &())?;
         } else {
             let logprob = |token: &Scored| token.logprobs.as_ref().map(|it| f64::from(it.logprob));
-            map.serialize_entry("tokens", &List(|| tokens().map(|token| self.engine.decode(&[token.id]))))?;
+            map.serialize_entry("tokens", &List(|| tokens().map(|token| self.spelling(token.id))))?;
             map.serialize_entry("token_logprobs", &List(|| tokens().map(logprob)))?;
             map.serialize_entry("top_logprobs", &List(|| tokens().map(|token| self.alternatives(token))))?;
             map.serialize_entry("text_offset", &List(|| tokens().map(|token| token.offset)))?;

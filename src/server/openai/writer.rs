@@ -113,11 +113,16 @@ impl ChoiceWriter {
             return "".into();
         };
         let (progress, scores) = (&mut self.progress[index], std::iter::once(None).chain(logprobs.iter().map(Some)));
+        // The tokenizer may have put a token before the text, and a space.
+        let bytes_of = |&id: &u32| self.engine.token_bytes(id);
+        let is_added = |id: &&u32| self.engine.is_special(**id) && !text.as_bytes().starts_with(bytes_of(id));
+        let first = usize::from(ids.first().filter(is_added).is_some());
+        let spaces = ids[first..].iter().flat_map(bytes_of).take_while(|&&byte| byte == b' ').count();
+        let has_added_space = spaces > text.bytes().take_while(|&byte| byte == b' ').count();
         for (at, (&id, logprobs)) in ids.iter().zip(scores).enumerate().filter(|_| self.delivery.scores) {
-            // The tokenizer may have put a token before the text.
-            let bytes = self.engine.token_bytes(id);
-            let is_added = at == 0 && self.engine.is_special(id) && !text.as_bytes().starts_with(bytes);
-            let offset = progress.offsets.push(if is_added { &[] } else { bytes });
+            let bytes = if at < first { &[] } else { bytes_of(&id) };
+            let offset =
+                progress.offsets.push(bytes.get(usize::from(at == first && has_added_space)..).unwrap_or(bytes));
             progress.scored.push(Scored { id, logprobs: logprobs.cloned(), offset });
         }
         text.clone()

@@ -30,6 +30,7 @@ use stops::Stops;
 pub(crate) struct Parsing {
     format: Arc<dyn ChatFormat>,
     expected: Expected,
+    drops_first_space: bool,
 }
 
 impl Parsing {
@@ -39,7 +40,12 @@ impl Parsing {
 
     pub fn chat(format: Arc<dyn ChatFormat>, start: Section, tools: &[Value], binding: Binding) -> Self {
         let tools = (!tools.is_empty()).then(|| Arc::new(Schemas::new(tools, binding)));
-        Self { format, expected: Expected { start, tools, has_form: false } }
+        Self { format, expected: Expected { start, tools, has_form: false }, drops_first_space: false }
+    }
+
+    /// For a reply whose first space is only the tokenizer's.
+    pub fn without_first_space(self, drops_first_space: bool) -> Self {
+        Self { drops_first_space, ..self }
     }
 
     /// For an answer that a grammar gives its form.
@@ -53,6 +59,7 @@ impl Parsing {
 pub(crate) struct Output {
     /// The start of a character whose other bytes are still to come.
     partial: Vec<u8>,
+    drops_space: bool,
     stops: Stops,
     reader: Box<dyn Reader>,
 }
@@ -60,7 +67,12 @@ pub(crate) struct Output {
 impl Output {
     /// Stop strings are matched in the raw text, markup included. Empty ones are ignored.
     pub fn new(stops: &[Arc<str>], parsing: Parsing) -> Self {
-        Self { partial: Vec::new(), stops: Stops::new(stops), reader: parsing.format.reader(parsing.expected) }
+        Self {
+            partial: Vec::new(),
+            drops_space: parsing.drops_first_space,
+            stops: Stops::new(stops),
+            reader: parsing.format.reader(parsing.expected),
+        }
     }
 
     /// Takes a token and appends what is now certain. Returns true once a stop string is complete.
@@ -81,7 +93,8 @@ impl Output {
     }
 
     fn push_bytes(&mut self, bytes: &[u8]) {
-        self.partial.extend_from_slice(bytes);
+        let drops_space = !bytes.is_empty() && std::mem::take(&mut self.drops_space);
+        self.partial.extend_from_slice(bytes.strip_prefix(b" ").filter(|_| drops_space).unwrap_or(bytes));
         let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_continue = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         self.release(self.partial.len() - if may_continue { tail.len() } else { 0 });

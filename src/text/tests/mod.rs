@@ -1,3 +1,4 @@
+mod pieces;
 mod prompt;
 mod template;
 mod vocabulary;

@@ -7,7 +7,7 @@ use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer
 use super::*;
 use crate::ErrorKind;
 
-const SAMPLE: &str = "<|im_start|>Ada's fox  I'LL 1234567 q\u{301} cafe\u{301} नमस्ते 東京🦊!!\r\n\n\t \
+const SAMPLE: &str = "<|im_start|>Ada's fox camelCase;\n/ I'LL 1234567 q\u{301} cafe\u{301} नमस्ते 東京🦊!!\r\n\n\t \
                       if (a) {\n  b;\n}\u{a0}\u{ad} \
                       <think>hm</think> <|im_end|>  ";
 
@@ -27,7 +27,8 @@ fn to_gguf(json: &Value, pre: &str, bos_id: Option<u32>, add_bos: Option<bool>) 
         Some(joined) => joined.to_owned(),
         None => format!("{} {}", merge[0].as_str().unwrap(), merge[1].as_str().unwrap()),
     });
-    VocabularySpec::Bpe { pre: pre.into(), tokens, token_types, merges: merges.collect(), bos_id, add_bos }
+    let (pre, merges) = (pre.into(), merges.collect());
+    VocabularySpec::Gguf(GgufVocabulary { pre, tokens, token_types, merges, bos_id, add_bos, ..Default::default() })
 }
 
 /// Every two neighbouring bytes of the sample merge, so that a split in the wrong place changes the ids.
@@ -56,6 +57,23 @@ fn tokenizer_json(pre: &str) -> Value {
         "llama-bpe" => {
             steps[0]["pattern"]["Regex"] = json!(without_marks.replace(r"|\p{N}|", r"|\p{N}{1,3}|"));
             json["model"]["ignore_merges"] = json!(true);
+            json["normalizer"] = json!(null);
+        }
+        "tekken" | "tekken-num3" | "gpt-4o" => {
+            let ending = if pre == "gpt-4o" { "(?i:'s|'t|'re|'ve|'m|'ll|'d)?" } else { "" };
+            let word = |upper, lower| {
+                format!(
+                    r"[^\r\n\p{{L}}\p{{N}}]?[\p{{L}}\p{{M}}&&\P{{Ll}}]{upper}[\p{{L}}\p{{M}}&&\P{{Lu}}&&\P{{Lt}}]{lower}{ending}"
+                )
+            };
+            let digits = match pre {
+                "tekken" => r"\d",
+                "tekken-num3" => r"\d{1,3}(?=(\d\d\d)*(?!\d))",
+                _ => r"\d{1,3}",
+            };
+            let rest = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+            steps[0]["pattern"]["Regex"] = json!([&word("*", "+"), &word("+", "*"), digits, rest].join("|"));
+            json["model"]["ignore_merges"] = json!(pre != "gpt-4o");
             json["normalizer"] = json!(null);
         }
         "smollm" => {
@@ -88,21 +106,27 @@ fn check_against(json: &Value, pre: &str, sample: &str) -> Vec<u32> {
 
 #[test]
 fn gguf_metadata_gives_the_ids_of_tokenizer_json() {
-    let ids = ["qwen35", "qwen2", "llama-bpe", "smollm"].map(|pre| check_against(&tokenizer_json(pre), pre, SAMPLE));
-    assert_eq!(BTreeSet::from(ids).len(), 4, "the sample must tell the pre-tokenizers apart");
+    let kinds = ["qwen35", "qwen2", "llama-bpe", "smollm", "tekken", "tekken-num3", "gpt-4o"];
+    let ids = kinds.map(|pre| check_against(&tokenizer_json(pre), pre, SAMPLE));
+    assert_eq!(BTreeSet::from(ids).len(), kinds.len(), "the sample must tell the pre-tokenizers apart");
     check_against(&serde_json::from_str(FIXTURE).unwrap(), "qwen35", SAMPLE);
     check_against(&tokenizer_json("qwen2"), "deepseek-r1-qwen", SAMPLE);
     let mut merging = tokenizer_json("llama-bpe");
     merging["model"]["ignore_merges"] = false.into();
     check_against(&merging, "smaug-bpe", SAMPLE);
+    check_against(&merging, "dbrx", SAMPLE);
 }
 
 #[test]
-#[ignore = "needs REDRAFT_TEST_SMOLLM: a folder with the tokenizer.json of HuggingFaceTB/SmolLM2-135M-Instruct"]
-fn smollm_metadata_gives_the_published_ids() {
-    let json = std::fs::read(folder_from("REDRAFT_TEST_SMOLLM").join("tokenizer.json")).unwrap();
+#[ignore = "needs REDRAFT_TEST_TOKENIZERS: a folder of published tokenizer.json files, each named PRE_TOKENIZER.json"]
+fn metadata_gives_the_published_ids() {
+    let files: Vec<_> = std::fs::read_dir(folder_from("REDRAFT_TEST_TOKENIZERS")).unwrap().flatten().collect();
+    assert!(!files.is_empty());
     let sample = [SAMPLE, include_str!("vocabulary.rs"), include_str!("../../../LICENSE-APACHE")].concat();
-    check_against(&serde_json::from_slice(&json).unwrap(), "smollm", &sample);
+    for path in files.iter().map(|file| file.path()) {
+        let json = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        check_against(&json, path.file_stem().unwrap().to_str().unwrap(), &sample);
+    }
 }
 
 #[test]
@@ -153,14 +177,14 @@ fn tokens_known_only_to_the_config_keep_their_ids() {
 fn damaged_vocabularies_are_refused_by_name() {
     let gguf = |pre: &str, types: &[i32], merge: &str| {
         let (tokens, merges) = (["a", "b", "ab"].map(String::from).into(), vec![merge.into()]);
-        spec(VocabularySpec::Bpe {
+        spec(VocabularySpec::Gguf(GgufVocabulary {
             pre: pre.into(),
             tokens,
             token_types: types.into(),
             merges,
             bos_id: Some(7),
-            add_bos: None,
-        })
+            ..Default::default()
+        }))
     };
     let edited = |pointer, value| {
         let mut json: Value = serde_json::from_str(FIXTURE).unwrap();
@@ -168,7 +192,7 @@ fn damaged_vocabularies_are_refused_by_name() {
         json_spec(json)
     };
     for (spec, cause) in [
-        (gguf("tekken", &[1; 3], "a b"), "\"tekken\" is not supported"),
+        (gguf("falcon", &[1; 3], "a b"), "\"falcon\" is not supported"),
         (gguf("qwen2", &[1; 2], "a b"), "3 tokens but 2 token types"),
         (gguf("qwen2", &[1; 3], "ab"), "not two pieces"),
         (gguf("qwen2", &[1; 3], "a c"), "`c` out of vocabulary"),

@@ -48,7 +48,9 @@ fn added_tokens(tokenizer: &Value, vocabulary: usize) -> Result<Vec<(u32, String
         (Ok(id), Some(text)) if (id as usize) < vocabulary => Ok((id, text, token["special"] == true)),
         _ => Err(error!(Load, "added token {id} has no text, or lies outside the vocabulary of {vocabulary}")),
     };
-    let entries = tokenizer["added_tokens_decoder"].as_object().into_iter().flatten();
+    // Gemma 3 1B has no embedding for its token for images.
+    let is_spare = |(id, token): &(&String, &Value)| token["special"] == true && id.parse() == Ok(vocabulary);
+    let entries = tokenizer["added_tokens_decoder"].as_object().into_iter().flatten().filter(|it| !is_spare(it));
     let mut added = entries.map(token).collect::<Result<Vec<_>>>()?;
     added.sort_unstable();
     Ok(added)

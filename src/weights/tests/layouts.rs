@@ -313,7 +313,8 @@ fn gguf_gives_its_vocabulary_and_sampling_advice() {
     );
     assert_eq!(text.chat_template, target(fixture("pair/target")).text.chat_template);
     assert_eq!((text.eos_token.unwrap().as_str(), text.end_ids), ("<|im_end|>", vec![766]));
-    let VocabularySpec::Bpe { pre, tokens, token_types, merges, .. } = text.vocabulary else { panic!("it is not BPE") };
+    let VocabularySpec::Gguf(vocabulary) = text.vocabulary else { panic!("it is not GGUF") };
+    let crate::text::GgufVocabulary { pre, tokens, token_types, merges, .. } = vocabulary;
     assert_eq!((&*pre, tokens.len(), token_types[766], &*merges[2]), ("qwen35", 768, 3, "h e"));
 }
 

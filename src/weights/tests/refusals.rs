@@ -65,6 +65,7 @@ fn gguf_settings_and_tensors() {
         json!({".attention.value_length": 32}),
         json!({".rope.scaling.type": "longrope"}),
         json!({".expert_count": 8}),
+        json!({"tokenizer.ggml.model": "bert"}),
         json!({"tokenizer.ggml.model": "llama"}),
         json!({"tokenizer.ggml.token_type": [1]}),
         json!({"tokenizer.ggml.merges": [1]}),

@@ -132,7 +132,7 @@ fn a_file_that_cannot_run_is_refused_from_its_header() {
     for (bytes, cause) in [
         (Gguf::read(QWEN3).with("blk.2.ffn_up.weight", unknown).bytes(), "has the type TQ1_0"),
         (Gguf::read(QWEN3).set(&json!({"general.architecture": "gemma3"})).bytes(), "gemma3 is not supported"),
-        (Gguf::read(QWEN3).set(&json!({"tokenizer.ggml.pre": "tekken"})).bytes(), "\"tekken\" is not supported"),
+        (Gguf::read(QWEN3).set(&json!({"tokenizer.ggml.pre": "falcon"})).bytes(), "\"falcon\" is not supported"),
         (Gguf::read(QWEN3).bytes()[..500_000].to_vec(), "truncated"),
         (b"<html>".repeat(100_000), "neither a GGUF file"),
     ] {
