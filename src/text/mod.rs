@@ -2,6 +2,7 @@
 
 mod escape;
 pub(crate) mod format;
+mod history;
 mod lenient;
 mod marks;
 mod message;

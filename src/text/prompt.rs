@@ -1,9 +1,10 @@
 //! From a chat to its prompt, in a shape that the model's template takes.
 
-use std::collections::HashMap;
-
 use super::escape::Markers;
-use super::format::ChatFormat;
+use super::history::{
+    calls_to_text, instructions_to_first_user, late_instructions_to_user, merge_turns, one_call_a_turn, only_two_roles,
+    open_with_user, order_results,
+};
 use super::output::Section;
 use super::template::{Failure, Template};
 use super::vocabulary::BREAK;
@@ -84,7 +85,14 @@ fn render_adapted(template: &Template, chat: Chat) -> Result<String> {
     let in_turns = has_parallel_calls.then(|| Chat { messages: one_call_a_turn(&chat.messages), ..chat.clone() });
     for mut chat in [chat].into_iter().chain(in_turns) {
         let calls_to_text = |messages: &mut Vec<Message>| calls_to_text(&*template.format, messages);
-        let changes: [Change; 4] = [&late_instructions_to_user, &open_with_user, &only_two_roles, &merge_turns];
+        let changes: [Change; 6] = [
+            &late_instructions_to_user,
+            &open_with_user,
+            &merge_turns,
+            &instructions_to_first_user,
+            &only_two_roles,
+            &merge_turns,
+        ];
         let mut changes = (!template.reads_calls).then_some(&calls_to_text as Change).into_iter().chain(changes);
         loop {
             first.get_or_insert(match template.try_render(&chat) {
@@ -118,86 +126,4 @@ fn shows_everything(template: &Template, chat: &Chat) -> bool {
         chat.messages.iter_mut().filter(|message| is_at_risk(message.role)).for_each(|it| it.content += probe::WORD);
         !template.try_render(&chat).is_ok_and(|text| text.matches(probe::WORD).count() < count)
     }
-}
-
-/// Most templates write no ids, so only its place tells the model which call a result answers.
-fn order_results(messages: &mut [Message]) {
-    for exchange in messages.chunk_by_mut(|last, next| next.role != Role::Assistant || last.role == Role::Assistant) {
-        let ids: Vec<_> = exchange.iter().flat_map(|turn| &turn.tool_calls).map(|call| call.id.clone()).collect();
-        let places: HashMap<_, _> = ids.iter().zip(0..).collect();
-        let mut results: Vec<_> = exchange.iter_mut().filter(|message| message.role == Role::Tool).collect();
-        if places.len() == ids.len() && results.iter().all(|result| places.contains_key(&result.tool_call_id)) {
-            let mut ordered: Vec<_> = results.iter_mut().map(|it| std::mem::replace(*it, Message::tool(""))).collect();
-            ordered.sort_by_key(|result| places[&result.tool_call_id]);
-            results.into_iter().zip(ordered).for_each(|(place, result)| *place = result);
-        }
-    }
-}
-
-/// Writes the calls into their turn's text.
-fn calls_to_text(format: &dyn ChatFormat, messages: &mut [Message]) {
-    for message in messages {
-        for call in std::mem::take(&mut message.tool_calls) {
-            let gap = if message.content.is_empty() { "" } else { "\n" };
-            message.content.extend([gap, &format.call_as_text(&call)]);
-        }
-    }
-}
-
-/// Llama 3's template takes only one call in a turn. Each is followed by its result.
-fn one_call_a_turn(messages: &[Message]) -> Vec<Message> {
-    let mut turns = Vec::new();
-    for run in messages.chunk_by(|_, next| next.role == Role::Tool) {
-        let (mut turn, mut results) = (run[0].clone(), run[1..].to_vec());
-        let mut calls = std::mem::take(&mut turn.tool_calls).into_iter();
-        turn.tool_calls.extend(calls.next());
-        turns.push(turn);
-        for call in calls {
-            let id = turns.last().and_then(|last| last.tool_calls.first()?.id.as_ref());
-            let own = results.iter().position(|result| result.tool_call_id.as_ref() == id).unwrap_or(0);
-            turns.extend((own < results.len()).then(|| results.remove(own)));
-            turns.push(Message { tool_calls: vec![call], ..Message::assistant("") });
-        }
-        turns.append(&mut results);
-    }
-    turns
-}
-
-fn late_instructions_to_user(messages: &mut Vec<Message>) {
-    let leading = messages.iter().take_while(|message| message.role == Role::System).count();
-    for message in messages[leading..].iter_mut().filter(|message| message.role == Role::System) {
-        message.role = Role::User;
-    }
-    if leading > 1 {
-        let texts: Vec<String> = messages.drain(..leading).map(|message| message.content).collect();
-        messages.insert(0, Message::system(texts.join("\n\n")));
-    }
-}
-
-fn open_with_user(messages: &mut Vec<Message>) {
-    let first = usize::from(messages[0].role == Role::System);
-    match messages.get(first) {
-        None => messages[0].role = Role::User,
-        Some(message) if message.role == Role::User && !message.content.trim_start().starts_with('<') => {}
-        Some(_) => messages.insert(first, Message::user("")),
-    }
-}
-
-#[allow(clippy::ptr_arg)]
-fn only_two_roles(messages: &mut Vec<Message>) {
-    for message in messages.iter_mut().filter(|message| message.role != Role::Assistant) {
-        (message.role, message.tool_call_id) = (Role::User, None);
-    }
-}
-
-fn merge_turns(messages: &mut Vec<Message>) {
-    messages.dedup_by(|next, turn| {
-        let merges = next.role == turn.role;
-        if merges {
-            let gap = if turn.content.is_empty() || next.content.is_empty() { "" } else { "\n\n" };
-            turn.content.extend([gap, &next.content]);
-            turn.tool_calls.append(&mut next.tool_calls);
-        }
-        merges
-    });
 }

@@ -11,7 +11,8 @@ use super::{Chat, Effort, MAX_PROMPT_BYTES, Message, Role, python};
 use crate::error::{Error, Result, ensure, error};
 
 const NAME: &str = "chat template";
-const EFFORT: &str = "reasoning_effort";
+pub(super) const EFFORT: &str = "reasoning_effort";
+pub(super) const THINKING: &str = "enable_thinking";
 /// Published templates are under 20 KiB.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// One step is an instruction or 64 bytes of data, so this bounds both time and memory.
@@ -92,7 +93,7 @@ impl Template {
     pub fn set_effort(&self, effort: Effort, variables: &mut Map<String, Json>) {
         let known = self.efforts.get_or_init(|| self.find_efforts());
         if effort == Effort::None {
-            variables.entry("enable_thinking").or_insert(false.into());
+            variables.entry(THINKING).or_insert(false.into());
         }
         let levels = known.iter().copied().filter(|&level| (level == Effort::None) == (effort == Effort::None));
         // Of two that are equally near, the one further from medium is what was meant.

@@ -24,5 +24,8 @@ mod slots;
 #[cfg(feature = "remote")]
 mod split;
 mod support;
+#[cfg(feature = "grammar")]
+#[path = "../templates/mod.rs"]
+mod templates;
 mod trees;
 mod turns;

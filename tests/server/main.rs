@@ -11,6 +11,7 @@ mod faults;
 #[cfg(target_os = "linux")]
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
+mod formats;
 mod http;
 mod origins;
 // The tests of processes need signals, and HAProxy.
@@ -20,6 +21,8 @@ mod refusals;
 mod scopes;
 mod scripted;
 mod slots;
+#[path = "../templates/mod.rs"]
+mod templates;
 mod vendors;
 #[cfg(target_os = "linux")]
 mod workers;

@@ -9,6 +9,8 @@ use safetensors::tensor::{Dtype, TensorView};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::templates::Format;
+
 /// Text that would add events or lines if it were written out as it is.
 pub const FORGERY: &str = "a\n\ndata: [DONE]\r\n\r\nevent: forged\n\x1b[2Jb";
 
@@ -38,6 +40,8 @@ pub const END: usize = WIDTH - 1;
 /// So long that a reply which repeats itself holds its slot until the test hangs up.
 pub const CONTEXT: usize = 1 << 18;
 
+type Weight<'a> = dyn Fn(usize, usize) -> f32 + 'a;
+
 /// A Hugging Face folder. `generation` is its `generation_config.json`.
 pub fn model(generation: Value) -> TempDir {
     let mut tokens: Vec<String> = (0..=255).map(|byte| spell(&[byte])).collect();
@@ -53,12 +57,38 @@ pub fn model(generation: Value) -> TempDir {
         }
         next[previous] = END;
     }
+    folder(tokens, &[], TEMPLATE, generation, &|id, following| f32::from(following == next[id]))
+}
+
+/// A model that goes from the first of `script` through the rest. A mark may come twice: of the tokens that can follow
+/// it, the earlier is a little likelier until the penalty for repetition has hit it.
+pub fn in_format(format: Format, script: &[&str]) -> TempDir {
+    let mut tokens: Vec<String> = (0..=255).map(|byte| spell(&[byte])).collect();
+    for token in format.tokens.iter().chain(script).map(|token| spell(token.as_bytes())) {
+        tokens.extend((!tokens.contains(&token)).then_some(token));
+    }
+    let id = |token: &&str| tokens.iter().position(|it| *it == spell(token.as_bytes())).unwrap();
+    let script: Vec<usize> = script.iter().map(id).collect();
+    let weight = |id, following| match script.windows(2).position(|pair| pair == [id, following]) {
+        Some(at) => 1.0 - at as f32 / 100.0,
+        // Off the script, the model prefers closing to white space.
+        None => 0.1 * f32::from(following == END || following < 256 && b"}]\"".contains(&(following as u8))),
+    };
+    folder(tokens, format.tokens, format.template, json!({"repetition_penalty": 1.5}), &weight)
+}
+
+/// `weight` gives a token and one that may follow it the strength of that step.
+fn folder(mut tokens: Vec<String>, special: &[&str], template: &str, generation: Value, weight: &Weight) -> TempDir {
     tokens.extend((tokens.len()..END).map(|id| format!("unused{id}")));
+    let added = special.iter().chain(&["<|im_end|>"]).map(|&content| {
+        json!({"id": tokens.iter().position(|token| token == content).unwrap_or(END), "content": content,
+               "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+    });
+    let added = Value::from_iter(added);
 
     let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
     let tokenizer = json!({
-        "added_tokens": [{"id": END, "content": "<|im_end|>", "special": true,
-                          "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}],
+        "added_tokens": added,
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": Value::from_iter(tokens.into_iter().zip(0..)), "merges": []},
@@ -74,18 +104,16 @@ pub fn model(generation: Value) -> TempDir {
     write("config.json", config.to_string());
     write("generation_config.json", generation.to_string());
     write("tokenizer.json", tokenizer.to_string());
-    write("tokenizer_config.json", json!({"chat_template": TEMPLATE}).to_string());
-    write_weights(&folder.path().join("model.safetensors"), &next);
+    write("tokenizer_config.json", json!({"chat_template": template}).to_string());
+    write_weights(&folder.path().join("model.safetensors"), weight);
     folder
 }
 
-fn write_weights(path: &Path, next: &[usize]) {
-    let table = |holds: &dyn Fn(usize, usize) -> bool| -> Vec<f32> {
-        (0..WIDTH * WIDTH).map(|at| f32::from(holds(at / WIDTH, at % WIDTH))).collect()
-    };
+fn write_weights(path: &Path, weight: &Weight) {
+    let table = |weight: &Weight| -> Vec<f32> { (0..WIDTH * WIDTH).map(|at| weight(at % WIDTH, at / WIDTH)).collect() };
     let mut tensors = vec![
-        ("model.embed_tokens".to_owned(), vec![WIDTH, WIDTH], table(&|row, column| row == column)),
-        ("lm_head".to_owned(), vec![WIDTH, WIDTH], table(&|row, column| row == next[column])),
+        ("model.embed_tokens".to_owned(), vec![WIDTH, WIDTH], table(&|id, row| f32::from(id == row))),
+        ("lm_head".to_owned(), vec![WIDTH, WIDTH], table(weight)),
     ];
     for name in ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"] {
         tensors.push((format!("model.{name}"), vec![WIDTH], vec![2.0; WIDTH]));

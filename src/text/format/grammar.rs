@@ -45,6 +45,7 @@ pub(crate) struct CallGrammar<'a> {
     /// Adds the compiler's options to a schema. The flag lets it pass over keywords that it lacks.
     with_options: fn(Value, bool) -> Value,
     rules: Vec<String>,
+    bytes: usize,
     /// See [`Binding`](crate::text::Binding).
     pub quoted: HashSet<(String, String)>,
 }
@@ -56,7 +57,7 @@ pub(super) fn literal(text: &str) -> String {
 
 impl<'a> CallGrammar<'a> {
     pub fn new(text: &'a Text, with_options: fn(Value, bool) -> Value) -> Self {
-        Self { text, with_options, rules: Vec::new(), quoted: HashSet::new() }
+        Self { text, with_options, rules: Vec::new(), bytes: 0, quoted: HashSet::new() }
     }
 
     pub fn source(&self, start: &str) -> String {
@@ -79,6 +80,14 @@ impl<'a> CallGrammar<'a> {
         self.define("rule", "", body)
     }
 
+    /// Adds a rule whose body, which is given the rule's name, may refer to it.
+    pub(super) fn recursive_rule(&mut self, body: impl FnOnce(&mut Self, &str) -> Result<String>) -> Result<String> {
+        let (index, name) = (self.rules.len(), self.rule(String::new())?);
+        let body = body(self, &name)?;
+        self.rules[index] += &body;
+        Ok(name)
+    }
+
     /// Adds a lexeme, and returns its name.
     pub(super) fn lexeme(&mut self, body: String) -> Result<String> {
         self.define("TEXT", "", body)
@@ -93,9 +102,8 @@ impl<'a> CallGrammar<'a> {
 
     fn define(&mut self, prefix: &str, parameter: &str, body: String) -> Result<String> {
         let name = format!("{prefix}_{}", self.rules.len());
-        self.rules.push(format!("{name}{parameter} : {body}"));
-        let size: usize = self.rules.iter().map(String::len).sum();
-        ensure!(size <= MAX_GRAMMAR_BYTES, InvalidInput, "the tools' grammar is over {MAX_GRAMMAR_BYTES} bytes");
+        self.bytes += self.rules.push_mut(format!("{name}{parameter} : {body}")).len();
+        ensure!(self.bytes <= MAX_GRAMMAR_BYTES, InvalidInput, "the tools' grammar is over {MAX_GRAMMAR_BYTES} bytes");
         Ok(name)
     }
 

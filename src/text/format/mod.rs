@@ -2,7 +2,10 @@
 //!
 //! A format is one file, which recognises its templates, reads its replies and writes the grammar of its calls.
 
+mod gemma4;
 mod grammar;
+mod harmony;
+mod mistral;
 mod plain;
 mod tags;
 
@@ -20,7 +23,7 @@ pub(super) use plain::{END_TOKENS, Plain, TURN_OPENERS};
 type Recogniser = fn(&Clues) -> Option<Arc<dyn ChatFormat>>;
 
 /// The first that recognises a model is its format.
-const ALL: [Recogniser; 1] = [tags::recognise];
+const ALL: [Recogniser; 4] = [harmony::recognise, gemma4::recognise, mistral::recognise, tags::recognise];
 
 /// What a format is recognised by.
 pub(super) struct Clues<'a> {

@@ -1,4 +1,4 @@
-//! The format of every template that no other recognises. A reply is all answer, and there are no tools.
+//! The format of every template that no other recognises, such as Gemma 3's. A reply is all answer, and there are no tools.
 
 use super::{BegunCall, CallGrammar, ChatFormat, Markup, Tool, unknown_calls};
 use crate::error::Result;
@@ -6,8 +6,9 @@ use crate::text::output::{Expected, Reader, Verbatim};
 
 /// Model files often list only some of the tokens that end a reply. These end one in any format.
 pub(in crate::text) const END_TOKENS: &[&str] =
-    &["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
-pub(in crate::text) const TURN_OPENERS: &[&str] = &["<|im_start|>", "<|start_header_id|>"];
+    &["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<end_of_turn>"];
+pub(in crate::text) const TURN_OPENERS: &[&str] =
+    &["<|im_start|>", "<|start_header_id|>", "<|start_of_role|>", "<start_of_turn>"];
 
 pub(in crate::text) struct Plain;
 

@@ -19,8 +19,8 @@ use super::format::{ChatFormat, Plain};
 use super::{Mark, Text};
 #[cfg(any(test, fuzzing))]
 pub use fuzz::fuzz_streams;
-pub(super) use reader::Verbatim;
 pub(crate) use reader::{Expected, Piece, Reader, Section, Symbol};
+pub(super) use reader::{Transcript, Verbatim};
 pub(crate) use schema::Binding;
 pub(super) use schema::{Schemas, Typing};
 use stops::Stops;

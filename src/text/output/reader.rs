@@ -41,6 +41,10 @@ pub(crate) enum Symbol {
 }
 
 impl Symbol {
+    pub fn is_mark(self, name: &str) -> bool {
+        matches!(self, Self::Mark(mark) if mark.name == name)
+    }
+
     /// The symbols as text, each mark by its name.
     pub fn spell(symbols: &[Self]) -> String {
         let mut text = String::new();
@@ -82,6 +86,51 @@ pub(crate) trait Reader: Send {
 
     /// What has become certain and has not been taken.
     fn pieces(&mut self) -> &mut Vec<Piece>;
+}
+
+/// Collects the pieces for a reader whose marks are all tokens.
+pub(in crate::text) struct Transcript {
+    pub pieces: Vec<Piece>,
+    section: Section,
+    /// White space that is dropped unless more text of this section follows.
+    held: String,
+    is_after_call: bool,
+}
+
+impl Transcript {
+    pub fn new(section: Section) -> Self {
+        Self { pieces: Vec::new(), section, held: String::new(), is_after_call: false }
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        self.section == Section::Reasoning
+    }
+
+    pub fn enter(&mut self, section: Section) {
+        (self.section, self.is_after_call) = (section, false);
+        self.held.clear();
+    }
+
+    pub fn write(&mut self, symbol: Symbol) {
+        self.held += &Symbol::spell(&[symbol]);
+        self.is_after_call &= matches!(symbol, Symbol::Char(c) if c.is_whitespace());
+        if !self.is_after_call {
+            self.section.write(&std::mem::take(&mut self.held), &mut self.pieces);
+        }
+    }
+
+    pub fn write_if_more_follows(&mut self, space: &str) {
+        self.held += space;
+    }
+
+    /// Adds the calls that `symbols` have been read as. If they could not be read, they are text.
+    pub fn write_calls(&mut self, calls: Option<Vec<ToolCall>>, symbols: &[Symbol]) {
+        self.is_after_call = calls.is_some();
+        match calls {
+            Some(calls) => self.pieces.extend(calls.into_iter().map(Piece::ToolCall)),
+            None => self.section.write(&Symbol::spell(symbols), &mut self.pieces),
+        }
+    }
 }
 
 /// Reads a reply in which nothing has a meaning.

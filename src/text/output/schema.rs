@@ -41,10 +41,14 @@ impl Schemas {
         self.parameters.contains_key(tool)
     }
 
+    /// Whether the tool's calls count only if they were written under the grammar.
+    pub fn is_enforced(&self, tool: &str) -> bool {
+        self.binding.enforced.contains(tool)
+    }
+
     /// Whether a call that is written so may count. One in another shape, or in reasoning, has escaped the grammar.
     pub fn admits(&self, tool: &str, text: &str, in_reasoning: bool) -> bool {
-        let Binding { enforced, openers, .. } = &self.binding;
-        !enforced.contains(tool) || !in_reasoning && openers.iter().any(|opener| text.starts_with(opener))
+        !self.is_enforced(tool) || !in_reasoning && self.binding.openers.iter().any(|opener| text.starts_with(opener))
     }
 
     pub fn typing<'a>(&'a self, tool: &'a str) -> Typing<'a> {
