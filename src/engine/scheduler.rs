@@ -286,12 +286,13 @@ impl Scheduler {
         let scoring = self.jobs.iter().filter(|job| job.scores_prompt).count().max(1);
         let most_scored = 1 + (capacity.logit_rows - self.jobs.len()) / scoring;
         let wanted = prefilling.iter().map(|(job, sequence)| {
-            let end = job.checkpoints.next().unwrap_or(sequence.prompt_len);
-            (end - sequence.state.position()).min(capacity.prefill_chunk).min(if job.scores_prompt {
-                most_scored
-            } else {
-                usize::MAX
-            })
+            let position = sequence.state.position();
+            let to_end = || self.decoder.model.prompt_rows_together(sequence.prompt_len - position);
+            job.checkpoints
+                .next()
+                .map_or_else(to_end, |at| at - position)
+                .min(capacity.prefill_chunk)
+                .min(if job.scores_prompt { most_scored } else { usize::MAX })
         });
         let shares = spread(wanted, capacity.prefill_chunk.min(most).max(prefilling.len()));
         prefilling.into_iter().zip(shares).for_each(|((_, sequence), rows)| sequence.prefill_rows = rows);

@@ -66,6 +66,7 @@ kernels! {
     RankSlices: "rank_slices",
     Route: "route",
     RouteJobs: "route_jobs",
+    RowWise: "row_wise",
     Scatter: "scatter",
     Select: "select",
     SelectScores: "select_scores",
@@ -111,6 +112,11 @@ impl Variant {
         variant.constants[4..].iter_mut().zip(own).for_each(|(constant, &value)| *constant = value as u32);
         variant.constants[FUSION] = fusion as u32;
         variant
+    }
+
+    /// One of the kernels that include `head_lanes.glsl`.
+    pub fn by_head(kernel: Kernel, format: KvFormat, head_dim: usize) -> Self {
+        Self::new(kernel, &[(format == KvFormat::Q8_0).into(), head_dim.next_multiple_of(256) / 4], 1)
     }
 
     pub fn fusion(&self) -> Fusion {

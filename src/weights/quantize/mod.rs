@@ -9,7 +9,7 @@ pub(super) use blocks::encode;
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 
-use super::{Bytes, DType, DenseWeights, FfnWeights, LayerWeights, Matrix, MixerWeights, TargetWeights};
+use super::{Bytes, DType, DenseWeights, FfnWeights, KvWeights, LayerWeights, Matrix, MixerWeights, TargetWeights};
 use crate::error::{Result, ensure};
 
 /// About how many weights a thread takes at a time.
@@ -41,7 +41,8 @@ pub(super) fn is_sensitive_layer(index: usize, layers: usize) -> bool {
     index < layers / 8 || index >= 7 * layers / 8 || (index - layers / 8) % 3 == 2
 }
 
-/// Gives the matrices of a target in floats or FP8 the types of `recipe`. Routers stay as they are.
+/// Gives the matrices of a target in floats or FP8 the types of `recipe`. Routers stay as they are, and so do
+/// experts that were trained in MXFP4.
 ///
 /// Returns at once, so a memory plan costs nothing. A matrix is quantised when its data is first read, on
 /// `threads` threads (`None`: one for each processor), whose number changes no byte.
@@ -70,6 +71,7 @@ pub(crate) fn quantize_target(
 fn quantizable(target: &mut TargetWeights) -> Vec<(&mut Matrix, bool)> {
     let (mut all, layers) = (vec![(&mut target.embedding, target.head.is_none())], target.layers.len());
     all.extend(target.head.iter_mut().map(|head| (head, true)));
+    all.extend(target.layer_inputs.iter_mut().flat_map(|it| [(&mut it.table, true), (&mut it.projection, false)]));
     for (index, layer) in target.layers.iter_mut().enumerate() {
         all.extend(quantizable_in_layer(layer, is_sensitive_layer(index, layers)));
     }
@@ -78,21 +80,31 @@ fn quantizable(target: &mut TargetWeights) -> Vec<(&mut Matrix, bool)> {
 
 fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<(&mut Matrix, bool)> {
     let (mut ordinary, mut sensitive) = match &mut layer.mixer {
-        MixerWeights::Attention(it) => (vec![&mut it.query, &mut it.key, &mut it.output], vec![&mut it.value]),
+        MixerWeights::Attention(it) => {
+            let (mut ordinary, mut sensitive) = (vec![&mut it.query.matrix, &mut it.output.matrix], Vec::new());
+            if let KvWeights::Own(own) = &mut it.kv {
+                ordinary.push(&mut own.key.matrix);
+                sensitive.extend(own.value.iter_mut().map(|value| &mut value.matrix));
+            }
+            (ordinary, sensitive)
+        }
         MixerWeights::Delta(it) => (vec![&mut it.gate, &mut it.alpha, &mut it.beta, &mut it.output], vec![&mut it.qkv]),
     };
     let dense = match &mut layer.ffn {
         FfnWeights::Dense(dense) => Some(dense),
         FfnWeights::Experts(experts) => {
-            ordinary.extend(experts.gate.iter_mut().chain(&mut experts.up));
-            sensitive.extend(&mut experts.down);
+            if experts.down[0].dtype != DType::MXFP4 {
+                ordinary.extend(experts.gate.iter_mut().chain(&mut experts.up));
+                sensitive.extend(&mut experts.down);
+            }
             experts.shared.as_mut().map(|shared| &mut shared.ffn)
         }
     };
-    if let Some(DenseWeights { gate, up, down }) = dense {
+    if let Some(DenseWeights { gate, up, down, .. }) = dense {
         ordinary.extend([gate, up]);
         sensitive.push(down);
     }
+    ordinary.extend(layer.input_gate.iter_mut().flat_map(|it| [&mut it.gate, &mut it.output]));
     let ordinary = ordinary.into_iter().map(|matrix| (matrix, false));
     ordinary.chain(sensitive.into_iter().map(|matrix| (matrix, sensitive_layer))).collect()
 }

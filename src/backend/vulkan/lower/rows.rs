@@ -1,9 +1,9 @@
 //! The operations that work on a row at a time.
 
-use super::{Emitted, GROUP_ELEMENTS, Lowering, NONE, arguments, extent, per_item, per_quad};
+use super::{Emitted, GROUP_ELEMENTS, Lowering, NONE, arguments, per_item, per_quad};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
-use crate::backend::{BlockConv, Norm, Scatter, SwiGlu};
+use crate::backend::{BlockConv, Formula, Norm, RowWise, Scatter, SwiGlu};
 
 impl Lowering<'_> {
     pub(super) fn norm(&mut self, op: &Norm) {
@@ -12,9 +12,9 @@ impl Lowering<'_> {
         self.fits("gathered rows", rows, sources.map_or(rows, <[_]>::len));
         let sources = sources.map(|sources| &sources[..rows.min(sources.len())]);
         self.loops("a norm", width / 64);
-        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
-        let inputs = self.buffer(op.input, sources.map_or(rows, |rows| extent(rows.iter().copied())) * width);
-        let (weight, normalise) = (op.weight.map_or(inputs, |weight| self.buffer(weight, width)), op.weight.is_some());
+        let Emitted { values, quantized, quantize } = self.activations(op.output);
+        let inputs = self.buffer(op.input);
+        let (weight, normalise) = (op.weight.map_or(inputs, |weight| self.buffer(weight)), op.weight.is_some());
         let gather = sources.map_or(NONE, |sources| self.tabulate(sources));
         let slices = self.tuning.norm_slices(rows, width.div_ceil(GROUP_ELEMENTS));
         self.dispatch(
@@ -26,18 +26,46 @@ impl Lowering<'_> {
 
     pub(super) fn swiglu(&mut self, op: &SwiGlu) {
         let &SwiGlu { rows, width, .. } = op;
-        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
-        let [gate, up] = [op.gate, op.up].map(|buffer| self.buffer(buffer, rows * width));
+        let Emitted { values, quantized, quantize } = self.activations(op.output);
+        let [gate, up] = [op.gate, op.up].map(|buffer| self.buffer(buffer));
         let arguments = arguments::SwiGlu { values, quantized, gate, up, quantize, rows, width };
         self.dispatch(Kernel::SwiGlu, arguments, per_quad(rows * width, 2));
     }
 
+    pub(super) fn row_wise(&mut self, op: &RowWise) {
+        let &RowWise { rows, width, operand, .. } = op;
+        let (formula, [first, second]) = match op.formula {
+            Formula::Sum { of_x, of_y } => (0, [of_x, of_y]),
+            Formula::Product => (1, [0.0; 2]),
+            Formula::SoftCap { cap } => (2, [cap, 2.0 / cap]),
+            Formula::GeGlu => (3, Formula::GELU_TERMS),
+            Formula::ClampedSwiGlu { steepness, limit } => (4, [steepness, limit]),
+        };
+        let (values, routing) = (self.buffer(op.values), operand.and_then(|it| it.by_expert));
+        self.fits("a routing's choices", rows, routing.map_or(rows, |routing| routing.rows * routing.chosen));
+        let arguments = arguments::RowWise {
+            values,
+            // A binding that is not used still needs a buffer.
+            operand: operand.map_or(values, |it| self.buffer(it.buffer)),
+            routing: routing.map_or(values, |routing| self.buffer(routing.buffer)),
+            rows,
+            width,
+            formula,
+            first,
+            second,
+            has_operand: operand.is_some(),
+            offset: operand.map_or(0, |it| it.offset),
+            stride: operand.map_or(0, |it| it.stride),
+            by_expert: routing.is_some(),
+        };
+        self.dispatch(Kernel::RowWise, arguments, per_item(rows * width, 3));
+    }
+
     pub(super) fn scatter(&mut self, op: &Scatter) {
         let (&Scatter { width, stride, offset, .. }, targets) = (op, self.pass.words(op.targets));
-        let last = extent(targets.iter().copied().filter(|&target| target != u32::MAX)).checked_sub(1);
-        let outputs = self.buffer(op.output, last.map_or(0, |last| last * stride + offset + width));
+        let outputs = self.buffer(op.output);
         let (rows, targets) = (targets.len(), self.tabulate(targets));
-        let inputs = self.buffer(op.input, rows * width);
+        let inputs = self.buffer(op.input);
         let arguments = arguments::Scatter { outputs, inputs, rows, width, targets, stride, offset };
         self.dispatch(Kernel::Scatter, arguments, per_item(rows * width, 2));
     }
@@ -46,10 +74,10 @@ impl Lowering<'_> {
         let &BlockConv { side, taps, group_size, width, accumulate, .. } = op;
         let (rows, row_map) = (self.pass.rows(op.batch), self.batch(op.batch).row_map);
         self.loops("a block convolution", taps);
-        let Emitted { values, quantized, quantize } = self.activations(op.output, rows, width);
-        let inputs = self.buffer(op.input, rows * width);
-        let base = self.buffer(op.base, 2 * taps * width);
-        let delta = self.buffer(op.delta, rows * 2 * taps * width / group_size);
+        let Emitted { values, quantized, quantize } = self.activations(op.output);
+        let inputs = self.buffer(op.input);
+        let base = self.buffer(op.base);
+        let delta = self.buffer(op.delta);
         let arguments = arguments::BlockConv {
             values,
             quantized,
