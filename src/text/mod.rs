@@ -101,7 +101,7 @@ impl Text {
     }
 
     /// The tokens of text within a reply.
-    #[cfg_attr(not(feature = "grammar"), expect(dead_code))]
+    #[cfg_attr(not(feature = "grammar"), allow(dead_code))]
     pub fn encode_sequel(&self, text: &str) -> Result<Vec<u32>> {
         let mark = self.id(text).filter(|&id| self.marks.get(id).is_some());
         mark.map_or_else(|| self.vocabulary.encode_sequel(text), |id| Ok(vec![id]))

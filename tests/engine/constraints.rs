@@ -161,10 +161,13 @@ pub fn with_format(marks: &str) -> Engine {
 }
 
 /// Makes the model write `text` and end. That fails where the request's constraint forbids it.
-/// No token crosses a `¦`, which is not written.
+/// No token crosses into a special token's name, or crosses a `¦`, which is not written.
 pub fn say(engine: &Engine, request: Request, text: &str) -> Result<Reply> {
     let words: Vec<Vec<u8>> = (0..768).map(|id| engine.token_bytes(id).to_vec()).collect();
-    let parts: Vec<String> = format!("{text}<|im_end|>").split('¦').map(Into::into).collect();
+    let names = words.iter().filter_map(|word| str::from_utf8(word).ok());
+    let names = names.filter(|word| word.len() > 3 && word.starts_with(['<', '[']) && word.ends_with(['>', ']']));
+    let text = names.fold(format!("{text}<|im_end|>"), |text, name| text.replace(name, &format!("¦{name}")));
+    let parts: Vec<String> = text.split('¦').map(Into::into).collect();
     engine.generate(request.token_mask(move |reply, allowed| {
         let mut written: usize = reply.iter().map(|&id| words[id as usize].len()).sum();
         let mut unwritten = parts.iter().map(|part| {

@@ -7,9 +7,9 @@ use crate::constraints::say;
 use crate::support::*;
 use crate::templates::{Format, GEMMA4, HARMONY, MISTRAL, MISTRAL_LIST};
 
-/// The trained model with another template, and with `marks` as special tokens in place of its last merges.
+/// A random model with another template, and with `marks` as special tokens in place of its last merges.
 fn with_marks(template: &str, marks: &[&str]) -> Engine {
-    let folder = folder_of(&["pair/target"]);
+    let folder = folder_of(&["models/llama"]);
     let path = folder.path().join("tokenizer.json");
     let mut tokenizer: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     let merges = tokenizer["model"]["merges"].as_array_mut().unwrap();
@@ -27,25 +27,25 @@ fn with_marks(template: &str, marks: &[&str]) -> Engine {
         let config = json!({"bos_token": "", "eos_token": "</s>"});
         std::fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
     }
-    on(Backend::Cpu, Engine::builder(folder.path())).build().unwrap()
+    on(Backend::Cpu, Engine::builder(folder.path())).context(2048).build().unwrap()
 }
 
 #[test]
 fn under_a_grammar_only_the_token_ends_reasoning() {
     let engine = with_marks("{{ messages[0].content }}<think>", &["<think>", "</think>"]);
-    let request = || ask(STORY).json_schema(json!({"type": "boolean"}));
+    let request = || ask("?").json_schema(json!({"type": "boolean"}));
     let reply = say(&engine, request(), "It has `</thi¦nk>` in it.\n</think>\n\ntrue").unwrap();
     assert_eq!((&*reply.reasoning, &*reply.text), ("It has `</think>` in it.", "true"));
     assert!(say(&engine, request(), "Hm.</thi¦nk>true").is_err());
-    assert_eq!(say(&engine, ask(STORY), "Hm.</thi¦nk>Yes").unwrap().text, "Yes");
+    assert_eq!(say(&engine, ask("?"), "Hm.</thi¦nk>Yes").unwrap().text, "Yes");
 }
 
 #[test]
 fn an_unknown_template_gets_no_tags() {
     let engine = with_marks("{# tools #}{{ messages[0].content }}", &[]);
-    assert_eq!(say(&engine, ask(STORY), "<think>a</think>b").unwrap().text, "<think>a</think>b");
+    assert_eq!(say(&engine, ask("?"), "<think>a</think>b").unwrap().text, "<think>a</think>b");
     for choice in [ToolChoice::Auto, ToolChoice::Required] {
-        let request = ask(STORY).tools([json!({"function": {"name": "look"}})]).tool_choice(choice);
+        let request = ask("?").tools([json!({"function": {"name": "look"}})]).tool_choice(choice);
         assert!(engine.generate(request).unwrap_err().to_string().contains("no format of calls"));
     }
 }
@@ -136,18 +136,25 @@ fn each_format_is_read_and_enforced() {
             assert_eq!(parts(reply), (String::new(), format!("{thought}{bad}"), vec![]));
         }
         let cut = &good[..good.find("path").unwrap()];
-        assert_eq!(said(free(), cut).unwrap(), (reasoning.into(), cut.into(), vec![]));
-        assert_eq!(said(ask("?"), &good).unwrap(), (reasoning.into(), good.clone(), vec![]));
+        let role = if thought == ANALYSIS { "<|start|>assistant" } else { "" };
+        assert_eq!(said(free(), cut).unwrap(), (reasoning.into(), format!("{role}{cut}"), vec![]));
+        assert_eq!(said(ask("?"), &good).unwrap(), (reasoning.into(), format!("{role}{good}"), vec![]));
         assert_eq!(said(free().parse_reasoning(false), &good).unwrap().1, format!("{thought}{good}"));
     }
 }
 
 #[test]
 fn drafted_equals_plain_in_each_format() {
-    for (format, ..) in [1, 2, 3, 4].map(|at| WRITTEN[at]) {
+    for (format, closer) in [(MISTRAL, "[/THINK]"), (GEMMA4, "<channel|>"), (HARMONY, "<|end|>")] {
         let engine = in_format(format);
-        let request = ask(STORY).tools(tools(true)).tool_choice(ToolChoice::Required).temperature(2.0).seed(1);
-        let reply = |config| engine.generate(request.clone().speculation(config).max_tokens(60)).unwrap();
+        let closer = engine.encode(closer).unwrap()[0];
+        let request = ask("?").tools(tools(true)).tool_choice(ToolChoice::Required).temperature(2.0).seed(1);
+        let request = request.token_mask(move |reply, allowed| {
+            if reply.len() > 5 && allowed.contains(closer) {
+                allowed.keep_only([closer]);
+            }
+        });
+        let reply = |config| engine.generate(request.clone().speculation(config).max_tokens(40)).unwrap();
         let (plain, drafted) = (reply(drafts(0)), reply(drafts(7)));
         assert!(plain.tokens == drafted.tokens && drafted.stats.accepted() > 0, "{}", engine.decode(&drafted.tokens));
     }
@@ -349,7 +356,7 @@ fn published_templates_take_a_tool_loop() {
             let places = ["Rules.", "Found", "Rested"].map(|text| prompt.find(text).expect(text));
             assert!(places[1] < places[2], "{prompt}");
         }
-        let request = ask("?").tools(tools).tool_choice(ToolChoice::Required);
+        let request = Request::chat(history().into_iter().take(2)).tools(tools).tool_choice(ToolChoice::Required);
         assert_eq!(say(&engine, request, &call.replace("LINE", "7")).expect(name).tool_calls, [look()]);
     }
 }

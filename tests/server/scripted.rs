@@ -69,10 +69,12 @@ pub fn in_format(format: Format, script: &[&str]) -> TempDir {
     }
     let id = |token: &&str| tokens.iter().position(|it| *it == spell(token.as_bytes())).unwrap();
     let script: Vec<usize> = script.iter().map(id).collect();
+    let closers = ["}", "]", "\"", "<channel|>", "<|end|>"];
+    let closers: Vec<usize> = closers.iter().filter_map(|it| tokens.iter().position(|token| token == it)).collect();
     let weight = |id, following| match script.windows(2).position(|pair| pair == [id, following]) {
         Some(at) => 1.0 - at as f32 / 100.0,
-        // Off the script, the model prefers closing to white space.
-        None => 0.1 * f32::from(following == END || following < 256 && b"}]\"".contains(&(following as u8))),
+        // Off the script, the model closes whatever is open.
+        None => 0.1 * f32::from(following == END || closers.contains(&following)),
     };
     folder(tokens, format.tokens, format.template, json!({"repetition_penalty": 1.5}), &weight)
 }

@@ -67,6 +67,8 @@ pub(super) fn sampling(metadata: &Metadata) -> Advice {
 mod tests {
     use std::path::PathBuf;
 
+    use tokenizers::NormalizedString;
+
     use super::*;
     use crate::text::Text;
     use crate::weights::files;
@@ -86,8 +88,14 @@ mod tests {
             assert!(inputs.len() > 40 && inputs.len() == outputs.lines().count(), "{name}");
             for (input, output) in inputs.into_iter().zip(outputs.lines()) {
                 let expected: Vec<u32> = output.split_whitespace().map(|id| id.parse().unwrap()).collect();
-                assert_eq!(text.encode(input, false).unwrap(), expected, "{name}: {input:?}");
                 assert_eq!(text.decode(&expected), input, "{name}");
+                // Qwen's tokenizer.json composes accents, and llama.cpp does not.
+                let composed = NormalizedString::from(input).nfc().get().to_owned();
+                if name.starts_with("qwen") && composed != input {
+                    assert_eq!(text.decode(&text.encode(input, false).unwrap()), composed);
+                } else {
+                    assert_eq!(text.encode(input, false).unwrap(), expected, "{name}: {input:?}");
+                }
             }
         }
     }
