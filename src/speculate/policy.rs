@@ -53,8 +53,8 @@ pub(super) struct Prospects {
     pub expected: Vec<f32>,
     /// Of those drafts, should it turn out to be sure of them all.
     pub at_best: Vec<f32>,
-    /// Of the copied drafts, which cost nothing and are at hand.
-    pub copied: Vec<f32>,
+    /// Of the drafts that were looked up, likeliest first. They cost nothing and are at hand.
+    pub looked_up: Vec<f32>,
     /// The drafter must make a draft, whatever that costs, to show whether it is any good.
     pub needs_evidence: bool,
 }
@@ -62,15 +62,15 @@ pub(super) struct Prospects {
 impl Prospects {
     /// A strong match skips the drafter.
     fn wants_drafter(&self) -> bool {
-        sum(&self.expected) > sum(&self.copied)
+        sum(&self.expected) > sum(&self.looked_up)
     }
 
-    pub fn probe_depth(&self) -> usize {
+    fn probe_depth(&self) -> usize {
         usize::from(self.needs_evidence && !self.expected.is_empty())
     }
 
     fn better(&self) -> &[f32] {
-        if self.wants_drafter() { &self.expected } else { &self.copied }
+        if self.wants_drafter() { &self.expected } else { &self.looked_up }
     }
 }
 
@@ -84,6 +84,8 @@ pub(super) struct Plan {
     rate: f32,
     /// The drafter runs on credit.
     pub is_trial: bool,
+    /// The drafter runs to show whether it is any good, whatever that costs.
+    pub is_probe: bool,
 }
 
 #[derive(Debug)]
@@ -108,8 +110,8 @@ impl Policy {
         let rate = |tokens: f32, lengths: &[usize], draft_seconds: f32| {
             (load.anchors as f32 + tokens) / (draft_seconds + self.pass_seconds(load, lengths))
         };
-        let copied: Vec<&[f32]> = prospects.iter().map(|it| &it.copied[..]).collect();
-        let (_, rate_without) = best(&copied, load.room, |tokens, lengths| rate(tokens, lengths, 0.0));
+        let looked_up: Vec<&[f32]> = prospects.iter().map(|it| &it.looked_up[..]).collect();
+        let (_, rate_without) = best(&looked_up, load.room, |tokens, lengths| rate(tokens, lengths, 0.0));
 
         let better: Vec<&[f32]> = prospects.iter().map(Prospects::better).collect();
         let own_depths = |lengths: &[usize]| -> Vec<usize> {
@@ -127,7 +129,8 @@ impl Policy {
         let with_probe = |(depth, it): (usize, &Prospects)| depth.max(it.probe_depth());
         let depths: Vec<usize> = depths.into_iter().zip(prospects).map(with_probe).collect();
         let least_chances = std::array::from_fn(|drafts| rate * self.seconds_per_draft(load, &depths, drafts));
-        Plan { depths: spread(depths.into_iter(), load.room), least_chances, rate, is_trial }
+        let is_probe = prospects.iter().any(|it| it.probe_depth() > 0);
+        Plan { depths: spread(depths.into_iter(), load.room), least_chances, rate, is_trial, is_probe }
     }
 
     fn limited(&self, load: Load) -> Load {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use llguidance::ParserFactory;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 
+use super::skeleton::Skeletons;
 use crate::Result;
 use crate::error::error;
 use crate::text::Text;
@@ -14,6 +15,7 @@ pub(super) struct Lexicon {
     pub text: Arc<Text>,
     pub vocabulary: usize,
     pub factory: ParserFactory,
+    pub skeletons: Arc<Skeletons>,
     pub reasoning: Option<Reasoning>,
     /// The tokens that are one or two newlines.
     pub newlines: Vec<u32>,
@@ -90,7 +92,8 @@ impl Lexicon {
         let newlines = those(|word| matches!(word, b"\n" | b"\n\n"));
         let straddlers = those(|word| word.iter().rev().skip(1).any(|byte| TRIGGER_ENDS.contains(byte)));
         let reasoning = text.format().markup().reasoning.map(|markup| Reasoning::new(&text, markup)).transpose()?;
-        Ok(Self { reasoning, text, vocabulary, factory, newlines, straddlers })
+        let skeletons = Arc::new(Skeletons::new(tokens.tok_trie()));
+        Ok(Self { reasoning, text, vocabulary, factory, skeletons, newlines, straddlers })
     }
 
     /// Any tokens that spell these bytes.

@@ -33,8 +33,8 @@ fn drafter_logits(engine: &Engine, case: &Value, anchor: usize, depths: Vec<usiz
         assert!(tokens.starts_with(&sequence.tokens[prompt.len()..]));
         let mut logits = Vec::new();
         for depth in depths {
-            let Decoder { model, devices, drafters, .. } = decoder;
-            drafters.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)])?;
+            let Decoder { model, devices, proposers, .. } = decoder;
+            proposers.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)])?;
             let rows = model.logits.read(&mut model.program, 0, rows);
             logits.extend(bytemuck::cast_slice::<u32, f32>(&model.run(devices)?[rows]));
         }
@@ -152,8 +152,6 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
         if kind == "dflash2" {
             continue;
         }
-        // A confidence is the sigmoid of one more logit, so it may be off by a quarter of what the logits may.
-        let confidence_limit = if model == "qwen3" { 1e-3 } else { f64::from(LIMIT) / 4.0 };
         // A penalty of nothing makes the host choose each draft.
         for presence_penalty in [0.0, 1e-9] {
             let prompt = prompt.clone();
@@ -162,19 +160,15 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
                 let mut sequence = decoder.open(0, prompt, 200, (drafts(depth), sampling), true);
                 sequence.prefill_rows = rows;
                 round(decoder, std::slice::from_mut(&mut sequence));
-                let Decoder { model, devices, drafters, .. } = decoder;
-                let trees = drafters.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)]);
+                let Decoder { model, devices, proposers, .. } = decoder;
+                let trees = proposers.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)]);
                 decoder.close(sequence);
                 trees
             };
             let chain = engine.with_decoder(propose).unwrap().remove(0);
             assert!(chain.tokens().eq(ids(&own["drafts"])), "{kind}: {chain:?}");
             for (node, expected) in chain.nodes.iter().zip(own["confidences"].as_array().into_iter().flatten()) {
-                approx::assert_abs_diff_eq!(
-                    f64::from(node.estimate),
-                    expected.as_f64().unwrap(),
-                    epsilon = confidence_limit
-                );
+                approx::assert_abs_diff_eq!(f64::from(node.estimate), expected.as_f64().unwrap(), epsilon = 1e-3);
             }
         }
     }

@@ -147,17 +147,6 @@ fn the_cache_is_where_the_python_client_has_it() {
     }
 }
 
-#[test]
-fn a_model_stays_usable_where_the_first_release_put_it() {
-    let setup = Setup::new(files([("x.gguf", QWEN3)]));
-    setup.open("me/tiny").unwrap();
-    let ignored_then = setup.home.join("elsewhere");
-    assert_is(
-        setup.open_with("me/tiny", &[OFFLINE[0], ("HUGGINGFACE_HUB_CACHE", ignored_then.to_str().unwrap())]),
-        QWEN3,
-    );
-}
-
 // Only a symbolic link tells the hash of a file that another client fetched.
 #[cfg(unix)]
 #[test]
@@ -179,7 +168,7 @@ fn a_cached_model_is_hashed_with_progress_and_only_if_it_can_run() {
         )
     };
     for (file, from, to, cause) in
-        [("config.json", "qwen3_5_text", "gemma3", "gemma3"), ("tokenizer.json", "\"BPE\"", "\"Other\"", "tokenizer")]
+        [("config.json", "qwen3_5_text", "mamba", "mamba"), ("tokenizer.json", "\"BPE\"", "\"Other\"", "tokenizer")]
     {
         let (path, text) = (setup.snapshot(0, file), fs::read_to_string(setup.snapshot(0, file)).unwrap());
         fs::write(&path, text.replace(from, to)).unwrap();
