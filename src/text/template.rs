@@ -1,17 +1,18 @@
 //! Chat templates, rendered as transformers renders them.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind as JinjaErrorKind, Value};
 use serde_json::{Map, Value as Json, json};
 
-use super::markup::{CallFormat, XML_FUNCTION};
+use super::format::{ChatFormat, Plain};
 use super::{Chat, Effort, MAX_PROMPT_BYTES, Message, Role, python};
 use crate::error::{Error, Result, ensure, error};
 
 const NAME: &str = "chat template";
-const EFFORT: &str = "reasoning_effort";
+pub(super) const EFFORT: &str = "reasoning_effort";
+pub(super) const THINKING: &str = "enable_thinking";
 /// Published templates are under 20 KiB.
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// One step is an instruction or 64 bytes of data, so this bounds both time and memory.
@@ -26,9 +27,7 @@ pub(super) struct Template {
     reads_tools: bool,
     /// Without this, the calls of earlier turns would leave no trace.
     pub reads_calls: bool,
-    pub call_format: CallFormat,
-    /// No grammar follows calls in MiniCPM5's XML.
-    pub writes_xml_calls: bool,
+    pub format: Arc<dyn ChatFormat>,
     /// The levels of `reasoning_effort` that it knows, once they have been needed.
     efforts: OnceLock<Vec<Effort>>,
 }
@@ -81,17 +80,20 @@ impl Template {
             environment,
             reads_tools: source.contains("tools"),
             reads_calls: source.contains("tool_calls"),
-            call_format: CallFormat::of_template(source),
-            writes_xml_calls: source.contains(XML_FUNCTION),
+            format: Arc::new(Plain),
             efforts: OnceLock::new(),
         })
+    }
+
+    pub fn in_format(self, format: Arc<dyn ChatFormat>) -> Self {
+        Self { format, ..self }
     }
 
     /// Sets the variables for `effort`, or for the nearest level that the template knows. Those given stay as they are.
     pub fn set_effort(&self, effort: Effort, variables: &mut Map<String, Json>) {
         let known = self.efforts.get_or_init(|| self.find_efforts());
         if effort == Effort::None {
-            variables.entry("enable_thinking").or_insert(false.into());
+            variables.entry(THINKING).or_insert(false.into());
         }
         let levels = known.iter().copied().filter(|&level| (level == Effort::None) == (effort == Effort::None));
         // Of two that are equally near, the one further from medium is what was meant.
@@ -128,8 +130,9 @@ impl Template {
 
     fn variables(&self, chat: &Chat) -> Result<Value> {
         ensure!(self.reads_tools || chat.tools.is_empty(), InvalidInput, "the model's chat template takes no `tools`");
-        let mut variables = Map::new();
-        variables.insert("messages".into(), chat.messages.iter().map(message_json).collect());
+        let (mut chat, mut variables) = (chat.clone(), Map::new());
+        self.format.adapt(&mut chat);
+        variables.insert("messages".into(), chat.messages.iter().map(|it| message_json(it, &*self.format)).collect());
         variables.insert("tools".into(), json!((!chat.tools.is_empty()).then_some(&chat.tools)));
         variables.insert("add_generation_prompt".into(), (!chat.continues).into());
         for (name, value) in &chat.template_args {
@@ -143,7 +146,7 @@ impl Template {
     pub fn try_render(&self, chat: &Chat) -> Result<String, Failure> {
         let variables = self.variables(chat)?;
         let render = || self.environment.get_template(NAME)?.render(&variables);
-        let prompt = std::thread::scope(|scope| {
+        let mut prompt = std::thread::scope(|scope| {
             match std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, render) {
                 Ok(thread) => thread.join().map_err(|_| error!(Internal, "the chat template's renderer crashed")),
                 // Address space may be capped, and no real template needs the large stack.
@@ -151,6 +154,7 @@ impl Template {
             }
         })?
         .map_err(render_error)?;
+        self.format.finish_prompt(&mut prompt, chat);
         let size = prompt.len();
         if size > MAX_PROMPT_BYTES {
             return Err(error!(TooLong, "the chat has {size} bytes; the limit is {MAX_PROMPT_BYTES}").into());
@@ -171,7 +175,7 @@ fn plain_jinja(source: &str) -> String {
 }
 
 /// Absent fields are left out, because templates test them with `in` and `is defined`.
-fn message_json(message: &Message) -> Json {
+fn message_json(message: &Message, format: &dyn ChatFormat) -> Json {
     let role = match message.role {
         Role::System => "system",
         Role::User => "user",
@@ -180,7 +184,7 @@ fn message_json(message: &Message) -> Json {
     };
     let mut object = json!({"role": role, "content": message.content});
     if let Some(reasoning) = &message.reasoning {
-        object["reasoning_content"] = json!(reasoning);
+        format.add_reasoning(&mut object, reasoning);
     }
     if let Some(id) = &message.tool_call_id {
         object["tool_call_id"] = json!(id);

@@ -12,6 +12,8 @@ mod families;
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
 #[cfg(feature = "grammar")]
+mod formats;
+#[cfg(feature = "grammar")]
 mod grammars;
 mod layers;
 mod memory;
@@ -23,5 +25,8 @@ mod slots;
 #[cfg(feature = "remote")]
 mod split;
 mod support;
+#[cfg(feature = "grammar")]
+#[path = "../templates/mod.rs"]
+mod templates;
 mod trees;
 mod turns;

@@ -168,11 +168,7 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
             let chain = engine.with_decoder(propose).unwrap().remove(0);
             assert!(chain.tokens().eq(ids(&own["drafts"])), "{kind}: {chain:?}");
             for (node, expected) in chain.nodes.iter().zip(own["confidences"].as_array().into_iter().flatten()) {
-                approx::assert_abs_diff_eq!(
-                    f64::from(node.estimate),
-                    expected.as_f64().unwrap(),
-                    epsilon = 1e-3
-                );
+                approx::assert_abs_diff_eq!(f64::from(node.estimate), expected.as_f64().unwrap(), epsilon = 1e-3);
             }
         }
     }
