@@ -5,29 +5,14 @@
 
 use std::collections::VecDeque;
 
+use super::tuning::Tuning;
 use crate::draft::Tree;
 
 /// The classes of confidence: where each ends, and the rate that it is first assumed to have.
 const CLASSES: [(f32, f32); 7] =
     [(0.25, 0.2), (0.45, 0.37), (0.6, 0.52), (0.75, 0.67), (0.87, 0.8), (0.96, 0.88), (f32::INFINITY, 0.93)];
-/// The rate that a drafter is first assumed to have, and the trials that this counts for.
-const FIRST_RATE: f32 = 0.88;
-const FIRST_RATE_WEIGHT: f32 = 0.62;
-/// The trials that the assumed rate of a place, and of a class of confidence, counts for.
-const PLACE_WEIGHT: f32 = 11.0;
-const CLASS_WEIGHT: f32 = 3.8;
-/// The share of its misses that a drafter is assumed to avoid after a hit, and later in a chain.
-const GAIN_AFTER_HIT: f32 = 0.43;
-const GAIN_LATER: f32 = 0.096;
-/// The trials after which one counts about a third, overall and in the finer records.
-const OVERALL_MEMORY: f32 = 32.0;
-const MEMORY: f32 = 83.0;
-/// A confidence without a record is trusted up to this multiple of the drafter's usual rate.
-const TRUST: f32 = 1.3;
 /// The hits that the trust in a drafter's other choices counts for at first.
 const ALTERNATIVES_WEIGHT: f32 = 4.0;
-/// The most trials that a request hands on to the next.
-const INHERITED: f32 = 16.0;
 
 /// Recent drafts, with the older ones counting less.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,11 +34,6 @@ impl Record {
     /// The rate of hits, with an assumed rate that counts for `weight` trials.
     fn rate(self, assumed: f32, weight: f32) -> f32 {
         (self.hits + weight * assumed) / (self.trials + weight)
-    }
-
-    fn shrink(&mut self, most_trials: f32) {
-        let share = most_trials / self.trials.max(most_trials);
-        *self = Self { hits: self.hits * share, trials: self.trials * share };
     }
 }
 
@@ -78,10 +58,9 @@ fn share(confidence: f32, of_first_choice: f32) -> f32 {
 }
 
 /// What came before a draft. Hits and misses come in runs, as easy and hard passages do.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Place {
     /// A chain's first draft, when the last one judged was wrong.
-    #[default]
     AfterMiss,
     /// A chain's first draft, when the last one judged was right.
     AfterHit,
@@ -89,8 +68,9 @@ enum Place {
     Later,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(super) struct Acceptance {
+    tuning: &'static Tuning,
     overall: Record,
     by_place: [Record; 3],
     /// For drafts after a miss, and for all others.
@@ -109,11 +89,22 @@ fn class(confidence: f32) -> usize {
 }
 
 impl Acceptance {
-    /// What the next request starts from. Its text may be easier or harder, but a confidence will mean the same.
+    pub fn new(tuning: &'static Tuning) -> Self {
+        Self {
+            tuning,
+            overall: Record::default(),
+            by_place: Default::default(),
+            by_confidence: Default::default(),
+            alternatives: Record::default(),
+            next: Place::AfterMiss,
+            open: Vec::new(),
+            first_drafts: (0, 0),
+        }
+    }
+
+    /// What the next request starts from.
     pub fn successor(&self) -> Self {
-        let mut next = Self { open: Vec::new(), next: Place::AfterMiss, ..self.clone() };
-        next.by_place.iter_mut().chain([&mut next.overall]).for_each(|record| record.shrink(INHERITED));
-        next
+        Self { open: Vec::new(), next: Place::AfterMiss, ..self.clone() }
     }
 
     pub fn proposed(&mut self, tree: &Tree) {
@@ -136,11 +127,15 @@ impl Acceptance {
             let (hit, place) = (draft == token, std::mem::replace(place, Place::Later));
             if !hit && !alternatives.is_empty() {
                 let is_among = alternatives.iter().any(|&(other, _)| other == token);
-                self.alternatives.add_weighted(is_among, alternatives.iter().map(|(_, share)| share).sum(), MEMORY);
+                self.alternatives.add_weighted(
+                    is_among,
+                    alternatives.iter().map(|(_, share)| share).sum(),
+                    self.tuning.memory,
+                );
             }
-            self.overall.add(hit, OVERALL_MEMORY);
-            self.by_place[place as usize].add(hit, MEMORY);
-            self.by_confidence[usize::from(place != Place::AfterMiss)][class(confidence)].add(hit, MEMORY);
+            self.overall.add(hit, self.tuning.memory);
+            self.by_place[place as usize].add(hit, self.tuning.memory);
+            self.by_confidence[usize::from(place != Place::AfterMiss)][class(confidence)].add(hit, self.tuning.memory);
             if place != Place::Later {
                 self.first_drafts = (self.first_drafts.0 + 1, self.first_drafts.1 + u32::from(hit));
             }
@@ -150,13 +145,9 @@ impl Acceptance {
     }
 
     fn rate(&self, place: Place) -> f32 {
-        let overall = self.overall.rate(FIRST_RATE, FIRST_RATE_WEIGHT);
-        let gain = match place {
-            Place::AfterMiss => 0.0,
-            Place::AfterHit => GAIN_AFTER_HIT,
-            Place::Later => GAIN_LATER,
-        };
-        self.by_place[place as usize].rate(overall + gain * (1.0 - overall), PLACE_WEIGHT)
+        let overall = self.overall.rate(self.tuning.first_rate, self.tuning.first_rate_weight);
+        let gain = if place == Place::AfterHit { self.tuning.gain_after_hit } else { 0.0 };
+        self.by_place[place as usize].rate(overall + gain * (1.0 - overall), self.tuning.place_weight)
     }
 
     /// For each of `count` drafts not yet made, the chance that it is accepted.
@@ -165,16 +156,11 @@ impl Acceptance {
         std::iter::successors(Some(self.rate(self.next)), next).take(count).collect()
     }
 
-    /// The chances of `count` drafts, should the drafter turn out to be sure of them all.
-    pub fn at_best(&self, count: usize) -> Vec<f32> {
-        self.chances(std::iter::repeat_n(1.0, count)).collect()
-    }
-
     /// The chance that a first choice is right if its parent is.
     fn calibrated(&self, confidence: f32, place: Place) -> f32 {
         let (class, usual) = (class(confidence), self.rate(place));
-        let assumed = CLASSES[class].1.min(usual * TRUST);
-        self.by_confidence[usize::from(place != Place::AfterMiss)][class].rate(assumed, CLASS_WEIGHT)
+        let assumed = CLASSES[class].1.min(usual * self.tuning.trust);
+        self.by_confidence[usize::from(place != Place::AfterMiss)][class].rate(assumed, self.tuning.class_weight)
     }
 
     /// For each draft of a chain, the chance that it is accepted.

@@ -93,7 +93,6 @@ impl Decoder {
         let most = self.proposers.drafter.as_ref().map_or(0, |drafter| drafter.max_drafts());
         let prospects = batch.iter().map(|it| Prospects {
             expected: it.sequence.records.drafter.expected(it.optional_depth(most)),
-            at_best: it.sequence.records.drafter.at_best(it.optional_depth(most)),
             looked_up: it.optional_chances(&it.ranked()),
             needs_evidence: self.probation.needs_evidence() && it.sequence.is_fair_test(),
         });

@@ -15,6 +15,7 @@ mod sequence;
 mod settling;
 mod stats;
 mod timings;
+mod tuning;
 mod verification;
 
 pub use config::{DraftLen, Rollback, SpeculativeConfig};

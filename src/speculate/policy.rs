@@ -2,32 +2,11 @@
 //!
 //! [`Policy::plan`] decides how far the drafter runs, and [`Policy::lengths`] how many of the drafts are verified.
 //! A drafter that is not expected to pay still runs while it has [`Credit`].
-//!
-//! The constants here, and those of the timings, the acceptance and the credit, are fitted to the
-//! simulations in `policy/tests.rs`.
 
 use super::credit::Credit;
 use super::timings::{TILE_ROWS, Timings};
+use super::tuning::Tuning;
 use crate::model::MAX_BLOCK;
-
-/// Drafting must promise this much over the alternative, so that it does not flap at break-even.
-const MARGIN: f32 = 0.0075;
-/// The margin grows by this much for each plain step that the drafter has lost.
-const MARGIN_PER_DEBT: f32 = 0.041;
-/// The drafts that a drafter is tried with, if it makes them in one pass, and if it takes a pass for each.
-const TRIAL_DEPTH: usize = 3;
-const STEPWISE_TRIAL_DEPTH: usize = 2;
-/// The most drafts for each sequence in a process's first passes. Nothing is timed yet, and a wide pass may be dear.
-const OPENING_DEPTHS: [usize; 2] = [5, 7];
-/// A draft with this chance is verified in a trial, whatever its row is thought to cost, in case that figure is wrong.
-const LIKELY: f32 = 0.84;
-/// Timing noise alone must not bring in a draft with less of a chance than this.
-const HOPELESS: f32 = 0.03;
-/// A draft beyond the length that pays on average is verified only if it turns out confident. It is worth about this
-/// share of its chance.
-const OPTION_VALUE: f32 = 0.061;
-/// The cost of drafting, in plain steps, until it has been timed.
-const ASSUMED_DRAFT_COST: f32 = 0.053;
 
 /// The rows of a round that are not the policy's to choose.
 #[derive(Clone, Copy, Debug)]
@@ -51,8 +30,6 @@ impl Load {
 pub(super) struct Prospects {
     /// Of the drafts that the drafter has yet to make.
     pub expected: Vec<f32>,
-    /// Of those drafts, should it turn out to be sure of them all.
-    pub at_best: Vec<f32>,
     /// Of the drafts that were looked up, likeliest first. They cost nothing and are at hand.
     pub looked_up: Vec<f32>,
     /// The drafter must make a draft, whatever that costs, to show whether it is any good.
@@ -90,6 +67,7 @@ pub(super) struct Plan {
 
 #[derive(Debug)]
 pub(super) struct Policy {
+    tuning: &'static Tuning,
     verify: Timings,
     /// Of one pass of the drafter.
     draft: Timings,
@@ -100,9 +78,9 @@ pub(super) struct Policy {
 
 impl Policy {
     /// `is_stepwise` says that the drafter takes a pass for each draft.
-    pub fn new(most_rows: usize, is_stepwise: bool) -> Self {
-        let (verify, draft) = (Timings::new(most_rows), Timings::new(most_rows));
-        Self { verify, draft, is_stepwise, rollback_seconds: 0.0, credit: Credit::default() }
+    pub fn new(tuning: &'static Tuning, most_rows: usize, is_stepwise: bool) -> Self {
+        let (verify, draft) = (Timings::new(tuning, most_rows), Timings::new(tuning, most_rows));
+        Self { tuning, verify, draft, is_stepwise, rollback_seconds: 0.0, credit: Credit::new(tuning) }
     }
 
     pub fn plan(&self, load: Load, prospects: &[Prospects]) -> Plan {
@@ -111,20 +89,20 @@ impl Policy {
             (load.anchors as f32 + tokens) / (draft_seconds + self.pass_seconds(load, lengths))
         };
         let looked_up: Vec<&[f32]> = prospects.iter().map(|it| &it.looked_up[..]).collect();
-        let (_, rate_without) = best(&looked_up, load.room, |tokens, lengths| rate(tokens, lengths, 0.0));
+        let (_, rate_without) = self.best(&looked_up, load.room, |tokens, lengths| rate(tokens, lengths, 0.0));
 
         let better: Vec<&[f32]> = prospects.iter().map(Prospects::better).collect();
         let own_depths = |lengths: &[usize]| -> Vec<usize> {
             lengths.iter().zip(prospects).map(|(&length, it)| if it.wants_drafter() { length } else { 0 }).collect()
         };
         let with_drafter = |tokens, lengths: &[usize]| rate(tokens, lengths, self.draft_seconds(&own_depths(lengths)));
-        let (lengths, rate_with) = best(&better, load.room, with_drafter);
+        let (lengths, rate_with) = self.best(&better, load.room, with_drafter);
 
         let rate = rate_with.max(rate_without);
-        let is_trial = rate_with <= (1.0 + MARGIN + MARGIN_PER_DEBT * self.credit.debt()) * rate_without;
+        let is_trial = rate_with <= rate_without;
         let depths = match is_trial {
             true => self.trial_depths(load, own_depths(&better.iter().map(|it| it.len()).collect::<Vec<_>>())),
-            false => self.deepen(load, own_depths(&lengths), prospects, rate),
+            false => own_depths(&lengths),
         };
         let with_probe = |(depth, it): (usize, &Prospects)| depth.max(it.probe_depth());
         let depths: Vec<usize> = depths.into_iter().zip(prospects).map(with_probe).collect();
@@ -134,14 +112,13 @@ impl Policy {
     }
 
     fn limited(&self, load: Load) -> Load {
-        let most = OPENING_DEPTHS.get(self.verify.passes()).map_or(load.room, |depth| depth * load.anchors);
+        let most = self.tuning.opening_depths.get(self.verify.passes()).map_or(load.room, |depth| depth * load.anchors);
         Load { room: load.room.min(most), ..load }
     }
 
     /// A few of the `possible` drafts if the credit covers them, and otherwise none.
     fn trial_depths(&self, load: Load, possible: Vec<usize>) -> Vec<usize> {
-        let most = if self.is_stepwise { STEPWISE_TRIAL_DEPTH } else { TRIAL_DEPTH };
-        let depths: Vec<usize> = possible.iter().map(|&depth| depth.min(most)).collect();
+        let depths: Vec<usize> = possible.iter().map(|&depth| depth.min(self.tuning.trial_depth)).collect();
         let is_covered = self.credit.covers(self.draft_seconds(&depths) / self.plain_seconds(load));
         if is_covered { depths } else { vec![0; depths.len()] }
     }
@@ -156,29 +133,12 @@ impl Policy {
         (self.draft_seconds(&vec![1; drafting]) + row_seconds.max(0.0)) / drafting as f32
     }
 
-    /// Asks for more drafts than pay on average, as far as drafting them is cheap.
-    fn deepen(&self, load: Load, mut depths: Vec<usize>, prospects: &[Prospects], rate: f32) -> Vec<usize> {
-        let at_best: Vec<&[f32]> = prospects.iter().map(|it| &it.at_best[..]).collect();
-        let most = self.paying_lengths(load, rate, &at_best);
-        let chances: Vec<&[f32]> =
-            prospects.iter().zip(most).map(|(it, most)| &it.expected[..most.min(it.expected.len())]).collect();
-        loop {
-            let next = |(&depth, chances): (&usize, &&[f32])| chances.get(depth).copied().filter(|_| depth > 0);
-            let next: Vec<Option<f32>> = depths.iter().zip(&chances).map(next).collect();
-            let deeper: Vec<usize> = depths.iter().zip(&next).map(|(depth, next)| depth + next.iter().len()).collect();
-            let seconds = self.draft_seconds(&deeper) - self.draft_seconds(&depths);
-            if deeper == depths || OPTION_VALUE * next.iter().flatten().sum::<f32>() < rate * seconds {
-                return depths;
-            }
-            depths = deeper;
-        }
-    }
-
     /// How many of each sequence's drafts to verify, given their chances of acceptance, likeliest first.
     pub fn lengths(&self, load: Load, plan: &Plan, chances: &[&[f32]]) -> Vec<usize> {
         let load = self.limited(load);
-        let lengths = self.paying_lengths(load, plan.rate, chances);
-        let likely = |chances: &[f32]| chances.iter().filter(|&&chance| chance > LIKELY).count();
+        let lengths =
+            self.best(chances, load.room, |tokens, lengths| tokens - plan.rate * self.pass_seconds(load, lengths)).0;
+        let likely = |chances: &[f32]| chances.iter().filter(|&&chance| chance > self.tuning.likely).count();
         let each = lengths.into_iter().zip(chances).zip(&plan.depths);
         let wanted = each.map(|((length, chances), &depth)| match plan.is_trial && depth > 0 {
             true => length.max(likely(chances)),
@@ -187,8 +147,23 @@ impl Policy {
         spread(wanted, load.room)
     }
 
-    fn paying_lengths(&self, load: Load, rate: f32, chances: &[&[f32]]) -> Vec<usize> {
-        best(chances, load.room, |tokens, lengths| tokens - rate * self.pass_seconds(load, lengths)).0
+    /// Takes drafts in order of their chance, and stops where `score(expected tokens, lengths)` is highest.
+    fn best(&self, chances: &[&[f32]], room: usize, score: impl Fn(f32, &[usize]) -> f32) -> (Vec<usize>, f32) {
+        let each =
+            chances.iter().enumerate().flat_map(|(index, chain)| chain.iter().map(move |&chance| (chance, index)));
+        let mut drafts: Vec<(f32, usize)> = each.collect();
+        drafts.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let (mut lengths, mut tokens) = (vec![0; chances.len()], 0.0);
+        let mut best = (lengths.clone(), score(tokens, &lengths));
+        for (chance, index) in drafts.into_iter().take(room) {
+            tokens += chance;
+            lengths[index] += 1;
+            let score = score(tokens, &lengths);
+            if score > best.1 {
+                best = (lengths.clone(), score);
+            }
+        }
+        best
     }
 
     fn plain_seconds(&self, load: Load) -> f32 {
@@ -222,7 +197,7 @@ impl Policy {
             * if is_known {
                 self.draft.optimistic_seconds(rows)
             } else {
-                ASSUMED_DRAFT_COST * self.verify.estimate(rows)
+                self.tuning.assumed_draft_cost * self.verify.estimate(rows)
             }
     }
 
@@ -262,10 +237,6 @@ impl Policy {
             self.credit.book(tokens, seconds / self.verify.estimate(load.rows()));
         }
     }
-
-    pub fn welcome_request(&mut self) {
-        self.credit.welcome_request();
-    }
 }
 
 fn sum(chances: &[f32]) -> f32 {
@@ -285,23 +256,9 @@ pub(crate) fn spread(wishes: impl Iterator<Item = usize>, room: usize) -> Vec<us
     shares
 }
 
-/// Takes drafts in order of their chance, and stops where `score(expected tokens, lengths)` is highest.
-fn best(chances: &[&[f32]], room: usize, score: impl Fn(f32, &[usize]) -> f32) -> (Vec<usize>, f32) {
-    let each = chances.iter().enumerate().flat_map(|(index, chain)| chain.iter().map(move |&chance| (chance, index)));
-    let mut drafts: Vec<(f32, usize)> = each.filter(|&(chance, _)| chance > HOPELESS).collect();
-    drafts.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let (mut lengths, mut tokens) = (vec![0; chances.len()], 0.0);
-    let mut best = (lengths.clone(), score(tokens, &lengths));
-    for (chance, index) in drafts.into_iter().take(room) {
-        tokens += chance;
-        lengths[index] += 1;
-        let score = score(tokens, &lengths);
-        if score > best.1 {
-            best = (lengths.clone(), score);
-        }
-    }
-    best
-}
-
+#[cfg(test)]
+mod fit;
+#[cfg(test)]
+mod simulation;
 #[cfg(test)]
 mod tests;

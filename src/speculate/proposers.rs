@@ -1,6 +1,7 @@
 //! The list of those who guess in a round, and the record of each.
 
 use super::acceptance::Acceptance;
+use super::tuning::FITTED;
 use crate::draft::Proposer;
 
 /// A place in the list of [`Proposers`].
@@ -45,7 +46,8 @@ pub(super) struct Records {
 
 impl Records {
     pub fn blank(proposers: &Proposers) -> Self {
-        Self { lookups: vec![Acceptance::default(); proposers.lookups.len()], drafter: Acceptance::default() }
+        let blank = Acceptance::new(&FITTED);
+        Self { lookups: vec![blank.clone(); proposers.lookups.len()], drafter: blank }
     }
 
     /// What the next request starts from.

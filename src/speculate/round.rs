@@ -9,6 +9,7 @@ use super::offer::Offer;
 use super::policy::{Load, Policy};
 use super::probation::Probation;
 use super::proposers::{Proposers, Records};
+use super::tuning::FITTED;
 use super::verification::{self, Choice, Verdict};
 use super::{DraftLen, Node, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token, scoring};
 use crate::backend::{Devices, Op};
@@ -53,7 +54,7 @@ impl Decoder {
         auto_trees: bool,
     ) -> Self {
         let is_stepwise = proposers.drafter.as_ref().is_some_and(|drafter| drafter.is_stepwise());
-        let policy = Policy::new(model.capacity.logit_rows, is_stepwise);
+        let policy = Policy::new(&FITTED, model.capacity.logit_rows, is_stepwise);
         Self {
             model,
             devices,
@@ -206,7 +207,6 @@ impl Decoder {
     ) -> Sequence {
         let state = self.model.open(slot, checkpoints || !config.draft_len.is_plain());
         self.proposers.iter_mut().for_each(|(_, proposer)| proposer.begin(slot, &prompt));
-        self.policy.welcome_request();
         // A tree of a fixed size takes no shape from earlier requests, so that its rounds can be repeated.
         let records =
             if config.draft_len == DraftLen::Auto { self.records.clone() } else { Records::blank(&self.proposers) };

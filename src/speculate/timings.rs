@@ -4,34 +4,15 @@
 //! slope, that neighbours are alike, and that kernels may work in tiles. So a few noisy timings tell of every width, a
 //! busy machine or a longer context moves them all, and a driver's cliff still comes to show at its own width.
 
-/// What each row after the first is assumed to add, as a share of the first.
-const SLOPE: f64 = 0.21;
-/// Kernels that work in tiles take as long for part of one as for all of it. This share of that is assumed.
-const TILING: f64 = 0.43;
-pub(super) const TILE_ROWS: usize = 4;
+use super::tuning::Tuning;
 
-// Standard deviations, of logarithms: of the prior's level, slope, bend, tiling and each width's own part.
+pub(super) const TILE_ROWS: usize = 4;
+/// The standard deviation of the logarithm of the level at first, which is to say that it is unknown.
 const LEVEL_SPREAD: f64 = 10.0;
-const SLOPE_SPREAD: f64 = 0.87;
-const BEND_SPREAD: f64 = 0.15;
-const TILING_SPREAD: f64 = 0.31;
-const OWN_SPREAD: f64 = 0.035;
-/// Of one timing, and of the level's drift from one pass to the next.
-const NOISE: f64 = 0.081;
-const DRIFT: f64 = 0.01;
-/// A slow timing is less telling than a quick one: this share of its excess is added to its noise.
-const SKEW: f64 = 0.22;
-/// The passes over which the shape of the curve is forgotten.
-const MEMORY: f64 = 2000.0;
-/// A timing that is off by this many standard deviations is a surprise.
-const SURPRISE: f64 = 2.4;
-/// How much of a quick surprise at a new width is put down to the level.
-const LEVEL_BLAME: f64 = 0.2;
-/// The standard deviations by which [`Timings::optimistic_seconds`] lies under the estimate.
-const OPTIMISM: f64 = 0.65;
 
 #[derive(Clone, Debug)]
 pub(super) struct Timings {
+    tuning: &'static Tuning,
     /// By rows, from one row on.
     log_seconds: Vec<f64>,
     /// This field and the next are square matrices over the widths.
@@ -48,20 +29,20 @@ pub(super) struct Timings {
 
 impl Timings {
     /// Until a pass has been timed, one row is said to take a second.
-    pub fn new(most_rows: usize) -> Self {
-        let curve = |index: usize| (SLOPE * index as f64).ln_1p();
+    pub fn new(tuning: &'static Tuning, most_rows: usize) -> Self {
+        let curve = |index: usize| (tuning.slope * index as f64).ln_1p();
         // How the curve moves with the logarithm of its slope.
         let by_slope = |index: usize| 1.0 - (-curve(index)).exp();
         let tiled = |index: usize| if index == 0 { 0.0 } else { curve(index | (TILE_ROWS - 1)) - curve(index) };
         let prior = |(a, b): (usize, usize)| {
-            SLOPE_SPREAD.powi(2) * by_slope(a) * by_slope(b)
-                + BEND_SPREAD.powi(2) * (a.min(b) as f64).ln_1p()
-                + TILING_SPREAD.powi(2) * tiled(a) * tiled(b)
-                + if a == b { OWN_SPREAD.powi(2) } else { 0.0 }
+            tuning.slope_spread.powi(2) * by_slope(a) * by_slope(b)
+                + tuning.bend_spread.powi(2) * (a.min(b) as f64).ln_1p()
+                + tuning.tiling_spread.powi(2) * tiled(a) * tiled(b)
         };
         let prior: Vec<f64> = (0..most_rows).flat_map(|a| (0..most_rows).map(move |b| (a, b))).map(prior).collect();
         Self {
-            log_seconds: (0..most_rows).map(|index| curve(index) + TILING * tiled(index)).collect(),
+            tuning,
+            log_seconds: (0..most_rows).map(|index| curve(index) + tuning.tiling * tiled(index)).collect(),
             covariance: prior.iter().map(|shape| shape + LEVEL_SPREAD.powi(2)).collect(),
             prior,
             doubted: vec![false; most_rows],
@@ -92,20 +73,20 @@ impl Timings {
             // A first timing may have met cold caches, so it only stands in until the next.
             return self.log_seconds.iter_mut().for_each(|log| *log += error);
         }
-        self.grow_uncertain(DRIFT.powi(2), 1.0 / MEMORY);
-        let deviations = error / (self.covariance(at, at) + NOISE.powi(2)).sqrt();
-        let (is_slow, was_slow) = (deviations > SURPRISE, self.doubted[at] || self.doubted[before]);
+        self.grow_uncertain(self.tuning.drift.powi(2), 1.0 / self.tuning.curve_memory);
+        let deviations = error / (self.covariance(at, at) + self.tuning.noise.powi(2)).sqrt();
+        let (is_slow, was_slow) = (deviations > self.tuning.surprise, self.doubted[at] || self.doubted[before]);
         self.doubted[at] = is_slow;
         if is_slow && !was_slow {
             // One slow timing is ignored as noise.
             return;
         }
         let is_known = self.counts[at] >= 2;
-        if deviations.abs() > SURPRISE {
+        if deviations.abs() > self.tuning.surprise {
             self.make_room_for_surprise(at, error, is_known);
         }
         self.counts[at] += 1;
-        self.update(at, error, NOISE + SKEW * error.clamp(0.0, 1.0));
+        self.update(at, error, self.tuning.noise + self.tuning.skew * error.clamp(0.0, 1.0));
         if is_slow && is_known {
             // A busy spell may end as suddenly as it began.
             self.grow_uncertain(error.powi(2), 0.0);
@@ -116,7 +97,10 @@ impl Timings {
         let (variance, widths) = (error.powi(2), self.log_seconds.len());
         if error < 0.0 {
             // What was learnt so far came from a busy spell, or the prior does not suit this device.
-            self.grow_uncertain(if is_known { variance } else { LEVEL_BLAME * variance }, variance.min(1.0));
+            self.grow_uncertain(
+                if is_known { variance } else { self.tuning.level_blame * variance },
+                variance.min(1.0),
+            );
         } else if is_known {
             // The machine has got busy.
             self.grow_uncertain(variance, 0.0);
@@ -152,6 +136,6 @@ impl Timings {
     pub fn optimistic_seconds(&self, rows: usize) -> f32 {
         let (at, latest) = (self.index(rows), self.latest);
         let variance = self.covariance(at, at) - self.covariance(latest, latest);
-        (self.log_seconds[at] - OPTIMISM * variance.clamp(0.0, 0.25).sqrt()).exp() as f32
+        (self.log_seconds[at] - self.tuning.optimism * variance.clamp(0.0, 0.25).sqrt()).exp() as f32
     }
 }
