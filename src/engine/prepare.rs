@@ -114,16 +114,15 @@ impl Preparer {
             InvalidInput,
             "an answer that is continued cannot also have a schema, a pattern or a grammar"
         );
-        let needs_grammar = request.rules.needs_grammar(tools);
-        if !tools.is_empty() && (needs_grammar || request.parse_reasoning && request.parse_tool_calls) {
+        let is_forced = request.rules.tool_choice != crate::ToolChoice::Auto;
+        if !tools.is_empty() && request.parse_reasoning && request.parse_tool_calls && !is_forced {
             self.text.check_calls_are_read()?;
         }
-        let compiled = needs_grammar.then(|| self.compiler.compile(&request.rules, setting));
+        let compiled = request.rules.needs_grammar(tools).then(|| self.compiler.compile(&request.rules, setting));
         let (guide, binding) = match compiled.transpose()? {
             Some(Compiled { guide, binding }) => (Some(guide), binding),
             None => (None, Binding::default()),
         };
-        let is_forced = request.rules.tool_choice != crate::ToolChoice::Auto;
         let parsing = match start.filter(|_| request.parse_reasoning) {
             Some(start) => {
                 let tools = if request.parse_tool_calls { tools } else { &[] };

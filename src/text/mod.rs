@@ -130,7 +130,7 @@ impl Text {
         })
     }
 
-    /// Refuses tools whose calls would come back as text.
+    /// Refuses tools whose calls would come back as text, when the model is free to write them in its own way.
     pub fn check_calls_are_read(&self) -> Result<()> {
         let template = self.template(true)?;
         if let Some(call) = self.unread_call.get_or_init(|| probe::unread_call(self, template)) {
@@ -139,7 +139,7 @@ impl Text {
                 "`tools` cannot be used: the chat template writes calls in a format that is not read, as in {call:?}"
             ));
         }
-        if self.format.has_calls() { Ok(()) } else { Err(format::unknown_calls()) }
+        Ok(())
     }
 
     /// A template writes its own first token, as in transformers.

@@ -132,17 +132,16 @@ fn the_template_named_tool_use_renders_chats_with_tools() {
 }
 
 #[test]
-fn tools_whose_calls_would_be_text_are_refused() {
+fn tools_whose_calls_would_be_text_are_refused_unless_a_call_is_forced() {
     let folder = scripted::model(json!({}));
     let template = "{# tools #}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}\
                     [CALLS]{{ call.function | tojson }}{% endfor %}{% endfor %}";
     std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
     let server = Server::start(build(Engine::builder(folder.path()).context(256)), |_| {});
     let body = ask(".", json!({"tools": [{"function": {"name": "look"}}]}));
-    for choice in ["auto", "required"] {
-        let error = server.client.post(CHAT, &with(body.clone(), json!({"tool_choice": choice}))).error(400);
-        assert!(error["message"].as_str().unwrap().contains("[CALLS]"));
-    }
+    assert!(server.client.post(CHAT, &body).error(400)["message"].as_str().unwrap().contains("[CALLS]"));
+    let forced = server.client.post(CHAT, &with(body, json!({"tool_choice": "required"}))).json(200);
+    assert_eq!(forced["choices"][0]["finish_reason"], "tool_calls");
 }
 
 #[test]

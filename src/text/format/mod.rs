@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::output::{Expected, Reader};
 use super::{Chat, ToolCall};
-use crate::error::{Error, Result, error};
+use crate::error::Result;
 #[cfg_attr(not(feature = "grammar"), expect(unused_imports))]
 pub(crate) use grammar::{ANNOTATIONS, BegunCall, CallGrammar, DEFINITIONS, Tool, Trigger, listed_properties};
 pub(super) use plain::{END_TOKENS, Plain, TURN_OPENERS};
@@ -71,11 +71,6 @@ pub(crate) trait ChatFormat: Send + Sync {
 
     fn reader(&self, expected: Expected) -> Box<dyn Reader>;
 
-    /// Whether the format has tool calls at all.
-    fn has_calls(&self) -> bool {
-        true
-    }
-
     /// The Lark expression for calls of `tools`: exactly one, or else one or more.
     fn forced_calls(&self, grammar: &mut CallGrammar, tools: &[Tool], is_single: bool) -> Result<String>;
 
@@ -84,7 +79,7 @@ pub(crate) trait ChatFormat: Send + Sync {
 
     /// An earlier call, for a template that has no place for calls.
     fn call_as_text(&self, call: &ToolCall) -> String {
-        format!("{{\"name\": {}, \"arguments\": {}}}", Value::from(&*call.name), call.spaced_arguments())
+        call_as_json(call)
     }
 
     /// Brings a chat into the shape that the format's templates expect.
@@ -99,6 +94,6 @@ pub(crate) trait ChatFormat: Send + Sync {
     fn finish_prompt(&self, _prompt: &mut String, _chat: &Chat) {}
 }
 
-pub(super) fn unknown_calls() -> Error {
-    error!(InvalidInput, "`tools` cannot be used: the chat template shows no format of calls that is read")
+fn call_as_json(call: &ToolCall) -> String {
+    format!("{{\"name\": {}, \"arguments\": {}}}", Value::from(&*call.name), call.spaced_arguments())
 }

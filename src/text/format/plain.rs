@@ -1,7 +1,7 @@
-//! The format of every template that no other recognises, such as Gemma 3's. A reply is all answer, and there are no tools.
+//! The format of a reply that is not taken apart. It is all answer, and there are no tools.
 
-use super::{BegunCall, CallGrammar, ChatFormat, Markup, Tool, unknown_calls};
-use crate::error::Result;
+use super::{BegunCall, CallGrammar, ChatFormat, Markup, Tool};
+use crate::error::{Result, error};
 use crate::text::output::{Expected, Reader, Verbatim};
 
 /// Model files often list only some of the tokens that end a reply. These end one in any format.
@@ -21,15 +21,11 @@ impl ChatFormat for Plain {
         Box::new(Verbatim::default())
     }
 
-    fn has_calls(&self) -> bool {
-        false
-    }
-
     fn forced_calls(&self, _: &mut CallGrammar, _: &[Tool], _: bool) -> Result<String> {
-        Err(unknown_calls())
+        Err(error!(Internal, "plain text has no calls"))
     }
 
     fn begun_call(&self, _: &mut CallGrammar, _: &[Tool]) -> Result<BegunCall> {
-        Err(unknown_calls())
+        Err(error!(Internal, "plain text has no calls"))
     }
 }

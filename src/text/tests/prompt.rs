@@ -127,15 +127,6 @@ fn tools_are_refused_where_their_calls_would_not_be_read() {
 }
 
 #[test]
-fn an_unknown_template_has_no_tags() {
-    let template = Some(format!("{{# tools #}}{CHATML}"));
-    let text = Text::new(TextSpec { chat_template: template, ..json_spec(FIXTURE) }).unwrap();
-    assert!(text.check_calls_are_read().unwrap_err().to_string().contains("no format of calls"));
-    let history = rendered(&text, chat([Message::user("Go"), calling(&["a, b"]), result("a, b", "Found")]));
-    assert!(history.contains("assistant\n{\"name\": \"look\", \"arguments\": {\"path\": \"a, b\"}}<|"), "{history}");
-}
-
-#[test]
 fn a_template_file_may_be_a_tokenizers_config() {
     let (plain, for_tools) = ("{{ messages[0].content }}", "{{ tools | length }}{{ messages[0].content }}");
     let listed = json!([{"name": "tool_use", "template": for_tools}, {"name": "default", "template": plain}]);

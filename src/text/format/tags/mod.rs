@@ -14,7 +14,7 @@ mod sections;
 use std::sync::Arc;
 
 use super::grammar::literal;
-use super::{BegunCall, CallGrammar, ChatFormat, Clues, Markup, Plain, ReasoningMarkup, Tool, Trigger};
+use super::{BegunCall, CallGrammar, ChatFormat, Clues, Markup, ReasoningMarkup, Tool, Trigger};
 use crate::error::Result;
 use crate::text::ToolCall;
 use crate::text::output::{Expected, Reader};
@@ -67,7 +67,7 @@ impl ChatFormat for Tags {
     }
 
     fn call_as_text(&self, call: &ToolCall) -> String {
-        format!("{CALL}\n{}\n{END_CALL}", Plain.call_as_text(call))
+        format!("{CALL}\n{}\n{END_CALL}", super::call_as_json(call))
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::call::Progress;
-use super::{Dialect, END_THINK, THINK, begun_in_tags};
+use super::{Dialect, END_THINK, begun_in_tags};
 use crate::error::Result;
 use crate::text::format::grammar::{literal, repeated};
 use crate::text::format::{CallGrammar, Tool};
@@ -13,13 +13,8 @@ use crate::text::{ToolCall, lenient};
 pub(super) const CALL: &str = "<tool_call>";
 pub(super) const END_CALL: &str = "</tool_call>";
 
-pub(super) const DIALECT: Dialect = Dialect {
-    recognises: |clues| {
-        [CALL, THINK, END_THINK].iter().any(|tag| clues.template.contains(tag) || (clues.has_token)(tag))
-    },
-    forced_calls,
-    begun_call: begun_in_tags,
-};
+/// Fine-tunes learn these tags whatever their template, so this is the dialect of every model that shows no other.
+pub(super) const DIALECT: Dialect = Dialect { recognises: |_| true, forced_calls, begun_call: begun_in_tags };
 
 const ARGUMENTS: [&str; 2] = ["arguments", "parameters"];
 /// An object with no tag before it is held back only if it opens with one of these.
