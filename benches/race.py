@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Races OpenAI-compatible servers on real prompts, and prints their decoding speed by kind of prompt.
 
-    race.py question.jsonl 'plain=redraft serve -m M --port PORT' 'peer=llama-server -m M -md D --port PORT'
+    race.py question.jsonl 'plain=redraft serve -m M -d none --port PORT' 'peer=llama-server -m M --port PORT'
 
 question.jsonl is the file of that name in hemingkx/Spec-Bench. The editing prompts, in edits.jsonl, are model-written.
 The servers take turns, prompt by prompt, and each sees a prompt once. Speed is counted from the first token.
@@ -17,7 +17,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 EDITS = Path(__file__).with_name("edits.jsonl")
 KINDS = {
@@ -34,6 +34,7 @@ class Reply(NamedTuple):
     text: str
     tokens: int
     seconds: float
+    wait: float
 
 
 def prompts(spec_bench: Path, first: int, count: int) -> list[tuple[str, str]]:
@@ -70,22 +71,20 @@ def started(command: str) -> Iterator[str]:
 
 
 def ask(url: str, text: str, tokens: int) -> Reply:
-    body = {
-        "messages": [{"role": "user", "content": text}],
-        "max_tokens": tokens,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    return stream(url, {"messages": [{"role": "user", "content": text}], "max_tokens": tokens})
+
+
+def stream(url: str, fields: dict[str, Any]) -> Reply:
+    body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}, **fields}
     request = urllib.request.Request(
         f"{url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
-    reply, began = "", 0.0
-    with DIRECT.open(request, timeout=900) as stream:
-        for chunk in (json.loads(line[6:]) for line in stream if line.startswith(b"data: {")):
+    reply, sent, began = "", time.perf_counter(), 0.0
+    with DIRECT.open(request, timeout=900) as lines:
+        for chunk in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
             reply += "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
             began = began or (time.perf_counter() if reply else 0.0)
-    return Reply(reply, chunk["usage"]["completion_tokens"] - 1, time.perf_counter() - began)
+    return Reply(reply, chunk["usage"]["completion_tokens"] - 1, time.perf_counter() - began, began - sent)
 
 
 def race(commands: dict[str, str], work: list[tuple[str, str]], tokens: int) -> dict[str, list[Reply]]:

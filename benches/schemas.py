@@ -3,7 +3,7 @@
 Usage: schemas.py SCHEMAS.jsonl [--url URL] [--max-tokens N] [--every K]
 
 Each line of the file has an `id` and a `schema`. Every schema is asked for plain and with drafts, and the two replies
-must be equal. On a server without a drafter, the drafts are the tokens that the schema forces.
+must be equal. On a server with `-d none`, the drafts are the tokens that the schema forces.
 """
 
 import argparse

@@ -3,8 +3,8 @@
 
     traces.py question.jsonl 'redraft serve -m TARGET --port PORT' 'redraft serve -m DRAFTER --port PORT' > traces.txt
 
-The prompts are race.py's, and the two models share a vocabulary. A line is a reply, and a letter the guess at one token:
-a capital if it was right, and from A to Z by its confidence.
+The prompts are race.py's, and the two models share a vocabulary. A line is a reply, and a letter the guess at one
+token: a capital if it was right, and from A to Z by its confidence.
 """
 
 import argparse
@@ -18,10 +18,10 @@ from typing import Any
 from race import DIRECT, prompts, started
 
 
-def post(url: str, **body: object) -> Any:
+def post(url: str, **body: object) -> dict[str, Any]:
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     with DIRECT.open(request, timeout=900) as answer:
-        return json.load(answer)
+        return dict(json.load(answer))
 
 
 def letter(logprob: float, leading: dict[str, float]) -> str:

@@ -8,7 +8,9 @@ fn main() -> redraft::Result<()> {
     let mut paths = std::env::args_os().skip(1);
     let builder = paths.next().map_or_else(Engine::demo, Engine::builder);
     let engine = paths.fold(builder, |builder, drafter| builder.drafter(drafter)).context(1024).build()?;
-    let request = Request::chat([Message::user("Tell a story about Ada the fox in the forest.")]).max_tokens(200);
+    // Without the cache, `auto` cannot copy the reply from an earlier run.
+    let request =
+        Request::chat([Message::user("Tell a story about Ada the fox in the forest.")]).max_tokens(200).cache(false);
 
     let fixed = [0, 1, 3, 7, 11, 15].into_iter().filter(|&drafts| drafts <= engine.info().max_drafts);
     println!("length       tok/s  per round  draft ms  verify ms  accepted by position, %");

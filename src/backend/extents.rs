@@ -10,6 +10,7 @@ pub(crate) struct Extent<'a> {
     pub buffer: &'a mut Buffer,
     pub parts: usize,
     pub words: usize,
+    #[cfg_attr(not(feature = "remote"), expect(dead_code))]
     pub is_written: bool,
 }
 
@@ -126,6 +127,13 @@ impl Op {
                 all.reads(&mut op.bias, table.len() * op.width);
                 all.reads(&mut op.places, op.vocabulary);
                 all.writes([&mut op.output], table.len() * op.vocabulary);
+            }
+            Self::Score(op) => {
+                let (entries, rows) = (op.first + op.count, op.first_row + op.rows);
+                all.reads([&mut op.table], entries * op.width);
+                all.reads([&mut op.ids], entries);
+                all.reads([&mut op.input], rows * op.width);
+                all.writes([&mut op.output], rows * op.vocabulary);
             }
             Self::Adjust(op) => all.writes([&mut op.logits], end_of(first_words(4))),
             Self::Forbid(op) => {

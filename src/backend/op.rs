@@ -83,6 +83,7 @@ pub(crate) enum Op {
     Combine(Combine),
     BlockConv(BlockConv),
     Spread(Spread),
+    Score(Score),
     Adjust(Adjust),
     Forbid(Forbid),
     Rank(Rank),
@@ -454,6 +455,24 @@ pub(crate) struct Spread {
     pub width: usize,
     /// u32 `[vocabulary]`. Without it, p is t.
     pub places: Option<Buffer>,
+    pub vocabulary: usize,
+    pub output: Buffer,
+}
+
+/// The logits of listed tokens, in place: `output[r][ids[i]] = table[i] . input[r]`, for `count` i from `first` and `rows`
+/// r from `first_row`. The ids differ from each other, and one past the vocabulary is skipped.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Score {
+    /// The table and the input have rows of `width`, a multiple of 32.
+    pub table: Buffer,
+    /// u32.
+    pub ids: Buffer,
+    pub first: usize,
+    pub count: usize,
+    pub input: Buffer,
+    pub first_row: usize,
+    pub rows: usize,
+    pub width: usize,
     pub vocabulary: usize,
     pub output: Buffer,
 }

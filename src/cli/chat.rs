@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let engine = args.model.load(args.model.source())?;
+    let engine = args.model.load(args.model.source_for(&args.reply.drafts))?;
     args.model.introduce_demo();
     args.reply.drafts.mention_limit(&engine);
     remark(HELP);

@@ -6,8 +6,8 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, ValueHint};
 use redraft::remote::Remote;
 use redraft::{
-    Backend, DraftLen, DrafterType, Engine, EngineBuilder, ErrorKind, KvType, Message, Quantization, Request, Rollback,
-    SpeculativeConfig, diagnostics,
+    Backend, DraftLen, DraftSource, DrafterType, Engine, EngineBuilder, ErrorKind, KvType, Message, Quantization,
+    Request, Rollback, SpeculativeConfig, diagnostics,
 };
 
 use super::failure::{Failure, Outcome};
@@ -18,6 +18,13 @@ use super::terminal::{inline, remark};
 /// The options that lower the memory that a model needs.
 pub const MEMORY_REMEDIES: &str =
     "a shorter --context, fewer --slots, --kv q8_0 or --cache-mib 0; on a GPU, --gpu-layers or --cpu-experts";
+
+const DRAFTER_TYPES: [(&str, DrafterType); 4] = [
+    ("auto", DrafterType::Auto),
+    ("q8_0", DrafterType::Q8_0),
+    ("q5_0", DrafterType::Q5_0),
+    ("file", DrafterType::File),
+];
 
 /// A parser for one of the named values.
 fn one_of<T: Copy + Send + Sync + 'static>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
@@ -47,7 +54,7 @@ pub fn rollback() -> impl TypedValueParser<Value = Rollback> {
     one_of(&[("replay", Rollback::Replay), ("redecode", Rollback::Redecode)])
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceOptions {
     /// `auto` takes a hardware GPU, or else the CPU; `vulkan` takes a software device too
@@ -76,7 +83,7 @@ impl DeviceOptions {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
     /// A GGUF file, a Hugging Face folder or hf:OWNER/REPO[:QUANT|/FILE] [default: the built-in toy and its drafter]
@@ -89,18 +96,18 @@ pub struct ModelOptions {
     /// A Jinja chat template or a tokenizer_config.json, in place of the model's own
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     chat_template_file: Option<PathBuf>,
-    /// A DFlash drafter, a smaller model or an MTP file, named in the same ways; `mtp` for the model's own head;
-    /// `copy` for drafts copied from the context; or `auto` for the best at hand
+    /// A trained drafter or a smaller model of any vocabulary, named in the same ways; `mtp` for the model's own head;
+    /// `copy` for look-ups alone; `none`; or `auto` for the best that is on disk or can be downloaded [default: the
+    /// best on disk]
     #[arg(short, long, value_hint = ValueHint::AnyPath)]
     pub drafter: Option<PathBuf>,
-    /// The most bits that a drafter's weights keep; it cannot change the output
-    #[arg(long, value_name = "TYPE", default_value = "q8_0")]
-    #[arg(value_parser = one_of(&[("q8_0", DrafterType::Q8_0), ("q5_0", DrafterType::Q5_0), ("file", DrafterType::File)]))]
+    /// The most bits that a drafter's weights keep; `auto` is q5_0 for a smaller model, and otherwise q8_0
+    #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = one_of(&DRAFTER_TYPES))]
     drafter_type: DrafterType,
     /// Let the drafter see only the last N tokens
     #[arg(long, value_name = "N", value_parser = positive())]
     draft_window: Option<usize>,
-    /// Under `--draft auto` and in trees, do not let drafts copied from the context compete with the drafter's
+    /// Under `--draft auto` and in trees, do not let drafts that are looked up compete with the drafter's
     #[arg(long)]
     no_copy: bool,
     /// Keep `--draft auto` to chains, and every round to 15 drafts, which saves a little memory
@@ -142,7 +149,7 @@ pub struct ModelOptions {
 
 impl ModelOptions {
     pub fn source(&self) -> EngineBuilder {
-        self.model.as_ref().map_or_else(Engine::demo, Engine::builder)
+        self.model.as_ref().map_or_else(Engine::demo, |model| Engine::builder(model).draft_source(DraftSource::OnDisk))
     }
 
     /// Applies the options over a command's own defaults in `builder`.
@@ -177,9 +184,6 @@ impl ModelOptions {
         info.notes.iter().for_each(|note| remark(note));
         let drafter = info.drafter.as_deref().map_or("no drafter".into(), |name| format!("the drafter {name}"));
         remark(&inline(&format!("{} with {drafter}, on {}", info.model, place(info.backend, &info.device))));
-        if info.drafter.is_none() {
-            remark("add -d auto for the same output, sooner");
-        }
         Ok(engine)
     }
 
@@ -191,7 +195,13 @@ impl ModelOptions {
     }
 
     pub fn has_drafter(&self) -> bool {
-        self.model.is_none() || self.drafter.is_some()
+        self.drafter.as_ref().map(DraftSource::named) != Some(DraftSource::None)
+    }
+
+    /// For a command whose requests may each ask for drafts. If they are plain by default, no drafter is looked for.
+    pub fn source_for(&self, drafts: &DraftOptions) -> EngineBuilder {
+        let is_unwanted = drafts.draft.is_plain() && self.model.is_some();
+        if is_unwanted { self.source().draft_source(DraftSource::None) } else { self.source() }
     }
 }
 
@@ -297,7 +307,7 @@ impl DraftOptions {
             possible if possible == self.draft => {}
             DraftLen::Fixed(most @ 1..) => remark(&format!("the drafter gives at most {most} drafts a round")),
             DraftLen::Tree(most @ 1..) => remark(&format!("a tree has at most {most} drafts here")),
-            _ => remark("nothing will be drafted: add -d DRAFTER, or -d copy"),
+            _ => remark("nothing will be drafted with -d none"),
         }
     }
 }

@@ -111,7 +111,7 @@ pub fn run(args: Args) -> Outcome {
     let address = listener.local_addr().map_err(cannot_listen)?;
     let loading = Loading::new(listener)?;
 
-    let builder = args.queue.into_iter().fold(args.model.source(), redraft::EngineBuilder::queue);
+    let builder = args.queue.into_iter().fold(args.model.source_for(&args.drafts), redraft::EngineBuilder::queue);
     let engine = args.model.load(args.capacity.apply(builder.slots(DEFAULT_SLOTS)))?;
     args.model.introduce_demo();
     args.drafts.mention_limit(&engine);

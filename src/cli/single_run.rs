@@ -27,8 +27,12 @@ pub struct RunOptions {
 impl RunOptions {
     /// Loads the model, and then creates the file for the logits, so that a failed load overwrites nothing.
     pub fn load(&self) -> Outcome<(Engine, Option<LogitsFile>)> {
+        let mut model = self.model.clone();
+        if self.reply.drafts.speculation().draft_len.is_plain() {
+            model.drafter = Some("none".into());
+        }
         // No later request could use a prefix cache.
-        let engine = self.model.load(self.model.source().prefix_cache_bytes(0))?;
+        let engine = model.load(model.source().prefix_cache_bytes(0))?;
         let logits = self.dump_logits.as_deref().map(LogitsFile::create).transpose()?;
         self.model.introduce_demo();
         self.reply.drafts.mention_limit(&engine);

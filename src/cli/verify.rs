@@ -32,7 +32,7 @@ struct Case {
 pub fn run(args: Args) -> Outcome {
     let speculation = args.run.reply.drafts.speculation();
     if !args.run.model.has_drafter() || speculation.draft_len.is_plain() {
-        let message = "there is nothing to compare without drafts: give -d DRAFTER or -d copy, and a --draft above 0";
+        let message = "there is nothing to compare without drafts: leave out -d none and --draft 0";
         return Err(Failure::Usage(message.into()));
     }
     let cases = cases(&args)?;

@@ -74,10 +74,10 @@ impl Stepper for Assistant {
         self.fusion.record(&mut recorder, previous, self.last_hidden, before);
         self.stack.forward(&mut recorder, batch);
         let (hidden, state) =
-            (recorder.norm(self.final_norm, &[head, self.state_projection]), recorder.scratch().update);
+            (recorder.norm(self.final_norm, &[head.whole(), self.state_projection]), recorder.scratch().update);
         recorder.project(self.state_projection, hidden, state);
         recorder.scatter(state, self.state_projection.shape.rows, spares, self.last_hidden);
-        recorder.project(head, hidden, model.logits.buffer);
+        head.project_each(&mut recorder, hidden, asks, model.logits.buffer);
         Ok(())
     }
 }
@@ -97,7 +97,8 @@ impl Proposer for Assistant {
 
     fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         self.catch_up(model, asks)?;
-        steps::draft(self, model, devices, asks, self.head.for_asks(asks))
+        let head = self.head.shortlist(&mut model.program, asks);
+        steps::draft(self, model, devices, asks, &head)
     }
 
     /// Keeps the target's hidden state at each sequence's last position.
@@ -116,6 +117,7 @@ impl Proposer for Assistant {
     }
 
     fn rehearse(&mut self, model: &mut Model) -> Result<()> {
-        rehearsal::in_steps(self, model, self.head.all())
+        rehearsal::with_backlog(model, model.capacity.ring_rows, |model, asks| self.catch_up(model, asks))?;
+        rehearsal::in_steps(self, model, &self.head, 0)
     }
 }

@@ -4,6 +4,7 @@ use super::tree::Options;
 use super::{Ask, Tree};
 use crate::backend::Program;
 use crate::model::{Candidates, Logits, Query, TopK, TopKTicket};
+use crate::sampling::Sampling;
 
 /// The most children of a node.
 pub(crate) const WIDTH: usize = 8;
@@ -76,6 +77,25 @@ pub(super) fn options(ask: &Ask, path: &[u32], candidates: &Candidates) -> Optio
     };
     options.truncate(WIDTH);
     options
+}
+
+/// Turns the chances of some options, best first, into those of being drawn with the target's noise for `position`.
+/// `id` gives an option's token.
+pub(super) fn weigh_by_noise<T: Copy>(
+    options: &mut Vec<(T, f32)>,
+    sampling: &Sampling,
+    position: usize,
+    id: impl Fn(&T) -> u32,
+) {
+    if sampling.is_greedy() || options.is_empty() {
+        return;
+    }
+    let tokens = options.iter().map(|(option, chance)| (id(option), chance.ln() / sampling.scale())).collect();
+    let scores = sampling.noisy_scores(&Candidates { tokens, log_sum: 0.0 }, position);
+    // A token that is not among the options may be drawn too.
+    let known: f32 = options.iter().map(|(_, chance)| chance).sum();
+    let shares = softmax((0..).zip(scores).map(|(index, (_, score))| (index, score)).collect());
+    *options = shares.into_iter().map(|(index, share)| (options[index as usize].0, share * known)).collect();
 }
 
 /// From scores to probabilities, best first.

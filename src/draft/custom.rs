@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::tree::probability;
-use super::{Ask, MAX_DRAFTS, MAX_TREE_DRAFTS, Proposer, Tree, last};
+use super::{Ask, Brief, MAX_DRAFTS, MAX_TREE_DRAFTS, Proposer, Tree, last};
 use crate::Result;
 use crate::backend::Devices;
 use crate::model::{MAX_SLOTS, Model};
@@ -195,7 +195,7 @@ impl Proposer for Custom {
         Ok(asks.iter().map(propose).collect())
     }
 
-    fn begin(&mut self, slot: usize, prompt: &[u32]) {
+    fn begin(&mut self, slot: usize, prompt: &[u32], _: &Brief) {
         self.requests_begun += 1;
         let request = self.requests_begun;
         self.requests[slot] = request;
@@ -207,7 +207,7 @@ impl Proposer for Custom {
         self.call(|drafter| drafter.accept(request, tokens, accepted));
     }
 
-    fn end(&mut self, slot: usize) {
+    fn end(&mut self, slot: usize, _: &[u32], _: usize) {
         let request = self.requests[slot];
         self.call(|drafter| drafter.end(request));
     }

@@ -1,15 +1,19 @@
 //! Loads a drafter's weights beside the target.
 
+use std::sync::Arc;
+
 use super::Proposer;
 use super::assistant::Assistant;
 use super::dflash::DFlash;
+use super::foreign::ForeignModel;
 use super::head::Head;
 use super::mtp::Mtp;
 use super::small_model::SmallModel;
 use crate::Result;
 use crate::backend::Side;
-use crate::model::{Embedding, Loader, Model};
-use crate::weights::{DType, Matrix, MixerWeights, Opened, TargetWeights};
+use crate::model::{Capacity, Embedding, Loader, Model};
+use crate::text::{BuiltText, Text};
+use crate::weights::{self, DType, Matrix, MixerWeights, Opened, TargetWeights};
 
 /// A drafter that has weights, and how to load it.
 #[derive(Clone)]
@@ -17,15 +21,30 @@ pub(crate) struct DraftNetwork {
     weights: Opened,
     /// The target's, for the copy that a stepwise drafter may need.
     target_embedding: Matrix,
+    target_text: BuiltText,
+    /// For a model of another vocabulary: its tokenizer and the target's.
+    texts: Option<[Arc<Text>; 2]>,
     /// What matrices of more bits become. With `None` all stays as in the file, and the head gets no shortlists.
     dtype: Option<DType>,
 }
 
 impl DraftNetwork {
     /// With a `window`, its attention sees at most so many positions.
-    pub fn new(mut weights: Opened, target: &TargetWeights, dtype: Option<DType>, window: Option<usize>) -> Self {
+    pub fn new(
+        mut weights: Opened,
+        target: &TargetWeights,
+        dtype: Option<DType>,
+        window: Option<usize>,
+    ) -> Result<Self> {
+        let mut texts = None;
         match &mut weights {
-            Opened::Drafter(drafter) => drafter.complete_head(target),
+            Opened::Drafter(drafter) => {
+                drafter.drop_copies_of(target);
+                drafter.complete_head(target);
+            }
+            Opened::Target(model) if !weights::shares_vocabulary(model, target)? => {
+                texts = Some([model.text.build()?, target.text.build()?]);
+            }
             Opened::Assistant(assistant) => assistant.attach(target),
             Opened::Target(_) | Opened::Mtp(_) => {}
         }
@@ -35,7 +54,13 @@ impl DraftNetwork {
                 mask.window = mask.window.into_iter().chain(window).min();
             }
         }
-        Self { weights, target_embedding: target.embedding.clone(), dtype }
+        Ok(Self {
+            weights,
+            target_embedding: target.embedding.clone(),
+            target_text: target.text.built.clone(),
+            texts,
+            dtype,
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -43,31 +68,38 @@ impl DraftNetwork {
     }
 
     pub fn load(self, loader: &mut Loader, model: &mut Model) -> Result<Box<dyn Proposer>> {
-        let Self { weights, target_embedding, dtype } = self;
+        let Self { weights, target_embedding, target_text, texts, dtype } = self;
         loader.begin_drafter(dtype);
         let shared_head = model.target.head;
-        let head = |loader: &mut Loader, own: Option<Matrix>, is_reduced: bool| {
-            let whole = own.map_or(Ok(shared_head), |own| loader.matrix(Side::MAIN, own));
-            whole.map(|whole| Head::new(whole, dtype.is_some() && !is_reduced))
+        let text = dtype.map(|_| target_text);
+        let head = |loader: &mut Loader, own: Option<Matrix>, text: Option<BuiltText>, most_rows| {
+            let whole = own.map_or(Ok(shared_head), |own| loader.matrix(Side::MAIN, own))?;
+            Head::new(loader, whole, text, most_rows)
         };
+        let Capacity { slots, logit_rows, .. } = loader.capacity;
         // Each draft is embedded for the next, so a table on the host would cost a wait per draft.
         let on_main = (model.target.embedding.side != Side::MAIN).then_some(target_embedding);
         Ok(match weights {
             Opened::Drafter(mut weights) => {
-                let head = head(loader, weights.head.take(), weights.tokens.is_some())?;
-                Box::new(DFlash::load(loader, model, weights, head)?)
+                // A reduced vocabulary is a shortlist already.
+                let text = text.filter(|_| weights.tokens.is_none());
+                let head = head(loader, weights.head.take(), text.clone(), logit_rows)?;
+                Box::new(DFlash::load(loader, model, weights, (head, text))?)
             }
             Opened::Mtp(mut weights) => {
-                let head = head(loader, weights.head.take(), false)?;
+                let head = head(loader, weights.head.take(), text, slots)?;
                 let embedding = own_or_targets(loader, weights.embedding.take().or(on_main), model)?;
                 Box::new(Mtp::load(loader, model, weights, embedding, head)?)
             }
             Opened::Assistant(weights) => {
-                let head = head(loader, Some(weights.head.clone()), false)?;
+                let head = head(loader, Some(weights.head.clone()), text, slots)?;
                 let embedding = own_or_targets(loader, on_main, model)?;
                 Box::new(Assistant::load(loader, model, weights, embedding, head)?)
             }
-            Opened::Target(weights) => Box::new(SmallModel::load(loader, model, weights)?),
+            Opened::Target(weights) => match texts {
+                Some(texts) => Box::new(ForeignModel::load(loader, weights, texts)?),
+                None => Box::new(SmallModel::load(loader, model, weights)?),
+            },
         })
     }
 }

@@ -1,10 +1,12 @@
 //! Who guesses the next tokens. A guess can change the speed of a reply, and nothing else.
 
 mod assistant;
+mod brief;
 mod choice;
 mod copy;
 mod custom;
 mod dflash;
+mod foreign;
 mod fusion;
 mod head;
 mod load;
@@ -12,13 +14,16 @@ mod mtp;
 mod rehearsal;
 mod small_model;
 mod steps;
+mod successors;
 mod tree;
 
+pub(crate) use brief::{Brief, Scope};
 pub(crate) use choice::WIDTH;
 pub(crate) use copy::Copier;
 pub(crate) use custom::Custom;
 pub use custom::{Draft, Drafter};
 pub(crate) use load::DraftNetwork;
+pub(crate) use successors::Successors;
 pub(crate) use tree::Tree;
 
 use crate::Result;
@@ -55,6 +60,11 @@ pub(crate) trait Proposer: Send {
         false
     }
 
+    /// Whether it has far more than a round's tokens to take in before it can draft for this sequence.
+    fn has_backlog(&self, state: &SequenceState) -> bool {
+        state.drafter_backlog().len() > MAX_BLOCK
+    }
+
     /// For each sequence, a trunk of at most its `depth`, which is at least 1, and at most its `branches` other nodes.
     fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>>;
 
@@ -70,12 +80,21 @@ pub(crate) trait Proposer: Send {
     }
 
     /// A request has taken `slot`.
-    fn begin(&mut self, _slot: usize, _prompt: &[u32]) {}
+    fn begin(&mut self, _slot: usize, _prompt: &[u32], _brief: &Brief) {}
+
+    /// Whether it wants to [`learn`](Self::learn).
+    fn learns(&self) -> bool {
+        false
+    }
+
+    /// Shows it the target's `leading` tokens, with their chances, after the slot's `tokens` and the drafts of `path`.
+    fn learn(&mut self, _slot: usize, _tokens: &[u32], _path: &[u32], _leading: &[(u32, f32)]) {}
 
     /// The slot's reply has grown by `tokens`, of which the first `accepted` were this drafter's.
     fn commit(&mut self, _slot: usize, _tokens: &[u32], _accepted: usize) {}
 
-    fn end(&mut self, _slot: usize) {}
+    /// A request has left `slot` with these tokens, of which the first `cached` came from the prefix cache.
+    fn end(&mut self, _slot: usize, _tokens: &[u32], _cached: usize) {}
 }
 
 /// One sequence, as a drafter sees it.

@@ -113,9 +113,9 @@ impl Stepper for Mtp {
         let (mut recorder, batch) = self.begin(model, batch);
         self.fusion.record(&mut recorder, previous, self.last_hidden, before);
         self.stack.forward(&mut recorder, batch);
-        let hidden = recorder.norm(self.final_norm, &[head]);
+        let hidden = recorder.norm(self.final_norm, &[head.whole()]);
         recorder.scatter(hidden.values, recorder.hidden, spares, self.last_hidden);
-        recorder.project(head, hidden, logits);
+        head.project_each(&mut recorder, hidden, asks, logits);
         Ok(())
     }
 }
@@ -135,7 +135,8 @@ impl Proposer for Mtp {
 
     fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         self.catch_up(model, asks)?;
-        steps::draft(self, model, devices, asks, self.head.for_asks(asks))
+        let head = self.head.shortlist(&mut model.program, asks);
+        steps::draft(self, model, devices, asks, &head)
     }
 
     fn catch_up(&mut self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
@@ -144,6 +145,7 @@ impl Proposer for Mtp {
     }
 
     fn rehearse(&mut self, model: &mut Model) -> Result<()> {
-        rehearsal::in_steps(self, model, self.head.all())
+        rehearsal::with_backlog(model, model.capacity.ring_rows, |model, asks| self.catch_up(model, asks))?;
+        rehearsal::in_steps(self, model, &self.head, 0)
     }
 }

@@ -1,9 +1,9 @@
 //! The sequences that a drafter rehearses its largest work on.
 
+use super::head::Head;
 use super::steps::{self, Stepper};
-use super::{Ask, MAX_DRAFTS, Proposer};
+use super::{Ask, MAX_DRAFTS};
 use crate::Result;
-use crate::backend::Weights;
 use crate::model::Model;
 use crate::sampling::{Penalties, Sampling};
 
@@ -32,11 +32,10 @@ pub(super) fn with_backlog(
     Ok(())
 }
 
-/// Records a full backlog, and then all steps of a round with each of the `heads`.
-pub(super) fn in_steps(drafter: &mut (impl Proposer + Stepper), model: &mut Model, heads: Vec<Weights>) -> Result<()> {
-    with_backlog(model, model.capacity.ring_rows, |model, asks| {
-        drafter.catch_up(model, asks)?;
-        let mut asks: Vec<_> = asks.iter_mut().collect();
-        heads.iter().try_for_each(|&head| steps::record_all(drafter, model, &mut asks, head).map(drop))
+/// Records all steps of a round with each of the head's shortlists.
+pub(super) fn in_steps(drafter: &impl Stepper, model: &mut Model, head: &Head, backlog: usize) -> Result<()> {
+    with_backlog(model, backlog, |model, asks| {
+        let (shortlists, mut asks) = (head.all(&mut model.program, asks.len()), asks.iter_mut().collect::<Vec<_>>());
+        shortlists.iter().try_for_each(|head| steps::record_all(drafter, model, &mut asks, head).map(drop))
     })
 }

@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
+use super::head::Head;
 use super::steps::{self, Step, Stepper};
-use super::{Ask, Proposer, Tree, rehearsal};
+use super::{Ask, Brief, Proposer, Tree, rehearsal};
 use crate::Result;
 use crate::backend::Devices;
 use crate::model::{Batch, Loader, MAX_BLOCK, Model, Network, Placement, Recorder, Tokens};
@@ -15,6 +16,7 @@ use crate::weights::TargetWeights;
 pub(super) struct SmallModel {
     name: String,
     network: Network,
+    head: Head,
     /// For each slot, the tokens past the drafter's position that its memory has taken in while drafting.
     ahead: Vec<Vec<u32>>,
 }
@@ -28,7 +30,9 @@ impl SmallModel {
         let placement = Placement::on_main(weights.layers.len());
         let name = weights.name.clone();
         let network = Network::load(loader, weights, &placement)?;
-        Ok(Self { name, network, ahead: vec![Vec::new(); loader.capacity.slots] })
+        // Its head is a small part of its work, so a shortlist gains nothing.
+        let head = Head::whole(network.head);
+        Ok(Self { name, network, head, ahead: vec![Vec::new(); loader.capacity.slots] })
     }
 
     /// The positions that it still has to take in: the backlog, less the drafts that have come true.
@@ -68,12 +72,7 @@ impl SmallModel {
 }
 
 impl Stepper for SmallModel {
-    fn record_step(
-        &self,
-        model: &mut Model,
-        asks: &mut [&mut Ask],
-        Step { index, previous, head }: Step,
-    ) -> Result<()> {
+    fn record_step(&self, model: &mut Model, asks: &mut [&mut Ask], Step { index, previous, .. }: Step) -> Result<()> {
         let mut batch = Batch::default();
         let (tokens, last_rows) = if index == 0 {
             // The anchor is certain, so the slot's own state may take it in.
@@ -89,7 +88,7 @@ impl Stepper for SmallModel {
             (previous, (0..asks.len() as u32).collect())
         };
         let (last_rows, logits) = (model.program.add_words(last_rows), model.logits.buffer);
-        self.network.logits(&mut self.record_layers(model, batch, tokens), last_rows, head, logits);
+        self.network.logits(&mut self.record_layers(model, batch, tokens), last_rows, logits);
         Ok(())
     }
 }
@@ -113,7 +112,8 @@ impl Proposer for SmallModel {
         if rows > model.capacity.logit_rows {
             self.catch_up(model, asks)?;
         }
-        let trees = steps::draft(self, model, devices, asks, self.network.head)?;
+        let head = self.head.shortlist(&mut model.program, asks);
+        let trees = steps::draft(self, model, devices, asks, &head)?;
         for (ask, tree) in asks.iter_mut().zip(&trees) {
             model.drafter_caught_up(ask.state);
             // The last draft is never an input.
@@ -142,12 +142,10 @@ impl Proposer for SmallModel {
     fn rehearse(&mut self, model: &mut Model) -> Result<()> {
         let (slots, logit_rows) = (model.capacity.slots, model.capacity.logit_rows);
         rehearsal::with_backlog(model, model.capacity.ring_rows, |model, asks| self.catch_up(model, asks))?;
-        rehearsal::with_backlog(model, (logit_rows / slots).min(MAX_BLOCK) - 1, |model, asks| {
-            steps::record_all(self, model, &mut asks.iter_mut().collect::<Vec<_>>(), self.network.head).map(drop)
-        })
+        rehearsal::in_steps(self, model, &self.head, (logit_rows / slots).min(MAX_BLOCK) - 1)
     }
 
-    fn begin(&mut self, slot: usize, _: &[u32]) {
+    fn begin(&mut self, slot: usize, _: &[u32], _: &Brief) {
         self.ahead[slot].clear();
     }
 }

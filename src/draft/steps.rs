@@ -5,18 +5,19 @@
 
 use std::cmp::Reverse;
 
+use super::head::Shortlist;
 use super::{Ask, Tree, choice};
 use crate::Result;
 use crate::backend::{Devices, Results, Weights};
 use crate::model::{Candidates, Model, Tokens, TopKTicket};
 
 /// One pass of a [`Stepper`].
-pub(super) struct Step {
+pub(super) struct Step<'a> {
     /// Of the draft that it makes, within its chain.
     pub index: usize,
     /// Each sequence's token before that draft: the anchor, or the draft before.
     pub previous: Tokens,
-    pub head: Weights,
+    pub head: &'a Shortlist<'a>,
 }
 
 /// A network that predicts one token a pass.
@@ -59,7 +60,7 @@ pub(super) fn draft(
     model: &mut Model,
     devices: &mut Devices,
     asks: &mut [Ask],
-    head: Weights,
+    head: &Shortlist,
 ) -> Result<Vec<Tree>> {
     let mut all = vec![Steps::default(); asks.len()];
     let (mut open, mut open_asks): (Vec<&mut Steps>, Vec<&mut Ask>) = {
@@ -82,7 +83,8 @@ pub(super) fn draft(
         for ticket in tickets {
             for ((steps, ask), candidates) in open.iter_mut().zip(&open_asks).zip(ticket.candidates(results)) {
                 let confidence = stepper.confidence(results, ask, &steps.chain);
-                let (token, probability) = choice::choose(&steps.chain, ask, &candidates, stepper.vocabulary(head));
+                let (token, probability) =
+                    choice::choose(&steps.chain, ask, &candidates, stepper.vocabulary(head.whole()));
                 steps.chain.push(token, confidence.unwrap_or(probability));
                 steps.candidates.push(candidates);
             }
@@ -110,7 +112,7 @@ pub(super) fn record_all(
     stepper: &impl Stepper,
     model: &mut Model,
     asks: &mut [&mut Ask],
-    head: Weights,
+    head: &Shortlist,
 ) -> Result<Vec<TopKTicket>> {
     let steps = asks.first().map_or(0, |ask| ask.depth);
     let step = |index| {
@@ -134,7 +136,7 @@ fn record_one(
     let Step { index, head, .. } = step;
     stepper.record_step(model, asks, step)?;
     let rows: Vec<_> = asks.iter().map(|ask| (&**ask, index)).collect();
-    let logits = model.logits.narrowed(stepper.vocabulary(head));
+    let logits = model.logits.narrowed(stepper.vocabulary(head.whole()));
     choice::penalize(&mut model.program, logits, &rows);
     Ok(choice::rank(&mut model.program, logits, &rows, feeds_next))
 }

@@ -35,14 +35,16 @@ impl std::fmt::Display for Backend {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DrafterType {
-    /// Quantised to 8 bits at load, which halves the drafter's cost. A DFlash drafter or an MTP head also leaves out
-    /// the rarer tokens of a large vocabulary, while the text does without them.
-    #[default]
+    /// Quantised to 8 bits at load, which halves the drafter's cost. A trained drafter also leaves out the rarer
+    /// tokens of a large vocabulary, while the text does without them.
     Q8_0,
     /// As in the file.
     File,
     /// Like `Q8_0`, but with 5 bits, also for a file that has more. It is quicker still, and nearly as often right.
     Q5_0,
+    /// `Q5_0` for a smaller model, whose every draft reads all its weights, and `Q8_0` for a trained drafter.
+    #[default]
+    Auto,
 }
 
 /// What a target in floats or FP8 is quantised to at load. It does change the output. See [`EngineBuilder`].
@@ -112,6 +114,8 @@ pub struct EngineBuilder {
     pub(super) drafter_type: DrafterType,
     pub(super) draft_window: Option<usize>,
     pub(super) copy_drafts: bool,
+    /// Whether a request may draft from earlier ones of its scope.
+    pub(super) recalls: bool,
     pub(super) trees: bool,
     pub(super) backend: Backend,
     /// The options of the main GPU, which is the last of several.
@@ -140,10 +144,11 @@ impl EngineBuilder {
             model,
             quantization: None,
             chat_template_file: None,
-            drafter: drafter.map_or(DrafterChoice::None, DrafterChoice::Files),
+            drafter: drafter.map_or(DrafterChoice::Builtin, DrafterChoice::Files),
             drafter_type: DrafterType::default(),
             draft_window: None,
             copy_drafts: true,
+            recalls: true,
             trees: true,
             backend: Backend::default(),
             vulkan: vulkan::Options::default(),
@@ -176,14 +181,15 @@ impl EngineBuilder {
         Self { chat_template_file: Some(path.as_ref().into()), ..self }
     }
 
-    /// The drafter, in place of any other. It cannot change the output.
+    /// The drafter, in place of [the default](DraftSource::Builtin). It cannot change the output.
     ///
     /// | Name | Drafts come from |
     /// |---|---|
-    /// | As a model is named | A DFlash drafter, an assistant, a smaller model of the same vocabulary, or a separate MTP head |
+    /// | As a model is named | A DFlash drafter, an assistant, a smaller model of any vocabulary, or a separate MTP head |
     /// | `mtp` | The target's own multi-token prediction head |
-    /// | `copy` | Earlier in the context |
-    /// | `auto` | A drafter beside the target's file, else its MTP head, else `copy`. A [note](crate::Info::notes) says which |
+    /// | `copy` | Look-ups alone |
+    /// | `auto` | [The best](DraftSource::Auto) that is on disk or can be downloaded. A [note](crate::Info::notes) says which |
+    /// | `none` | Nowhere: every request decodes plain |
     ///
     /// A file with one of these names needs a folder before it, as in `./mtp`.
     pub fn drafter(self, drafter: impl AsRef<Path>) -> Self {
@@ -211,8 +217,8 @@ impl EngineBuilder {
         Self { draft_window: Some(tokens), ..self }
     }
 
-    /// Under [`DraftLen::Auto`](crate::DraftLen::Auto) and in trees, drafts copied from the context compete with the
-    /// drafter's. `false` stops that.
+    /// Under [`DraftLen::Auto`](crate::DraftLen::Auto) and in trees, drafts that are looked up (copies and successors)
+    /// compete with the drafter's. `false` stops that.
     pub fn copy_drafts(self, copy_drafts: bool) -> Self {
         Self { copy_drafts, ..self }
     }

@@ -1,13 +1,16 @@
-//! From the drafter that a user names to the one that runs.
+//! From the drafter that a user names, or does not, to the one that runs.
 
 use std::path::{Path, PathBuf};
 
 use crate::Result;
 use crate::draft::Drafter;
 use crate::error::error;
-use crate::weights::{self, DownloadScope, Opened, Source, TargetWeights};
+use crate::weights::{self, DownloadScope, Found, Opened, Search, Source, TargetWeights};
 
 /// Where an engine's drafts come from. It cannot change the output.
+///
+/// [`Builtin`](Self::Builtin), [`OnDisk`](Self::OnDisk) and [`Auto`](Self::Auto) take the first drafter that loads and
+/// fits beside the target and its context, and otherwise [`Copy`](Self::Copy). A [note](crate::Info::notes) says which.
 ///
 /// ```
 /// use redraft::{DraftSource, Engine};
@@ -16,29 +19,37 @@ use crate::weights::{self, DownloadScope, Opened, Source, TargetWeights};
 /// assert_eq!(engine.info().drafter.as_deref(), Some("copy"));
 /// # Ok::<(), redraft::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DraftSource {
     /// Nowhere: every request decodes plain.
     None,
-    /// A drafter beside the target's file, else its MTP head, else [`Copy`](Self::Copy).
+    /// What needs no other file: the target's MTP head.
+    #[default]
+    Builtin,
+    /// The best that is in the model's folder or in the hub's cache: a trained drafter, the MTP head, a smaller model
+    /// of the same vocabulary, or any model of up to about an eighth of the target's size.
+    OnDisk,
+    /// The same, but it may download the published drafter of a known target, or else a small general model.
     Auto,
     /// The target's own multi-token prediction head.
     Mtp,
-    /// Earlier in the context.
+    /// Look-ups alone: copies of earlier text, and the tokens that the target has favoured after similar text.
     Copy,
-    /// A DFlash drafter, an assistant, a smaller model or a separate MTP head, named as a model is. The name is never
-    /// taken for a word.
+    /// A DFlash drafter, an assistant, a smaller model of any vocabulary or a separate MTP head, named as a model is.
+    /// The name is never taken for a word.
     Model(PathBuf),
 }
 
 impl DraftSource {
-    /// Reads a name as [`EngineBuilder::drafter`](crate::EngineBuilder::drafter) does: `auto`, `mtp`, `copy`, or a model.
+    /// Reads a name as [`EngineBuilder::drafter`](crate::EngineBuilder::drafter) does: `auto`, `mtp`, `copy`, `none`, or
+    /// a model.
     pub fn named(name: impl AsRef<Path>) -> Self {
         match name.as_ref().to_str() {
             Some("auto") => Self::Auto,
             Some("mtp") => Self::Mtp,
             Some("copy") => Self::Copy,
+            Some("none") => Self::None,
             _ => Self::Model(name.as_ref().into()),
         }
     }
@@ -46,7 +57,10 @@ impl DraftSource {
 
 pub(super) enum DrafterChoice {
     None,
-    Auto,
+    Builtin,
+    Search {
+        may_download: bool,
+    },
     Mtp,
     Copy,
     Files(Source),
@@ -58,7 +72,9 @@ impl From<DraftSource> for DrafterChoice {
     fn from(source: DraftSource) -> Self {
         match source {
             DraftSource::None => Self::None,
-            DraftSource::Auto => Self::Auto,
+            DraftSource::Builtin => Self::Builtin,
+            DraftSource::OnDisk => Self::Search { may_download: false },
+            DraftSource::Auto => Self::Search { may_download: true },
             DraftSource::Mtp => Self::Mtp,
             DraftSource::Copy => Self::Copy,
             DraftSource::Model(path) => Self::Files(Source::Path(path)),
@@ -66,45 +82,75 @@ impl From<DraftSource> for DrafterChoice {
     }
 }
 
+/// A drafter that nobody has named.
+pub(super) enum Candidate {
+    OwnHead(Result<Opened>),
+    Found(Found),
+}
+
+type Progress<'a> = &'a dyn Fn(&str, u64, u64);
+
+fn own_head(target: &TargetWeights) -> Option<Result<Opened>> {
+    target.mtp.clone().map(|head| head.map(Opened::Mtp))
+}
+
 impl DrafterChoice {
-    /// The drafter's weights, if it has any, and for `Auto` a note on what it chose.
-    pub fn open(
+    /// The weights of a drafter that the user has named, if it has any.
+    pub fn open_named(
         &self,
-        (source, target): (&Source, &TargetWeights),
+        target: &TargetWeights,
         reach: DownloadScope,
-        progress: &dyn Fn(&str, u64, u64),
-    ) -> Result<(Option<Opened>, Option<String>)> {
-        let mut chosen = None;
-        let own_head = || target.mtp.clone().map(|head| head.map(Opened::Mtp));
-        let mut opened = match self {
-            Self::None | Self::Copy | Self::Custom(..) => Ok(None),
+        progress: Progress,
+    ) -> Result<Option<Opened>> {
+        match self {
             Self::Files(files) => weights::open_drafter(&files.reaching(reach), target, progress).map(Some),
-            Self::Mtp => match own_head() {
+            Self::Mtp => match own_head(target) {
                 Some(head) => head.map(Some).map_err(|error| error.context(format!("the MTP head of {}", target.name))),
                 None => Err(error!(Load, "{} has no MTP head; if that is a separate file, name the file", target.name)),
             },
-            Self::Auto => {
-                let (weights, note) =
-                    match weights::find_drafter(&source.reaching(reach), target, progress).ok_or_else(own_head) {
-                        Ok(found) => {
-                            let note = format!("drafting with {}, which lies beside the model", found.name());
-                            (Some(found), note)
-                        }
-                        Err(Some(Ok(head))) => (Some(head), "drafting with the model's own MTP head".into()),
-                        Err(Some(Err(error))) => {
-                            (None, format!("drafting with copy: the MTP head does not load ({error})"))
-                        }
-                        Err(None) => {
-                            (None, "drafting with copy: the model has no MTP head and no drafter beside it".into())
-                        }
-                    };
-                chosen = Some(note);
-                Ok(weights)
-            }
-        }?;
-        if let Some(Opened::Drafter(drafter)) = &mut opened {
-            drafter.drop_copies_of(target);
+            _ => Ok(None),
         }
-        Ok((opened, chosen))
+    }
+
+    pub fn is_automatic(&self) -> bool {
+        matches!(self, Self::Builtin | Self::Search { .. })
+    }
+
+    /// Offers the candidates to `take`, best first, until it takes one. A later kind is not even looked for.
+    pub fn first_taken<T>(
+        &self,
+        (model, target): (&Source, &TargetWeights),
+        mut take: impl FnMut(Candidate) -> Option<T>,
+    ) -> Option<T> {
+        let own_head = || own_head(target).filter(|_| self.is_automatic()).map(Candidate::OwnHead);
+        let &Self::Search { may_download } = self else { return own_head().and_then(take) };
+        let search = Search { model, target, may_download };
+        (search.trained().map(Candidate::Found).chain(own_head()).find_map(&mut take))
+            .or_else(|| search.small_models().map(Candidate::Found).find_map(take))
+    }
+}
+
+impl Candidate {
+    /// For a note.
+    pub fn describe(&self) -> String {
+        match self {
+            Self::OwnHead(_) => "the model's own MTP head".into(),
+            Self::Found(found) => format!("{}, which {}", found.weights.name(), found.place),
+        }
+    }
+
+    /// Only an outline, if it has yet to be downloaded.
+    pub fn weights(&self) -> Result<Opened> {
+        match self {
+            Self::OwnHead(head) => head.clone(),
+            Self::Found(found) => Ok(found.weights.clone()),
+        }
+    }
+
+    pub fn download(&self, target: &TargetWeights, progress: Progress) -> Result<Opened> {
+        match self {
+            Self::OwnHead(head) => head.clone(),
+            Self::Found(found) => weights::open_drafter(&found.source, target, progress),
+        }
     }
 }

@@ -110,13 +110,14 @@ impl Engine {
 
     pub(super) fn start(
         info: Info,
-        text: Text,
+        text: Arc<Text>,
         sampling: SamplingDefaults,
         decoder: Decoder,
         waiting: usize,
+        recalls: bool,
     ) -> Result<Self> {
-        let (text, queue) = (Arc::new(text), Arc::new(Queue::new(info.slots.saturating_add(waiting))));
-        let scheduler = Scheduler::new(decoder, text.clone(), queue.clone());
+        let queue = Arc::new(Queue::new(info.slots.saturating_add(waiting)));
+        let scheduler = Scheduler::new(decoder, text.clone(), queue.clone(), recalls);
         let thread = std::thread::Builder::new().name("redraft".into()).spawn(move || scheduler.run());
         let thread = thread.map_err(|cause| error!(Internal, "the engine's thread did not start: {cause}"))?;
         let preparer = Preparer::new(text.clone(), sampling, &info);

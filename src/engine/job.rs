@@ -8,6 +8,7 @@ use super::stream::Sender;
 use super::{Event, FinishReason, Reply};
 use crate::Error;
 use crate::constraint::{Constraint, Matcher};
+use crate::draft::Brief;
 use crate::sampling::Sampling;
 use crate::speculate::{SpeculativeConfig, Token};
 use crate::text::{Output, Piece, Text};
@@ -22,6 +23,7 @@ pub(super) struct Job {
     pub matcher: Option<Matcher>,
     pub cache: bool,
     pub scope: Scope,
+    pub brief: Brief,
     /// The most tokens, prompt included.
     pub limit: usize,
     /// When it began to wait, to prefill or to decode, whichever it is doing.
@@ -57,6 +59,7 @@ impl Job {
             matcher: None,
             cache: request.cache && !request.prompt_logprobs,
             scope: request.cache_salt.clone(),
+            brief: prepared.brief.clone(),
             limit: *limit,
             batch: 0,
             place: 0,

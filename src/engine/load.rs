@@ -3,17 +3,16 @@
 use std::collections::BTreeSet;
 
 use super::blueprint::Blueprint;
-use super::drafter::DrafterChoice;
+use super::drafter::{Candidate, DrafterChoice};
 use super::plan::{self, Planned};
 use super::sides::{self, Sides};
 use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress, Quantization};
 use crate::Result;
 use crate::backend::Devices;
-use crate::draft::{Copier, Custom, DraftNetwork, Proposer};
+use crate::draft::{Copier, Custom, DraftNetwork, Proposer, Successors};
 use crate::error::{ensure, error};
 use crate::model::Loader;
 use crate::speculate::{Decoder, Proposers};
-use crate::text::Text;
 use crate::weights::{self, DownloadScope, Opened, Recipe, TargetWeights};
 
 /// Everything short of touching the weights.
@@ -34,31 +33,68 @@ fn prepare(options: &EngineBuilder, reach: DownloadScope) -> Result<PreparedMode
         let replaced = target.text.replace_templates(&file);
         replaced.map_err(|error| error.context(path.display()).context("the chat template"))?;
     }
-    let notes = target.notes.clone();
-    let (drafter, note) = options.drafter.open((&options.model, &target), reach, &report)?;
-    let is_outline = target.is_outline() || drafter.as_ref().is_some_and(Opened::is_outline);
+    let (notes, target_is_outline) = (target.notes.clone(), target.is_outline());
+    let named = options.drafter.open_named(&target, reach, &report)?;
     let target = quantized(target, options)?;
-
     let mut sides = sides::open(options, &target)?;
-    let placed = std::mem::take(&mut sides.notes);
-    let (drafter, note) = match drafter.as_ref().map(|drafter| check_reach(drafter, &target, &sides)) {
-        Some(Err(cause)) if matches!(options.drafter, DrafterChoice::Auto) => {
-            (None, Some(format!("drafting with copy: {cause}")))
-        }
-        Some(Err(cause)) => return Err(cause),
-        _ => (drafter, note),
-    };
+    let mut notes: Vec<_> = std::mem::take(&mut sides.notes).into_iter().chain(notes).collect();
 
-    let drafter_dtype = match options.drafter_type {
-        DrafterType::Q8_0 => Some(weights::DType::Q8_0),
-        DrafterType::Q5_0 => Some(weights::DType::Q5_0),
-        DrafterType::File => None,
+    let mut plan_with = |drafter: Option<Opened>| Pairing::new(options, &target, drafter, &mut sides);
+    let without_search = plan_with(named)?;
+    let mut try_out = |candidate: &Candidate| {
+        let mut pairing = plan_with(Some(candidate.weights()?))?;
+        ensure!(
+            pairing.planned.leaves_room_as(&without_search.planned),
+            OutOfMemory,
+            "it does not fit beside the model"
+        );
+        if pairing.is_outline && reach == DownloadScope::Weights {
+            pairing = plan_with(Some(candidate.download(&target, &report)?))?;
+        }
+        Ok(pairing)
     };
-    let drafter = drafter.map(|weights| DraftNetwork::new(weights, &target, drafter_dtype, options.draft_window));
-    let blueprint = Blueprint { target, placement: sides.placement.clone(), drafter };
-    let mut planned = plan::plan(options, &blueprint, &mut sides)?;
-    planned.plan.notes.splice(..0, placed.into_iter().chain(notes).chain(note));
-    Ok(PreparedModel { blueprint, devices: sides.devices, planned, is_outline })
+    let found = options.drafter.first_taken((&options.model, &target), |candidate| {
+        let tried = try_out(&candidate);
+        notes.push(match &tried {
+            Ok(_) => format!("drafting with {}", candidate.describe()),
+            Err(cause) => format!("not drafting with {}: {cause}", candidate.describe()),
+        });
+        tried.ok()
+    });
+    if found.is_none() && matches!(options.drafter, DrafterChoice::Search { .. }) {
+        notes.push("drafting with copy: no drafter and no small model is at hand".into());
+    }
+    let Pairing { blueprint, mut planned, is_outline } = found.unwrap_or(without_search);
+    planned.plan.notes.splice(..0, notes);
+    Ok(PreparedModel { blueprint, devices: sides.devices, planned, is_outline: is_outline || target_is_outline })
+}
+
+/// A target, perhaps with a drafter, and the plan for them.
+struct Pairing {
+    blueprint: Blueprint,
+    planned: Planned,
+    /// The drafter has yet to be downloaded.
+    is_outline: bool,
+}
+
+impl Pairing {
+    fn new(
+        options: &EngineBuilder,
+        target: &TargetWeights,
+        drafter: Option<Opened>,
+        sides: &mut Sides,
+    ) -> Result<Self> {
+        let dtype = match (options.drafter_type, &drafter) {
+            (DrafterType::Q5_0, _) | (DrafterType::Auto, Some(Opened::Target(_))) => Some(weights::DType::Q5_0),
+            (DrafterType::Q8_0 | DrafterType::Auto, _) => Some(weights::DType::Q8_0),
+            (DrafterType::File, _) => None,
+        };
+        let is_outline = drafter.as_ref().is_some_and(Opened::is_outline);
+        drafter.iter().try_for_each(|drafter| check_reach(drafter, target, sides))?;
+        let drafter = drafter.map(|it| DraftNetwork::new(it, target, dtype, options.draft_window)).transpose()?;
+        let blueprint = Blueprint { target: target.clone(), placement: sides.placement.clone(), drafter };
+        Ok(Self { planned: plan::plan(options, &blueprint, sides)?, blueprint, is_outline })
+    }
 }
 
 /// An assistant runs beside the caches that it reads, and a worker has none of its weights.
@@ -121,32 +157,50 @@ fn prepare_whole(options: &EngineBuilder) -> Result<PreparedModel> {
     cached.map_or_else(|| fitting(DownloadScope::Weights), Ok)
 }
 
-fn build(options: EngineBuilder) -> Result<Engine> {
+fn build(mut options: EngineBuilder) -> Result<Engine> {
+    let prepared = prepare_whole(&options)?;
+    let found = prepared.blueprint.drafter.as_ref().filter(|_| options.drafter.is_automatic());
+    let found = found.map(|drafter| drafter.name().to_owned());
+    match (load(&mut options, prepared), found) {
+        // A drafter that nobody has named must not fail a load that would work without it.
+        (Err(cause), Some(name)) => {
+            options.drafter = DrafterChoice::Copy;
+            let mut prepared = prepare_whole(&options)?;
+            prepared.planned.plan.notes.push(format!("drafting with copy: the load failed with {name} ({cause})"));
+            load(&mut options, prepared)
+        }
+        (loaded, _) => loaded,
+    }
+}
+
+/// Takes the drafter out of the options.
+fn load(options: &mut EngineBuilder, prepared: PreparedModel) -> Result<Engine> {
     let began = std::time::Instant::now();
-    let PreparedModel { blueprint, mut devices, planned: Planned { plan, capacity, tally }, .. } =
-        prepare_whole(&options)?;
+    let PreparedModel { blueprint, mut devices, planned: Planned { plan, capacity, tally, .. }, .. } = prepared;
     plan.to_string().lines().for_each(|line| tracing::debug!("{line}"));
     let target = &blueprint.target;
     let (name, spec, sampling, vocabulary) =
         (target.name.clone(), target.text.clone(), target.sampling, target.embedding.rows);
-    let window = options.draft_window;
-    let (custom, copier, drafter_name) = match (options.drafter, &blueprint.drafter) {
-        (DrafterChoice::None, _) => (None, None, None),
-        (DrafterChoice::Custom(drafter, name), _) => (
-            Some(Custom::new(drafter, name, window)),
-            options.copy_drafts.then_some(Copier::WHOLE),
-            Some("custom".into()),
-        ),
-        (_, Some(network)) => (None, options.copy_drafts.then_some(Copier::WHOLE), Some(network.name().into())),
-        (_, None) => (None, Some(Copier { window }), Some("copy".into())),
+    let (window, choice) = (options.draft_window, std::mem::replace(&mut options.drafter, DrafterChoice::None));
+    let (custom, drafter_name) = match (choice, &blueprint.drafter) {
+        (DrafterChoice::None, _) => (None, None),
+        (DrafterChoice::Custom(drafter, name), _) => (Some(Custom::new(drafter, name, window)), Some("custom".into())),
+        (_, network) => (None, Some(network.as_ref().map_or("copy", DraftNetwork::name).into())),
     };
+    let copy_is_drafter = drafter_name.is_some() && custom.is_none() && blueprint.drafter.is_none();
+    let has_lookups = drafter_name.is_some() && options.copy_drafts;
+    // The window binds only the main drafter.
+    let copier = Copier::new(capacity.slots, window.filter(|_| copy_is_drafter));
+    let lookups =
+        [(has_lookups || copy_is_drafter, boxed(copier)), (has_lookups, boxed(Successors::new(capacity.slots)))];
+    let lookups = lookups.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, lookup)| lookup).collect();
 
     let total = Loader::weight_bytes(&tally);
     let quantizing = options.quantization.is_some();
     let report = |done| (options.progress)(Progress { download: None, quantizing, done, total });
     // A large vocabulary takes a good part of a second to build, and the weights do not need it.
     let (text, networks) = std::thread::scope(|scope| {
-        let text = scope.spawn(|| Text::new(spec));
+        let text = scope.spawn(|| spec.build());
         let networks = blueprint.load(&mut Loader::new(&mut devices, capacity, options.threads, &report));
         (text.join().unwrap_or_else(|_| Err(error!(Load, "the tokenizer could not be built"))), networks)
     });
@@ -158,8 +212,7 @@ fn build(options: EngineBuilder) -> Result<Engine> {
         text.size()
     );
     let (model, network) = networks?;
-    let proposers =
-        Proposers { lookups: copier.into_iter().map(boxed).collect(), drafter: network.or(custom.map(boxed)) };
+    let proposers = Proposers { lookups, drafter: network.or(custom.map(boxed)) };
     let decoder = Decoder::new(model, devices, proposers, plan.backend == Backend::Cpu, options.trees);
     let info = Info {
         model: name,
@@ -175,7 +228,7 @@ fn build(options: EngineBuilder) -> Result<Engine> {
         memory: plan,
     };
     tracing::debug!(max_drafts = info.max_drafts, "loaded {total} bytes of weights in {:.2?}", began.elapsed());
-    Engine::start(info, text, sampling, decoder, options.queue)
+    Engine::start(info, text, sampling, decoder, options.queue, options.recalls)
 }
 
 fn boxed(drafter: impl Proposer + 'static) -> Box<dyn Proposer> {

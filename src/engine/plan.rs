@@ -124,6 +124,19 @@ pub(super) struct Planned {
     pub plan: MemoryPlan,
     pub capacity: Capacity,
     pub tally: Tally,
+    /// Whether it leaves the margin that defaults leave.
+    is_roomy: bool,
+}
+
+impl Planned {
+    /// Whether this plan, which adds a drafter to `other`, costs the requests nothing but some of the prefix cache.
+    pub fn leaves_room_as(&self, other: &Self) -> bool {
+        let (own, others) = (self.capacity, other.capacity);
+        self.is_roomy
+            && own.context == others.context
+            && own.holds_full_slots() >= others.holds_full_slots()
+            && own.checkpoints.min(own.slots) >= others.checkpoints.min(own.slots)
+    }
 }
 
 /// Plans the options as given. Only defaults give way: first the prefix cache, then wide trees, then the context.
@@ -145,12 +158,7 @@ pub(super) fn plan(options: &EngineBuilder, blueprint: &Blueprint, sides: &mut S
     let footprint = blueprint.footprint(&mut sides.devices, kv_format)?;
     loop {
         let planned = dry_run(blueprint, &footprint, requested, sides);
-        // Defaults leave a tenth to the driver and the desktop.
-        let has_room = |(side, device): (usize, &DevicePlan)| {
-            device.bytes <= if sides.host == Some(Side(side)) { device.memory } else { device.memory / 10 * 9 }
-        };
-        let is_roomy = |planned: &Planned| planned.plan.devices.iter().enumerate().all(has_room);
-        let short_of_memory = planned.as_ref().is_ok_and(|planned| !is_roomy(planned));
+        let short_of_memory = planned.as_ref().is_ok_and(|planned| !planned.is_roomy);
         let short_of_pages = !planned.as_ref().is_ok_and(|planned| planned.capacity.holds_full_slots());
         if short_of_memory && options.cache_bytes.is_none() && requested.cache_bytes > 0 {
             let half = requested.cache_bytes / 2;
@@ -222,7 +230,11 @@ fn dry_run(blueprint: &Blueprint, footprint: &Footprint, requested: Requested, s
         items: items.collect(),
         notes: Vec::new(),
     };
-    Ok(Planned { plan, capacity, tally })
+    // Defaults leave a tenth to the driver and the desktop.
+    let has_room = |(side, device): (usize, &DevicePlan)| {
+        device.bytes <= if is_host(side) { device.memory } else { device.memory / 10 * 9 }
+    };
+    Ok(Planned { is_roomy: plan.devices.iter().enumerate().all(has_room), plan, capacity, tally })
 }
 
 fn label(purpose: Use, owner: Owner) -> &'static str {

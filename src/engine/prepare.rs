@@ -6,6 +6,7 @@ use super::request::Prompt;
 use super::{Info, Request};
 use crate::Result;
 use crate::constraint::{Compiled, Compiler, Constraint, Setting};
+use crate::draft::Brief;
 use crate::error::{ensure, error};
 use crate::sampling::Sampling;
 use crate::text::{Binding, Parsing, Section, Text};
@@ -13,6 +14,9 @@ use crate::weights::SamplingDefaults;
 
 /// Far above any token, so that a longer prompt can be refused without tokenizing it.
 const MAX_BYTES_PER_TOKEN: usize = 256;
+/// The part of a prediction that is read: so many bytes for each token that the reply may have, and at least so many.
+const PREDICTED_BYTES_PER_TOKEN: usize = 8;
+const LEAST_PREDICTED_BYTES: usize = 64 << 10;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 4096;
 
@@ -33,6 +37,8 @@ pub(super) struct PreparedRequest {
     /// The most tokens, prompt included.
     pub limit: usize,
     pub constraint: Option<Constraint>,
+    /// What the proposers are told of it, as far as that is known before it has a slot.
+    pub brief: Brief,
 }
 
 /// Where a chat's reply begins, for its parser and for its constraint.
@@ -81,7 +87,7 @@ impl Preparer {
     }
 
     pub fn prepare(&self, request: Request) -> Result<PreparedRequest> {
-        let (request, Self { vocabulary, context, .. }) = (request.with_seed(), self);
+        let (mut request, Self { vocabulary, context, .. }) = (request.with_seed(), self);
         let sampling = request.sampling(self.sampling);
         sampling.validate(*vocabulary)?;
         ensure!(request.max_tokens > 0, InvalidInput, "max_tokens must be at least 1");
@@ -142,6 +148,15 @@ impl Preparer {
             vocabulary: *vocabulary,
             end_ids,
         });
-        Ok(PreparedRequest { request, ids, sampling, parsing, limit, constraint })
+        let prediction = request.prediction.as_deref().map(|text| self.predicted_tokens(text, limit - ids.len()));
+        let chat = start.map(|start| (Arc::new(std::mem::take(&mut request.chat)), start.parser == Section::Reasoning));
+        let brief = Brief { prediction, chat, ..Brief::default() };
+        Ok(PreparedRequest { request, ids, sampling, parsing, limit, constraint, brief })
+    }
+
+    /// A prediction is only a guess, so one that is far longer than the reply can be is cut, and not refused.
+    fn predicted_tokens(&self, prediction: &str, most_in_reply: usize) -> Arc<[u32]> {
+        let most_bytes = most_in_reply.saturating_mul(PREDICTED_BYTES_PER_TOKEN).max(LEAST_PREDICTED_BYTES);
+        self.text.encode_bytes(&prediction.as_bytes()[..prediction.len().min(most_bytes)]).into()
     }
 }

@@ -52,6 +52,7 @@ pub struct Request {
     pub(super) rules: Rules,
     pub(super) cache: bool,
     pub(super) cache_salt: Option<Arc<str>>,
+    pub(super) prediction: Option<Arc<str>>,
     pub(super) speculation: SpeculativeConfig,
     /// The settings that a model's files may also give.
     pub(super) chosen: SamplingDefaults,
@@ -82,6 +83,7 @@ impl Request {
             rules: Rules::default(),
             cache: true,
             cache_salt: None,
+            prediction: None,
             speculation: SpeculativeConfig::default(),
             chosen: SamplingDefaults::default(),
             model_sampling: false,
@@ -124,6 +126,22 @@ impl Request {
     /// Sets the draft length and the rollback method.
     pub fn speculation(self, speculation: SpeculativeConfig) -> Self {
         Self { speculation, ..self }
+    }
+
+    /// Gives the text that the reply is expected to resemble, such as a file before an edit. Drafts are copied from it,
+    /// and it cannot change the output.
+    ///
+    /// ```
+    /// # use redraft::{Engine, Message, Request};
+    /// let engine = Engine::demo().drafter("copy").build()?;
+    /// let request = Request::chat([Message::user("Tell a story about Ada the fox in the forest.")]).cache(false);
+    /// let first = engine.generate(request.clone())?;
+    /// let second = engine.generate(request.prediction(&first.text))?;
+    /// assert!(second.text == first.text && second.stats.rounds.len() < first.stats.rounds.len());
+    /// # Ok::<(), redraft::Error>(())
+    /// ```
+    pub fn prediction(self, text: impl Into<String>) -> Self {
+        Self { prediction: Some(text.into().into()), ..self }
     }
 
     /// Offers tools to a chat, as OpenAI's `{"type": "function", "function": {...}}` objects. A function with
@@ -306,12 +324,13 @@ impl Request {
         Self { logits, ..self }
     }
 
-    /// With `false`, the request neither reads nor fills the prefix cache. The output is the same.
+    /// With `false`, the request neither reads nor fills the prefix cache, nor what drafts are learnt from. The output is
+    /// the same.
     pub fn cache(self, cache: bool) -> Self {
         Self { cache, ..self }
     }
 
-    /// Shares the prefix cache only with requests that have the same salt, so that neither `cached_tokens` nor timing
+    /// Shares the prefix cache and learnt drafts only with requests that have the same salt, so that no figure or timing
     /// tells one user what another has sent. Requests without a salt share among themselves.
     pub fn cache_salt(self, salt: impl Into<String>) -> Self {
         Self { cache_salt: Some(salt.into().into()), ..self }

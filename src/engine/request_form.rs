@@ -49,6 +49,7 @@ struct Form {
     logits: bool,
     cache: bool,
     cache_salt: Option<String>,
+    prediction: Option<String>,
     speculation: SpeculativeConfig,
 }
 
@@ -104,6 +105,7 @@ impl Form {
             logits: request.logits,
             cache: request.cache,
             cache_salt: request.cache_salt.as_deref().map(String::from),
+            prediction: request.prediction.as_deref().map(String::from),
             speculation: request.speculation,
         }
     }
@@ -144,6 +146,7 @@ impl Form {
             rules: Rules { shape, tool_choice: self.tool_choice, one_call: !self.parallel_tool_calls, mask: None },
             cache: self.cache,
             cache_salt: self.cache_salt.map(Into::into),
+            prediction: self.prediction.map(Into::into),
             speculation: self.speculation,
             chosen: SamplingDefaults { temperature, top_k, top_p, min_p, repetition_penalty },
             model_sampling: self.model_sampling,

@@ -10,8 +10,9 @@ use super::queue::Queue;
 use super::turns::{MOST_STALLED, TimeShare, has_room_for_a_matcher, next_to_pause, next_to_run, slots_of};
 use super::{Event, FinishReason};
 use crate::constraint::{Matcher, Patience};
+use crate::draft::{Brief, Scope};
 use crate::error::error;
-use crate::speculate::{Decoder, Sequence, accept, confirm, spread};
+use crate::speculate::{Decoder, DraftLen, Sequence, accept, confirm, spread};
 use crate::text::Text;
 use crate::{Error, ErrorKind, Result};
 
@@ -35,10 +36,12 @@ pub(super) struct Scheduler {
     cache: PrefixCache,
     last_pass: Duration,
     time_share: TimeShare,
+    /// Whether a request may draft from earlier ones of its scope.
+    recalls: bool,
 }
 
 impl Scheduler {
-    pub fn new(decoder: Decoder, text: Arc<Text>, queue: Arc<Queue>) -> Self {
+    pub fn new(decoder: Decoder, text: Arc<Text>, queue: Arc<Queue>, recalls: bool) -> Self {
         let cache = PrefixCache::new(decoder.model.capacity.checkpoints);
         Self {
             decoder,
@@ -49,6 +52,7 @@ impl Scheduler {
             cache,
             last_pass: Duration::ZERO,
             time_share: TimeShare::default(),
+            recalls,
         }
     }
 
@@ -249,7 +253,14 @@ impl Scheduler {
     fn seat(&mut self, slot: usize, mut job: Job) -> Result<()> {
         let caching = job.cache && self.decoder.model.capacity.checkpoints > 0;
         let prompt = [&job.reply.prompt_ids[..], &job.reply.tokens].concat();
-        let mut sequence = self.decoder.open(slot, prompt, job.limit, (job.speculation, job.sampling.clone()), caching);
+        let brief = Brief {
+            scope: caching.then(|| Scope::of(job.scope.as_deref())),
+            // A fixed length draws on no earlier request, so that its rounds can be repeated.
+            recalls: self.recalls && job.speculation.draft_len == DraftLen::Auto,
+            written: job.reply.tokens.len(),
+            ..job.brief.clone()
+        };
+        let mut sequence = self.decoder.open(slot, prompt, job.limit, (job.speculation, job.sampling.clone()), &brief);
         sequence.count_as_reply(&job.reply.tokens);
         job.scores_prompt &= job.reply.tokens.is_empty();
         (sequence.wants_logits, sequence.scores_prompt) = (job.wants_logits, job.scores_prompt);

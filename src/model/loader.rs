@@ -47,6 +47,8 @@ pub(crate) struct Loader<'a> {
     pub tally: Tally,
     /// Whose layers are being loaded.
     pub(super) owner: Owner,
+    /// Whether a drafter's memory follows the target's positions.
+    pub(super) has_follower: bool,
     /// What matrices of more bits become.
     quantize: Option<DType>,
     /// The threads for quantising.
@@ -75,6 +77,7 @@ impl<'a> Loader<'a> {
             footprint,
             tally,
             owner: Owner::Target,
+            has_follower: false,
             quantize: None,
             threads: None,
             uploads,
@@ -83,7 +86,7 @@ impl<'a> Loader<'a> {
 
     /// What follows belongs to the drafter. With `quantize`, its matrices of more bits get that type.
     pub fn begin_drafter(&mut self, quantize: Option<DType>) {
-        (self.owner, self.quantize) = (Owner::Drafter, quantize);
+        (self.owner, self.has_follower, self.quantize) = (Owner::Drafter, true, quantize);
     }
 
     /// The bytes of weights in a tally.

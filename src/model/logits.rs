@@ -4,6 +4,9 @@ use super::loader::{Loader, Use};
 use crate::Result;
 use crate::backend::{Adjust, Buffer, Forbid, MAX_RANKED, Op, Program, Rank, Results, Side, Ticket};
 
+/// The leading tokens of each verified row that a proposer may learn from.
+pub(crate) const LEARNT_TOKENS: usize = 8;
+
 /// How to rank one row of logits. See [`Rank`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Query {
@@ -70,20 +73,19 @@ pub(crate) struct Logits {
     pub buffer: Buffer,
     /// The length of a row.
     pub vocabulary: usize,
-    /// For the best token of each row.
+    /// For the best token of each row. It has room for [`LEARNT_TOKENS`].
     pub best: TopK,
     /// For the leading tokens, under up to two queries a row.
     pub leading: TopK,
 }
 
 impl Logits {
-    pub(super) fn new(loader: &mut Loader, vocabulary: usize) -> Result<Self> {
-        let rows = loader.capacity.logit_rows;
+    pub fn new(loader: &mut Loader, rows: usize, vocabulary: usize) -> Result<Self> {
         loader.footprint.vocabulary = vocabulary;
         Ok(Self {
             buffer: loader.buffer(Side::MAIN, Use::Scratch, 1, rows * vocabulary)?,
             vocabulary,
-            best: TopK::new(loader, rows, 1)?,
+            best: TopK { keep: 1, ..TopK::new(loader, rows, LEARNT_TOKENS)? },
             leading: TopK::new(loader, 2 * rows, MAX_RANKED.min(vocabulary))?,
         })
     }
@@ -127,6 +129,15 @@ impl Logits {
                 .map(|(buffer, len)| program.read(buffer, 0, 0, len))
         });
         TopKTicket { keep, reads }
+    }
+
+    /// Records every kind of ranking of so many rows. The program is not meant to run.
+    pub fn rehearse(&self, program: &mut Program, rows: usize) {
+        let queries: Vec<_> = (0..rows).map(Query::greedy).collect();
+        self.adjust(program, vec![0; 4]);
+        self.forbid(program, vec![0; 1 + self.vocabulary.div_ceil(32)]);
+        self.rank_and_read(program, self.best, &queries);
+        self.rank_and_read(program, self.leading, &queries.repeat(2));
     }
 
     /// Reads back whole rows.

@@ -4,8 +4,9 @@
 //! what has been recorded. So a rollback, recorded after one round, opens the next round's submission.
 //!
 //! A *drafter* is a second network that follows the target through each sequence. It is built elsewhere from the layers
-//! here, and shares the target's scratch, page ids and checkpoints.
+//! here, and shares the target's scratch, page ids and checkpoints. One of another vocabulary has an [`Annex`] instead.
 
+mod annex;
 mod attention;
 mod batch;
 mod capacity;
@@ -32,12 +33,13 @@ mod sequence;
 mod stack;
 mod store;
 
+pub(crate) use annex::Annex;
 pub(crate) use batch::{Batch, Spans};
 #[cfg(feature = "remote")]
 pub(crate) use capacity::MAX_PASS_ROWS;
 pub(crate) use capacity::{Capacity, Footprint, MAX_BLOCK, MAX_SLOTS, Requested};
 pub(crate) use loader::{Loader, Tally, Use};
-pub(crate) use logits::{Candidates, Logits, Query, TopK, TopKTicket};
+pub(crate) use logits::{Candidates, LEARNT_TOKENS, Logits, Query, TopK, TopKTicket};
 pub(crate) use network::Network;
 pub(crate) use placement::{LayerSides, Placement};
 pub(crate) use recorder::{Embedding, Recorder, Tokens, floats, input_for};
@@ -63,7 +65,8 @@ pub(crate) struct Model {
     pub scratch: Vec<Scratch>,
     /// The target's hidden states, if a drafter reads any.
     ring: Option<Ring>,
-    has_drafter: bool,
+    /// Whether a drafter's memory follows the target's positions.
+    has_follower: bool,
     store: SequenceStore,
     /// A page id names a page in every layer that keeps the whole context, a drafter's included.
     pages: PagePool,
@@ -81,11 +84,11 @@ impl Model {
         Ok(Self {
             capacity,
             program: Program::default(),
-            logits: Logits::new(loader, target.embedding.rows)?,
+            logits: Logits::new(loader, capacity.logit_rows, target.embedding.rows)?,
             target: Network::load(loader, target, placement)?,
             scratch,
             ring: None,
-            has_drafter: false,
+            has_follower: false,
             store: SequenceStore::default(),
             pages: PagePool::new(capacity.pages),
             window_pages: PagePool::new(capacity.window_pages),
@@ -103,15 +106,11 @@ impl Model {
     /// round. A drafter's part of that round must have been recorded.
     pub fn finish_loading(&mut self, loader: &mut Loader) -> Result<()> {
         self.store = loader.footprint.store.clone();
-        self.has_drafter = loader.owner == Owner::Drafter;
+        self.has_follower = loader.has_follower;
         self.rehearse()?;
         loader.finish(&self.program)?;
         self.program.clear();
         Ok(())
-    }
-
-    pub fn has_drafter(&self) -> bool {
-        self.has_drafter
     }
 
     /// Executes what has been recorded. After an error, no open sequence and no checkpoint can be trusted.

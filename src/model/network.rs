@@ -57,10 +57,10 @@ impl Network {
     }
 
     /// Turns the listed rows of the last layer's output into logits.
-    pub fn logits(&self, recorder: &mut Recorder, rows: Span, head: Weights, output: Buffer) {
+    pub fn logits(&self, recorder: &mut Recorder, rows: Span, output: Buffer) {
         recorder.move_to(Side::MAIN);
-        let normed = recorder.norm_rows(self.final_norm, Some(rows), &[head]);
-        recorder.project(head, normed, output);
-        recorder.cap(output, head.shape.rows, self.logit_cap);
+        let normed = recorder.norm_rows(self.final_norm, Some(rows), &[self.head]);
+        recorder.project(self.head, normed, output);
+        recorder.cap(output, self.head.shape.rows, self.logit_cap);
     }
 }

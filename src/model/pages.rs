@@ -19,9 +19,9 @@ pub(super) struct PageTable {
 }
 
 impl PageTable {
-    /// A table of this length that holds nothing.
-    pub fn unheld(pages: usize) -> Self {
-        Self { pages: vec![0; pages], first_held: pages }
+    /// A table of pages that no pool counts.
+    pub fn of(pages: Vec<u32>) -> Self {
+        Self { first_held: pages.len(), pages }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::pages::PageTable;
 use super::store::Entry;
-use super::{Input, Kept, MAX_BLOCK, Model, Query, SequenceState};
+use super::{Input, Kept, MAX_BLOCK, Model, SequenceState};
 use crate::Result;
 use crate::backend::{Op, PAGE, Segment};
 
@@ -35,11 +35,7 @@ impl Model {
             Input::certain(state, &tokens[..share(capacity.rows, slot)], share(capacity.logit_rows, slot))
         });
         self.record_forward(&mut inputs.collect::<Vec<_>>())?;
-        let (logits, queries) = (self.logits, (0..capacity.logit_rows).map(Query::greedy).collect::<Vec<_>>());
-        logits.adjust(&mut self.program, vec![0; 4]);
-        logits.forbid(&mut self.program, vec![0; 1 + logits.vocabulary.div_ceil(32)]);
-        logits.rank_and_read(&mut self.program, logits.best, &queries);
-        logits.rank_and_read(&mut self.program, logits.leading, &queries.repeat(2));
+        self.logits.rehearse(&mut self.program, capacity.logit_rows);
         Ok(())
     }
 
@@ -51,7 +47,7 @@ impl Model {
     /// For rehearsals: a sequence per slot, with room for just so many more rows and a drafter that is `backlog` rows
     /// behind, over pages that it does not hold.
     pub fn full_sequences(&self, room: impl Fn(usize) -> usize, backlog: usize) -> Vec<SequenceState> {
-        let table = || PageTable::unheld(self.capacity.positions.div_ceil(PAGE));
+        let table = || PageTable::of(vec![0; self.capacity.positions.div_ceil(PAGE)]);
         let state = |slot| {
             let position = self.rehearsed_end() - room(slot);
             let drafter_position = Some(position.saturating_sub(backlog));

@@ -20,6 +20,11 @@ pub(crate) struct SequenceState {
 }
 
 impl SequenceState {
+    pub(super) fn empty(slot: usize) -> Self {
+        let (pages, window_pages) = Default::default();
+        Self { slot: slot as u32, position: 0, pages, window_pages, drafter_position: None, pending: None }
+    }
+
     pub fn slot(&self) -> usize {
         self.slot as usize
     }
@@ -79,9 +84,10 @@ pub(crate) struct Kept<'a> {
 impl Model {
     /// An empty sequence. Nothing needs clearing: position 0 ignores what the slot held.
     pub fn open(&self, slot: usize, with_drafter: bool) -> SequenceState {
-        let drafter_position = (with_drafter && self.has_drafter).then_some(0);
-        let (pages, window_pages) = Default::default();
-        SequenceState { slot: slot as u32, position: 0, pages, window_pages, drafter_position, pending: None }
+        SequenceState {
+            drafter_position: (with_drafter && self.has_follower).then_some(0),
+            ..SequenceState::empty(slot)
+        }
     }
 
     pub fn close(&mut self, state: SequenceState) {
@@ -161,7 +167,7 @@ impl Model {
             }
         });
         if logit_rows.len > 0 {
-            self.target.logits(&mut recorder, logit_rows, self.target.head, self.logits.buffer);
+            self.target.logits(&mut recorder, logit_rows, self.logits.buffer);
         }
         self.program.switch(Side::MAIN, None);
         Ok(())

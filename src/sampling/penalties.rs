@@ -72,6 +72,12 @@ impl Penalties {
         }
     }
 
+    /// A token's logit after `drafts`, for one that the device has not adjusted.
+    pub fn apply(&self, id: u32, logit: f32, drafts: &[u32]) -> f32 {
+        let (repetition, bias) = self.terms(id, drafts);
+        bias + if logit > 0.0 { logit / repetition } else { logit * repetition }
+    }
+
     /// Turns a logit that was adjusted for the reply so far into one that counts `drafts` too, up to rounding.
     pub fn recount(&self, id: u32, logit: f32, drafts: &[u32]) -> f32 {
         if !self.depend_on_tokens() || !drafts.contains(&id) {

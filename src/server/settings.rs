@@ -22,6 +22,7 @@ const WITHOUT_EFFECT: [&str; 21] = [
     "prompt_cache_retention",
     "prompt_cache_options",
     "cache_control",
+    // Only OpenAI's chat and completions routes read it.
     "prediction",
     "keep_alive",
     "id_slot",

@@ -71,14 +71,14 @@ impl Decoder {
 
     /// First, the proposers that cost nothing make their offers.
     fn look_up(&mut self, batch: &mut [Drafting], load: Load) -> Result<()> {
-        let wish = |it: &Drafting| match it.sequence.config.draft_len {
-            DraftLen::Auto => Wish { depth: it.optional_depth(load.room), branches: self.auto_branches(it, load) },
-            DraftLen::Fixed(_) if self.proposers.drafter.is_some() => Wish::default(),
-            DraftLen::Fixed(_) => Wish { depth: it.fixed, branches: 0 },
-            DraftLen::Tree(_) => Wish { depth: it.fixed, branches: it.fixed },
-        };
-        let wishes: Vec<_> = batch.iter().map(wish).collect();
         for index in 0..self.proposers.lookups.len() {
+            let wish = |it: &Drafting| match it.sequence.config.draft_len {
+                DraftLen::Auto => Wish { depth: it.optional_depth(load.room), branches: self.auto_branches(it, load) },
+                DraftLen::Fixed(_) if self.proposers.drafter.is_some() || index > 0 => Wish::default(),
+                DraftLen::Fixed(_) => Wish { depth: it.fixed, branches: 0 },
+                DraftLen::Tree(_) => Wish { depth: it.fixed, branches: it.fixed },
+            };
+            let wishes: Vec<_> = batch.iter().map(wish).collect();
             let mut asks = asks(batch, &wishes, |_, _| None);
             let began = Instant::now();
             let trees = self.proposers.lookups[index].propose(&mut self.model, &mut self.devices, &mut asks)?;
@@ -91,10 +91,14 @@ impl Decoder {
     /// Second, the policy decides how far the drafter runs, given what is on offer for nothing.
     fn plan(&mut self, batch: &[Drafting], load: Load) -> Plan {
         let most = self.proposers.drafter.as_ref().map_or(0, |drafter| drafter.max_drafts());
-        let prospects = batch.iter().map(|it| Prospects {
-            expected: it.sequence.records.drafter.expected(it.optional_depth(most)),
-            looked_up: it.optional_chances(&it.ranked()),
-            needs_evidence: self.probation.needs_evidence() && it.sequence.is_fair_test(),
+        let prospects = batch.iter().map(|it| {
+            let ranked = it.ranked();
+            Prospects {
+                expected: it.sequence.records.drafter.expected(it.optional_depth(most)),
+                looked_up: it.optional_chances(&ranked),
+                looked_up_chain: it.optional_chances(&it.offer.likeliest_path(&ranked)),
+                needs_evidence: self.probation.needs_evidence() && it.sequence.is_fair_test(),
+            }
         });
         let plan = self.policy.plan(load, &prospects.collect::<Vec<_>>());
         if plan.is_probe {
@@ -109,7 +113,7 @@ impl Decoder {
         let wishes = self.wishes_of_the_drafter(batch, load, plan);
         let asked = || batch.iter().zip(&wishes).filter(|(_, wish)| wish.depth > 0);
         let Some(drafter) = self.proposers.drafter.as_mut().filter(|_| asked().next().is_some()) else { return Ok(()) };
-        let has_backlog = asked().any(|(it, _)| it.sequence.state.drafter_backlog().len() > MAX_BLOCK);
+        let has_backlog = asked().any(|(it, _)| drafter.has_backlog(&it.sequence.state));
         let (can_stop, most) = (drafter.is_stepwise() && self.host_sync_is_cheap, drafter.max_drafts());
 
         let mut asks = asks(batch, &wishes, |sequence, wish| match sequence.config.draft_len {

@@ -66,6 +66,7 @@ impl Offer {
             let (Estimate { mut rate, guesser, .. }, parent) =
                 (node.estimate, node.parent.map(|parent| places[parent]));
             if let Some(known) = self.child(parent, node.token) {
+                // Proposers err together. In replays, any higher chance for a draft that two have made cost speed.
                 let own = &mut self.nodes[known].estimate;
                 *own = Estimate {
                     rate: own.rate.max(rate),
@@ -106,6 +107,13 @@ impl Offer {
             ranked[1..=place].rotate_right(1);
         }
         ranked
+    }
+
+    /// Of the `ranked` drafts, the likeliest, its likeliest child, and so on.
+    pub(super) fn likeliest_path(&self, ranked: &[(usize, f32)]) -> Vec<(usize, f32)> {
+        let mut end = None;
+        let goes_on = |&(node, _): &(usize, f32)| (self.nodes[node].parent == end).then(|| end = Some(node)).is_some();
+        ranked.iter().copied().filter(goes_on).collect()
     }
 
     /// The `ranked` drafts, depth first and in this order among siblings. So the likeliest path is the first rows, which

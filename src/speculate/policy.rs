@@ -32,6 +32,8 @@ pub(super) struct Prospects {
     pub expected: Vec<f32>,
     /// Of the drafts that were looked up, likeliest first. They cost nothing and are at hand.
     pub looked_up: Vec<f32>,
+    /// Of the likeliest path among those. The drafter is weighed against this, since its own branches are not foreseen.
+    pub looked_up_chain: Vec<f32>,
     /// The drafter must make a draft, whatever that costs, to show whether it is any good.
     pub needs_evidence: bool,
 }
@@ -39,7 +41,7 @@ pub(super) struct Prospects {
 impl Prospects {
     /// A strong match skips the drafter.
     fn wants_drafter(&self) -> bool {
-        sum(&self.expected) > sum(&self.looked_up)
+        sum(&self.expected) > sum(&self.looked_up_chain)
     }
 
     fn probe_depth(&self) -> usize {
@@ -47,7 +49,7 @@ impl Prospects {
     }
 
     fn better(&self) -> &[f32] {
-        if self.wants_drafter() { &self.expected } else { &self.looked_up }
+        if self.wants_drafter() { &self.expected } else { &self.looked_up_chain }
     }
 }
 
@@ -88,8 +90,10 @@ impl Policy {
         let rate = |tokens: f32, lengths: &[usize], draft_seconds: f32| {
             (load.anchors as f32 + tokens) / (draft_seconds + self.pass_seconds(load, lengths))
         };
-        let looked_up: Vec<&[f32]> = prospects.iter().map(|it| &it.looked_up[..]).collect();
-        let (_, rate_without) = self.best(&looked_up, load.room, |tokens, lengths| rate(tokens, lengths, 0.0));
+        let rate_without = |chances: fn(&Prospects) -> &[f32]| {
+            let chances: Vec<_> = prospects.iter().map(chances).collect();
+            self.best(&chances, load.room, |tokens, lengths| rate(tokens, lengths, 0.0)).1
+        };
 
         let better: Vec<&[f32]> = prospects.iter().map(Prospects::better).collect();
         let own_depths = |lengths: &[usize]| -> Vec<usize> {
@@ -98,8 +102,8 @@ impl Policy {
         let with_drafter = |tokens, lengths: &[usize]| rate(tokens, lengths, self.draft_seconds(&own_depths(lengths)));
         let (lengths, rate_with) = self.best(&better, load.room, with_drafter);
 
-        let rate = rate_with.max(rate_without);
-        let is_trial = rate_with <= rate_without;
+        let is_trial = rate_with <= rate_without(|it| &it.looked_up_chain);
+        let rate = rate_with.max(rate_without(|it| &it.looked_up));
         let depths = match is_trial {
             true => self.trial_depths(load, own_depths(&better.iter().map(|it| it.len()).collect::<Vec<_>>())),
             false => own_depths(&lengths),

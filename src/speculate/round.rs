@@ -14,6 +14,7 @@ use super::verification::{self, Choice, Verdict};
 use super::{DraftLen, Node, Origin, Rollback, Round, Sequence, SpeculativeConfig, Stats, Token, scoring};
 use crate::backend::{Devices, Op};
 use crate::constraint::Patience;
+use crate::draft::Brief;
 use crate::error::error;
 use crate::model::{Checkpoint, Input, Kept, Model};
 use crate::sampling::Sampling;
@@ -112,12 +113,14 @@ impl Decoder {
             Input { state: &mut sequence.state, tokens: &sequence.rows, parents, tentative, logits }
         });
         self.model.record_forward(&mut inputs.collect::<Vec<_>>())?;
-        let tickets = verification::record_ranking(&mut self.model, sequences);
+        let has_learner = self.proposers.lookups.iter().any(|lookup| lookup.learns());
+        let tickets = verification::record_ranking(&mut self.model, sequences, has_learner);
         let scores = scoring::record(&mut self.model, sequences);
         let results = self.model.run(&mut self.devices)?;
         scores.hand_out(results, sequences);
         let mut verdicts = tickets.verdicts(results, sequences);
         verification::settle_from_whole_rows(&mut self.model, &mut self.devices, sequences, &mut verdicts)?;
+        self.teach(sequences, &verdicts);
 
         let time = began.elapsed().saturating_sub(self.take_rollback_time(sequences.iter_mut()));
         if sequences.iter().all(Sequence::is_decoding) && !drafter_ran {
@@ -127,6 +130,20 @@ impl Decoder {
             sequence.stats.verify_time += time;
         }
         Ok(verdicts)
+    }
+
+    /// Shows the look-ups the leading tokens of every row, whether or not it will be kept.
+    fn teach(&mut self, sequences: &[Sequence], verdicts: &[Vec<Verdict>]) {
+        for (sequence, verdicts) in sequences.iter().zip(verdicts) {
+            let (slot, tokens) = (sequence.state.slot(), &sequence.tokens);
+            for (row, verdict) in verdicts.iter().enumerate().filter(|(_, verdict)| !verdict.leading.is_empty()) {
+                let path = sequence.path_to(row);
+                self.proposers
+                    .lookups
+                    .iter_mut()
+                    .for_each(|lookup| lookup.learn(slot, tokens, &path, &verdict.leading));
+            }
+        }
     }
 
     /// Step 4. Each sequence takes these tokens, a prefix of its outcome. The rollback of its recurrent state is
@@ -195,18 +212,18 @@ impl Decoder {
         }
     }
 
-    /// An empty sequence in `slot`. With `checkpoints`, the drafter follows it even if it drafts nothing, since another
-    /// request may draft from where it saves.
+    /// An empty sequence in `slot`. In a scope of the cache, the drafter follows it even if it drafts nothing, since
+    /// another request may draft from where it saves.
     pub fn open(
         &mut self,
         slot: usize,
         prompt: Vec<u32>,
         limit: usize,
         (config, sampling): (SpeculativeConfig, Sampling),
-        checkpoints: bool,
+        brief: &Brief,
     ) -> Sequence {
-        let state = self.model.open(slot, checkpoints || !config.draft_len.is_plain());
-        self.proposers.iter_mut().for_each(|(_, proposer)| proposer.begin(slot, &prompt));
+        let state = self.model.open(slot, brief.scope.is_some() || !config.draft_len.is_plain());
+        self.proposers.iter_mut().for_each(|(_, proposer)| proposer.begin(slot, &prompt, brief));
         // A tree of a fixed size takes no shape from earlier requests, so that its rounds can be repeated.
         let records =
             if config.draft_len == DraftLen::Auto { self.records.clone() } else { Records::blank(&self.proposers) };
@@ -220,7 +237,8 @@ impl Decoder {
     }
 
     pub fn close(&mut self, sequence: Sequence) -> Stats {
-        self.proposers.iter_mut().for_each(|(_, proposer)| proposer.end(sequence.state.slot()));
+        let (slot, cached) = (sequence.state.slot(), sequence.stats.cached_tokens.min(sequence.tokens.len()));
+        self.proposers.iter_mut().for_each(|(_, proposer)| proposer.end(slot, &sequence.tokens, cached));
         if sequence.is_auto() && !sequence.stats.rounds.is_empty() {
             self.records = sequence.records.successor();
         }

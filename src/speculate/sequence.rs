@@ -115,6 +115,11 @@ impl Sequence {
         self.config.draft_len == DraftLen::Auto
     }
 
+    /// Whether all look-ups draft for it. A chain of a fixed length comes from one proposer.
+    pub(super) fn uses_all_lookups(&self) -> bool {
+        !matches!(self.config.draft_len, DraftLen::Fixed(_) | DraftLen::Tree(0))
+    }
+
     /// Whether its reply can show a drafter to be poor. Above a temperature of 1, even a good one may seldom be right.
     pub(super) fn is_fair_test(&self) -> bool {
         self.sampling.is_greedy() || self.sampling.temperature <= 1.0

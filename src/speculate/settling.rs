@@ -23,7 +23,7 @@ impl Decoder {
         if !self.probation.finds_poor(first_drafts) {
             return;
         }
-        let causes = match self.model.has_drafter() {
+        let causes = match drafter.kind() != "custom" {
             true => {
                 "the drafter was trained for another target or revision, the target is a fine-tune or quantised too \
                  far, the drafter's file has wrong tap layers, mask token or RoPE base, or the text is unlike any that \

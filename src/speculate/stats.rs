@@ -71,8 +71,8 @@ pub struct Round {
     pub draft: Vec<u32>,
     /// How many of them were kept.
     pub accepted: usize,
-    /// Whose they were: `dflash`, `dspark`, `mtp`, `assistant`, `model`, `copy`, `custom`, or `forced` by a constraint.
-    /// `None` without drafts. If a path has drafts of two, it is the maker of the last that was kept.
+    /// Whose they were: `dflash`, `dspark`, `mtp`, `assistant`, `model`, `copy`, `successors`, `custom`, or `forced` by a
+    /// constraint. `None` without drafts. If a path has drafts of two, it is the maker of the last that was kept.
     pub drafter: Option<&'static str>,
     /// All the drafts of a tree, parents first. It is empty for a chain, unless a tree was asked for.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -103,8 +103,17 @@ pub struct Node {
 /// Derived, it could read only text that lives for ever.
 impl<'de> Deserialize<'de> for Round {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        const DRAFTERS: [&str; 8] =
-            ["dflash", "dspark", "mtp", "assistant", "model", "copy", "custom", super::constraining::FORCED];
+        const DRAFTERS: [&str; 9] = [
+            "dflash",
+            "dspark",
+            "mtp",
+            "assistant",
+            "model",
+            "copy",
+            "successors",
+            "custom",
+            super::constraining::FORCED,
+        ];
         #[derive(Deserialize)]
         struct Stored {
             anchor: usize,

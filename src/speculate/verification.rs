@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::{Logprobs, Sequence};
 use crate::Result;
 use crate::backend::{Devices, Results, Ticket};
-use crate::model::{Candidates, Logits, Model, Query, TopKTicket};
+use crate::model::{Candidates, LEARNT_TOKENS, Logits, Model, Query, TopK, TopKTicket};
 use crate::sampling::{Sampling, rank_on_host};
 
 /// What the target makes of one row.
@@ -18,6 +18,8 @@ pub(crate) struct Verdict {
     pub(super) logits: Option<Vec<f32>>,
     /// The leading tokens at temperature 1, if the request wants log-probabilities.
     likeliest: Option<Candidates>,
+    /// The leading tokens with their chances, if a proposer is to learn from them.
+    pub(super) leading: Vec<(u32, f32)>,
 }
 
 #[derive(Clone, Copy)]
@@ -45,6 +47,7 @@ pub(super) struct Tickets {
     leading: TopKTicket,
     /// For each sequence, its rows before any penalty.
     raw_rows: Vec<Option<Ticket>>,
+    has_learner: bool,
 }
 
 /// Whether a row is also drawn from whole. With a top-k beyond the leading tokens, that draw mostly spares a read.
@@ -53,7 +56,7 @@ fn draws_on_device(sampling: &Sampling, logits: &Logits) -> bool {
 }
 
 /// Records the penalties, the mask and the ranking of every row that chooses a token.
-pub(super) fn record_ranking(model: &mut Model, sequences: &[Sequence]) -> Tickets {
+pub(super) fn record_ranking(model: &mut Model, sequences: &[Sequence], has_learner: bool) -> Tickets {
     let (program, logits) = (&mut model.program, model.logits);
     let (mut best, mut leading, mut penalties, mut raw_rows) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     let (mut masks, mut row) = (Vec::new(), 0);
@@ -77,9 +80,11 @@ pub(super) fn record_ranking(model: &mut Model, sequences: &[Sequence]) -> Ticke
     }
     logits.adjust(program, penalties);
     logits.forbid(program, masks);
-    let best = logits.rank_and_read(program, logits.best, &best);
+    let is_taught = has_learner && sequences.iter().any(Sequence::uses_all_lookups);
+    let keep = if is_taught { LEARNT_TOKENS.min(logits.vocabulary) } else { 1 };
+    let best = logits.rank_and_read(program, TopK { keep, ..logits.best }, &best);
     let leading = logits.rank_and_read(program, logits.leading, &leading);
-    Tickets { logits, best, leading, raw_rows }
+    Tickets { logits, best, leading, raw_rows, has_learner }
 }
 
 impl Tickets {
@@ -95,15 +100,24 @@ impl Tickets {
                 let to_cut = sampling.truncates().then(|| leading.next()).flatten();
                 let likeliest = sampling.logprobs.and_then(|_| leading.next());
                 let position = sequence.tokens.len() + sequence.path_to(index).len();
+                let taught =
+                    to_cut.as_ref().or(drawn.as_ref()).filter(|_| self.has_learner && sequence.uses_all_lookups());
+                let leading = taught.map(|ranked| chances(sampling, ranked)).unwrap_or_default();
                 let choice = choose(sampling, drawn, to_cut, (row, position), vocabulary);
                 let logits = raw_rows.map(|rows| floats(&results[rows][index * vocabulary..][..vocabulary]).to_vec());
-                verdicts.push(Verdict { choice, logits, likeliest });
+                verdicts.push(Verdict { choice, logits, likeliest, leading });
                 row += 1;
             }
             all.push(verdicts);
         }
         all
     }
+}
+
+/// A faulty row gives none, since no comparison with NaN holds.
+fn chances(sampling: &Sampling, Candidates { tokens, log_sum }: &Candidates) -> Vec<(u32, f32)> {
+    let chance = |&(id, logit): &(u32, f32)| (id, (logit * sampling.scale() - log_sum).exp());
+    tokens.iter().take(LEARNT_TOKENS).map(chance).filter(|&(_, chance)| chance > 0.0 && chance < 2.0).collect()
 }
 
 fn choose(

@@ -29,7 +29,7 @@ pub(crate) use output::Symbol;
 pub use output::fuzz_streams;
 pub(crate) use output::{Binding, Output, Parsing, Piece, Section};
 pub(crate) use prompt::Prompt;
-pub(crate) use spec::{GgufVocabulary, TOOL_USE, TextSpec, VocabularySpec, named_template};
+pub(crate) use spec::{BuiltText, GgufVocabulary, TOOL_USE, TextSpec, VocabularySpec, named_template};
 pub use terminal::printable;
 
 use crate::error::{Result, ensure, error};
@@ -101,10 +101,45 @@ impl Text {
     }
 
     /// The tokens of text within a reply.
-    #[cfg_attr(not(feature = "grammar"), allow(dead_code))]
     pub fn encode_sequel(&self, text: &str) -> Result<Vec<u32>> {
         let mark = self.id(text).filter(|&id| self.marks.get(id).is_some());
         mark.map_or_else(|| self.vocabulary.encode_sequel(text), |id| Ok(vec![id]))
+    }
+
+    /// The same for bytes that need not be whole characters. It is for guesses: what has no token is left out.
+    pub fn encode_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        let mut ids = Vec::new();
+        for chunk in bytes.utf8_chunks() {
+            ids.extend(self.encode_sequel(chunk.valid()).unwrap_or_default());
+            let mut rest = chunk.invalid();
+            while let Some((len, id)) =
+                (1..=rest.len()).rev().find_map(|len| Some((len, self.id_of_bytes(&rest[..len])?)))
+            {
+                ids.push(id);
+                rest = &rest[len..];
+            }
+        }
+        ids
+    }
+
+    /// The tokens whose bytes begin with these, the shortest first.
+    pub fn ids_starting_with(&self, bytes: &[u8]) -> &[u32] {
+        self.vocabulary.ids_starting_with(bytes)
+    }
+
+    pub fn id_of_bytes(&self, bytes: &[u8]) -> Option<u32> {
+        self.ids_starting_with(bytes).first().copied().filter(|&id| self.token_bytes(id) == bytes)
+    }
+
+    /// The special tokens and added tags, less those that are only reserved, in the order of their ids.
+    pub fn markers_in_use(&self) -> Vec<u32> {
+        let is_reserved = |id: u32| {
+            let name = String::from_utf8_lossy(self.token_bytes(id)).to_lowercase();
+            ["reserved", "unused", "<special_"].iter().any(|word| name.contains(word))
+        };
+        let mut ids: Vec<u32> = self.vocabulary.markers().filter(|&id| !is_reserved(id)).collect();
+        ids.sort_unstable();
+        ids
     }
 
     /// Whether the tokenizer puts a space before a text, so that the model writes one before its own.
@@ -179,9 +214,13 @@ impl Text {
         self.vocabulary.is_special(id) && self.marks.get(id).is_none()
     }
 
+    pub fn bytes_of(&self, ids: &[u32]) -> Vec<u8> {
+        ids.iter().flat_map(|&id| self.token_bytes(id)).copied().collect()
+    }
+
     /// The text of `ids`, special tokens included, without a space that the tokenizer would have put before it.
     pub fn decode(&self, ids: &[u32]) -> String {
-        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.token_bytes(id)).copied().collect();
+        let bytes = self.bytes_of(ids);
         String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.adds_space()).unwrap_or(&bytes)).into_owned()
     }
 

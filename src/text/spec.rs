@@ -1,6 +1,11 @@
 //! What a model's files say about text, before anything is built from it.
 
+use std::sync::{Arc, OnceLock};
+
 use serde_json::Value;
+
+use super::Text;
+use crate::error::Result;
 
 /// The name of the template for chats with tools.
 pub(crate) const TOOL_USE: &str = "tool_use";
@@ -27,6 +32,30 @@ pub(crate) struct TextSpec {
     pub eos_token: Option<String>,
     /// End tokens that the files give by id. `eos_token` and the well-known names are added to these.
     pub end_ids: Vec<u32>,
+    pub built: BuiltText,
+}
+
+impl TextSpec {
+    /// A large vocabulary takes a good part of a second to build, so a spec and its clones build it once.
+    pub fn build(&self) -> Result<Arc<Text>> {
+        self.built.0.get_or_init(|| Text::new(self.clone()).map(Arc::new)).clone()
+    }
+}
+
+/// What [`TextSpec::build`] has made.
+#[derive(Clone, Default)]
+pub(crate) struct BuiltText(Arc<OnceLock<Result<Arc<Text>>>>);
+
+impl BuiltText {
+    pub fn get(&self) -> Option<&Text> {
+        self.0.get()?.as_deref().ok()
+    }
+}
+
+impl std::fmt::Debug for BuiltText {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("BuiltText")
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -13,6 +13,7 @@ const GO_VARIABLES: [&str; 4] = [" .Prompt", "{{.Prompt", " .Messages", " .Syste
 impl TextSpec {
     /// `file` is Jinja, or JSON with a `chat_template`, as `tokenizer_config.json` is.
     pub fn replace_templates(&mut self, file: &str) -> Result<()> {
+        self.built = Default::default();
         let is_json = file.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
         (self.chat_template, self.tool_template) = match serde_json::from_str::<Value>(file) {
             Ok(json) => {

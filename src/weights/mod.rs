@@ -31,9 +31,11 @@ mod matrix;
 mod mtp;
 mod opened;
 mod pairing;
+mod published;
 mod quantize;
 mod rope;
 mod scope;
+mod search;
 mod settings;
 mod shape;
 mod source;
@@ -54,10 +56,12 @@ pub(crate) use layout::*;
 pub(crate) use matrix::{FP8_BLOCK, Matrix};
 pub(crate) use mtp::MtpWeights;
 pub(crate) use opened::Opened;
+pub(crate) use pairing::shares_vocabulary;
 pub(crate) use quantize::{Recipe, quantize_target};
 pub(crate) use rope::Rope;
+pub(crate) use search::{Found, Search};
 #[cfg(feature = "remote")]
 pub(crate) use source::open_whole_target;
 #[cfg(feature = "hub")]
 pub(crate) use source::pull;
-pub(crate) use source::{DownloadScope, Source, find_drafter, open_any, open_drafter, open_target, read_chat_template};
+pub(crate) use source::{DownloadScope, Source, open_any, open_drafter, open_target, read_chat_template};

@@ -59,7 +59,7 @@ impl Opened {
     #[cfg(feature = "hub")]
     pub(super) fn check_tokenizer(&self) -> Result<()> {
         match self {
-            Self::Target(target) => crate::text::Text::new(target.text.clone()).map(drop),
+            Self::Target(target) => target.text.build().map(drop),
             _ => Ok(()),
         }
     }
@@ -90,6 +90,15 @@ impl TargetWeights {
     /// See [`Opened::is_outline`].
     pub fn is_outline(&self) -> bool {
         !self.embedding.data.is_at_hand()
+    }
+
+    /// The weights that one token is multiplied by, which is what a step costs.
+    pub(super) fn weights_per_token(&self) -> usize {
+        let of_layer = |layer: &LayerWeights| {
+            let chosen = layer.ffn.experts().map_or(1, |experts| experts.chosen);
+            layer.stacks().iter().map(|stack| stack.len().min(chosen) * stack[0].rows * stack[0].cols).sum::<usize>()
+        };
+        self.embedding.rows * self.hidden + self.layers.iter().map(of_layer).sum::<usize>()
     }
 }
 

@@ -83,28 +83,24 @@ pub(crate) fn open_whole_target(source: &Source, progress: Progress) -> Result<T
     cached.map_or_else(|| open_target(source, progress), Ok)
 }
 
-/// Opens a drafter, and checks that it fits `target`.
-pub(crate) fn open_drafter(source: &Source, target: &TargetWeights, progress: Progress) -> Result<Opened> {
-    let opened = match source {
-        Source::Path(path) => open_path(path, DownloadScope::Weights, progress),
-        Source::Outline(path) => open_path(path, DownloadScope::Headers, progress),
+/// Opens whatever a source holds. A built-in pair gives its drafter.
+pub(super) fn open_any_drafter(source: &Source, progress: Progress) -> Result<Opened> {
+    match source {
+        Source::Path(_) | Source::Outline(_) => open_any(source, progress),
         #[cfg(any(test, feature = "demo"))]
-        Source::Demo => demo::drafter().map(Opened::Drafter),
+        Source::Demo => demo::drafter().map(Opened::Drafter).inspect(log),
         #[cfg(any(test, feature = "demo"))]
-        Source::Grown { shape, vocabulary } => demo::grown_drafter(shape, *vocabulary).map(Opened::Drafter),
-    };
-    (opened.inspect(log).and_then(|weights| pairing::check(&weights, target).map(|()| weights)))
-        .map_err(|error| about(source, error))
+        Source::Grown { shape, vocabulary } => {
+            demo::grown_drafter(shape, *vocabulary).map(Opened::Drafter).inspect(log).map_err(|it| about(source, it))
+        }
+    }
 }
 
-/// A drafter that comes with the model at `source`, in files of its own.
-pub(crate) fn find_drafter(source: &Source, target: &TargetWeights, progress: Progress) -> Option<Opened> {
-    match source {
-        Source::Path(path) => find_beside(path, target, DownloadScope::Weights, progress),
-        Source::Outline(path) => find_beside(path, target, DownloadScope::Headers, progress),
-        #[cfg(any(test, feature = "demo"))]
-        Source::Demo | Source::Grown { .. } => open_drafter(source, target, progress).ok(),
-    }
+/// Opens a drafter, and checks that it fits `target`.
+pub(crate) fn open_drafter(source: &Source, target: &TargetWeights, progress: Progress) -> Result<Opened> {
+    let weights = open_any_drafter(source, progress)?;
+    pairing::check(&weights, target).map_err(|error| about(source, error))?;
+    Ok(weights)
 }
 
 /// A chat template in a file of its own.
@@ -121,7 +117,7 @@ pub(crate) fn pull(name: &str, progress: Progress) -> Result<PathBuf> {
     pulled.map_err(|error| about(&Source::Path(name.into()), error))
 }
 
-fn hub_name(path: &Path) -> Option<&str> {
+pub(super) fn hub_name(path: &Path) -> Option<&str> {
     path.to_str()?.strip_prefix("hf:")
 }
 
@@ -140,15 +136,6 @@ fn open_path(path: &Path, reach: DownloadScope, progress: Progress) -> Result<Op
             }
             locate::open(path)
         }
-    }
-}
-
-#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
-fn find_beside(path: &Path, target: &TargetWeights, reach: DownloadScope, progress: Progress) -> Option<Opened> {
-    match hub_name(path) {
-        #[cfg(feature = "hub")]
-        Some(name) => Hub::from_environment().ok()?.find_drafter(name, target, reach, progress),
-        _ => path.exists().then(|| pairing::find_beside(path, target))?,
     }
 }
 

@@ -3,7 +3,7 @@
 // The library's tests use the rest of it.
 #[allow(dead_code)]
 #[path = "../../src/weights/tests/hub/mock.rs"]
-mod mock;
+pub mod mock;
 
 use std::process::Command;
 
@@ -16,13 +16,13 @@ const MODEL: &str = "fixtures/gguf/target-q4_k_m.gguf";
 /// What a few headers may cost; the smallest file here has ten times as much.
 const HEADERS: usize = 64 << 10;
 
-struct User {
-    hub: Mock,
-    home: TempDir,
+pub struct User {
+    pub hub: Mock,
+    pub home: TempDir,
 }
 
 impl User {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let files = [
             ("Tiny-Q4_K_M.gguf", MODEL),
             ("Other-BF16.gguf", "fixtures/gguf/llama-bf16.gguf"),
@@ -33,7 +33,7 @@ impl User {
     }
 
     /// The command sees this hub and this home, and none of the tester's.
-    fn isolate(&self, mut command: Command) -> Command {
+    pub fn isolate(&self, mut command: Command) -> Command {
         let ours = ["HF_", "HUGGING", "TRANSFORMERS_", "_PROXY"];
         let names = std::env::vars_os().map(|(name, _)| name);
         for name in names.filter(|name| ours.iter().any(|part| name.to_string_lossy().to_uppercase().contains(part))) {

@@ -9,6 +9,7 @@ mod fixtures;
 mod generate;
 mod hub;
 mod public_api;
+mod search;
 // The terminal's tests need util-linux's `script`.
 #[cfg(target_os = "linux")]
 mod terminal;

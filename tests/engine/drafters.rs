@@ -1,7 +1,7 @@
 //! Small models and MTP heads as drafters, copied drafts beside them, and how a drafter is chosen.
 
 use redraft::testing::assert_drafted_equals_plain;
-use redraft::{Backend, DrafterType, Engine, ErrorKind, Quantization, Reply, Request, diagnostics};
+use redraft::{Backend, DraftSource, DrafterType, Engine, ErrorKind, Quantization, Reply, Request, diagnostics};
 
 use crate::support::*;
 
@@ -122,7 +122,7 @@ fn copied_drafts_compete_with_the_drafter_under_auto_alone() {
 
     assert_eq!(engine.generate(request().speculation(drafts(4))).unwrap().stats.accepted(), 0);
     assert_eq!(builder().copy_drafts(false).build().unwrap().generate(request()).unwrap().stats.accepted(), 0);
-    let without_drafter = target(Backend::Cpu, "pair/target").build().unwrap();
+    let without_drafter = target(Backend::Cpu, "pair/target").drafter("none").build().unwrap();
     assert_eq!(without_drafter.generate(request()).unwrap().stats.drafted(), 0);
 }
 
@@ -145,7 +145,7 @@ fn a_window_keeps_a_drafter_of_short_texts_useful_in_a_long_one() {
 #[test]
 fn auto_takes_a_drafter_beside_the_model_else_its_head_else_copy() {
     let chosen = |model: &std::path::Path| {
-        let engine = on(Backend::Cpu, Engine::builder(model)).drafter("auto").build().unwrap();
+        let engine = on(Backend::Cpu, Engine::builder(model)).draft_source(DraftSource::OnDisk).build().unwrap();
         (engine.info().drafter.clone().unwrap(), engine.info().notes.concat())
     };
     let shelf = tempfile::tempdir().unwrap();
@@ -166,6 +166,18 @@ fn auto_takes_a_drafter_beside_the_model_else_its_head_else_copy() {
 
     let error = target(Backend::Cpu, "pair/target").drafter("mtp").build().unwrap_err();
     assert!(error.kind() == ErrorKind::Load && error.to_string().contains("has no MTP head"), "{error}");
+}
+
+#[test]
+fn a_builder_without_a_drafter_takes_what_needs_no_other_file() {
+    let chosen = |folder: tempfile::TempDir| {
+        std::fs::rename(folder_of(&["pair/dflash"]).path(), folder.path().join("dflash")).unwrap();
+        let engine = on(Backend::Cpu, Engine::builder(folder.path())).build().unwrap();
+        let request = ask(QUESTIONS[1]).speculation(drafts(3));
+        assert!(assert_drafted_equals_plain(&engine, request).drafted.stats.accepted() > 0);
+        engine.info().drafter.clone().unwrap()
+    };
+    assert_eq!([chosen(folder_of(&["pair/target"])), chosen(with_mtp_head())], ["copy", "mtp"]);
 }
 
 #[test]

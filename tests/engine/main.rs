@@ -16,6 +16,7 @@ mod formats;
 #[cfg(feature = "grammar")]
 mod grammars;
 mod layers;
+mod lookups;
 mod memory;
 mod published;
 mod reference;
@@ -30,3 +31,4 @@ mod support;
 mod templates;
 mod trees;
 mod turns;
+mod vocabularies;

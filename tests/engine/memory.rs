@@ -42,7 +42,10 @@ fn a_windowed_layer_keeps_only_its_window_and_rollback_keeps_no_second_state() {
 fn serving_allocates_nothing(backend: Backend) {
     let mtp = with_mtp_head();
     let head = on(backend, Engine::builder(mtp.path())).drafter("mtp");
-    for builder in [pair(backend), pair(backend).drafter(fixture(SMALL_HYBRID)), head] {
+    let foreign = crate::vocabularies::renumbered("models/hybrid", 256);
+    for builder in
+        [pair(backend), pair(backend).drafter(fixture(SMALL_HYBRID)), head, pair(backend).drafter(foreign.path())]
+    {
         assert_allocates_nothing(builder.slots(3).context(256).prefix_cache_bytes(8 << 20).build().unwrap());
     }
 }

@@ -52,3 +52,27 @@ fn each_key_has_its_own_cache_whatever_the_salts() {
         }
     }
 }
+
+#[test]
+fn drafts_come_from_a_prediction_and_from_the_same_scope_alone() {
+    let server = Server::start(build(Engine::demo().drafter("copy").context(1024)), |_| {});
+    let tell = |fields: Value| {
+        let body = with(ask("Tell a story about Ada the fox in the forest.", json!({"max_tokens": 24})), fields);
+        let reply = server.client.post(CHAT, &body).json(200);
+        let accepted = &reply["usage"]["completion_tokens_details"]["accepted_prediction_tokens"];
+        (content(&reply).to_owned(), accepted.as_u64().unwrap() > 12)
+    };
+    let (story, was_drafted) = tell(json!({"cache_salt": "ada"}));
+    let (drafted, undrafted) = ((story.clone(), true), (story.clone(), false));
+    assert!(!was_drafted);
+    assert_eq!(tell(json!({"cache_salt": "ada"})), drafted);
+    assert_eq!(tell(json!({"cache_salt": "nora"})), undrafted);
+    assert_eq!(tell(json!({"cache_salt": "ada", "cache_prompt": false})), undrafted);
+
+    let (start, end) = story.split_at(20);
+    for content in [json!(story), json!([{"type": "text", "text": start}, {"type": "text", "text": end}])] {
+        assert_eq!(tell(json!({"prediction": {"type": "content", "content": content}, "draft": 15})), drafted);
+    }
+    let refused = server.client.post(CHAT, &ask("Hi", json!({"prediction": {"type": "content", "content": 7}})));
+    assert_eq!(refused.error(400)["param"], "prediction.content");
+}

@@ -1,9 +1,9 @@
-//! DFlash2's convolution and its walk over candidates.
+//! The operations that only drafters use.
 
-use super::compare::{Expected, best, close, same_bits, softmax, widen, within};
+use super::compare::{Expected, best, close, dot, same_bits, softmax, widen, within};
 use super::rig::Rig;
 use crate::Result;
-use crate::backend::{Activations, BlockConv, FORBIDDEN, Op, Segment, Select, Span, Spread};
+use crate::backend::{Activations, BlockConv, FORBIDDEN, Op, Score, Segment, Select, Span, Spread};
 
 /// The rows of the blocks in the batch.
 const BLOCKS: [usize; 3] = [8, 1, 15];
@@ -150,4 +150,25 @@ pub fn spread(rig: &mut Rig) -> Result<()> {
         same_bits(&rig.case, &got, &expected, vocabulary)?;
     }
     Ok(())
+}
+
+pub fn score(rig: &mut Rig) -> Result<()> {
+    let (first, count, first_row, rows, width, vocabulary) = (3, 70, 1, 2, 96, 200);
+    rig.begin(format!("Score of {count} tokens"));
+    let mut ids = rig.random.permutation(vocabulary)[..first + count].to_vec();
+    ids[first + 1] = vocabulary as u32;
+    let (table, input) = (rig.random.values(ids.len() * width, 1.0), rig.random.values(4 * width, 1.0));
+    let logits = rig.random.values(4 * vocabulary, 3.0);
+    let mut expected = widen(&logits);
+    for row in first_row..first_row + rows {
+        for (entry, &id) in ids.iter().enumerate().skip(first).filter(|(_, id)| **id < vocabulary as u32) {
+            let [weights, hidden] = [&table[entry * width..], &input[row * width..]].map(|it| widen(&it[..width]));
+            expected[row * vocabulary + id as usize] = dot(&weights, &hidden);
+        }
+    }
+    let (logits, table, ids, input) = (rig.filled(&logits)?, rig.input(&table)?, rig.ids(&ids)?, rig.input(&input)?);
+    let output = logits.buffer;
+    rig.pass.push(Op::Score(Score { table, ids, first, count, input, first_row, rows, width, vocabulary, output }));
+    let got = rig.read(logits)?;
+    close(&rig.case, &got, &within(1e-5, &expected, vocabulary), vocabulary)
 }

@@ -105,6 +105,7 @@ macro_rules! with_checks {
             experts_codebooks: experts::products(&[IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S]),
             experts_fp4: experts::products(&[MXFP4, NVFP4]),
             spread: drafting::spread(),
+            score: drafting::score(),
             adjust: logits::adjust(),
             forbid: logits::forbid(),
             rank: logits::rank(),

@@ -86,6 +86,7 @@ fn wrong_maths_is_caught() {
     caught!("experts_small_blocks", "per choice", |_| Op::ExpertMatMul(op) => op.input_per_choice = false);
     caught!("block_conv", "side 1", |_| Op::BlockConv(op) => op.side = 0);
     caught!("spread", "Spread of 37", |_| Op::Spread(op) => op.bias = None);
+    caught!("score", "Score of", |_| Op::Score(op) => op.first -= 1);
     caught!("select", "Select among", |_| Op::Select(op) => op.predecessors = op.successors);
     caught!("delta_replay", "DeltaReplay of 2 rows", |_| op @ Op::DeltaReplay { .. } => *op = Op::Mark);
     caught!("attention_trees_f16", "after MoveKv", |_| op @ Op::MoveKv { .. } => *op = Op::Mark);

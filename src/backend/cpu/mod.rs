@@ -239,6 +239,7 @@ fn run(cx: &Context, op: &Op, results: &mut Results, marked: &mut Instant) -> Re
         Op::Combine(op) => ("combine", experts::combine(cx, op)),
         Op::BlockConv(op) => ("block conv", rows::block_conv(cx, op)),
         Op::Spread(op) => ("spread", rank::spread(cx, op)),
+        Op::Score(op) => ("score", rank::score(cx, op)),
         Op::Adjust(op) => ("adjust", rank::adjust(cx, op)),
         Op::Forbid(op) => ("mask", rank::forbid(cx, op)),
         Op::Rank(op) => ("rank", rank::rank(cx, op)),

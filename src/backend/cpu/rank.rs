@@ -4,7 +4,7 @@ use super::context::Context;
 use super::pool::{Disjoint, span};
 use super::simd::{Floats, LANES, Lanes, Path, Simd, vectorized};
 use crate::Result;
-use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Select, Spread, gumbel, mix};
+use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Score, Select, Spread, gumbel, mix};
 use crate::error::ensure;
 
 /// The highest scores so far, best first. Ids are offered in rising order, so ties go to the lowest.
@@ -61,12 +61,34 @@ pub(super) fn spread(cx: &Context, op: &Spread) -> Result<()> {
     let mut output = cx.write::<f32>(op.output)?;
     for (index, (output, &row)) in output.chunks_mut(vocabulary).zip(rows).enumerate() {
         let (base, bias) = (&base[row as usize * width..][..width], bias.as_ref().map(|bias| &bias[index * width..]));
-        for (token, logit) in output.iter_mut().enumerate() {
+        let (listed, rest) = output.split_at_mut(if places.is_some() { vocabulary } else { width.min(vocabulary) });
+        rest.fill(FORBIDDEN);
+        for (token, logit) in listed.iter_mut().enumerate() {
             let place = places.as_ref().map_or(token, |places| places[token] as usize);
             *logit = base.get(place).map_or(FORBIDDEN, |&base| bias.map_or(base, |bias| base + bias[place]));
         }
     }
     Ok(())
+}
+
+pub(super) fn score(cx: &Context, op: &Score) -> Result<()> {
+    let (path, Score { first, count, first_row, rows, width, vocabulary, .. }) = (cx.path, *op);
+    let (table, ids, input) = (&*cx.read::<f32>(op.table)?, &*cx.read::<u32>(op.ids)?, &*cx.read::<f32>(op.input)?);
+    let output = &mut cx.write::<f32>(op.output)?[first_row * vocabulary..][..rows * vocabulary];
+    cx.pool.run_chunks(output, vocabulary, rows * count * width / LANES, &|row, logits, _| {
+        let hidden = input[(first_row + row) * width..][..width].as_chunks::<LANES>().0;
+        for entry in first..first + count {
+            let Some(logit) = logits.get_mut(ids[entry] as usize) else { continue };
+            let weights = table[entry * width..][..width].as_chunks::<LANES>().0;
+            *logit = vectorized!(path, |s| {
+                let mut sums = s.splat(0.0);
+                for (weights, hidden) in weights.iter().zip(hidden) {
+                    sums = s.load(weights).mul_add(s.load(hidden), sums);
+                }
+                sums.sum()
+            });
+        }
+    })
 }
 
 pub(super) fn forbid(cx: &Context, op: &Forbid) -> Result<()> {

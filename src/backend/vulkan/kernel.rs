@@ -69,6 +69,7 @@ kernels! {
     RouteJobs: "route_jobs",
     RowWise: "row_wise",
     Scatter: "scatter",
+    Score: "score",
     Select: "select",
     SelectScores: "select_scores",
     Spread: "spread",

@@ -110,13 +110,13 @@ impl Bench {
 
 pub fn run(args: Args) -> Outcome {
     if args.only.contains(&Part::Drafts) && !args.model.has_drafter() {
-        return Err(Failure::Usage("--only drafts needs -d DRAFTER or -d copy".into()));
+        return Err(Failure::Usage("--only drafts cannot go with -d none".into()));
     }
     if args.only.contains(&Part::Streams) && args.streams.is_none() {
         return Err(Failure::Usage("--only streams needs --streams N".into()));
     }
     let source = args.shape.as_ref().map_or_else(|| args.model.source(), |shape| diagnostics::grown(shape, args.vocab));
-    let builder = source.context(args.context()).slots(args.streams.unwrap_or(1));
+    let builder = diagnostics::forgetful(source).context(args.context()).slots(args.streams.unwrap_or(1));
     // At depth, the replies share their context through the prefix cache.
     let engine = args.model.load(if args.depth == 0 { builder.prefix_cache_bytes(0) } else { builder });
     let engine = engine.map_err(|failure| failure.with_json(args.json, json!({})))?;

@@ -5,10 +5,12 @@ use std::cell::OnceCell;
 use super::SIDE;
 use super::spread::Spreader;
 use crate::Result;
-use crate::backend::{Activations, Buffer, Embed, MatMul, Op, Results, Ticket, Weights};
+use crate::backend::{Activations, Buffer, Embed, Op, Results, Ticket, Weights};
+use crate::draft::head::{Head, Shortlist};
 use crate::draft::steps::{Step, Stepper};
 use crate::draft::{Ask, Tree};
 use crate::model::{Loader, MAX_SLOTS, Model, Recorder, Use, input_for};
+use crate::text::BuiltText;
 use crate::weights::{ConfidenceWeights, MarkovWeights, Matrix};
 
 pub(super) struct DSpark {
@@ -18,7 +20,8 @@ pub(super) struct DSpark {
 
 struct Markov {
     embedding: Weights,
-    projection: Weights,
+    /// It has the head's shortlists.
+    projection: Head,
     bias: Buffer,
 }
 
@@ -36,6 +39,7 @@ impl DSpark {
         loader: &mut Loader,
         markov: Option<MarkovWeights>,
         confidence: Option<ConfidenceWeights>,
+        text: Option<BuiltText>,
     ) -> Result<Self> {
         let confidence = confidence.map(|ConfidenceWeights { of_hidden, of_previous, bias }| {
             Result::Ok(Confidence {
@@ -48,10 +52,12 @@ impl DSpark {
         let confidence = confidence.transpose()?;
         let markov = markov.map(|MarkovWeights { embedding, projection }| {
             loader.footprint.widths.fit([embedding.cols, 0, 0, 0], embedding.cols);
+            let bias = loader.buffer(SIDE, Use::Scratch, 1, loader.capacity.slots * projection.rows)?;
+            let (embedding, projection) = (loader.matrix(SIDE, embedding)?, loader.matrix(SIDE, projection)?);
             Result::Ok(Markov {
-                bias: loader.buffer(SIDE, Use::Scratch, 1, loader.capacity.slots * projection.rows)?,
-                embedding: loader.matrix(SIDE, embedding)?,
-                projection: loader.matrix(SIDE, projection)?,
+                bias,
+                embedding,
+                projection: Head::new(loader, projection, text, loader.capacity.slots)?,
             })
         });
         Ok(Self { markov: markov.transpose()?, confidence })
@@ -67,7 +73,7 @@ impl DSpark {
         &'a self,
         recorder: &mut Recorder,
         normed: Activations,
-        spreader: &'a Spreader,
+        (spreader, head): (&'a Spreader, &Shortlist),
         asks: &[Ask],
     ) -> Steps<'a> {
         let sums = self.confidence.as_ref().map(|confidence| {
@@ -79,12 +85,14 @@ impl DSpark {
             first_rows[ask.state.slot()] = row;
             row += ask.depth;
         }
-        Steps { heads: self, spreader, first_rows, sums, read_sums: OnceCell::new() }
+        let projection = self.markov.as_ref().map(|markov| markov.projection.like(recorder.program, head));
+        Steps { heads: self, projection, spreader, first_rows, sums, read_sums: OnceCell::new() }
     }
 }
 
 pub(super) struct Steps<'a> {
     heads: &'a DSpark,
+    projection: Option<Shortlist<'a>>,
     spreader: &'a Spreader,
     /// By slot.
     first_rows: [usize; MAX_SLOTS],
@@ -101,18 +109,18 @@ impl Stepper for Steps<'_> {
         Step { index, previous, head }: Step,
     ) -> Result<()> {
         let (rows, Model { program, scratch: sides, logits, .. }) = (asks.len(), model);
-        let bias = self.heads.markov.as_ref().map(|&Markov { embedding: table, projection, bias }| {
+        let markov = self.heads.markov.as_ref().zip(self.projection.as_ref());
+        let bias = markov.map(|(&Markov { embedding: table, bias, .. }, projection)| {
             let mut recorder = Recorder { program, sides, rows, hidden: table.shape.cols, eps: 0.0 };
             let (ids, scratch) = (recorder.ids(previous), recorder.scratch());
-            let (embedded, input) = (scratch.projected[0], input_for(scratch.inner, &[projection]));
+            let (embedded, input) = (scratch.projected[0], input_for(scratch.inner, &[projection.whole()]));
             recorder.push(Op::Embed(Embed { table, ids, rows, output: embedded }));
             recorder.gather(embedded, (0..rows as u32).collect(), None, table.shape.cols, input);
-            let weights = projection.first_rows(head.shape.rows);
-            recorder.push(Op::MatMul(MatMul { weights, input, rows, accumulate: false, output: bias }));
+            projection.project_each(&mut recorder, input, asks, bias);
             bias
         });
         let rows = asks.iter().map(|ask| (self.first_rows[ask.state.slot()] + index) as u32);
-        self.spreader.record(program, head, rows.collect(), bias, *logits);
+        self.spreader.record(program, head.whole(), rows.collect(), bias, *logits);
         Ok(())
     }
 

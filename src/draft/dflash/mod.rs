@@ -8,12 +8,13 @@ mod spread;
 use self::dspark::DSpark;
 use self::selector::{Selection, Selector};
 use self::spread::Spreader;
-use super::head::Head;
+use super::head::{Head, Shortlist};
 use super::load::own_or_targets;
 use super::{Ask, MAX_DRAFTS, Proposer, Tree, choice, rehearsal, steps};
 use crate::Result;
 use crate::backend::{Buffer, Devices, Side, Weights};
 use crate::model::{Batch, Candidates, Embedding, Loader, Model, Ring, Stack, Tapped, Tokens, TopKTicket};
+use crate::text::BuiltText;
 use crate::weights::{DrafterScales, DrafterWeights};
 
 const SIDE: Side = Side::MAIN;
@@ -49,7 +50,12 @@ enum Drafts<'a> {
 }
 
 impl DFlash {
-    pub fn load(loader: &mut Loader, model: &mut Model, weights: DrafterWeights, head: Head) -> Result<Self> {
+    pub fn load(
+        loader: &mut Loader,
+        model: &mut Model,
+        weights: DrafterWeights,
+        (head, text): (Head, Option<BuiltText>),
+    ) -> Result<Self> {
         let (is_dspark, first_draft) = (weights.is_dspark(), usize::from(!weights.from_anchor));
         let stack = Stack::on_main(loader, weights.layers, weights.hidden, weights.norm_eps)?;
         let (embedding, scales) = (own_or_targets(loader, weights.embedding, model)?, weights.scales);
@@ -70,14 +76,15 @@ impl DFlash {
             spreader: (is_dspark || weights.tokens.is_some())
                 .then(|| Spreader::load(loader, head.whole, weights.tokens.as_deref(), model.logits.vocabulary))
                 .transpose()?,
-            dspark: is_dspark.then(|| DSpark::load(loader, weights.markov, weights.confidence)).transpose()?,
+            dspark: is_dspark.then(|| DSpark::load(loader, weights.markov, weights.confidence, text)).transpose()?,
             head,
             selector: weights.selector.map(|selector| Selector::load(loader, selector)).transpose()?,
         })
     }
 
     /// Records one pass over a block for each sequence: its anchor, and then mask tokens.
-    fn record_blocks(&self, model: &mut Model, asks: &mut [Ask], head: Weights) -> Result<Drafts<'_>> {
+    fn record_blocks(&self, model: &mut Model, asks: &mut [Ask], shortlist: &Shortlist) -> Result<Drafts<'_>> {
+        let head = shortlist.whole();
         let (mut batch, mut tokens, mut draft_rows) = (Batch::default(), Vec::new(), Vec::new());
         for ask in asks.iter_mut() {
             // The block's own keys go into the cache past the context, where later rows overwrite them.
@@ -97,12 +104,12 @@ impl DFlash {
         let other = self.selector.as_ref().map(|selector| selector.gate).or_else(|| self.dspark.as_ref()?.reader());
         let normed = recorder.norm_rows(self.final_norm, Some(draft_rows), &[head, other.unwrap_or(head)]);
         let products = self.spreader.as_ref().map_or(logits.buffer, |spreader| spreader.base);
-        recorder.project(head, normed, products);
+        shortlist.project(&mut recorder, normed, asks.iter().map(|ask| (ask.state.slot(), ask.depth)), products);
         recorder.scale(products, head.shape.rows, self.scales.logits);
         recorder.cap(products, head.shape.rows, self.scales.logit_cap);
         if let Some(spreader) = &self.spreader {
             if let Some(dspark) = &self.dspark {
-                return Ok(Drafts::InSteps(dspark.steps(&mut recorder, normed, spreader, asks)));
+                return Ok(Drafts::InSteps(dspark.steps(&mut recorder, normed, (spreader, shortlist), asks)));
             }
             spreader.record(recorder.program, head, (0..draft_rows.len).collect(), None, logits);
         }
@@ -144,7 +151,7 @@ impl Proposer for DFlash {
 
     fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         self.catch_up(model, asks)?;
-        let head = self.head.for_asks(asks);
+        let head = &self.head.shortlist(&mut model.program, asks);
         Ok(match self.record_blocks(model, asks, head)? {
             Drafts::Ranked(ticket, vocabulary) => {
                 let mut rows = ticket.candidates(model.run(devices)?);
@@ -168,7 +175,7 @@ impl Proposer for DFlash {
             let blocks = asks.len().min(model.capacity.logit_rows / (self.max_drafts + 1));
             let asks = &mut asks[..blocks];
             asks.iter_mut().for_each(|ask| ask.depth = self.max_drafts);
-            for head in self.head.all() {
+            for head in &self.head.all(&mut model.program, blocks) {
                 if let Drafts::InSteps(stepper) = self.record_blocks(model, asks, head)? {
                     steps::record_all(&stepper, model, &mut asks.iter_mut().collect::<Vec<_>>(), head)?;
                 }

@@ -37,6 +37,11 @@ pub fn retimed(mut builder: EngineBuilder) -> EngineBuilder {
     builder
 }
 
+/// Keeps requests from drafting from earlier ones, so that a benchmark can repeat a prompt and still use the cache.
+pub fn forgetful(builder: EngineBuilder) -> EngineBuilder {
+    EngineBuilder { recalls: false, ..builder }
+}
+
 /// The variants that the device timed or turned off at load.
 pub fn tuning_record(engine: &Engine) -> Result<TuningRecord> {
     engine.with_decoder(|decoder| Ok(decoder.devices.on(Side::MAIN).tuning_record()))

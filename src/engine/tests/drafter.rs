@@ -157,7 +157,7 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
             let prompt = prompt.clone();
             let propose = move |decoder: &mut Decoder| {
                 let (sampling, rows) = (Sampling { presence_penalty, ..Sampling::default() }, prompt.len());
-                let mut sequence = decoder.open(0, prompt, 200, (drafts(depth), sampling), true);
+                let mut sequence = decoder.open(0, prompt, 200, (drafts(depth), sampling), &super::cached());
                 sequence.prefill_rows = rows;
                 round(decoder, std::slice::from_mut(&mut sequence));
                 let Decoder { model, devices, proposers, .. } = decoder;

@@ -1,13 +1,16 @@
 //! Tests that need to see inside the engine.
 
+mod choice;
 mod devices;
 mod drafter;
 mod faults;
 mod mixed;
+mod shortlists;
 mod state;
 mod trees;
 
 use crate::backend::Side;
+use crate::draft::{Brief, Scope};
 use crate::fixtures::fixture;
 use crate::sampling::Sampling;
 use crate::speculate::{Decoder, Sequence, accept};
@@ -21,9 +24,13 @@ fn drafts(length: usize) -> SpeculativeConfig {
     SpeculativeConfig { draft_len: DraftLen::Fixed(length), rollback: Rollback::Replay }
 }
 
+fn cached() -> Brief {
+    Brief { scope: Some(Scope::of(None)), ..Brief::default() }
+}
+
 /// A sequence in `slot` whose whole prompt goes in with the next round.
 fn sequence(decoder: &mut Decoder, slot: usize, prompt: &[u32], limit: usize, config: SpeculativeConfig) -> Sequence {
-    let mut sequence = decoder.open(slot, prompt.to_vec(), limit, (config, Sampling::default()), true);
+    let mut sequence = decoder.open(slot, prompt.to_vec(), limit, (config, Sampling::default()), &cached());
     sequence.prefill_rows = prompt.len();
     sequence
 }

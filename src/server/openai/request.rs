@@ -82,7 +82,7 @@ fn call(mut fields: Fields, context: &Context, requests: Vec<Request>, mut deliv
     fields.optional::<bool>("parallel_tool_calls")?;
 
     // Each prompt gets the same settings, so each reads its own copy of them.
-    fields.ignore(&["metadata", "user", "prediction"]);
+    fields.ignore(&["metadata", "user"]);
     if requests.len() > 1 && requests.len() * fields.bytes() > MAX_SETTINGS_BYTES {
         let problem = format!("has so many prompts that their settings are over {MAX_SETTINGS_BYTES} bytes");
         return Err(fields.invalid("prompt", &problem));
@@ -90,6 +90,7 @@ fn call(mut fields: Fields, context: &Context, requests: Vec<Request>, mut deliv
     let (mut settled, mut is_constrained) = (Vec::new(), false);
     for request in requests {
         let mut fields = fields.clone();
+        let request = prediction(&mut fields)?.into_iter().fold(request, Request::prediction);
         let shaped = shape(&mut fields, request, &mut is_constrained)?;
         settled.push(settings::apply(&mut fields, shaped, context)?);
         settings::finish(fields, neutral_values())?;
@@ -105,6 +106,22 @@ fn call(mut fields: Fields, context: &Context, requests: Vec<Request>, mut deliv
         is_constrained,
         writer: Box::new(ChoiceWriter::new(context, delivery)),
     })
+}
+
+fn prediction(fields: &mut Fields) -> ApiResult<Option<String>> {
+    let Some(mut prediction) = fields.object("prediction")? else { return Ok(None) };
+    prediction.only("type", json!("content"))?;
+    Ok(text_parts(&mut prediction, true)?.map(|parts| parts.concat()))
+}
+
+/// Reads `content`.
+fn text_parts(fields: &mut Fields, only_text: bool) -> ApiResult<Option<Vec<String>>> {
+    match fields.value("content") {
+        None => Ok(None),
+        Some(Value::String(text)) => Ok(Some(vec![text])),
+        Some(Value::Array(parts)) => fields.each("content", parts, |part| text_part(part, only_text)).map(Some),
+        Some(_) => Err(fields.invalid("content", "must be a string or a list of parts")),
+    }
 }
 
 /// Reads `response_format`, and vLLM's `structured_outputs`.
@@ -179,12 +196,7 @@ pub(in crate::server) fn tool_choice(fields: &mut Fields, chat: &mut Conversatio
 fn message(mut fields: Fields, is_last: bool) -> ApiResult<Option<Message>> {
     let role: String = fields.required("role")?;
     let only_text = is_last && role != "tool";
-    let parts = match fields.value("content") {
-        None => None,
-        Some(Value::String(text)) => Some(vec![text]),
-        Some(Value::Array(parts)) => Some(fields.each("content", parts, |part| text_part(part, only_text))?),
-        Some(_) => return Err(fields.invalid("content", "must be a string or a list of parts")),
-    };
+    let parts = text_parts(&mut fields, only_text)?;
     let mut message = match (role.as_str(), parts) {
         ("assistant", parts) => Message::assistant(parts.unwrap_or_default().concat()),
         ("system" | "developer", Some(parts)) => return Ok(instructions::message(&parts, "")),

@@ -189,6 +189,7 @@ impl World {
             let prospects = Prospects {
                 expected: acceptance.expected(15),
                 looked_up: Vec::new(),
+                looked_up_chain: Vec::new(),
                 needs_evidence: probation.needs_evidence(),
             };
             let plan = policy.plan(LOAD, &[prospects]);

@@ -199,6 +199,7 @@ fn a_strong_match_skips_the_drafter() {
     let (policy, expected) = (Policy::new(&FITTED, 32, false), Acceptance::new(&FITTED).expected(15));
     let prospects = [vec![0.9; 15], vec![0.2]].map(|looked_up| Prospects {
         expected: expected.clone(),
+        looked_up_chain: looked_up.clone(),
         looked_up,
         ..Default::default()
     });

@@ -11,6 +11,7 @@ const FIXTURE: &str = include_str!("../../../fixtures/pair/target/tokenizer.json
 
 fn spec(vocabulary: VocabularySpec) -> TextSpec {
     TextSpec {
+        built: Default::default(),
         vocabulary,
         chat_template: None,
         tool_template: None,

@@ -5,6 +5,7 @@ mod spelling;
 
 use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 
 use tokenizers::{AddedToken, DecoderWrapper, Model, ModelWrapper, OffsetType, PreTokenizer, Token, Tokenizer};
 
@@ -29,6 +30,8 @@ pub(super) struct Vocabulary {
     /// `tokenizers` numbers added tokens consecutively. This maps its ids to the model's, where those leave gaps.
     renumbered: HashMap<u32, u32>,
     bytes: Vec<Box<[u8]>>,
+    /// The ids that have bytes, in the order of those.
+    by_bytes: OnceLock<Vec<u32>>,
     special: HashSet<u32>,
     /// The token that opens every sequence, if the model wants one.
     bos: Option<u32>,
@@ -56,8 +59,8 @@ impl Vocabulary {
     }
 
     fn empty(tokenizer: Tokenizer, spelling: Spelling) -> Self {
-        let (renumbered, bytes, special) = Default::default();
-        Self { tokenizer, spelling, adds_space: false, renumbered, bytes, special, bos: None }
+        let (renumbered, bytes, by_bytes, special) = Default::default();
+        Self { tokenizer, spelling, adds_space: false, renumbered, bytes, by_bytes, special, bos: None }
     }
 
     fn from_json(json: &str, mut added: Vec<(u32, String, bool)>) -> Result<Self> {
@@ -188,6 +191,17 @@ impl Vocabulary {
 
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.bytes.get(id as usize).map_or(&[], |bytes| bytes)
+    }
+
+    pub fn ids_starting_with(&self, start: &[u8]) -> &[u32] {
+        let ids = self.by_bytes.get_or_init(|| {
+            let mut ids: Vec<u32> = (0..self.size() as u32).filter(|&id| !self.bytes(id).is_empty()).collect();
+            // SentencePiece has a byte's fallback token before its ordinary one, which is the one that texts get.
+            ids.sort_unstable_by_key(|&id| (self.bytes(id), std::cmp::Reverse(id)));
+            ids
+        });
+        let later = &ids[ids.partition_point(|&id| self.bytes(id) < start)..];
+        &later[..later.partition_point(|&id| self.bytes(id).starts_with(start))]
     }
 
     pub fn is_special(&self, id: u32) -> bool {

@@ -40,6 +40,7 @@ pub(super) fn spec(metadata: &Metadata, vocabulary: usize) -> Result<TextSpec> {
     let text = |key| id(key).map(|id| tokens[id as usize].clone());
     let ends = ["eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids"];
     Ok(TextSpec {
+        built: Default::default(),
         chat_template: metadata.settings("tokenizer.").text("chat_template")?,
         tool_template: metadata.settings("tokenizer.chat_template.").text(crate::text::TOOL_USE)?,
         bos_token: text("bos_token_id"),

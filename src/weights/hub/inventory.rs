@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use super::Hub;
 use super::cache::{Repository, Snapshot};
 use super::name::{self, MAIN, Name, Pick, Selection};
 use crate::weights::opened::one_line;
+use crate::weights::search::Stored;
 use crate::weights::{Opened, locate};
 
 /// A model or a drafter in the cache. See [`list`](crate::hub::list).
@@ -27,42 +29,67 @@ pub struct Cached {
 
 impl Hub {
     pub fn list(&self) -> Vec<Cached> {
-        let names: BTreeSet<String> = Repository::names(&self.client.environment.cache).collect();
-        names.iter().flat_map(|name| models(name, &self.repository(name))).collect()
+        self.repository_names().iter().flat_map(|name| models(name, &self.repository(name))).collect()
+    }
+
+    /// All models in the cache, none of them opened.
+    pub(in crate::weights) fn stored(&self) -> Vec<Stored> {
+        let held = self.repository_names().into_iter().flat_map(|name| held(&name, &self.repository(&name)));
+        held.map(|(stored, ..)| stored).collect()
+    }
+
+    fn repository_names(&self) -> BTreeSet<String> {
+        Repository::names(&self.client.environment.cache).collect()
     }
 }
 
-fn models(repository_name: &str, repository: &Repository) -> Vec<Cached> {
-    let name = |revision: &str, pick| {
-        one_line(&Name { repository: repository_name.into(), revision: revision.into(), pick }.to_string())
-    };
+fn full_name(repository: &str, revision: &str, pick: Pick) -> String {
+    one_line(&Name { repository: repository.into(), revision: revision.into(), pick }.to_string())
+}
+
+/// Each model of a repository, with what opens it. Commits that share their weights count once.
+fn held(repository_name: &str, repository: &Repository) -> Vec<(Stored, Rc<Snapshot>, Selection)> {
     let main = repository.snapshot(MAIN).map(|snapshot| (MAIN.into(), snapshot));
     let others = repository.snapshots().into_iter().map(|snapshot| (snapshot.commit.clone(), snapshot));
     let (mut all, mut seen) = (Vec::new(), HashSet::new());
     for (revision, snapshot) in main.into_iter().chain(others) {
+        let snapshot = Rc::new(snapshot);
         for selection in selections(&snapshot) {
             let weights = snapshot.weights(&selection).into_iter();
             let weights: Vec<_> = weights.filter_map(|file| snapshot.folder.join(file).canonicalize().ok()).collect();
             let bytes = weights.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum();
-            // Commits that share their weights count once.
             if seen.insert(weights) {
                 let inner = selection.path().trim_end_matches('/').to_owned();
                 let path = snapshot.folder.join(&inner);
-                let opened = snapshot.load(&selection);
-                all.push(Cached {
-                    name: name(&revision, if inner.is_empty() { Pick::Only } else { Pick::Path(inner) }),
-                    architecture: opened.as_ref().ok().map(Opened::architecture),
-                    problem: opened.err().map(|error| one_line(&error.to_string())),
-                    path,
-                    bytes,
-                });
+                let name = full_name(
+                    repository_name,
+                    &revision,
+                    if inner.is_empty() { Pick::Only } else { Pick::Path(inner) },
+                );
+                all.push((Stored { path, name, bytes }, snapshot.clone(), selection));
             }
         }
     }
+    all
+}
+
+fn models(repository_name: &str, repository: &Repository) -> Vec<Cached> {
+    let open = |(Stored { path, name, bytes }, snapshot, selection): (Stored, Rc<Snapshot>, Selection)| {
+        let opened = snapshot.load(&selection);
+        let architecture = opened.as_ref().ok().map(Opened::architecture);
+        Cached { name, path, bytes, architecture, problem: opened.err().map(|error| one_line(&error.to_string())) }
+    };
+    let mut all: Vec<_> = held(repository_name, repository).into_iter().map(open).collect();
     if let bytes @ 1.. = repository.unfinished_bytes() {
         let (path, problem) =
             (repository.blob(""), Some("a download is not finished; pull the model to resume it".into()));
-        all.push(Cached { name: name(MAIN, Pick::Only), path, bytes, architecture: None, problem });
+        all.push(Cached {
+            name: full_name(repository_name, MAIN, Pick::Only),
+            path,
+            bytes,
+            architecture: None,
+            problem,
+        });
     }
     all
 }

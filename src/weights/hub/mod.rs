@@ -16,13 +16,13 @@ use std::time::Duration;
 pub use inventory::Cached;
 
 pub(super) use self::cache::Link;
-use self::cache::{Found, Repository};
+use self::cache::{Found, Repository, Snapshot};
 use self::client::{Client, Fault};
 use self::environment::Environment;
 use self::name::{MAIN, Name, Pick, Selection};
 use self::remote::Remote;
 use super::opened::{Opened, Progress};
-use super::{DownloadScope, TargetWeights, locate, pairing};
+use super::{DownloadScope, locate};
 use crate::error::{Error, Result, ensure, error};
 
 pub(crate) struct Hub {
@@ -112,40 +112,30 @@ impl Hub {
         fetch(&remote, &selection, true).map(|(path, _)| path)
     }
 
-    /// A GGUF drafter in the repository of the model `name` that fits `target`.
-    pub(super) fn find_drafter(
-        &self,
-        name: &str,
-        target: &TargetWeights,
-        reach: DownloadScope,
-        progress: Progress,
-    ) -> Option<Opened> {
-        let name = Name::parse(name).ok()?;
+    /// The GGUF files that are named as drafters in the repository of the model `name`: by their `hf:` names if they
+    /// may be downloaded, and otherwise by the paths of those in the cache.
+    pub(super) fn drafters_beside(&self, name: &str, may_download: bool) -> Vec<PathBuf> {
+        let Ok(name) = Name::parse(name) else { return Vec::new() };
         let repository = self.repository(&name.repository);
         let snapshot = repository.snapshot(&name.revision);
+        let is_drafter = |file: &String| locate::is_gguf_network(file) && locate::is_named_as_drafter(file);
+        if !may_download {
+            let paths =
+                |it: &Snapshot| it.files().into_iter().filter(is_drafter).map(|file| it.folder.join(file)).collect();
+            return snapshot.as_ref().map(paths).unwrap_or_default();
+        }
         let asked = || {
-            let remote =
-                (!self.client.environment.offline).then(|| Remote::list(self, &name, &repository, progress))?.ok()?;
+            let remote = (!self.client.environment.offline)
+                .then(|| Remote::list(self, &name, &repository, &|_, _, _| {}))?
+                .ok()?;
             remote.snapshot.note_listing(&remote.files);
             Some(remote.files)
         };
         let files = (snapshot.as_ref().and_then(|snapshot| snapshot.listing()))
             .or_else(asked)
-            .or_else(|| Some(snapshot?.files()))?;
-        let is_drafter = |file: &String| locate::is_gguf_network(file) && locate::is_named_as_drafter(file);
-        let mut candidates: Vec<String> = files.into_iter().filter(is_drafter).collect();
-        candidates.sort_by_cached_key(|file| pairing::rank(Path::new(file), Path::new(&target.name)));
-        candidates.into_iter().find_map(|file| {
-            let name = Name { pick: Pick::Path(file), ..name.clone() };
-            let open = |reach| {
-                self.open_name(&name, reach, progress).inspect_err(|error| pairing::warn_of_skipped(&name, error)).ok()
-            };
-            let outline = open(DownloadScope::Headers).filter(|it| pairing::suits(it, target))?;
-            if reach == DownloadScope::Headers || !outline.is_outline() {
-                return Some(outline);
-            }
-            open(reach)
-        })
+            .or_else(|| Some(snapshot?.files()));
+        let hub_name = |file| Name { pick: Pick::Path(file), ..name.clone() }.to_string().into();
+        files.into_iter().flatten().filter(is_drafter).map(hub_name).collect()
     }
 }
 

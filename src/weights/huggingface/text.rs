@@ -28,6 +28,7 @@ pub(super) fn read(folder: &Folder, config: &Value, vocabulary: usize) -> Result
     end_ids.dedup();
     let added = added_tokens(&tokenizer, vocabulary).map_err(|error| error.context(TOKENIZER_CONFIG))?;
     let text = TextSpec {
+        built: Default::default(),
         vocabulary: VocabularySpec::Json { json, added },
         tool_template: tool_template.or_else(|| configured(TOOL_USE)),
         chat_template: configured("default").or(template),

@@ -26,6 +26,7 @@ pub(crate) struct FrameWeights {
 }
 
 impl FrameWeights {
+    #[cfg(any(test, feature = "demo"))]
     pub fn of_norm(norm: Vec<f32>) -> Self {
         Self { norm, conv: None, post_norm: None, scale: 1.0 }
     }
@@ -130,6 +131,7 @@ impl LayerWeights {
     }
 
     /// All of the layer's parameters that are no matrices.
+    #[cfg_attr(not(feature = "remote"), allow(dead_code))]
     pub fn vectors(&self) -> Vec<&[f32]> {
         let mut all = match &self.mixer {
             MixerWeights::Attention(attention) => attention.vectors(),

@@ -17,13 +17,10 @@ fn with_token(id: usize, text: &str) -> Scratch {
 }
 
 #[test]
-fn another_vocabulary_is_refused_with_the_first_token_that_differs() {
-    let (model, other) = (target(fixture("pair/target")), with_token(765, "<|start|>"));
-    assert!(open_drafter(&source(fixture(SMALL)), &model, &quiet).is_ok());
-    insta::assert_snapshot!(
-        cause(&other, open_drafter(&source(&other), &model, &quiet)),
-        @r#"its vocabulary is not that of target: token 765 is "<|start|>" here, and "<|im_start|>" in the target"#
-    );
+fn one_token_makes_another_vocabulary_and_padding_does_not() {
+    let shares = |other: &Path| shares_vocabulary(&target(other), &target(fixture("pair/target"))).unwrap();
+    assert!(shares(&fixture(SMALL)) && shares(padded().as_ref()));
+    assert!(!shares(with_token(765, "<|start|>").as_ref()));
 }
 
 /// The same model with 64 unused tokens, whose logits are twice those of the first 64.

@@ -30,6 +30,11 @@ fn a_folder_with_one_gguf_opens_whatever_lies_beside_it() {
     assert_eq!(target(&folder).name, "mon modèle.gguf");
 }
 
+fn found_drafter(path: impl AsRef<Path>, target: &TargetWeights) -> String {
+    let search = Search { model: &source(path), target, may_download: false };
+    search.trained().next().unwrap().weights.name().into()
+}
+
 #[test]
 fn a_drafter_beside_its_model_is_no_second_model() {
     let folder = folder_with(&[("dflash-Tiny-BF16.gguf", &gguf("dflash.llamacpp.gguf"))]);
@@ -38,11 +43,8 @@ fn a_drafter_beside_its_model_is_no_second_model() {
     folder.write("dflash-Another-BF16.gguf", gguf("dflash.llamacpp.gguf"));
     let model = target(&folder);
     assert_eq!(model.name, "Tiny-Q4_K_M.gguf");
-    assert_eq!(
-        find_drafter(&source(folder.join(&model.name)), &model, &quiet).unwrap().name(),
-        "dflash-Tiny-BF16.gguf"
-    );
-    assert!(find_drafter(&source(&folder), &model, &quiet).is_some());
+    assert_eq!(found_drafter(folder.join(&model.name), &model), "dflash-Tiny-BF16.gguf");
+    assert_eq!(found_drafter(&folder, &model), "dflash-Tiny-BF16.gguf");
 }
 
 #[test]
@@ -111,7 +113,7 @@ fn a_drafters_kind_may_stand_anywhere_in_its_name() {
         let folder =
             folder_with(&[(name, &gguf("dflash.llamacpp.gguf")), ("Tiny-MTP.gguf", &gguf("target-q4_k_m.gguf"))]);
         let model = target(&folder);
-        assert_eq!(find_drafter(&source(&folder), &model, &quiet).unwrap().name(), name);
+        assert_eq!(found_drafter(&folder, &model), name);
     }
 }
 

@@ -180,6 +180,10 @@ arguments! {
         writes outputs, reads inputs;
         rows: usize, width: usize, targets: usize, stride: usize, offset: usize
     }
+    Score for Score {
+        writes logits, reads head, reads ids, reads hidden;
+        first: usize, count: usize, first_row: usize, rows: usize, width: usize, vocabulary: usize
+    }
     Select for Select {
         writes choices, reads ids, reads scores;
         segments: usize, candidates: usize

@@ -161,6 +161,7 @@ impl<'a> Lowering<'a> {
             Op::Combine(op) => self.combine(op),
             Op::BlockConv(op) => self.block_conv(op),
             Op::Spread(op) => self.spread(op),
+            Op::Score(op) => self.score(op),
             Op::Adjust(op) => self.adjust(op),
             Op::Forbid(op) => self.forbid(op),
             Op::Rank(op) => self.rank(op),

@@ -5,7 +5,7 @@ use super::{LANES, Lowering, arguments, per_item};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::workspace::Area;
-use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Select, Spread};
+use crate::backend::{Adjust, FORBIDDEN, Forbid, MAX_RANKED, Rank, Score, Select, Spread};
 
 /// As in `rank.glsl`.
 const SLICE: usize = 2048;
@@ -41,6 +41,14 @@ impl Lowering<'_> {
             forbidden: FORBIDDEN,
         };
         self.dispatch(Kernel::Spread, arguments, per_item(count, 4));
+    }
+
+    pub(super) fn score(&mut self, op: &Score) {
+        let Score { first, count, first_row, rows, width, vocabulary, .. } = *op;
+        let [logits, head, ids, hidden] = [op.output, op.table, op.ids, op.input].map(|buffer| self.buffer(buffer));
+        let arguments =
+            arguments::Score { logits, head, ids, hidden, first, count, first_row, rows, width, vocabulary };
+        self.dispatch(Kernel::Score, arguments, per_item(rows * count, 2 * width));
     }
 
     pub(super) fn forbid(&mut self, op: &Forbid) {

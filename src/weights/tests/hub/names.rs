@@ -211,7 +211,8 @@ fn a_repository_with_a_peft_adapter_is_refused_unless_its_other_weights_are_name
 fn a_drafter_is_found_by_its_kind_anywhere_in_its_name() {
     let names = [("x-Q4_K_M.gguf", "gguf/target-q4_k_m.gguf"), ("x-DSpark-Q8_0.gguf", "gguf/dflash.llamacpp.gguf")];
     let setup = Setup::new(files(names));
-    let model = setup.open("me/tiny").unwrap();
-    let found = setup.hub(&[]).unwrap().find_drafter("me/tiny", &model, DownloadScope::Weights, &quiet);
-    assert_eq!(found.unwrap().name(), "x-DSpark-Q8_0.gguf");
+    setup.open("me/tiny").unwrap();
+    let found = |may_download| setup.hub(&[]).unwrap().drafters_beside("me/tiny", may_download);
+    assert_eq!(found(true), [Path::new("hf:me/tiny/x-DSpark-Q8_0.gguf")]);
+    assert!(found(false).is_empty());
 }

@@ -1,0 +1,157 @@
+//! What the drafter's network has read, in each place of its memory, and how to bring it to another text.
+//!
+//! Keys past a position are simply overwritten. A recurrent state cannot go back, so a copy is saved now and then, and
+//! the tokens since are read again.
+
+use std::ops::Range;
+
+use crate::Result;
+use crate::backend::Devices;
+use crate::draft::Scope;
+use crate::model::{Annex, Batch, Logits, Model, Network, Tokens};
+
+/// A recurrent state is saved once it can be moved on by so many tokens. Saving takes a pass of its own.
+const SAVING_INTERVAL: usize = 8;
+
+#[derive(Clone, Default)]
+struct Place {
+    /// Whose text it is. `None` if no later request may use it.
+    scope: Option<Scope>,
+    tokens: Vec<u32>,
+    /// The tokens that the saved recurrent state has read.
+    saved: usize,
+    is_taken: bool,
+    /// How many requests had taken a place when this one was last taken.
+    age: u64,
+}
+
+/// The text that a place is to hold, and how many of its last tokens need logits.
+#[derive(Clone, Copy)]
+pub(super) struct Reading<'a> {
+    pub place: usize,
+    pub tokens: &'a [u32],
+    pub logit_rows: usize,
+}
+
+pub(super) struct Memory {
+    network: Network,
+    pub logits: Logits,
+    annex: Annex,
+    places: Vec<Place>,
+    requests: u64,
+}
+
+fn shared_start(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+impl Memory {
+    pub fn new(network: Network, logits: Logits, annex: Annex) -> Self {
+        Self { network, logits, places: vec![Place::default(); annex.places()], annex, requests: 0 }
+    }
+
+    /// The free place that holds the most of `tokens`, unless that would lose more than it gains. Otherwise the oldest.
+    pub fn take(&mut self, scope: Option<Scope>, tokens: &[u32]) -> usize {
+        let gain = |place: &Place| {
+            let shared = if scope.is_some() && place.scope == scope { shared_start(&place.tokens, tokens) } else { 0 };
+            if 4 * shared >= place.tokens.len() { shared } else { 0 }
+        };
+        let free = self.places.iter().enumerate().filter(|(_, place)| !place.is_taken);
+        let best = free.max_by_key(|(_, place)| (gain(place), std::cmp::Reverse(place.age)));
+        let index = best.expect("there is a place for each slot").0;
+        if scope.is_none() || self.places[index].scope != scope {
+            self.places[index] = Place { scope, ..Place::default() };
+        }
+        self.requests += 1;
+        (self.places[index].is_taken, self.places[index].age) = (true, self.requests);
+        index
+    }
+
+    pub fn release(&mut self, place: usize) {
+        self.places[place].is_taken = false;
+    }
+
+    /// For after a failed pass, when no place can be trusted.
+    pub fn forget(&mut self) {
+        self.places.iter_mut().for_each(|place| (place.tokens, place.saved) = (Vec::new(), 0));
+    }
+
+    /// Saves a recurrent state at the end of `settled`, if that is far enough from the last one saved.
+    pub fn save(&mut self, model: &mut Model, devices: &mut Devices, place: usize, settled: &[u32]) -> Result<()> {
+        let Place { tokens, saved, .. } = &self.places[place];
+        let usable = if shared_start(tokens, settled) >= *saved { *saved } else { 0 };
+        if self.network.stack.is_recurrent() && settled.len() >= usable + SAVING_INTERVAL {
+            self.record(model, devices, &[Reading { place, tokens: settled, logit_rows: 0 }])?;
+            self.annex.save_state(&mut model.program, place);
+            self.places[place].saved = settled.len();
+            model.run(devices)?;
+        }
+        Ok(())
+    }
+
+    /// Records the pass that ends these readings, and runs any that must come before it. The rows of logits are in the
+    /// order of the readings, and must fit one pass.
+    pub fn record(&mut self, model: &mut Model, devices: &mut Devices, readings: &[Reading]) -> Result<()> {
+        let mut unread: Vec<Range<usize>> = readings.iter().map(|reading| self.rewind(model, reading)).collect();
+        while unread.iter().map(Range::len).sum::<usize>() > model.capacity.rows {
+            let mut room = model.capacity.rows;
+            let early = readings.iter().zip(&mut unread).map(|(reading, unread)| {
+                let rows = (unread.len() - reading.logit_rows).min(room);
+                (room, unread.start) = (room - rows, unread.start + rows);
+                (Reading { tokens: &reading.tokens[..unread.start], logit_rows: 0, ..*reading }, rows)
+            });
+            self.record_pass(model, &early.collect::<Vec<_>>());
+            model.run(devices)?;
+        }
+        self.record_pass(model, &readings.iter().copied().zip(unread.iter().map(Range::len)).collect::<Vec<_>>());
+        for reading in readings {
+            let tokens = &mut self.places[reading.place].tokens;
+            tokens.extend(&reading.tokens[tokens.len()..]);
+        }
+        Ok(())
+    }
+
+    /// Takes a place back to where it agrees with the reading, and returns the positions that are left.
+    fn rewind(&mut self, model: &mut Model, &Reading { place: index, tokens, logit_rows }: &Reading) -> Range<usize> {
+        let place = &mut self.places[index];
+        let mut start = shared_start(&place.tokens, &tokens[..tokens.len() - logit_rows]);
+        if self.network.stack.is_recurrent() && start < place.tokens.len() {
+            place.saved = if start >= place.saved { place.saved } else { 0 };
+            self.annex.restore_state(&mut model.program, index);
+            start = place.saved;
+        }
+        place.tokens.truncate(start);
+        start..tokens.len()
+    }
+
+    /// One pass over so many of the last tokens of each reading.
+    fn record_pass(&self, model: &mut Model, readings: &[(Reading, usize)]) {
+        let (mut batch, mut ids, mut logit_rows) = (Batch::default(), Vec::new(), Vec::new());
+        for &(Reading { place, tokens, logit_rows: wanted }, rows) in readings.iter().filter(|(_, rows)| *rows > 0) {
+            self.annex.add(&mut model.program, &mut batch, place, tokens.len() - rows..tokens.len());
+            ids.extend(&tokens[tokens.len() - rows..]);
+            logit_rows.extend((ids.len() - wanted) as u32..ids.len() as u32);
+        }
+        if ids.is_empty() {
+            return;
+        }
+        let (batch, logit_rows) = (batch.finish(&mut model.program), model.program.add_words(logit_rows));
+        let mut recorder = self.network.begin(&mut model.program, &model.scratch, batch.full, Tokens::Listed(ids));
+        self.network.stack.forward(&mut recorder, batch);
+        if logit_rows.len > 0 {
+            self.network.logits(&mut recorder, logit_rows, self.logits.buffer);
+        }
+    }
+
+    /// Records the largest pass, which is not meant to run.
+    pub fn rehearse(&self, model: &mut Model, most_logit_rows: usize) {
+        let (tokens, places) = (vec![0; self.annex.positions()], self.places.len());
+        let reading = |place: usize| {
+            let rows = ((model.capacity.rows + place) / places).min(tokens.len());
+            (Reading { place, tokens: &tokens, logit_rows: most_logit_rows.min(rows) }, rows)
+        };
+        let readings: Vec<_> = (0..places).map(reading).collect();
+        (0..=places).for_each(|_| self.annex.restore_state(&mut model.program, 0));
+        self.record_pass(model, &readings);
+    }
+}
