@@ -101,7 +101,7 @@ pub struct ModelOptions {
     /// best on disk]
     #[arg(short, long, value_hint = ValueHint::AnyPath)]
     pub drafter: Option<PathBuf>,
-    /// The most bits that a drafter's weights keep; `auto` is q5_0 for a smaller model, and otherwise q8_0
+    /// The most bits that a drafter's weights keep (`auto`: 5 for a smaller model, else 8); it cannot change the output
     #[arg(long, value_name = "TYPE", default_value = "auto", value_parser = one_of(&DRAFTER_TYPES))]
     drafter_type: DrafterType,
     /// Let the drafter see only the last N tokens

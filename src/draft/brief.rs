@@ -9,6 +9,8 @@ use crate::text::Chat;
 pub(crate) struct Brief {
     /// `None` for a request without the prefix cache, which shares nothing with others.
     pub scope: Option<Scope>,
+    /// Otherwise its length is fixed, and its rounds must not depend on what the proposers happen to remember.
+    pub is_auto: bool,
     /// Whether it drafts from earlier requests of its scope, and later ones from it.
     pub recalls: bool,
     /// What the client expects the reply to be.

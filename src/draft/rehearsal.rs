@@ -26,6 +26,7 @@ pub(super) fn with_backlog(
             depth: MAX_DRAFTS,
             branches: sampling.top_k,
             wants_more: None,
+            lookups: &[],
         });
         record(model, &mut asks.collect::<Vec<_>>())?;
     }

@@ -9,7 +9,7 @@ use crate::weights::{self, DownloadScope, Found, Opened, Search, Source, TargetW
 
 /// Where an engine's drafts come from. It cannot change the output.
 ///
-/// [`Builtin`](Self::Builtin), [`OnDisk`](Self::OnDisk) and [`Auto`](Self::Auto) take the first drafter that loads and
+/// [`Builtin`](Self::Builtin), [`OnDisk`](Self::OnDisk) and [`Auto`](Self::Auto) take the first drafter that opens and
 /// fits beside the target and its context, and otherwise [`Copy`](Self::Copy). A [note](crate::Info::notes) says which.
 ///
 /// ```
@@ -27,8 +27,8 @@ pub enum DraftSource {
     /// What needs no other file: the target's MTP head.
     #[default]
     Builtin,
-    /// The best that is in the model's folder or in the hub's cache: a trained drafter, the MTP head, a smaller model
-    /// of the same vocabulary, or any model of up to about an eighth of the target's size.
+    /// The best that is in the model's folder or in the hub's cache: a trained drafter, the MTP head, or a model of up
+    /// to about an eighth of the target's size, of the same vocabulary or else of any.
     OnDisk,
     /// The same, but it may download the published drafter of a known target, or else a small general model.
     Auto,

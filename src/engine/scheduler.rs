@@ -253,10 +253,11 @@ impl Scheduler {
     fn seat(&mut self, slot: usize, mut job: Job) -> Result<()> {
         let caching = job.cache && self.decoder.model.capacity.checkpoints > 0;
         let prompt = [&job.reply.prompt_ids[..], &job.reply.tokens].concat();
+        let is_auto = job.speculation.draft_len == DraftLen::Auto;
         let brief = Brief {
             scope: caching.then(|| Scope::of(job.scope.as_deref())),
-            // A fixed length draws on no earlier request, so that its rounds can be repeated.
-            recalls: self.recalls && job.speculation.draft_len == DraftLen::Auto,
+            is_auto,
+            recalls: self.recalls && is_auto,
             written: job.reply.tokens.len(),
             ..job.brief.clone()
         };

@@ -2,7 +2,7 @@
 
 use super::acceptance::Acceptance;
 use super::tuning::FITTED;
-use crate::draft::Proposer;
+use crate::draft::{Proposer, Scope};
 
 /// A place in the list of [`Proposers`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,17 +42,21 @@ impl Proposers {
 pub(super) struct Records {
     pub lookups: Vec<Acceptance>,
     pub drafter: Acceptance,
+    /// Of the request that the look-ups' records are from.
+    scope: Option<Scope>,
 }
 
 impl Records {
     pub fn blank(proposers: &Proposers) -> Self {
         let blank = Acceptance::new(&FITTED);
-        Self { lookups: vec![blank.clone(); proposers.lookups.len()], drafter: blank }
+        Self { lookups: vec![blank.clone(); proposers.lookups.len()], drafter: blank, scope: None }
     }
 
-    /// What the next request starts from.
-    pub fn successor(&self) -> Self {
-        Self { lookups: self.lookups.iter().map(Acceptance::successor).collect(), drafter: self.drafter.successor() }
+    /// What the next request starts from. The look-ups' records show whether a scope repeats itself, so they stay in it.
+    pub fn successor(&self, scope: Option<Scope>) -> Self {
+        let is_shared = scope.is_some() && scope == self.scope;
+        let lookup = |record: &Acceptance| if is_shared { record.successor() } else { Acceptance::new(&FITTED) };
+        Self { lookups: self.lookups.iter().map(lookup).collect(), drafter: self.drafter.successor(), scope }
     }
 
     pub fn of(&mut self, guesser: Guesser) -> &mut Acceptance {

@@ -32,7 +32,7 @@ pub(crate) struct Decoder {
     pub(super) policy: Policy,
     /// What the policy books when the round under way is committed: its load, and the seconds that the drafter took.
     pub(super) unsettled: Option<(Load, f32)>,
-    /// Where the next request's records start.
+    /// Those of the last request under `auto`, from which the next starts.
     records: Records,
     pub(super) probation: Probation,
 }
@@ -225,8 +225,11 @@ impl Decoder {
         let state = self.model.open(slot, brief.scope.is_some() || !config.draft_len.is_plain());
         self.proposers.iter_mut().for_each(|(_, proposer)| proposer.begin(slot, &prompt, brief));
         // A tree of a fixed size takes no shape from earlier requests, so that its rounds can be repeated.
-        let records =
-            if config.draft_len == DraftLen::Auto { self.records.clone() } else { Records::blank(&self.proposers) };
+        let records = if config.draft_len == DraftLen::Auto {
+            self.records.successor(brief.scope)
+        } else {
+            Records::blank(&self.proposers)
+        };
         Sequence::new(state, prompt, limit, config, sampling, records)
     }
 
@@ -240,7 +243,7 @@ impl Decoder {
         let (slot, cached) = (sequence.state.slot(), sequence.stats.cached_tokens.min(sequence.tokens.len()));
         self.proposers.iter_mut().for_each(|(_, proposer)| proposer.end(slot, &sequence.tokens, cached));
         if sequence.is_auto() && !sequence.stats.rounds.is_empty() {
-            self.records = sequence.records.successor();
+            self.records = sequence.records;
         }
         self.model.close(sequence.state);
         sequence.stats

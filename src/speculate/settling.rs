@@ -23,14 +23,15 @@ impl Decoder {
         if !self.probation.finds_poor(first_drafts) {
             return;
         }
-        let causes = match drafter.kind() != "custom" {
-            true => {
+        let causes = match drafter.kind() {
+            "model" => "the drafter is too weak for this text or its language, or is no chat model",
+            "custom" => {
+                "its ids are of another vocabulary, or its first guess is not for the token right after the context"
+            }
+            _ => {
                 "the drafter was trained for another target or revision, the target is a fine-tune or quantised too \
                  far, the drafter's file has wrong tap layers, mask token or RoPE base, or the text is unlike any that \
                  the drafter was trained on"
-            }
-            false => {
-                "its ids are of another vocabulary, or its first guess is not for the token right after the context"
             }
         };
         tracing::warn!(

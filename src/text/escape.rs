@@ -13,14 +13,19 @@ pub(super) struct Markers {
     all: Names,
     /// The markers that a reply's text leaves out. The others are the assistant's own markup.
     hidden: Names,
+    /// All markers again, for system messages.
+    in_system: Names,
 }
 
 impl Markers {
-    /// Takes each name with whether it is hidden.
-    pub fn new(markers: &[(&str, bool)]) -> Self {
+    /// Takes each name with whether it is hidden. `has_switches` says that the template deletes words such as `/think`
+    /// from a system message, which could join the two halves of a name.
+    pub fn new(markers: &[(&str, bool)], has_switches: bool) -> Self {
+        let all = || Names::new(markers.iter().map(|&(name, _)| name));
         Self {
-            all: Names::new(markers.iter().map(|&(name, _)| name)),
+            all: all(),
             hidden: Names::new(markers.iter().filter_map(|&(name, is_hidden)| is_hidden.then_some(name))),
+            in_system: Names { has_switches, ..all() },
         }
     }
 
@@ -35,9 +40,13 @@ impl Markers {
     }
 
     fn visit(&self, chat: &mut Chat, each: &mut dyn FnMut(&mut String, &Names)) {
-        let Self { all, hidden } = self;
+        let Self { all, hidden, in_system } = self;
         for message in &mut chat.messages {
-            let names = if message.role == Role::Assistant { hidden } else { all };
+            let names = match message.role {
+                Role::Assistant => hidden,
+                Role::System => in_system,
+                _ => all,
+            };
             message.reasoning.iter_mut().chain([&mut message.content]).for_each(|text| each(text, names));
             message.tool_call_id.iter_mut().for_each(|id| each(id, all));
             for call in &mut message.tool_calls {
@@ -69,12 +78,18 @@ fn visit_strings(value: &mut Value, each: &mut dyn FnMut(&mut String)) {
 struct Names {
     sorted: BTreeSet<String>,
     first_chars: BTreeSet<char>,
+    /// Whether the start of a name counts if a slash follows it.
+    has_switches: bool,
 }
 
 impl Names {
     fn new<'a>(names: impl Iterator<Item = &'a str>) -> Self {
         let sorted: BTreeSet<String> = names.map(String::from).collect();
-        Self { first_chars: sorted.iter().filter_map(|name| name.chars().next()).collect(), sorted }
+        Self {
+            first_chars: sorted.iter().filter_map(|name| name.chars().next()).collect(),
+            sorted,
+            has_switches: false,
+        }
     }
 
     /// Where the first character of each name in `text` ends. Templates trim texts and join them, so a name that is
@@ -90,6 +105,11 @@ impl Names {
         for prefix in text.char_indices().map(|(at, c)| &text[..at + c.len_utf8()]) {
             match self.sorted.range::<str, _>((Included(prefix), Unbounded)).next() {
                 Some(name) if name == prefix => break,
+                Some(name)
+                    if name.starts_with(prefix) && self.has_switches && text[prefix.len()..].starts_with('/') =>
+                {
+                    break;
+                }
                 Some(name) if name.starts_with(prefix) => {}
                 _ => return false,
             }

@@ -57,6 +57,18 @@ pub(super) fn order_results(messages: &mut [Message]) {
     }
 }
 
+/// A result that does not follow the turn with its call becomes the user's text, where a template would drop or refuse it.
+pub(super) fn stray_results_to_user(messages: &mut [Message]) {
+    let mut open_calls = 0;
+    for message in messages {
+        match message.role {
+            Role::Tool if open_calls > 0 => open_calls -= 1,
+            Role::Tool => *message = Message::user(std::mem::take(&mut message.content)),
+            _ => open_calls = message.tool_calls.len(),
+        }
+    }
+}
+
 /// Writes the calls into their turn's text.
 pub(super) fn calls_to_text(format: &dyn ChatFormat, messages: &mut [Message]) {
     for message in messages {

@@ -52,6 +52,8 @@ pub(crate) struct Text {
     /// A call in the template's format, if that format is not read.
     unread_call: OnceLock<Option<String>>,
     markers: OnceLock<Markers>,
+    /// Whether the template reads `/think` and `/no_think` in a system message, and deletes them.
+    has_switches: bool,
     end_ids: Vec<u32>,
     checkpoint_ids: Vec<u32>,
 }
@@ -62,7 +64,7 @@ impl Text {
         let sources = [&spec.chat_template, &spec.tool_template].map(|source| source.as_deref().unwrap_or_default());
         let has_token = |name: &str| vocabulary.id(name).is_some();
         let format = format::recognise(&Clues { template: &sources.concat(), has_token: &has_token });
-        let markup = format.markup();
+        let (markup, has_switches) = (format.markup(), sources.iter().any(|source| source.contains("/no_think")));
         let marks = Marks::new(markup, &vocabulary);
         let mut end_ids = spec.end_ids;
         let ends = END_TOKENS.iter().chain(markup.end_tokens).copied().chain(spec.eos_token.as_deref());
@@ -84,6 +86,7 @@ impl Text {
             marks,
             unread_call: OnceLock::new(),
             markers: OnceLock::new(),
+            has_switches,
             end_ids,
             checkpoint_ids,
         })
@@ -159,9 +162,9 @@ impl Text {
     fn markers(&self) -> &Markers {
         self.markers.get_or_init(|| {
             let frames_turn = |id| self.end_ids.contains(&id) || self.checkpoint_ids.contains(&id);
-            let is_hidden = |id| self.is_special(id) || frames_turn(id) || self.marks.is_exclusive(id);
+            let is_hidden = |id| self.is_special(id) || frames_turn(id) || !self.format.markup().marks_may_be_spelled;
             let marker = |id| Some((str::from_utf8(self.token_bytes(id)).ok()?, is_hidden(id)));
-            Markers::new(&self.vocabulary.markers().filter_map(marker).collect::<Vec<_>>())
+            Markers::new(&self.vocabulary.markers().filter_map(marker).collect::<Vec<_>>(), self.has_switches)
         })
     }
 

@@ -10,16 +10,18 @@ use super::{DownloadScope, Opened, Source, TargetWeights, locate, pairing, publi
 
 /// Only files and folders with one of these in their name are taken for trained drafters.
 const NAME_PARTS: [&str; 6] = ["assistant", "dflash", "dspark", "draft", "mtp", "speculator"];
-/// The largest share of the target's weights that a model of its vocabulary may have, and that one of another may have.
-const LARGEST_SIBLING: f64 = 1.0 / 4.0;
-const LARGEST_STRANGER: f64 = 1.0 / 7.5;
+/// The largest share of the target's weights that a small model may have. It reads the prompt too, if it is a sibling.
+const LARGEST_SHARE: f64 = 1.0 / 7.5;
 /// The share that pays best. A model with less than the least is a toy.
 const BEST_SHARE: f64 = 1.0 / 16.0;
 const LEAST_SHARE: f64 = 1.0 / 1000.0;
-/// The most whole models that are opened. Each takes up to a tenth of a second.
+/// The most models that are compared, of those that open. Opening one takes up to a tenth of a second.
 const MOST_OPENED: usize = 12;
+/// A model with one of these in its name has a chat model's shape, and does not write.
+const NO_WRITERS: [&str; 4] = ["embed", "guard", "rerank", "reward"];
 
 /// A drafter that fits the target.
+#[derive(Clone)]
 pub(crate) struct Found {
     /// Only an outline, if it has yet to be downloaded.
     pub weights: Opened,
@@ -71,35 +73,44 @@ impl Search<'_> {
 
     /// The models that are small enough to draft, best first: those of the target's vocabulary, and then any other.
     pub fn small_models(&self) -> impl Iterator<Item = Found> {
-        let weights = self.target.weights_per_token() as f64;
-        let distance = |share: f64| (share / BEST_SHARE).ln().abs();
-        let placed = |stored: Vec<Stored>, place| stored.into_iter().map(move |stored| (stored, place));
-        let mut stored: Vec<_> = placed(self.beside(), BESIDE).chain(placed(cached(), CACHED)).collect();
-        // A file takes up to two bytes for a weight, and mostly about one.
-        stored.retain(|(stored, _)| stored.bytes as f64 <= 2.0 * LARGEST_SIBLING * weights);
-        stored.sort_by(|a, b| distance(a.0.bytes as f64 / weights).total_cmp(&distance(b.0.bytes as f64 / weights)));
-
-        let judged = move |(source, place)| {
-            let found = open(source, place).inspect_err(|error| tracing::debug!("{error}")).ok()?;
-            let Opened::Target(model) = &found.weights else { return None };
-            let share = model.weights_per_token() as f64 / weights;
-            (LEAST_SHARE..=LARGEST_SIBLING).contains(&share).then_some(())?;
-            // Building a tokenizer takes long, and vocabularies whose sizes differ much are not the same.
-            let is_sibling = model.embedding.rows.abs_diff(self.target.embedding.rows) < self.target.embedding.rows / 8
-                && pairing::shares_vocabulary(model, self.target).ok()?;
-            let is_tuned_alike = model.text.chat_template.is_some() == self.target.text.chat_template.is_some();
-            (is_sibling || share <= LARGEST_STRANGER)
-                .then_some(((!is_sibling, !is_tuned_alike, distance(share)), found))
+        let on_disk = self.small_models_on_disk();
+        // Building a tokenizer takes long, so it is done only as far as needed, and not where the sizes tell enough.
+        let is_sibling = |found: &Found| {
+            let (Opened::Target(model), rows) = (&found.weights, self.target.embedding.rows) else { return false };
+            model.embedding.rows.abs_diff(rows) < rows / 8
+                && pairing::shares_vocabulary(model, self.target).unwrap_or(false)
         };
-        let sources = stored.into_iter().take(MOST_OPENED).map(|(stored, place)| (Source::Path(stored.path), place));
-        let mut models: Vec<_> = sources.filter_map(judged).collect();
-        models.sort_by(|a, b| a.0.partial_cmp(&b.0).expect("every share is above 0"));
-        let (general, general_weights) = published::GENERAL_MODEL;
-        let is_wanted = self.may_download && general_weights as f64 <= LARGEST_STRANGER * weights;
+        let (general, weights) = published::GENERAL_MODEL;
+        let is_wanted = self.may_download && weights as f64 <= LARGEST_SHARE * self.target.weights_per_token() as f64;
         let general = is_wanted.then(|| Source::Path(general.into())).into_iter();
-        (models.into_iter().map(|(_, found)| found))
+        (on_disk.clone().into_iter().filter(is_sibling))
+            .chain(on_disk.into_iter().filter(move |found| !is_sibling(found)))
             .chain(general.filter_map(|source| open(source, GENERAL).inspect_err(warn_of_skipped).ok()))
             .filter(|found| pairing::check(&found.weights, self.target).is_ok())
+    }
+
+    /// First those that are tuned for chat if the target is, and among them the nearest to the best size.
+    fn small_models_on_disk(&self) -> Vec<Found> {
+        let weights = self.target.weights_per_token() as f64;
+        let distance = |size: f64| (size / weights / BEST_SHARE).ln().abs();
+        let candidates = |mut stored: Vec<Stored>, place| {
+            // A file takes up to four bytes for a weight, and mostly one or two.
+            stored.retain(|it| it.bytes as f64 <= 4.0 * LARGEST_SHARE * weights);
+            stored.retain(|it| !NO_WRITERS.iter().any(|part| it.name.to_lowercase().contains(part)));
+            stored.sort_by(|a, b| distance(a.bytes as f64).total_cmp(&distance(b.bytes as f64)));
+            let opened = stored.into_iter().map(move |stored| open(Source::Path(stored.path), place));
+            opened.filter_map(|found| found.inspect_err(|error| tracing::debug!("{error}")).ok()).take(MOST_OPENED)
+        };
+        let rank = |found: Found| {
+            let Opened::Target(model) = &found.weights else { return None };
+            let is_tuned_alike = model.text.chat_template.is_some() == self.target.text.chat_template.is_some();
+            let size = model.weights_per_token() as f64;
+            (LEAST_SHARE..=LARGEST_SHARE).contains(&(size / weights)).then(|| (!is_tuned_alike, distance(size), found))
+        };
+        let mut models: Vec<_> =
+            candidates(self.beside(), BESIDE).chain(candidates(cached(), CACHED)).filter_map(rank).collect();
+        models.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        models.into_iter().map(|(.., found)| found).collect()
     }
 
     /// The drafter of a built-in model, or those in the repository of one from the hub.

@@ -46,7 +46,7 @@ fn inspect_warns_of_a_context_beyond_the_models() {
     let inspect = |options| on_cpu(&format!("inspect fixtures/models/llama {options}")).run().exits(0);
     let warning = "the context is longer than the 4096 tokens that the model was made for";
     assert!(inspect("--context 100000").stderr.contains(warning) && !inspect("").stderr.contains(warning));
-    assert_eq!(inspect("--context 100000 --json").json()["plan"]["notes"][0], warning);
+    assert_eq!(inspect("--context 100000 --json -d none").json()["plan"]["notes"][0], warning);
 }
 
 #[test]

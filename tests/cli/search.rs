@@ -7,8 +7,8 @@ use serde_json::json;
 use crate::hub::User;
 use crate::{Finished, Run, fixtures, on_cpu};
 
-/// It has about a fifth of the toy's weights, and `TINY` under an eighth.
-const SMALL: &str = "models/llama";
+/// Both have under an eighth of the toy's weights, and `SMALL` is nearer to a sixteenth.
+const SMALL: &str = "models/gemma3-text";
 const TINY: &str = "models/smollm3";
 
 fn copy(fixture: &str, folder: PathBuf) -> PathBuf {
@@ -34,7 +34,7 @@ fn in_cache(user: &User, repository: &str) -> PathBuf {
 }
 
 fn generate(user: &User, model: &Path, options: &str) -> Finished {
-    user.isolate(on_cpu(&format!("generate -n 8 {options} Hello -m"))).arg(model).run().exits(0)
+    user.isolate(on_cpu(&format!("generate -n 8 {options} Hello"))).arg("-m").arg(model).run().exits(0)
 }
 
 #[test]
@@ -49,10 +49,15 @@ fn the_best_on_disk_is_taken_and_named() {
         assert_eq!(finished.stdout, expected.stdout);
     };
     copy("pair/target", shelf.path().join("as-large"));
+    copy(SMALL, shelf.path().join("an-embedder"));
     takes("copy");
-    estrange(&copy(TINY, in_cache(&user, "me/stranger")));
+    for number in 0..20 {
+        let unsupported = copy(SMALL, in_cache(&user, &format!("bert/{number}")));
+        std::fs::write(unsupported.join("config.json"), r#"{"model_type": "bert"}"#).unwrap();
+    }
+    estrange(&copy(SMALL, in_cache(&user, "me/stranger")));
     takes("me/stranger, which is in the hub's cache");
-    copy(SMALL, shelf.path().join("sibling"));
+    copy(TINY, shelf.path().join("sibling"));
     takes("sibling, which lies beside the model");
     copy("pair/mtp", model.clone());
     takes("the model's own MTP head");

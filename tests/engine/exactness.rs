@@ -162,7 +162,7 @@ fn work_on_the_host_is_exact_and_close_to_the_device_alone() {
 fn the_helper_fails_when_equality_proves_nothing() {
     let check = |engine: &Engine, request| compare(engine, request, |_, _| {}).unwrap().check().unwrap_err();
     let request = exactly(ask(STORY), 20).speculation(drafts(4));
-    let alone = target(Backend::Cpu, "pair/target").build().unwrap();
+    let alone = target(Backend::Cpu, "pair/target").drafter("none").build().unwrap();
     let error = check(&alone, request.clone());
     assert_eq!(error.kind(), ErrorKind::Mismatch);
     insta::assert_snapshot!("nothing_drafted", error);

@@ -41,13 +41,9 @@ fn under_a_grammar_only_the_token_ends_reasoning() {
 }
 
 #[test]
-fn an_unknown_template_gets_no_tags() {
-    let engine = with_marks("{# tools #}{{ messages[0].content }}", &[]);
-    assert_eq!(say(&engine, ask("?"), "<think>a</think>b").unwrap().text, "<think>a</think>b");
-    for choice in [ToolChoice::Auto, ToolChoice::Required] {
-        let request = ask("?").tools([json!({"function": {"name": "look"}})]).tool_choice(choice);
-        assert!(engine.generate(request).unwrap_err().to_string().contains("no format of calls"));
-    }
+fn an_unknown_template_has_qwens_tags() {
+    let engine = with_marks("{{ messages[0].content }}", &[]);
+    assert_eq!(parts(say(&engine, ask("?"), "<think>a</think>b").unwrap()), ("a".into(), "b".into(), vec![]));
 }
 
 fn in_format(format: Format) -> Engine {
@@ -195,6 +191,8 @@ fn replies_are_read_in_the_other_shapes_that_models_give_them() {
             vec![],
         ),
         (HARMONY, "today".into(), "", "today", vec![]),
+        (HARMONY, "<|channel|>final Hello there<|return|>".into(), "", "Hello there", vec![]),
+        (HARMONY, format!("{ANALYSIS}<|channel|>fin"), "Hm.", "", vec![]),
     ];
     for (format, written, reasoning, text, calls) in cases {
         let engine = in_format(format);
@@ -218,6 +216,8 @@ fn replies_are_read_in_the_other_shapes_that_models_give_them() {
         );
         assert!(say(&engine, request(true), written).is_err(), "{written}");
     }
+    let to_python = say(&in_format(HARMONY), ask("?"), "<|channel|>analysis to=python code<|message|>print(1)<|call|>");
+    assert_eq!(parts(to_python.unwrap()), ("print(1)".into(), String::new(), vec![]));
     let escaped = "<|channel|>commentary  to=functions.look<|message|>{}";
     assert_eq!(say(&in_format(HARMONY), ask("?").tools(tools(true)), escaped).unwrap().text, escaped);
 }
@@ -316,6 +316,22 @@ fn histories_are_rendered_as_each_template_expects() {
     let more = [Message::user("And"), Message::system("now?"), Message::assistant(""), Message::user("Well?")];
     let rendered = in_format(MISTRAL).render(&request([history(), more.into()].concat())).unwrap();
     assert_eq!(rendered, prompt(mistral) + "[INST]And\n\nnow?[/INST][INST]Well?[/INST]");
+}
+
+#[test]
+fn an_agents_untidy_history_keeps_every_turn_and_result() {
+    let render =
+        |format, messages: Vec<Message>| in_format(format).render(&Request::chat(messages).tools(tools(false)));
+    let later =
+        render(GEMMA4, [history(), vec![Message::assistant("Done."), Message::user("Again.")]].concat()).unwrap();
+    assert!(later.starts_with(&render(GEMMA4, history()).unwrap()), "{later}");
+    for format in [GEMMA4, MISTRAL] {
+        let mut interrupted = history();
+        interrupted.insert(3, Message::user("Wait."));
+        assert!(render(format, interrupted[..4].into()).unwrap().contains("Wait."));
+        let prompt = render(format, interrupted).unwrap();
+        assert!(["Wait.", "Found", "Rested"].iter().all(|text| prompt.contains(text)), "{prompt}");
+    }
 }
 
 #[test]

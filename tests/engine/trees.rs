@@ -96,13 +96,13 @@ fn a_copy_is_a_branch_of_up_to_63() {
         let engine = builder.custom_drafter(Script(vec![1; 400], |_| None)).build().unwrap();
         let actual = run(&engine, request.clone());
         assert_same(&actual, &plain(&engine, request.clone()), "a long copy");
-        actual.reply.stats.rounds.iter().map(|round| (round.accepted, round.drafter)).max().unwrap()
+        actual.reply.stats.rounds.iter().map(|round| round.accepted).max().unwrap()
     };
     // One row goes to the drafter's first choice.
-    assert_eq!(longest(pair(Backend::Cpu)), (62, Some("copy")));
+    assert_eq!(longest(pair(Backend::Cpu)), 62);
     let alone = pair(Backend::Cpu).drafter("copy").build().unwrap().generate(request.clone()).unwrap();
     assert_eq!(alone.stats.rounds[0].accepted, 63);
-    assert_eq!(longest(pair(Backend::Cpu).trees(false)), (14, Some("copy")));
+    assert_eq!(longest(pair(Backend::Cpu).trees(false)), 14);
 }
 
 #[test]

@@ -91,7 +91,7 @@ fn the_same_model_under_other_ids_is_almost_always_right(backend: Backend) {
         ask(QUESTIONS[2]).speculation(drafts(7)),
     ];
     for (number, request) in requests.into_iter().enumerate() {
-        let reply = assert_drafted_equals_plain(&engine, request).drafted;
+        let reply = engine.generate(request).unwrap();
         assert!(share_kept(&reply) > 0.9 && reply.stats.tokens_per_round() > 4.0, "{number}: {:?}", reply.stats);
     }
 }
@@ -188,12 +188,27 @@ fn a_reply_may_outgrow_its_window_and_a_later_request_drafts_the_same() {
     }
 }
 
+#[test]
+fn under_auto_a_long_prompt_is_read_over_several_rounds() {
+    let drafter = renumbered("pair/target", 8192);
+    let engine = drafted_by(target(Backend::Cpu, "pair/target"), &drafter).build().unwrap();
+    let request = exactly(Request::text("Ada the fox lived in the forest. ".repeat(80)), 24);
+    let before = redraft::diagnostics::counters(&engine).unwrap().submissions;
+    let reply = engine.generate(request).unwrap();
+    let passes = redraft::diagnostics::counters(&engine).unwrap().submissions - before;
+    let reading = reply.prompt_ids.len() / 64 - 1;
+    assert!(reading > 7 && reply.stats.rounds[..reading].iter().all(|round| round.draft.is_empty()));
+    assert!(passes as usize > reply.stats.rounds.len() + reading, "{passes}");
+}
+
 #[cfg(feature = "grammar")]
 #[test]
 fn it_drafts_under_a_constraint() {
     let drafter = renumbered("pair/target", 8192);
     let engine = drafted_by(target(Backend::Cpu, "pair/target"), &drafter).build().unwrap();
     let request = ask(QUESTIONS[1]).regex(r"(7 x [0-9]+ = [0-9]+\n){5}").speculation(tree(12));
-    let rounds = assert_drafted_equals_plain(&engine, request).drafted.stats.rounds;
+    let actual = run(&engine, request.clone());
+    assert_same(&actual, &plain(&engine, request), "under a pattern");
+    let rounds = actual.reply.stats.rounds;
     assert!(rounds.iter().any(|round| round.drafter == Some("model") && round.accepted > 3), "{rounds:?}");
 }

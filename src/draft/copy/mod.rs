@@ -30,6 +30,8 @@ struct Copying {
     scope: Option<Scope>,
     prediction: Option<Arc<[u32]>>,
     trail: Trail,
+    /// The tokens that were kept for recall when it was paused.
+    recalled: usize,
 }
 
 impl Copier {
@@ -39,7 +41,7 @@ impl Copier {
 
     /// A chain of `depth`, and at most `branches` more drafts.
     fn draft(&mut self, slot: usize, context: &[u32], depth: usize, branches: usize) -> Tree {
-        let Copying { scope, prediction, trail } = &mut self.slots[slot];
+        let Copying { scope, prediction, trail, .. } = &mut self.slots[slot];
         let start = self.window.map_or(0, |window| context.len().saturating_sub(window));
         let mut passages = trail.follow(context);
         passages.extend(prediction.clone().and_then(|text| Passage::search(Source::Other(text), 0, context)));
@@ -80,12 +82,14 @@ impl Proposer for Copier {
     fn begin(&mut self, slot: usize, prompt: &[u32], brief: &Brief) {
         let prediction = brief.prediction.clone();
         let trail = prediction.clone().map(|text| Trail::at_start_of(text, prompt.len() - brief.written));
-        self.slots[slot] = Copying { scope: brief.learning_scope(), prediction, trail: trail.unwrap_or_default() };
+        let recalled = if brief.written > 0 { prompt.len() } else { 0 };
+        self.slots[slot] =
+            Copying { scope: brief.learning_scope(), prediction, trail: trail.unwrap_or_default(), recalled };
     }
 
     fn end(&mut self, slot: usize, tokens: &[u32], cached: usize) {
-        if let Some(scope) = std::mem::take(&mut self.slots[slot]).scope {
-            self.recall.add(scope, tokens, cached);
+        if let Copying { scope: Some(scope), recalled, .. } = std::mem::take(&mut self.slots[slot]) {
+            self.recall.add(scope, tokens, cached.max(recalled));
         }
     }
 }

@@ -106,7 +106,7 @@ impl Stepper for Steps<'_> {
         &self,
         model: &mut Model,
         asks: &mut [&mut Ask],
-        Step { index, previous, head }: Step,
+        Step { index, previous, head, .. }: Step,
     ) -> Result<()> {
         let (rows, Model { program, scratch: sides, logits, .. }) = (asks.len(), model);
         let markov = self.heads.markov.as_ref().zip(self.projection.as_ref());

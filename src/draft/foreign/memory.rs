@@ -25,12 +25,12 @@ struct Place {
     age: u64,
 }
 
-/// The text that a place is to hold, and how many of its last tokens need logits.
+/// The text that a place is to hold. Its last `tail` tokens are read in one pass, and the first and last of those get logits.
 #[derive(Clone, Copy)]
 pub(super) struct Reading<'a> {
     pub place: usize,
     pub tokens: &'a [u32],
-    pub logit_rows: usize,
+    pub tail: usize,
 }
 
 pub(super) struct Memory {
@@ -76,29 +76,40 @@ impl Memory {
         self.places.iter_mut().for_each(|place| (place.tokens, place.saved) = (Vec::new(), 0));
     }
 
-    /// Saves a recurrent state at the end of `settled`, if that is far enough from the last one saved.
-    pub fn save(&mut self, model: &mut Model, devices: &mut Devices, place: usize, settled: &[u32]) -> Result<()> {
-        let Place { tokens, saved, .. } = &self.places[place];
-        let usable = if shared_start(tokens, settled) >= *saved { *saved } else { 0 };
-        if self.network.stack.is_recurrent() && settled.len() >= usable + SAVING_INTERVAL {
-            self.record(model, devices, &[Reading { place, tokens: settled, logit_rows: 0 }])?;
-            self.annex.save_state(&mut model.program, place);
-            self.places[place].saved = settled.len();
-            model.run(devices)?;
+    /// How many of `tokens` a place need not read again.
+    pub fn held(&self, place: usize, tokens: &[u32]) -> usize {
+        let Place { tokens: read, saved, .. } = &self.places[place];
+        match shared_start(read, tokens) {
+            shared if shared == read.len() || !self.network.stack.is_recurrent() => shared,
+            shared if shared >= *saved => *saved,
+            _ => 0,
         }
-        Ok(())
+    }
+
+    /// Reads up to the end of `settled`, which no later text changes, and saves a recurrent state there.
+    pub fn read(&mut self, model: &mut Model, devices: &mut Devices, place: usize, settled: &[u32]) -> Result<()> {
+        self.record(model, devices, &[Reading { place, tokens: settled, tail: 0 }])?;
+        self.annex.save_state(&mut model.program, place);
+        self.places[place].saved = settled.len();
+        model.run(devices).map(drop)
+    }
+
+    /// Whether a recurrent state is worth a pass of its own, to be saved at the end of `settled`.
+    pub fn should_save(&self, place: usize, settled: &[u32]) -> bool {
+        let saved = self.held(place, settled).min(self.places[place].saved);
+        self.network.stack.is_recurrent() && settled.len() >= saved + SAVING_INTERVAL
     }
 
     /// Records the pass that ends these readings, and runs any that must come before it. The rows of logits are in the
-    /// order of the readings, and must fit one pass.
+    /// order of the readings, whose tails must fit one pass.
     pub fn record(&mut self, model: &mut Model, devices: &mut Devices, readings: &[Reading]) -> Result<()> {
         let mut unread: Vec<Range<usize>> = readings.iter().map(|reading| self.rewind(model, reading)).collect();
         while unread.iter().map(Range::len).sum::<usize>() > model.capacity.rows {
             let mut room = model.capacity.rows;
             let early = readings.iter().zip(&mut unread).map(|(reading, unread)| {
-                let rows = (unread.len() - reading.logit_rows).min(room);
+                let rows = (unread.len() - reading.tail).min(room);
                 (room, unread.start) = (room - rows, unread.start + rows);
-                (Reading { tokens: &reading.tokens[..unread.start], logit_rows: 0, ..*reading }, rows)
+                (Reading { tokens: &reading.tokens[..unread.start], tail: 0, ..*reading }, rows)
             });
             self.record_pass(model, &early.collect::<Vec<_>>());
             model.run(devices)?;
@@ -112,25 +123,24 @@ impl Memory {
     }
 
     /// Takes a place back to where it agrees with the reading, and returns the positions that are left.
-    fn rewind(&mut self, model: &mut Model, &Reading { place: index, tokens, logit_rows }: &Reading) -> Range<usize> {
-        let place = &mut self.places[index];
-        let mut start = shared_start(&place.tokens, &tokens[..tokens.len() - logit_rows]);
-        if self.network.stack.is_recurrent() && start < place.tokens.len() {
-            place.saved = if start >= place.saved { place.saved } else { 0 };
+    fn rewind(&mut self, model: &mut Model, &Reading { place: index, tokens, tail }: &Reading) -> Range<usize> {
+        let (start, place) = (self.held(index, &tokens[..tokens.len() - tail]), &mut self.places[index]);
+        if start < place.tokens.len() {
             self.annex.restore_state(&mut model.program, index);
-            start = place.saved;
         }
         place.tokens.truncate(start);
+        place.saved = place.saved.min(start);
         start..tokens.len()
     }
 
     /// One pass over so many of the last tokens of each reading.
     fn record_pass(&self, model: &mut Model, readings: &[(Reading, usize)]) {
         let (mut batch, mut ids, mut logit_rows) = (Batch::default(), Vec::new(), Vec::new());
-        for &(Reading { place, tokens, logit_rows: wanted }, rows) in readings.iter().filter(|(_, rows)| *rows > 0) {
+        for &(Reading { place, tokens, tail }, rows) in readings.iter().filter(|(_, rows)| *rows > 0) {
             self.annex.add(&mut model.program, &mut batch, place, tokens.len() - rows..tokens.len());
             ids.extend(&tokens[tokens.len() - rows..]);
-            logit_rows.extend((ids.len() - wanted) as u32..ids.len() as u32);
+            let ends = [ids.len() - tail, ids.len() - 1].map(|row| row as u32);
+            logit_rows.extend(&ends[..tail.min(2)]);
         }
         if ids.is_empty() {
             return;
@@ -144,11 +154,11 @@ impl Memory {
     }
 
     /// Records the largest pass, which is not meant to run.
-    pub fn rehearse(&self, model: &mut Model, most_logit_rows: usize) {
+    pub fn rehearse(&self, model: &mut Model) {
         let (tokens, places) = (vec![0; self.annex.positions()], self.places.len());
         let reading = |place: usize| {
             let rows = ((model.capacity.rows + place) / places).min(tokens.len());
-            (Reading { place, tokens: &tokens, logit_rows: most_logit_rows.min(rows) }, rows)
+            (Reading { place, tokens: &tokens, tail: rows }, rows)
         };
         let readings: Vec<_> = (0..places).map(reading).collect();
         (0..=places).for_each(|_| self.annex.restore_state(&mut model.program, 0));

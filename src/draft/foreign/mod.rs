@@ -18,7 +18,6 @@ use self::transcript::{Texts, Transcript};
 use super::{Ask, Brief, Proposer, Tree, WIDTH, choice};
 use crate::Result;
 use crate::backend::Devices;
-use crate::constraint::TokenSet;
 use crate::model::{Candidates, Loader, Logits, MAX_BLOCK, Model, Network, Placement, SequenceState, TopK};
 use crate::text::Text;
 use crate::weights::TargetWeights;
@@ -27,7 +26,11 @@ use crate::weights::TargetWeights;
 const MOST_POSITIONS: usize = 2048;
 /// The most steps in a round. One of the target's tokens may take several.
 const MOST_STEPS: usize = 32;
-/// A sequence's first step has logits after its last token, and for that token's place.
+/// Under `auto`, a long text is read so many tokens a round, so that it stalls nobody and costs a short reply little.
+const READ_TOKENS: usize = 64;
+/// The most tokens at the end of a text that one longer token may replace.
+const MOST_OPEN: usize = 3;
+/// A sequence's first step has logits after its last token, and before its open ones.
 const FIRST_LOGIT_ROWS: usize = 2;
 
 pub(super) struct ForeignModel {
@@ -37,16 +40,18 @@ pub(super) struct ForeignModel {
     memory: Memory,
     /// The most tokens in a transcript.
     window: usize,
-    slots: Vec<Follower>,
+    slots: Vec<SlotText>,
 }
 
-/// One request, as the drafter follows it.
+/// What the drafter knows of the request in one slot.
 #[derive(Clone, Default)]
-struct Follower {
+struct SlotText {
     brief: Brief,
     prompt_len: usize,
     /// With its place in the memory. Nothing is read until drafts are wanted, so the first token does not wait.
     transcript: Option<(Transcript, usize)>,
+    /// Its last round only read a part of the transcript.
+    is_behind: bool,
 }
 
 /// One sequence's drafts in the making.
@@ -55,8 +60,8 @@ struct Drafting<'a, 'b> {
     place: usize,
     /// The transcript, and the drafter's first choices after it.
     tokens: Vec<u32>,
-    /// The last token, while a longer one may replace it.
-    open_token: Option<u32>,
+    /// How many of the last tokens a longer one may replace. After the first step there are none.
+    open: usize,
     guess: Guess,
     is_done: bool,
 }
@@ -70,7 +75,7 @@ impl ForeignModel {
             let placement = Placement::on_main(weights.layers.len());
             Ok((logits, Network::load(loader, weights, &placement)?))
         })?;
-        let (memory, slots) = (Memory::new(network, logits, annex), vec![Follower::default(); slots]);
+        let (memory, slots) = (Memory::new(network, logits, annex), vec![SlotText::default(); slots]);
         Ok(Self { name, own, target, memory, window: positions - MOST_STEPS, slots })
     }
 
@@ -81,24 +86,26 @@ impl ForeignModel {
         devices: &mut Devices,
         ask: &'a Ask<'b>,
     ) -> Result<Drafting<'a, 'b>> {
-        let (texts, follower) = (Texts { own: &self.own, target: &self.target }, &mut self.slots[ask.state.slot()]);
-        let (transcript, place) = follower.transcript.get_or_insert_with(|| {
-            let chat = follower.brief.chat.as_ref().map(|(chat, is_reasoning)| (&**chat, *is_reasoning));
-            let transcript = Transcript::open(texts, &ask.tokens[..follower.prompt_len], chat, self.window);
-            let place = self.memory.take(follower.brief.scope, &transcript.tokens);
+        let (texts, slot) = (Texts { own: &self.own, target: &self.target }, &mut self.slots[ask.state.slot()]);
+        let (transcript, place) = slot.transcript.get_or_insert_with(|| {
+            let chat = slot.brief.chat.as_ref().map(|(chat, is_reasoning)| (&**chat, *is_reasoning));
+            let transcript = Transcript::open(texts, &ask.tokens[..slot.prompt_len], chat, self.window);
+            let place = self.memory.take(slot.brief.scope, &transcript.tokens);
             (transcript, place)
         });
         transcript.read(texts, ask.tokens);
-        let (tokens, settled) = (transcript.tokens.clone(), transcript.settled);
-        self.memory.save(
-            model,
-            devices,
-            *place,
-            &tokens[..settled.min(tokens.len().saturating_sub(FIRST_LOGIT_ROWS))],
-        )?;
-        let may_grow = |&last: &u32| self.own.ids_starting_with(self.own.token_bytes(last)).len() > 1;
-        let open_token = tokens.last().copied().filter(|_| tokens.len() > settled.max(1)).filter(may_grow);
-        Ok(Drafting { ask, place: *place, is_done: tokens.is_empty(), tokens, open_token, guess: Guess::new() })
+        let (place, tokens, settled) = (*place, transcript.tokens.clone(), transcript.settled);
+        // The last settled token may be needed for its logits.
+        let (readable, ration) = (settled.saturating_sub(1), self.memory.held(place, &tokens) + READ_TOKENS);
+        slot.is_behind = slot.brief.is_auto && readable > ration;
+        if slot.is_behind {
+            self.memory.read(model, devices, place, &tokens[..ration])?;
+        } else if self.memory.should_save(place, &tokens[..readable]) {
+            self.memory.read(model, devices, place, &tokens[..readable])?;
+        }
+        let is_done = slot.is_behind || tokens.is_empty();
+        let open = pieces::open_tokens(&self.own, &tokens[settled.max(1).min(tokens.len())..], MOST_OPEN);
+        Ok(Drafting { ask, place, tokens, open, guess: Guess::new(), is_done })
     }
 
     /// One pass, which gives each of these one more of the drafter's tokens.
@@ -106,13 +113,11 @@ impl ForeignModel {
         self.memory.record(model, devices, &open.iter().map(|it| it.reading()).collect::<Vec<_>>())?;
         let (logits, mut masks, mut queries) = (self.memory.logits, Vec::new(), Vec::new());
         for drafting in &*open {
-            if let Some(last) = drafting.open_token {
-                let mut allowed = TokenSet::all(logits.vocabulary);
-                allowed.keep_only(self.own.ids_starting_with(self.own.token_bytes(last)).iter().copied());
+            if drafting.open > 0 {
                 masks.push(queries.len() as u32);
-                masks.extend(allowed.words());
+                masks.extend(pieces::allowed_instead(&self.own, drafting.open_tokens(), logits.vocabulary).words());
             }
-            let rows = queries.len()..queries.len() + drafting.reading().logit_rows;
+            let rows = queries.len()..queries.len() + if drafting.open > 0 { FIRST_LOGIT_ROWS } else { 1 };
             queries.extend(rows.map(|row| drafting.ask.sampling.leading_query(row)));
         }
         let is_plain = |it: &&mut Drafting| it.ask.sampling.is_greedy() && choice::device_can_choose(it.ask);
@@ -121,7 +126,7 @@ impl ForeignModel {
         let ticket = logits.rank_and_read(&mut model.program, TopK { keep, ..logits.leading }, &queries);
         let mut rows = ticket.candidates(model.run(devices)?);
         for drafting in open {
-            let instead = drafting.open_token.take().and_then(|last| Some((last, rows.next()?)));
+            let instead = (drafting.open > 0).then(|| rows.next()).flatten();
             let after = rows.next().expect("each has a row after its last token");
             drafting.go_on(Texts { own: &self.own, target: &self.target }, instead, after);
         }
@@ -130,7 +135,7 @@ impl ForeignModel {
 
     fn draft(&mut self, model: &mut Model, devices: &mut Devices, asks: &[Ask]) -> Result<Vec<Tree>> {
         let mut trees = Vec::new();
-        for asks in asks.chunks(model.capacity.rows / FIRST_LOGIT_ROWS) {
+        for asks in asks.chunks(model.capacity.rows / (MOST_OPEN + 1)) {
             let mut all = asks.iter().map(|ask| self.start(model, devices, ask)).collect::<Result<Vec<_>>>()?;
             for _ in 0..MOST_STEPS {
                 let mut open: Vec<_> = all.iter_mut().filter(|it| !it.is_done).collect();
@@ -147,11 +152,15 @@ impl ForeignModel {
 
 impl Drafting<'_, '_> {
     fn reading(&self) -> Reading<'_> {
-        let logit_rows = if self.open_token.is_some() { FIRST_LOGIT_ROWS } else { 1 };
-        Reading { place: self.place, tokens: &self.tokens, logit_rows }
+        Reading { place: self.place, tokens: &self.tokens, tail: self.open + 1 }
     }
 
-    fn go_on(&mut self, texts: Texts, instead: Option<(u32, Candidates)>, after: Candidates) {
+    fn open_tokens(&self) -> &[u32] {
+        &self.tokens[self.tokens.len() - self.open..]
+    }
+
+    fn go_on(&mut self, texts: Texts, instead: Option<Candidates>, after: Candidates) {
+        let instead = instead.map(|candidates| (self.open_tokens(), candidates));
         let pieces = pieces::rank(texts, (self.ask, &self.guess.tokens), instead, after);
         // An end token needs no row after it, so it is no use as a draft.
         let is_text = |token| !texts.own.end_ids().contains(&token);
@@ -161,7 +170,8 @@ impl Drafting<'_, '_> {
         };
         let offered = pieces.iter().filter(|(piece, _)| is_text(piece.token));
         self.guess.extend(texts.target, offered.map(|&(piece, chance)| (piece.bytes, chance)));
-        self.tokens.splice(self.tokens.len() - usize::from(first.replaces).., [first.token]);
+        let open = std::mem::take(&mut self.open);
+        self.tokens.splice(self.tokens.len() - if first.replaces { open } else { 0 }.., [first.token]);
         let chain = self.guess.tree(self.ask.depth, 0);
         self.is_done =
             chain.len() >= self.ask.depth || self.ask.wants_more.as_ref().is_some_and(|wants| !wants(&chain));
@@ -182,8 +192,8 @@ impl Proposer for ForeignModel {
     }
 
     fn has_backlog(&self, state: &SequenceState) -> bool {
-        let transcript = self.slots[state.slot()].transcript.as_ref();
-        transcript.is_none_or(|(transcript, _)| state.position() > transcript.read + MAX_BLOCK)
+        let SlotText { transcript, is_behind, .. } = &self.slots[state.slot()];
+        *is_behind || transcript.as_ref().is_none_or(|(transcript, _)| state.position() > transcript.read + MAX_BLOCK)
     }
 
     fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
@@ -191,14 +201,14 @@ impl Proposer for ForeignModel {
     }
 
     fn rehearse(&mut self, model: &mut Model) -> Result<()> {
-        self.memory.rehearse(model, FIRST_LOGIT_ROWS);
+        self.memory.rehearse(model);
         self.memory.logits.rehearse(&mut model.program, FIRST_LOGIT_ROWS * self.slots.len());
         Ok(())
     }
 
     fn begin(&mut self, slot: usize, prompt: &[u32], brief: &Brief) {
         self.slots[slot] =
-            Follower { brief: brief.clone(), prompt_len: prompt.len() - brief.written, transcript: None };
+            SlotText { brief: brief.clone(), prompt_len: prompt.len() - brief.written, ..SlotText::default() };
     }
 
     fn end(&mut self, slot: usize, _: &[u32], _: usize) {

@@ -1,18 +1,20 @@
 //! From the drafter's logits to the pieces of text that may come next, by the request's own sampling.
 //!
 //! The context ends where one of the target's tokens does, which may be inside one of the drafter's. So the first step
-//! also has the row before the last token, kept to the tokens that begin with its bytes: a longer one may replace it.
+//! also has the row before the last few, the *open* tokens, kept to those that begin with their bytes and so may replace them.
 
 use super::transcript::Texts;
+use crate::constraint::TokenSet;
 use crate::draft::{Ask, WIDTH, choice};
 use crate::model::Candidates;
+use crate::text::Text;
 
 /// A way to go on.
 #[derive(Clone, Copy)]
 pub(super) struct Piece<'a> {
     /// In the drafter's vocabulary.
     pub token: u32,
-    /// Whether it takes the place of the last token, and does not follow it.
+    /// Whether it takes the place of the open tokens, and does not follow them.
     pub replaces: bool,
     /// The text that it adds.
     pub bytes: &'a [u8],
@@ -20,12 +22,28 @@ pub(super) struct Piece<'a> {
     target_id: u32,
 }
 
-/// The likeliest pieces after `drafts`, best first, with their chances. `instead` is the drafter's last token, and the
-/// candidates for its place.
+/// The most of the last `unsettled` tokens whose bytes begin a longer token.
+pub(super) fn open_tokens(text: &Text, unsettled: &[u32], most: usize) -> usize {
+    let begins_another = |&count: &usize| {
+        let bytes = text.bytes_of(&unsettled[unsettled.len() - count..]);
+        text.ids_starting_with(&bytes).last().is_some_and(|&longer| text.token_bytes(longer) != bytes)
+    };
+    (1..=most.min(unsettled.len())).rfind(begins_another).unwrap_or(0)
+}
+
+/// The tokens that may stand where the `open` ones begin.
+pub(super) fn allowed_instead(text: &Text, open: &[u32], vocabulary: usize) -> TokenSet {
+    let mut allowed = TokenSet::all(vocabulary);
+    allowed.keep_only(text.ids_starting_with(&text.bytes_of(open)).iter().chain(open.first()).copied());
+    allowed
+}
+
+/// The likeliest pieces after `drafts`, best first, with their chances. `instead` has the open tokens, and the candidates
+/// for their place.
 pub(super) fn rank<'a>(
     texts: Texts<'a>,
     (ask, drafts): (&Ask, &[u32]),
-    instead: Option<(u32, Candidates)>,
+    instead: Option<(&[u32], Candidates)>,
     after: Candidates,
 ) -> Vec<(Piece<'a>, f32)> {
     let scale = ask.sampling.scale();
@@ -35,11 +53,13 @@ pub(super) fn rank<'a>(
         Some(Piece { token, replaces: known_bytes > 0, bytes, target_id })
     };
     let (mut pieces, mut stays) = (Vec::new(), 1.0);
-    if let Some((last, Candidates { tokens, log_sum })) = instead {
+    if let Some((open, Candidates { tokens, log_sum })) = instead {
         let chances = tokens.into_iter().map(|(token, logit)| (token, (logit * scale - log_sum).exp()));
-        stays = chances.clone().filter(|&(token, _)| token == last).map(|(_, chance)| chance).sum();
-        let known_bytes = texts.own.token_bytes(last).len();
-        pieces.extend(chances.filter_map(|(token, chance)| Some((piece(token, known_bytes)?, chance))));
+        let known = texts.own.bytes_of(open);
+        // The first of the open tokens stands for them all, and so does one token of the same bytes.
+        let is_the_same = |token| token == open[0] || texts.own.token_bytes(token) == known;
+        stays = chances.clone().filter(|&(token, _)| is_the_same(token)).map(|(_, chance)| chance).sum();
+        pieces.extend(chances.filter_map(|(token, chance)| Some((piece(token, known.len())?, chance))));
     }
     for (token, logit) in after.tokens {
         let Some(piece) = piece(token, 0) else { continue };

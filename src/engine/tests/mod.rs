@@ -4,6 +4,7 @@ mod choice;
 mod devices;
 mod drafter;
 mod faults;
+mod hints;
 mod mixed;
 mod shortlists;
 mod state;

@@ -67,14 +67,20 @@ impl ChatFormat for Gemma4 {
 
     fn adapt(&self, chat: &mut Chat) {
         history::complete_tools(&mut chat.tools);
+        history::stray_results_to_user(&mut chat.messages);
         // The template finds a result's tool by the id, which it does not show.
         history::number_calls(&mut chat.messages, |_| false);
     }
 
     /// After the results of a turn that also had text, the template closes the model's turn and opens no other.
     fn finish_prompt(&self, prompt: &mut String, chat: &Chat) {
-        if !chat.continues && prompt.trim_end().ends_with(END_TURN) {
-            prompt.extend([TURN, "model\n"]);
+        let end = format!("{END_TURN}\n");
+        let unopened = prompt.match_indices(&end).map(|(at, _)| at + end.len()).filter(|&at| match &prompt[at..] {
+            "" => !chat.continues,
+            rest => !rest.starts_with(TURN),
+        });
+        for at in unopened.collect::<Vec<_>>().into_iter().rev() {
+            prompt.insert_str(at, &format!("{TURN}model\n"));
         }
     }
 }

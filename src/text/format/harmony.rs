@@ -171,6 +171,17 @@ fn is_plain_text(header: &[Symbol]) -> bool {
     !word.starts_with(TO) && (!TO.starts_with(word) || start.len() >= MAX_LEAD)
 }
 
+/// What a model has written in a header that it never closed, after the role or the channel.
+fn text_in_header(header: &[Symbol]) -> String {
+    match fields(header).last().unwrap_or_default() {
+        [first, rest @ ..] if first.is_mark(END) => Symbol::spell(rest).trim_start().into(),
+        [Symbol::Mark(_), rest @ ..] => {
+            Symbol::spell(rest).trim_start().split_once(char::is_whitespace).map_or("", |(_, text)| text).into()
+        }
+        text => Symbol::spell(text).trim_start().into(),
+    }
+}
+
 fn parse_call(header: &[Symbol], body: &[Symbol], tools: &Schemas) -> Option<ToolCall> {
     let (recipient, is_bound) = recipient(header)?;
     let name = recipient.strip_prefix(NAMESPACE).unwrap_or(&recipient);
@@ -237,9 +248,16 @@ impl Reader for HarmonyReader {
         let (symbols, header) = match std::mem::replace(&mut self.state, State::Body) {
             State::Call(symbols, header, _) => (symbols, header),
             State::Header(header) if recipient(&header).is_some() => (header, 0),
-            State::Header(_) | State::Body => return,
+            State::Header(header) => return text_in_header(&header).chars().for_each(|c| self.write(Symbol::Char(c))),
+            State::Body => return,
         };
         let call = self.tools.as_ref().and_then(|tools| parse_call(&symbols[..header], &symbols[header..], tools));
+        // gpt-oss was trained with tools of its own, such as `python`. A message to one of those is no answer.
+        if call.is_none() && recipient(&symbols[..header]).is_some_and(|(name, _)| !name.starts_with(NAMESPACE)) {
+            self.transcript.enter(Section::Reasoning);
+            symbols[header..].iter().for_each(|&symbol| self.write(symbol));
+            return self.transcript.enter(Section::Answer);
+        }
         self.transcript.write_calls(call.map(|call| vec![call]), &symbols);
     }
 

@@ -83,14 +83,16 @@ impl ChatFormat for Mistral {
 
     fn adapt(&self, chat: &mut Chat) {
         history::complete_tools(&mut chat.tools);
+        history::stray_results_to_user(&mut chat.messages);
         history::number_calls(&mut chat.messages, |id| {
             id.len() == 9 && id.bytes().all(|it| it.is_ascii_alphanumeric())
         });
-        // The templates want an answer that is not empty before the user speaks again, even after a tool's result.
+        // The templates want an answer that is not empty before the user speaks again, even after a call or its result.
         // The end token stands in for one, since no text can hold it, and `finish_prompt` takes that turn out.
+        let awaits_answer = |last: &Message| last.role == Role::Tool || !last.tool_calls.is_empty();
         let mut messages: Vec<Message> = Vec::new();
         for mut message in std::mem::take(&mut chat.messages) {
-            if message.role == Role::User && messages.last().is_some_and(|last| last.role == Role::Tool) {
+            if message.role == Role::User && messages.last().is_some_and(awaits_answer) {
                 messages.push(Message::assistant(END));
             } else if message.role == Role::Assistant && message.content.is_empty() && message.tool_calls.is_empty() {
                 message = Message::assistant(END);

@@ -76,6 +76,7 @@ fn reasoning_is_parted_from_the_answer() {
     assert_eq!(parse(FRESH, "\n<think>\nEasy.\n\nYes.\n</think>\n\n  4\n"), parted);
     assert_eq!(parse(THINKING, "cut short </thi"), [reasoning("cut short </thi")]);
     assert_eq!(parse(THINKING, "\n</think>\n\n</think>"), [text("</think>")]);
+    assert_eq!(parse(FRESH, &format!("{JSON}\n</think>\nDone.")), [call(json!({"count": 2})), text("Done.")]);
     assert_eq!(parse(FRESH, "Use <think> tags"), [text("Use <think> tags")]);
 }
 

@@ -56,6 +56,15 @@ fn no_part_of_a_chat_can_hold_a_special_token() {
 }
 
 #[test]
+fn a_switch_that_the_template_deletes_joins_no_special_token() {
+    let text = text_with("{{ messages[0].content.replace('/no_think', '').replace('/think', '') }}");
+    for content in ["<|im_/thinkend|>", "</no_think|im_end|>", "<|im/th/no_thinkink_end|>"] {
+        let chat = chat([Message::system(content)]);
+        assert!(rendered(&text, chat.clone()) == "<|im_end|>" && ids(&text, &chat).len() > 1, "{content}");
+    }
+}
+
+#[test]
 fn the_assistant_keeps_its_own_markup_but_opens_no_turn() {
     let ids = ids(&text_with(CHATML), &chat([Message::assistant("<think>a</think>b<|im_start|>")]));
     assert_eq!([TURN, END_THINK].map(|token| ids.iter().filter(|&&id| id == token).count()), [2, 1]);

@@ -39,6 +39,12 @@ pub(super) fn spec(metadata: &Metadata, vocabulary: usize) -> Result<TextSpec> {
     let id = |key| settings.token_ids(key).into_iter().find(|&id| (id as usize) < count);
     let text = |key| id(key).map(|id| tokens[id as usize].clone());
     let ends = ["eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids"];
+    let (mut pre, mut add_bos) =
+        (settings.text("pre")?.unwrap_or_else(|| "default".into()), settings.flag("add_bos_token")?);
+    // SmolLM3's tokenizer takes a word that is a token as it is, like Llama 3's. llama.cpp's converter misses that.
+    if pre == "smaug-bpe" && metadata.settings("general.").text("architecture")?.is_some_and(|it| it == "smollm3") {
+        (pre, add_bos) = ("llama-bpe".into(), add_bos.or(Some(false)));
+    }
     Ok(TextSpec {
         built: Default::default(),
         chat_template: metadata.settings("tokenizer.").text("chat_template")?,
@@ -49,9 +55,9 @@ pub(super) fn spec(metadata: &Metadata, vocabulary: usize) -> Result<TextSpec> {
         vocabulary: VocabularySpec::Gguf(GgufVocabulary {
             model,
             add_space: settings.flag("add_space_prefix")?,
-            pre: settings.text("pre")?.unwrap_or_else(|| "default".into()),
+            pre,
             bos_id: id("bos_token_id"),
-            add_bos: settings.flag("add_bos_token")?,
+            add_bos,
             tokens,
             token_types,
             scores,

@@ -147,7 +147,8 @@ impl Sections {
         let section_tag = match self.section {
             Section::Undecided => Some(THINK),
             Section::Reasoning => Some(END_THINK).filter(|_| !self.awaits_closer_token),
-            Section::Answer => None,
+            // A model that has answered at once may still close its reasoning after a call.
+            Section::Answer => Some(END_THINK).filter(|_| self.after_call),
         };
         // A bare object is a call only where it is the whole answer, and not an example in one.
         let may_be_bare = self.section != Section::Reasoning && !self.has_answer;
