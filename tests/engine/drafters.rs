@@ -110,15 +110,16 @@ fn reduced_vocabularies_and_dspark_are_exact_and_draft_alike_side_by_side(backen
 }
 
 #[test]
-fn copied_drafts_compete_with_the_drafter_under_auto_alone() {
+fn look_ups_compete_with_the_drafter_under_auto_alone() {
     // The drafter is never right, and the bias makes the reply repeat itself.
     let request = || exactly(ask(STORY), 100).logit_bias(7, 100.0);
     let builder = || pair(Backend::Cpu).custom_drafter(Script(vec![1; 200], |_| None));
     let engine = builder().build().unwrap();
     let actual = run(&engine, request());
-    assert_same(&actual, &plain(&engine, request()), "with copied drafts");
-    let copied = actual.reply.stats.rounds.iter().filter(|round| round.drafter == Some("copy"));
-    assert!(copied.map(|round| round.accepted).sum::<usize>() > 30, "{:?}", actual.reply.stats);
+    assert_same(&actual, &plain(&engine, request()), "with look-ups");
+    let rounds = actual.reply.stats.rounds.iter();
+    let looked_up = rounds.filter(|round| matches!(round.drafter, Some("copy" | "successors")));
+    assert!(looked_up.map(|round| round.accepted).sum::<usize>() > 30, "{:?}", actual.reply.stats);
 
     assert_eq!(engine.generate(request().speculation(drafts(4))).unwrap().stats.accepted(), 0);
     assert_eq!(builder().copy_drafts(false).build().unwrap().generate(request()).unwrap().stats.accepted(), 0);

@@ -144,17 +144,18 @@ impl Sections {
             return self.pass_over(c.encode_utf8(&mut [0; 4]));
         }
         self.after_tag = false;
-        let section_tag = match self.section {
-            Section::Undecided => Some(THINK),
-            Section::Reasoning => Some(END_THINK).filter(|_| !self.awaits_closer_token),
+        let may_close = match self.section {
+            Section::Reasoning => !self.awaits_closer_token,
             // A model that has answered at once may still close its reasoning after a call.
-            Section::Answer => Some(END_THINK).filter(|_| self.after_call),
+            Section::Undecided | Section::Answer => self.after_call,
         };
+        let section_tags =
+            (self.section == Section::Undecided).then_some(THINK).into_iter().chain(may_close.then_some(END_THINK));
         // A bare object is a call only where it is the whole answer, and not an example in one.
         let may_be_bare = self.section != Section::Reasoning && !self.has_answer;
         let openers =
             [CALL, FUNCTION, XML_FUNCTION].into_iter().chain(may_be_bare.then_some(OBJECT)).filter(|_| calls_allowed);
-        let mut tags = openers.chain(section_tag).chain(LEFTOVERS.into_iter().filter(|_| self.after_call));
+        let mut tags = openers.chain(section_tags).chain(LEFTOVERS.into_iter().filter(|_| self.after_call));
         self.tag.push(c);
         match tags.find(|tag| tag.starts_with(&self.tag)) {
             Some(tag) if tag.len() > self.tag.len() => {}
