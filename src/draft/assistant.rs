@@ -58,7 +58,7 @@ impl Stepper for Assistant {
         &self,
         model: &mut Model,
         asks: &mut [&mut Ask],
-        Step { index, previous, head, .. }: Step,
+        Step { index, previous, head }: Step,
     ) -> Result<()> {
         // A query turns as the anchor's would, and sees what the row before the anchor saw.
         let (mut anchors, mut batch) = (Batch::default(), Batch::default());

@@ -90,11 +90,6 @@ pub(crate) trait Proposer: Send {
     /// Shows it the target's `leading` tokens, with their chances, after the slot's `tokens` and the drafts of `path`.
     fn learn(&mut self, _slot: usize, _tokens: &[u32], _path: &[u32], _leading: &[(u32, f32)]) {}
 
-    /// A few tokens that are likely to follow the drafts of `path`. A drafter can check them in one step.
-    fn hint(&self, _ask: &Ask, _path: &[u32]) -> Vec<u32> {
-        Vec::new()
-    }
-
     /// The slot's reply has grown by `tokens`, of which the first `accepted` were this drafter's.
     fn commit(&mut self, _slot: usize, _tokens: &[u32], _accepted: usize) {}
 
@@ -115,8 +110,6 @@ pub(crate) struct Ask<'a> {
     pub branches: usize,
     /// Lets a stepwise drafter stop short of `depth`. The host then waits for each draft, to ask this.
     pub wants_more: Option<WantsMore<'a>>,
-    /// The look-ups, from which a stepwise drafter may take [hints](Proposer::hint).
-    pub lookups: &'a [Box<dyn Proposer>],
 }
 
 /// Whether a chain is worth another draft.

@@ -100,7 +100,7 @@ impl Stepper for Mtp {
         &self,
         model: &mut Model,
         asks: &mut [&mut Ask],
-        Step { index, previous, head, .. }: Step,
+        Step { index, previous, head }: Step,
     ) -> Result<()> {
         let mut batch = Batch::default();
         for ask in asks.iter_mut() {

@@ -26,7 +26,6 @@ pub(super) fn with_backlog(
             depth: MAX_DRAFTS,
             branches: sampling.top_k,
             wants_more: None,
-            lookups: &[],
         });
         record(model, &mut asks.collect::<Vec<_>>())?;
     }

@@ -48,43 +48,48 @@ impl SmallModel {
         self.network.stack.forward(&mut recorder, batch);
         recorder
     }
+
+    /// Adds the unseen tokens of each sequence to `batch`, and then so many more. Returns the tokens and the last rows.
+    fn add_unseen<'a, 'b: 'a>(
+        &self,
+        model: &mut Model,
+        batch: &mut Batch,
+        asks: impl Iterator<Item = &'a mut Ask<'b>>,
+        more: usize,
+    ) -> Result<(Tokens, Vec<u32>)> {
+        let (mut tokens, mut last_rows) = (Vec::new(), Vec::new());
+        for ask in asks {
+            let (unseen, slot) = (self.unseen(ask), ask.state.slot() as u32);
+            let positions = unseen.start..unseen.end + more;
+            if !positions.is_empty() {
+                tokens.extend_from_slice(&ask.tokens[positions.clone()]);
+                batch.add(model, ask.state, positions, slot)?;
+                last_rows.push(batch.rows() as u32 - 1);
+            }
+        }
+        Ok((Tokens::Listed(tokens), last_rows))
+    }
 }
 
 impl Stepper for SmallModel {
-    fn record_step(
-        &self,
-        model: &mut Model,
-        asks: &mut [&mut Ask],
-        Step { index, previous, hint, .. }: Step,
-    ) -> Result<()> {
-        let (mut batch, mut listed, mut logit_rows) = (Batch::default(), Vec::new(), Vec::new());
-        for ask in asks {
-            let (slot, position) = (ask.state.slot(), ask.state.position() + index);
-            let (start, entry) = match index {
-                // The anchor is certain, so the slot's own state may take it in.
-                0 => (self.unseen(ask).start, slot as u32),
-                _ => (position, model.capacity.spare_state(slot)),
-            };
-            match index {
-                0 => listed.extend(&ask.tokens[start..=position]),
-                1 => model.fork_drafter_state(ask.state),
-                _ => {}
+    fn record_step(&self, model: &mut Model, asks: &mut [&mut Ask], Step { index, previous, .. }: Step) -> Result<()> {
+        let mut batch = Batch::default();
+        let (tokens, last_rows) = if index == 0 {
+            // The anchor is certain, so the slot's own state may take it in.
+            self.add_unseen(model, &mut batch, asks.iter_mut().map(|ask| &mut **ask), 1)?
+        } else {
+            for Ask { state, .. } in asks.iter_mut().map(|ask| &mut **ask) {
+                if index == 1 {
+                    model.fork_drafter_state(state);
+                }
+                let (position, entry) = (state.position() + index, model.capacity.spare_state(state.slot()));
+                batch.add(model, state, position..position + 1, entry)?;
             }
-            batch.add(model, ask.state, start..position + 1 + hint.len(), entry)?;
-            logit_rows.extend((batch.rows() - 1 - hint.len()) as u32..batch.rows() as u32);
-        }
-        let tokens = match previous {
-            _ if index == 0 => Tokens::Listed([&listed, hint].concat()),
-            Tokens::Listed(previous) => Tokens::Listed([&previous, hint].concat()),
-            chosen @ Tokens::Chosen(_) => chosen,
+            (previous, (0..asks.len() as u32).collect())
         };
-        let (logit_rows, logits) = (model.program.add_words(logit_rows), model.logits.buffer);
-        self.network.logits(&mut self.record_layers(model, batch, tokens), logit_rows, logits);
+        let (last_rows, logits) = (model.program.add_words(last_rows), model.logits.buffer);
+        self.network.logits(&mut self.record_layers(model, batch, tokens), last_rows, logits);
         Ok(())
-    }
-
-    fn takes_hints(&self) -> bool {
-        !self.network.stack.is_recurrent()
     }
 }
 
@@ -104,7 +109,7 @@ impl Proposer for SmallModel {
     fn propose(&mut self, model: &mut Model, devices: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         // A short backlog goes in with the anchors, which spares a pass.
         let rows: usize = asks.iter().map(|ask| self.unseen(ask).len() + 1).sum();
-        if rows > model.capacity.logit_rows.min(model.capacity.rows - steps::LONGEST_HINT) {
+        if rows > model.capacity.logit_rows {
             self.catch_up(model, asks)?;
         }
         let head = self.head.shortlist(&mut model.program, asks);
@@ -120,16 +125,10 @@ impl Proposer for SmallModel {
 
     fn catch_up(&mut self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
         for asks in super::backlog_batches(asks, model.capacity.rows) {
-            let (mut batch, mut tokens) = (Batch::default(), Vec::new());
-            for ask in asks.iter_mut() {
-                let (unseen, slot) = (self.unseen(ask), ask.state.slot() as u32);
-                if !unseen.is_empty() {
-                    tokens.extend(&ask.tokens[unseen.clone()]);
-                    batch.add(model, ask.state, unseen, slot)?;
-                }
-            }
+            let mut batch = Batch::default();
+            let (tokens, _) = self.add_unseen(model, &mut batch, asks.iter_mut(), 0)?;
             if batch.rows() > 0 {
-                self.record_layers(model, batch, Tokens::Listed(tokens));
+                self.record_layers(model, batch, tokens);
             }
             // Without a backlog this round's anchor may be ahead, and a recurrent state cannot take it twice.
             for ask in asks.iter_mut().filter(|ask| !ask.state.drafter_backlog().is_empty()) {

@@ -2,7 +2,6 @@
 //!
 //! Where the device can choose each draft, the id goes straight into the next step's embedding, and all steps are one
 //! submission. Otherwise the host chooses, and waits once a step. A step's other candidates become leaves of the tree.
-//! A step may also check a look-up's hint, and then gives one more draft for each token of it that the drafter agrees with.
 
 use std::cmp::Reverse;
 
@@ -12,16 +11,12 @@ use crate::Result;
 use crate::backend::{Devices, Results, Weights};
 use crate::model::{Candidates, Model, Tokens, TopKTicket};
 
-pub(super) const LONGEST_HINT: usize = 7;
-
 /// One pass of a [`Stepper`].
 pub(super) struct Step<'a> {
     /// Of the draft that it makes, within its chain.
     pub index: usize,
     /// Each sequence's token before that draft: the anchor, or the draft before.
     pub previous: Tokens,
-    /// For a lone sequence: guesses at the drafts from this one on, which each get a row too.
-    pub hint: &'a [u32],
     pub head: &'a Shortlist<'a>,
 }
 
@@ -29,11 +24,6 @@ pub(super) struct Step<'a> {
 pub(super) trait Stepper {
     /// Records the pass that gives these sequences a row of logits each.
     fn record_step(&self, model: &mut Model, asks: &mut [&mut Ask], step: Step) -> Result<()>;
-
-    /// Whether a step can take a hint, and take it back.
-    fn takes_hints(&self) -> bool {
-        false
-    }
 
     /// The length of those rows.
     fn vocabulary(&self, head: Weights) -> usize {
@@ -81,33 +71,22 @@ pub(super) fn draft(
     };
     let on_device = open_asks.iter().all(|ask| choice::device_can_choose(ask) && ask.wants_more.is_none());
     while !open_asks.is_empty() {
-        let hint = match (&open[..], &open_asks[..]) {
-            // The drafts of several sequences share each step's cost already.
-            ([steps], [ask]) if stepper.takes_hints() && ask.wants_more.is_some() => hint_after(&steps.chain, ask),
-            _ => Vec::new(),
-        };
         let tickets = if on_device {
             record_all(stepper, model, &mut open_asks, head)?
         } else {
             let last = |(steps, ask): (&&mut Steps, &&mut Ask)| steps.chain.tokens().last().unwrap_or(ask.anchor());
             let previous = Tokens::Listed(open.iter().zip(&open_asks).map(last).collect());
-            let step = Step { index: open[0].chain.len(), previous, hint: &hint, head };
+            let step = Step { index: open[0].chain.len(), previous, head };
             vec![record_one(stepper, model, &mut open_asks, step, false)?]
         };
         let results = model.run(devices)?;
         for ticket in tickets {
-            let mut rows = ticket.candidates(results);
-            for (steps, ask) in open.iter_mut().zip(&open_asks) {
-                for (index, candidates) in rows.by_ref().take(1 + hint.len()).enumerate() {
-                    let confidence = stepper.confidence(results, ask, &steps.chain);
-                    let vocabulary = stepper.vocabulary(head.whole());
-                    let (token, probability) = choice::choose(&steps.chain, ask, &candidates, vocabulary);
-                    steps.chain.push(token, confidence.unwrap_or(probability));
-                    steps.candidates.push(candidates);
-                    if hint.get(index) != Some(&token) {
-                        break;
-                    }
-                }
+            for ((steps, ask), candidates) in open.iter_mut().zip(&open_asks).zip(ticket.candidates(results)) {
+                let confidence = stepper.confidence(results, ask, &steps.chain);
+                let (token, probability) =
+                    choice::choose(&steps.chain, ask, &candidates, stepper.vocabulary(head.whole()));
+                steps.chain.push(token, confidence.unwrap_or(probability));
+                steps.candidates.push(candidates);
             }
         }
         let goes_on = |(steps, ask): &(&mut Steps, &mut Ask)| {
@@ -116,11 +95,6 @@ pub(super) fn draft(
         (open, open_asks) = open.into_iter().zip(open_asks).filter(goes_on).unzip();
     }
     Ok(all.into_iter().zip(asks).map(|(steps, ask)| steps.into_tree(ask)).collect())
-}
-
-fn hint_after(chain: &Tree, ask: &Ask) -> Vec<u32> {
-    let path: Vec<u32> = chain.tokens().collect();
-    ask.lookups.iter().flat_map(|lookup| lookup.hint(ask, &path)).take(LONGEST_HINT).collect()
 }
 
 /// For a stepper that carries a hidden state: the entry in which each sequence has it before step `index`, and the spare
@@ -147,7 +121,7 @@ pub(super) fn record_all(
             _ => Tokens::Chosen(model.logits.best.ids),
         };
         let drafting = asks.partition_point(|ask| ask.depth > index);
-        record_one(stepper, model, &mut asks[..drafting], Step { index, previous, hint: &[], head }, index + 1 < steps)
+        record_one(stepper, model, &mut asks[..drafting], Step { index, previous, head }, index + 1 < steps)
     };
     (0..steps).map(step).collect()
 }
@@ -159,9 +133,9 @@ fn record_one(
     step: Step,
     feeds_next: bool,
 ) -> Result<TopKTicket> {
-    let Step { index, hint, head, .. } = step;
+    let Step { index, head, .. } = step;
     stepper.record_step(model, asks, step)?;
-    let rows: Vec<_> = asks.iter().flat_map(|ask| (index..=index + hint.len()).map(|index| (&**ask, index))).collect();
+    let rows: Vec<_> = asks.iter().map(|ask| (&**ask, index)).collect();
     let logits = model.logits.narrowed(stepper.vocabulary(head.whole()));
     choice::penalize(&mut model.program, logits, &rows);
     Ok(choice::rank(&mut model.program, logits, &rows, feeds_next))

@@ -123,7 +123,6 @@ impl Decoder {
             DraftLen::Tree(_) if can_stop => Some((wish.depth, until_a_tree_is_full(sequence, wish.branches))),
             _ => None,
         });
-        asks.iter_mut().for_each(|ask| ask.lookups = &self.proposers.lookups);
         let began = Instant::now();
         let trees = drafter.propose(&mut self.model, &mut self.devices, &mut asks)?;
         drop(asks);

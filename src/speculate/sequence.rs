@@ -92,7 +92,7 @@ impl Sequence {
     /// The sequence as a drafter sees it.
     pub fn ask(&mut self, depth: usize) -> Ask<'_> {
         let Self { state, tokens, sampling, penalties, .. } = self;
-        Ask { state, tokens, sampling, penalties, depth, branches: 0, wants_more: None, lookups: &[] }
+        Ask { state, tokens, sampling, penalties, depth, branches: 0, wants_more: None }
     }
 
     /// The most drafts on one path that are worth verifying: the target adds a token of its own to them.

@@ -28,8 +28,6 @@ const PROMPT_WEIGHT: f32 = 0.3;
 const PROMPT_TOKENS: usize = 1024;
 /// A chain ends where it has less of a chance than this.
 const LEAST_CHANCE: f32 = 0.05;
-/// The same for a hint, each of whose tokens costs a drafter a row.
-const LEAST_HINT_CHANCE: f32 = 0.3;
 
 pub(crate) struct Successors {
     shared: Table,
@@ -84,34 +82,24 @@ impl Successors {
         blended
     }
 
-    fn options_after(&self, slot: usize, (tokens, sampling): (&[u32], &Sampling), path: &[u32]) -> Options {
-        let Some(learner) = &self.slots[slot] else { return Vec::new() };
-        let mut options = self.blend(learner, &end_of(tokens, path));
-        choice::weigh_by_noise(&mut options, sampling, tokens.len() + path.len(), |&token| token);
-        options.truncate(WIDTH);
-        options
-    }
-
-    fn draft(&self, slot: usize, text: (&[u32], &Sampling), depth: usize, branches: usize) -> Tree {
-        let options_after =
-            |path: &[u32]| if path.len() < depth { self.options_after(slot, text, path) } else { Vec::new() };
-        let mut tree = first_choices(&[], LEAST_CHANCE, options_after);
+    fn draft(&self, slot: usize, (tokens, sampling): (&[u32], &Sampling), depth: usize, branches: usize) -> Tree {
+        let (mut tree, mut reached) = (Tree::default(), 1.0);
+        let Some(learner) = &self.slots[slot] else { return tree };
+        let options_after = |path: &[u32]| {
+            let mut options = if path.len() < depth { self.blend(learner, &end_of(tokens, path)) } else { Vec::new() };
+            choice::weigh_by_noise(&mut options, sampling, tokens.len() + path.len(), |&token| token);
+            options.truncate(WIDTH);
+            options
+        };
+        while reached >= LEAST_CHANCE
+            && let Some(&(token, chance)) = options_after(&tree.tokens().collect::<Vec<_>>()).first()
+        {
+            tree.push(token, chance);
+            reached *= chance;
+        }
         tree.branch_out(branches, options_after);
         tree
     }
-}
-
-/// The chain after `path`, up to the draft with which its chance falls below `least`.
-fn first_choices(path: &[u32], least: f32, options_after: impl Fn(&[u32]) -> Options) -> Tree {
-    let (mut chain, mut path, mut reached) = (Tree::default(), path.to_vec(), 1.0);
-    while reached >= least
-        && let Some(&(token, chance)) = options_after(&path).first()
-    {
-        chain.push(token, chance);
-        path.push(token);
-        reached *= chance;
-    }
-    chain
 }
 
 impl Proposer for Successors {
@@ -149,15 +137,6 @@ impl Proposer for Successors {
         }
     }
 
-    fn hint(&self, ask: &Ask, path: &[u32]) -> Vec<u32> {
-        let text = (ask.tokens, ask.sampling);
-        // The last draft needs no row after it.
-        let has_room = |path: &[u32]| path.len() + 1 < ask.depth;
-        let options_after =
-            |path: &[u32]| if has_room(path) { self.options_after(ask.state.slot(), text, path) } else { Vec::new() };
-        first_choices(path, LEAST_HINT_CHANCE, options_after).tokens().collect()
-    }
-
     fn end(&mut self, slot: usize, _: &[u32], _: usize) {
         self.slots[slot] = None;
     }
@@ -171,7 +150,7 @@ mod tests {
         Brief { scope: Some(Scope::of(Some(salt))), recalls: true, ..Brief::default() }
     }
 
-    fn two_best(successors: &Successors, tokens: &[u32]) -> Vec<u32> {
+    fn first_choices(successors: &Successors, tokens: &[u32]) -> Vec<u32> {
         let tree = successors.draft(0, (tokens, &Sampling::default()), 1, 1);
         tree.tokens().collect()
     }
@@ -182,9 +161,9 @@ mod tests {
         successors.begin(0, &[1], &Brief::default());
         successors.learn(0, &[1, 2, 3], &[4], &[(5, 0.6), (6, 0.3)]);
         successors.learn(0, &[1, 2, 3], &[9, 4], &[(7, 0.6), (8, 0.3)]);
-        assert_eq!(two_best(&successors, &[2, 3, 4])[0], 5);
-        assert_eq!(two_best(&successors, &[3, 9, 4])[0], 7);
-        assert_eq!(two_best(&successors, &[2, 3, 0])[0], 5, "what follows a sibling may follow this token too");
+        assert_eq!(first_choices(&successors, &[2, 3, 4])[0], 5);
+        assert_eq!(first_choices(&successors, &[3, 9, 4])[0], 7);
+        assert_eq!(first_choices(&successors, &[2, 3, 0])[0], 5, "what follows a sibling may follow this token too");
     }
 
     #[test]
@@ -195,7 +174,7 @@ mod tests {
             successors.learn(0, &[1, 2], &[], &[(5, 0.9)]);
             successors.end(0, &[], 0);
             successors.begin(0, &[1], &second);
-            two_best(&successors, &[1, 2]).contains(&5)
+            first_choices(&successors, &[1, 2]).contains(&5)
         };
         assert!(is_known(in_scope("a"), in_scope("a")));
         assert!(!is_known(in_scope("a"), in_scope("b")));

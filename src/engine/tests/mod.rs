@@ -4,7 +4,6 @@ mod choice;
 mod devices;
 mod drafter;
 mod faults;
-mod hints;
 mod mixed;
 mod shortlists;
 mod state;
