@@ -13,6 +13,8 @@ const CLASSES: [(f32, f32); 7] =
     [(0.25, 0.2), (0.45, 0.37), (0.6, 0.52), (0.75, 0.67), (0.87, 0.8), (0.96, 0.88), (f32::INFINITY, 0.93)];
 /// The hits that the trust in a drafter's other choices counts for at first.
 const ALTERNATIVES_WEIGHT: f32 = 4.0;
+/// The trust that a look-up first has where it contradicts the drafter, and the hits that this counts for.
+const FIRST_TRUST_IN_DISSENT: (f32, f32) = (0.5, 2.0);
 
 /// Recent drafts, with the older ones counting less.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,6 +26,14 @@ struct Record {
 impl Record {
     fn add(&mut self, hit: bool, memory: f32) {
         self.add_weighted(hit, 1.0, memory);
+    }
+
+    /// Judges guesses at one token, which count for as many trials as the hits that they promise.
+    fn add_choices(&mut self, choices: &[(u32, f32)], token: u32, memory: f32) {
+        if !choices.is_empty() {
+            let is_among = choices.iter().any(|&(choice, _)| choice == token);
+            self.add_weighted(is_among, choices.iter().map(|(_, promise)| promise).sum(), memory);
+        }
     }
 
     fn add_weighted(&mut self, hit: bool, trials: f32, memory: f32) {
@@ -77,6 +87,9 @@ pub(super) struct Acceptance {
     by_confidence: [[Record; CLASSES.len()]; 2],
     /// After a first choice has missed: the hits among its siblings, and as trials the hits that they promised.
     alternatives: Record,
+    /// The same for a look-up's first drafts where the drafter has chosen otherwise, and those that are not judged yet.
+    dissent: Record,
+    open_dissent: Vec<(u32, f32)>,
     /// What precedes the next chain's first draft.
     next: Place,
     open: Vec<Open>,
@@ -96,6 +109,8 @@ impl Acceptance {
             by_place: Default::default(),
             by_confidence: Default::default(),
             alternatives: Record::default(),
+            dissent: Record::default(),
+            open_dissent: Vec::new(),
             next: Place::AfterMiss,
             open: Vec::new(),
             first_drafts: (0, 0),
@@ -104,7 +119,7 @@ impl Acceptance {
 
     /// What the next request starts from.
     pub fn successor(&self) -> Self {
-        Self { open: Vec::new(), next: Place::AfterMiss, ..self.clone() }
+        Self { open: Vec::new(), open_dissent: Vec::new(), next: Place::AfterMiss, ..self.clone() }
     }
 
     pub fn proposed(&mut self, tree: &Tree) {
@@ -120,18 +135,25 @@ impl Acceptance {
         }
     }
 
+    /// It has given this `rate` to a first draft that is not the drafter's.
+    pub fn dissented(&mut self, token: u32, rate: f32) {
+        self.open_dissent.push((token, rate));
+    }
+
+    /// The share of its rate that such a draft keeps. A drafter that sees the same text is mostly right to differ from a
+    /// look-up, and one that cannot see the look-up's source is not.
+    pub fn trust_in_dissent(&self) -> f32 {
+        self.dissent.rate(FIRST_TRUST_IN_DISSENT.0, FIRST_TRUST_IN_DISSENT.1).min(1.0)
+    }
+
     /// Judges the open drafts by the next real token.
     pub fn observe(&mut self, token: u32) {
+        self.dissent.add_choices(&std::mem::take(&mut self.open_dissent), token, self.tuning.memory);
         self.open.retain_mut(|Open { drafts, place }| {
             let Some(FirstChoice { token: draft, confidence, alternatives }) = drafts.pop_front() else { return false };
             let (hit, place) = (draft == token, std::mem::replace(place, Place::Later));
-            if !hit && !alternatives.is_empty() {
-                let is_among = alternatives.iter().any(|&(other, _)| other == token);
-                self.alternatives.add_weighted(
-                    is_among,
-                    alternatives.iter().map(|(_, share)| share).sum(),
-                    self.tuning.memory,
-                );
+            if !hit {
+                self.alternatives.add_choices(&alternatives, token, self.tuning.memory);
             }
             self.overall.add(hit, self.tuning.memory);
             self.by_place[place as usize].add(hit, self.tuning.memory);

@@ -204,6 +204,9 @@ fn add_offers(batch: &mut [Drafting], wishes: &[Wish], guesser: Guesser, trees: 
     let asked = batch.iter_mut().zip(wishes).filter(|(_, wish)| wish.depth > 0);
     for ((it, wish), tree) in asked.zip(trees) {
         it.sequence.stats.draft_time += time;
+        if guesser == Guesser::Drafter {
+            it.offer.discount_dissent(tree, &mut it.sequence.records);
+        }
         let acceptance = it.sequence.records.of(guesser);
         acceptance.proposed(tree);
         let offer = Offer::of(tree, acceptance.rates(tree), guesser);

@@ -1,6 +1,6 @@
 //! Drafts that could be verified, each with its chance, and the choice among them.
 
-use super::proposers::Guesser;
+use super::proposers::{Guesser, Records};
 use crate::draft::Tree;
 
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +47,25 @@ impl Offer {
     fn worth(&self) -> f32 {
         let chances = self.chances();
         self.trunk().map(|node| chances[node]).sum()
+    }
+
+    /// Lowers the rate of each draft in whose place the drafter has `drafted` another, by its guesser's record there.
+    pub(super) fn discount_dissent(&mut self, drafted: &Tree, records: &mut Records) {
+        let mut places: Vec<Option<usize>> = Vec::new();
+        for node in &mut self.nodes {
+            let parent = node.parent.map_or(Some(None), |parent| places[parent].map(Some));
+            places.push(parent.and_then(|parent| drafted.child(parent, node.token)));
+            let first_choice = parent.and_then(|parent| drafted.children(parent).next());
+            if let Some(guesser) = node.estimate.guesser
+                && first_choice.is_some_and(|first| drafted.nodes[first].token != node.token)
+            {
+                let record = records.of(guesser);
+                if node.parent.is_none() {
+                    record.dissented(node.token, node.estimate.rate);
+                }
+                node.estimate.rate *= record.trust_in_dissent();
+            }
+        }
     }
 
     /// This and an `earlier` offer as one tree, or the better of them where no branches are wanted.
@@ -138,6 +157,8 @@ impl Offer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::draft::{Copier, Proposer};
+    use crate::speculate::proposers::Proposers;
 
     const COPY: Guesser = Guesser::Lookup(0);
 
@@ -169,6 +190,25 @@ mod tests {
         let guessers = tree.nodes.iter().flat_map(|node| node.estimate.guesser);
         assert!(guessers.eq([COPY, COPY, COPY, Guesser::Drafter]));
         assert!(tree.nodes[1].estimate.rate + tree.nodes[3].estimate.rate <= 1.0);
+    }
+
+    #[test]
+    fn a_look_up_that_contradicts_the_drafter_keeps_the_trust_that_it_has_earned_there() {
+        let rates_once_the_token_was = |token: u32| {
+            let lookups: Vec<Box<dyn Proposer>> = vec![Box::new(Copier::new(1, None))];
+            let (mut records, mut drafted) = (Records::blank(&Proposers { lookups, drafter: None }), Tree::default());
+            [1, 2].into_iter().for_each(|token| drafted.push(token, 0.9));
+            let round = |_| {
+                let nodes = [(None, 5, 0.5), (Some(0), 6, 0.5), (None, 1, 0.4), (Some(2), 7, 0.5)];
+                let mut looked_up = offer(&nodes, COPY);
+                looked_up.discount_dissent(&drafted, &mut records);
+                records.observe(token);
+                looked_up.nodes.iter().map(|node| (node.estimate.rate * 10.0).round() / 10.0).collect::<Vec<_>>()
+            };
+            (0..50).map(round).collect::<Vec<_>>().pop().unwrap()
+        };
+        assert_eq!(rates_once_the_token_was(1), [0.0, 0.5, 0.4, 0.0]);
+        assert_eq!(rates_once_the_token_was(5), [0.5, 0.5, 0.4, 0.5]);
     }
 
     #[test]
