@@ -23,6 +23,12 @@ impl Load {
     fn rows(self) -> usize {
         self.anchors + self.fixed_drafts
     }
+
+    /// What a second spent on drafts counts for. The part of it that other requests lose counts twice, since drafts that
+    /// only just pay speed up the easy replies and make the hard ones end later than plain.
+    fn burden(self) -> f32 {
+        2.0 - 1.0 / self.anchors as f32
+    }
 }
 
 /// What one sequence may get: for each draft, the chance that it is accepted.
@@ -88,7 +94,8 @@ impl Policy {
     pub fn plan(&self, load: Load, prospects: &[Prospects]) -> Plan {
         let load = self.limited(load);
         let rate = |tokens: f32, lengths: &[usize], draft_seconds: f32| {
-            (load.anchors as f32 + tokens) / (draft_seconds + self.pass_seconds(load, lengths))
+            let seconds = draft_seconds + self.pass_seconds(load, lengths);
+            if self.is_fair(load, tokens, seconds) { (load.anchors as f32 + tokens) / seconds } else { 0.0 }
         };
         let rate_without = |chances: fn(&Prospects) -> &[f32]| {
             let chances: Vec<_> = prospects.iter().map(chances).collect();
@@ -110,9 +117,19 @@ impl Policy {
         };
         let with_probe = |(depth, it): (usize, &Prospects)| depth.max(it.probe_depth());
         let depths: Vec<usize> = depths.into_iter().zip(prospects).map(with_probe).collect();
-        let least_chances = std::array::from_fn(|drafts| rate * self.seconds_per_draft(load, &depths, drafts));
+        let price = rate.max(self.fair_rate(load));
+        let least_chances = std::array::from_fn(|drafts| price * self.seconds_per_draft(load, &depths, drafts));
         let is_probe = prospects.iter().any(|it| it.probe_depth() > 0);
         Plan { depths: spread(depths.into_iter(), load.room), least_chances, rate, is_trial, is_probe }
+    }
+
+    /// The tokens that each second beyond a plain step must bring.
+    fn fair_rate(&self, load: Load) -> f32 {
+        load.burden() * load.anchors as f32 / self.plain_seconds(load)
+    }
+
+    fn is_fair(&self, load: Load, tokens: f32, seconds: f32) -> bool {
+        tokens >= self.fair_rate(load) * (seconds - self.plain_seconds(load))
     }
 
     fn limited(&self, load: Load) -> Load {
@@ -140,8 +157,11 @@ impl Policy {
     /// How many of each sequence's drafts to verify, given their chances of acceptance, likeliest first.
     pub fn lengths(&self, load: Load, plan: &Plan, chances: &[&[f32]]) -> Vec<usize> {
         let load = self.limited(load);
-        let lengths =
-            self.best(chances, load.room, |tokens, lengths| tokens - plan.rate * self.pass_seconds(load, lengths)).0;
+        let surplus = |tokens: f32, lengths: &[usize]| {
+            let seconds = self.pass_seconds(load, lengths);
+            if self.is_fair(load, tokens, seconds) { tokens - plan.rate * seconds } else { f32::MIN }
+        };
+        let lengths = self.best(chances, load.room, surplus).0;
         let likely = |chances: &[f32]| chances.iter().filter(|&&chance| chance > self.tuning.likely).count();
         let each = lengths.into_iter().zip(chances).zip(&plan.depths);
         let wanted = each.map(|((length, chances), &depth)| match plan.is_trial && depth > 0 {
@@ -238,7 +258,8 @@ impl Policy {
             let rollback_seconds = if verified > 0 { self.rollback_seconds } else { 0.0 };
             let seconds = draft_seconds + self.verify.estimate(load.rows() + verified) + rollback_seconds;
             let tokens = 1.0 + accepted as f32 / load.anchors as f32;
-            self.credit.book(tokens, seconds / self.verify.estimate(load.rows()));
+            let extra_steps = seconds / self.verify.estimate(load.rows()) - 1.0;
+            self.credit.book(tokens, 1.0 + load.burden() * extra_steps);
         }
     }
 }

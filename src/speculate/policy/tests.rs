@@ -195,6 +195,22 @@ fn lengths_shrink_as_the_device_fills() {
 }
 
 #[test]
+fn a_draft_that_only_just_pays_does_not_hold_up_other_requests() {
+    let verified = |anchors: usize, chance: f32| {
+        let mut policy = Policy::new(&FITTED, 16, false);
+        // One more row adds a tenth to the pass.
+        for rows in [anchors, anchors + 1].repeat(50) {
+            policy.verified(rows, if rows == anchors { 1.0 } else { 1.1 });
+        }
+        let (load, mut prospects) = (Load { anchors, ..LOAD }, vec![Prospects::default(); anchors]);
+        prospects[0] = Prospects { looked_up: vec![chance], looked_up_chain: vec![chance], ..Default::default() };
+        let chances: Vec<_> = prospects.iter().map(|it| &it.looked_up[..]).collect();
+        policy.lengths(load, &policy.plan(load, &prospects), &chances)[0]
+    };
+    assert_eq!([verified(1, 0.125), verified(4, 0.5), verified(4, 0.8)], [1, 0, 1]);
+}
+
+#[test]
 fn a_strong_match_skips_the_drafter() {
     let (policy, expected) = (Policy::new(&FITTED, 32, false), Acceptance::new(&FITTED).expected(15));
     let prospects = [vec![0.9; 15], vec![0.2]].map(|looked_up| Prospects {
