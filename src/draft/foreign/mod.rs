@@ -1,4 +1,4 @@
-//! A smaller model of another vocabulary, which drafts through text.
+//! A smaller model that drafts through text, and so may have another vocabulary.
 //!
 //! It keeps a `transcript` of each request in its own template and tokens, which its `memory` reads. Each step gives
 //! `pieces` of text, and a `guess` turns those into the target's tokens.
@@ -14,10 +14,12 @@ use std::sync::Arc;
 
 use self::guess::Guess;
 use self::memory::{Memory, Reading};
+use self::pieces::{Healer, MOST_OPEN, Open};
 use self::transcript::{Texts, Transcript};
 use super::{Ask, Brief, Proposer, Tree, WIDTH, choice};
 use crate::Result;
 use crate::backend::Devices;
+use crate::constraint::TokenSet;
 use crate::model::{Candidates, Loader, Logits, MAX_BLOCK, Model, Network, Placement, SequenceState, TopK};
 use crate::text::Text;
 use crate::weights::TargetWeights;
@@ -28,8 +30,6 @@ const MOST_POSITIONS: usize = 2048;
 const MOST_STEPS: usize = 32;
 /// Under `auto`, a long text is read so many tokens a round, so that it stalls nobody and costs a short reply little.
 const READ_TOKENS: usize = 64;
-/// The most tokens at the end of a text that one longer token may replace.
-const MOST_OPEN: usize = 3;
 /// A sequence's first step has logits after its last token, and before its open ones.
 const FIRST_LOGIT_ROWS: usize = 2;
 
@@ -37,6 +37,7 @@ pub(super) struct ForeignModel {
     name: String,
     own: Arc<Text>,
     target: Arc<Text>,
+    healer: Healer,
     memory: Memory,
     /// The most tokens in a transcript.
     window: usize,
@@ -60,8 +61,8 @@ struct Drafting<'a, 'b> {
     place: usize,
     /// The transcript, and the drafter's first choices after it.
     tokens: Vec<u32>,
-    /// How many of the last tokens a longer one may replace. After the first step there are none.
-    open: usize,
+    /// After the first step, no tokens are open.
+    open: Open,
     guess: Guess,
     is_done: bool,
 }
@@ -76,7 +77,8 @@ impl ForeignModel {
             Ok((logits, Network::load(loader, weights, &placement)?))
         })?;
         let (memory, slots) = (Memory::new(network, logits, annex), vec![SlotText::default(); slots]);
-        Ok(Self { name, own, target, memory, window: positions - MOST_STEPS, slots })
+        let healer = Healer::new(Texts { own: &own, target: &target });
+        Ok(Self { name, own, target, healer, memory, window: positions - MOST_STEPS, slots })
     }
 
     /// Brings a sequence's transcript up to its anchor.
@@ -104,7 +106,7 @@ impl ForeignModel {
             self.memory.read(model, devices, place, &tokens[..readable])?;
         }
         let is_done = slot.is_behind || tokens.is_empty();
-        let open = pieces::open_tokens(&self.own, &tokens[settled.max(1).min(tokens.len())..], MOST_OPEN);
+        let open = self.healer.open(texts, &tokens[settled.max(1).min(tokens.len())..], ask.tokens);
         Ok(Drafting { ask, place, tokens, open, guess: Guess::new(), is_done })
     }
 
@@ -113,11 +115,11 @@ impl ForeignModel {
         self.memory.record(model, devices, &open.iter().map(|it| it.reading()).collect::<Vec<_>>())?;
         let (logits, mut masks, mut queries) = (self.memory.logits, Vec::new(), Vec::new());
         for drafting in &*open {
-            if drafting.open > 0 {
+            if drafting.open.count > 0 {
                 masks.push(queries.len() as u32);
-                masks.extend(pieces::allowed_instead(&self.own, drafting.open_tokens(), logits.vocabulary).words());
+                masks.extend(drafting.allowed_instead(&self.own, logits.vocabulary).words());
             }
-            let rows = queries.len()..queries.len() + if drafting.open > 0 { FIRST_LOGIT_ROWS } else { 1 };
+            let rows = queries.len()..queries.len() + if drafting.open.count > 0 { FIRST_LOGIT_ROWS } else { 1 };
             queries.extend(rows.map(|row| drafting.ask.sampling.leading_query(row)));
         }
         let is_plain = |it: &&mut Drafting| it.ask.sampling.is_greedy() && choice::device_can_choose(it.ask);
@@ -126,7 +128,7 @@ impl ForeignModel {
         let ticket = logits.rank_and_read(&mut model.program, TopK { keep, ..logits.leading }, &queries);
         let mut rows = ticket.candidates(model.run(devices)?);
         for drafting in open {
-            let instead = (drafting.open > 0).then(|| rows.next()).flatten();
+            let instead = (drafting.open.count > 0).then(|| rows.next()).flatten();
             let after = rows.next().expect("each has a row after its last token");
             drafting.go_on(Texts { own: &self.own, target: &self.target }, instead, after);
         }
@@ -152,11 +154,19 @@ impl ForeignModel {
 
 impl Drafting<'_, '_> {
     fn reading(&self) -> Reading<'_> {
-        Reading { place: self.place, tokens: &self.tokens, tail: self.open + 1 }
+        Reading { place: self.place, tokens: &self.tokens, tail: self.open.count + 1 }
     }
 
     fn open_tokens(&self) -> &[u32] {
-        &self.tokens[self.tokens.len() - self.open..]
+        &self.tokens[self.tokens.len() - self.open.count..]
+    }
+
+    /// The tokens that may stand where the open ones begin.
+    fn allowed_instead(&self, own: &Text, vocabulary: usize) -> TokenSet {
+        let (mut allowed, open) = (TokenSet::all(vocabulary), self.open_tokens());
+        allowed
+            .keep_only(self.open.longer.iter().copied().chain(own.id_of_bytes(&own.bytes_of(open))).chain([open[0]]));
+        allowed
     }
 
     fn go_on(&mut self, texts: Texts, instead: Option<Candidates>, after: Candidates) {
@@ -170,7 +180,7 @@ impl Drafting<'_, '_> {
         };
         let offered = pieces.iter().filter(|(piece, _)| is_text(piece.token));
         self.guess.extend(texts.target, offered.map(|&(piece, chance)| (piece.bytes, chance)));
-        let open = std::mem::take(&mut self.open);
+        let open = std::mem::take(&mut self.open).count;
         self.tokens.splice(self.tokens.len() - if first.replaces { open } else { 0 }.., [first.token]);
         let chain = self.guess.tree(self.ask.depth, 0);
         self.is_done =

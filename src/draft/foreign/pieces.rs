@@ -4,10 +4,11 @@
 //! also has the row before the last few, the *open* tokens, kept to those that begin with their bytes and so may replace them.
 
 use super::transcript::Texts;
-use crate::constraint::TokenSet;
 use crate::draft::{Ask, WIDTH, choice};
 use crate::model::Candidates;
-use crate::text::Text;
+
+/// The most tokens at the end of a text that one longer token may replace.
+pub(super) const MOST_OPEN: usize = 3;
 
 /// A way to go on.
 #[derive(Clone, Copy)]
@@ -22,20 +23,36 @@ pub(super) struct Piece<'a> {
     target_id: u32,
 }
 
-/// The most of the last `unsettled` tokens whose bytes begin a longer token.
-pub(super) fn open_tokens(text: &Text, unsettled: &[u32], most: usize) -> usize {
-    let begins_another = |&count: &usize| {
-        let bytes = text.bytes_of(&unsettled[unsettled.len() - count..]);
-        text.ids_starting_with(&bytes).last().is_some_and(|&longer| text.token_bytes(longer) != bytes)
-    };
-    (1..=most.min(unsettled.len())).rfind(begins_another).unwrap_or(0)
+/// Knows which of the drafter's tokens may replace the end of a text.
+pub(super) struct Healer {
+    /// For each of the drafter's tokens, whether the target has one of the same bytes.
+    is_shared: Vec<bool>,
 }
 
-/// The tokens that may stand where the `open` ones begin.
-pub(super) fn allowed_instead(text: &Text, open: &[u32], vocabulary: usize) -> TokenSet {
-    let mut allowed = TokenSet::all(vocabulary);
-    allowed.keep_only(text.ids_starting_with(&text.bytes_of(open)).iter().chain(open.first()).copied());
-    allowed
+/// The open tokens: how many they are, and the longer tokens that may replace them.
+#[derive(Default)]
+pub(super) struct Open {
+    pub count: usize,
+    pub longer: Vec<u32>,
+}
+
+impl Healer {
+    pub fn new(Texts { own, target }: Texts) -> Self {
+        Self { is_shared: (0..own.size() as u32).map(|id| target.id_of_bytes(own.token_bytes(id)).is_some()).collect() }
+    }
+
+    /// The most of the last `unsettled` tokens that a longer one may replace, after the target has written `written`.
+    pub fn open(&self, Texts { own, target }: Texts, unsettled: &[u32], written: &[u32]) -> Open {
+        let open = |count: usize| {
+            let bytes = own.bytes_of(&unsettled[unsettled.len() - count..]);
+            // Where one of the target's tokens began at the same place, it has already declined all that it has itself.
+            let began_there = (1..=written.len().min(MOST_OPEN))
+                .any(|count| target.bytes_of(&written[written.len() - count..]) == bytes);
+            let may_replace = |&id: &u32| own.token_bytes(id) != bytes && !(began_there && self.is_shared[id as usize]);
+            Open { count, longer: own.ids_starting_with(&bytes).iter().copied().filter(may_replace).collect() }
+        };
+        (1..=MOST_OPEN.min(unsettled.len())).rev().map(open).find(|open| !open.longer.is_empty()).unwrap_or_default()
+    }
 }
 
 /// The likeliest pieces after `drafts`, best first, with their chances. `instead` has the open tokens, and the candidates
