@@ -15,6 +15,10 @@ use crate::model::{Capacity, Embedding, Loader, Model};
 use crate::text::{BuiltText, Text};
 use crate::weights::{self, DType, Matrix, MixerWeights, Opened, TargetWeights};
 
+/// A model of the target's vocabulary reads each prompt beside it, which delays the first token by about twice its share
+/// of the weights. Beyond this share, one that nobody has named drafts through text, and so reads the prompt later.
+const LARGEST_UNNAMED_FOLLOWER: f64 = 1.0 / 25.0;
+
 /// A drafter that has weights, and how to load it.
 #[derive(Clone)]
 pub(crate) struct DraftNetwork {
@@ -22,7 +26,7 @@ pub(crate) struct DraftNetwork {
     /// The target's, for the copy that a stepwise drafter may need.
     target_embedding: Matrix,
     target_text: BuiltText,
-    /// For a model of another vocabulary: its tokenizer and the target's.
+    /// For a model that drafts through text: its tokenizer and the target's.
     texts: Option<[Arc<Text>; 2]>,
     /// What matrices of more bits become. With `None` all stays as in the file, and the head gets no shortlists.
     dtype: Option<DType>,
@@ -35,14 +39,18 @@ impl DraftNetwork {
         target: &TargetWeights,
         dtype: Option<DType>,
         window: Option<usize>,
+        is_named: bool,
     ) -> Result<Self> {
         let mut texts = None;
+        let may_follow = |model: &TargetWeights| {
+            is_named || model.weights_per_token() as f64 <= LARGEST_UNNAMED_FOLLOWER * target.weights_per_token() as f64
+        };
         match &mut weights {
             Opened::Drafter(drafter) => {
                 drafter.drop_copies_of(target);
                 drafter.complete_head(target);
             }
-            Opened::Target(model) if !weights::shares_vocabulary(model, target)? => {
+            Opened::Target(model) if !may_follow(model) || !weights::shares_vocabulary(model, target)? => {
                 texts = Some([model.text.build()?, target.text.build()?]);
             }
             Opened::Assistant(assistant) => assistant.attach(target),

@@ -91,7 +91,8 @@ impl Pairing {
         };
         let is_outline = drafter.as_ref().is_some_and(Opened::is_outline);
         drafter.iter().try_for_each(|drafter| check_reach(drafter, target, sides))?;
-        let drafter = drafter.map(|it| DraftNetwork::new(it, target, dtype, options.draft_window)).transpose()?;
+        let (window, is_named) = (options.draft_window, !options.drafter.is_automatic());
+        let drafter = drafter.map(|it| DraftNetwork::new(it, target, dtype, window, is_named)).transpose()?;
         let blueprint = Blueprint { target: target.clone(), placement: sides.placement.clone(), drafter };
         Ok(Self { planned: plan::plan(options, &blueprint, sides)?, blueprint, is_outline })
     }

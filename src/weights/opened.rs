@@ -93,7 +93,7 @@ impl TargetWeights {
     }
 
     /// The weights that one token is multiplied by, which is what a step costs.
-    pub(super) fn weights_per_token(&self) -> usize {
+    pub fn weights_per_token(&self) -> usize {
         let of_layer = |layer: &LayerWeights| {
             let chosen = layer.ffn.experts().map_or(1, |experts| experts.chosen);
             layer.stacks().iter().map(|stack| stack.len().min(chosen) * stack[0].rows * stack[0].cols).sum::<usize>()

@@ -10,7 +10,7 @@ use super::{DownloadScope, Opened, Source, TargetWeights, locate, pairing, publi
 
 /// Only files and folders with one of these in their name are taken for trained drafters.
 const NAME_PARTS: [&str; 6] = ["assistant", "dflash", "dspark", "draft", "mtp", "speculator"];
-/// The largest share of the target's weights that a small model may have. It reads the prompt too, if it is a sibling.
+/// The largest share of the target's weights that a small model may have.
 const LARGEST_SHARE: f64 = 1.0 / 7.5;
 /// The share that pays best. A model with less than the least is a toy.
 const BEST_SHARE: f64 = 1.0 / 16.0;

@@ -70,6 +70,22 @@ fn the_best_on_disk_is_taken_and_named() {
 }
 
 #[test]
+fn a_found_sibling_leaves_a_long_prompt_until_after_the_first_token() {
+    let (user, shelf) = (User::new(), tempfile::tempdir().unwrap());
+    let model = copy("pair/target", shelf.path().join("toy"));
+    let sibling = copy(SMALL, shelf.path().join("sibling"));
+    let drafts_at_once = |drafter: &[&Path]| {
+        let mut command = user.isolate(on_cpu("generate --json --no-copy -n 4"));
+        command.arg("Ada the fox lived in the forest. ".repeat(80)).arg("-m").arg(&model);
+        let finished = command.args(drafter).run().exits(0);
+        assert!(finished.stderr.contains("sibling"), "{finished:#?}");
+        finished.json()["rounds"][0]["draft"] != json!([])
+    };
+    assert!(drafts_at_once(&[Path::new("-d"), &sibling]), "a named one reads the prompt beside the target");
+    assert!(!drafts_at_once(&[]));
+}
+
+#[test]
 fn a_damaged_model_beside_the_target_fails_nothing() {
     let (user, shelf) = (User::new(), tempfile::tempdir().unwrap());
     let model = copy("pair/target", shelf.path().join("toy"));
