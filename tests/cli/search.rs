@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::hub::User;
 use crate::{Finished, Run, fixtures, on_cpu};
 
-/// Both have under an eighth of the toy's weights, and `SMALL` is nearer to a sixteenth.
+/// Both have under an eighth of the toy's weights. `SMALL` is nearer to a sixteenth, and `TINY` has under a 25th.
 const SMALL: &str = "models/gemma3-text";
 const TINY: &str = "models/smollm3";
 
@@ -69,20 +69,24 @@ fn the_best_on_disk_is_taken_and_named() {
     assert_eq!(user.hub.requests(""), 0, "only a typed `-d auto` asks the hub");
 }
 
+/// Which way a sibling drafts shows in the plan: through text, it has no checkpoints and a short context.
 #[test]
-fn a_found_sibling_leaves_a_long_prompt_until_after_the_first_token() {
-    let (user, shelf) = (User::new(), tempfile::tempdir().unwrap());
-    let model = copy("pair/target", shelf.path().join("toy"));
-    let sibling = copy(SMALL, shelf.path().join("sibling"));
-    let drafts_at_once = |drafter: &[&Path]| {
-        let mut command = user.isolate(on_cpu("generate --json --no-copy -n 4"));
-        command.arg("Ada the fox lived in the forest. ".repeat(80)).arg("-m").arg(&model);
-        let finished = command.args(drafter).run().exits(0);
-        assert!(finished.stderr.contains("sibling"), "{finished:#?}");
-        finished.json()["rounds"][0]["draft"] != json!([])
+fn a_found_sibling_drafts_through_text_unless_it_is_too_small_to_delay_the_first_token() {
+    let cache_bytes = |fixture: &str| {
+        let (user, shelf) = (User::new(), tempfile::tempdir().unwrap());
+        let model = copy("pair/target", shelf.path().join("toy"));
+        let sibling = copy(fixture, shelf.path().join("sibling"));
+        [&[][..], &[Path::new("-d"), &sibling]].map(|drafter| {
+            let report =
+                user.isolate(on_cpu("inspect --json")).arg("-m").arg(&model).args(drafter).run().exits(0).json();
+            let items = report["plan"]["items"].as_array().unwrap();
+            items.iter().find(|item| item["label"] == "drafter KV cache").unwrap()["bytes"].as_u64().unwrap()
+        })
     };
-    assert!(drafts_at_once(&[Path::new("-d"), &sibling]), "a named one reads the prompt beside the target");
-    assert!(!drafts_at_once(&[]));
+    let [found, named] = cache_bytes(SMALL);
+    assert!(found < named / 4, "{found} and {named}");
+    let [found, named] = cache_bytes(TINY);
+    assert_eq!(found, named);
 }
 
 #[test]
