@@ -28,6 +28,8 @@ GERMAN = [
     "Welche Vorteile und Nachteile hat das Leben auf dem Land?",
 ]
 CHINESE = ["请用中文解释为什么天空是蓝色的。", "写一个关于一只小猫找家的故事。", "学习一门外语有哪些好方法？"]
+# One batch's time moves by 5% on a shared machine. Without the cache, a repeat learns nothing from the last.
+STREAM_REPEATS = 5
 
 
 class Round(NamedTuple):
@@ -71,7 +73,7 @@ def rounds() -> list[Round]:
         *(Round("temperature 0.7", [asking(text, temperature=0.7, seed=1)]) for text in ENGLISH),
         *(Round("German", [asking(text)]) for text in GERMAN),
         *(Round("Chinese", [asking(text)]) for text in CHINESE),
-        Round("four streams", [asking(text, cache_prompt=False) for text in ENGLISH]),
+        *[Round("four streams", [asking(text, cache_prompt=False) for text in ENGLISH])] * STREAM_REPEATS,
         *(Round("an agent", [body]) for body in agent_session()),
     ]
 
