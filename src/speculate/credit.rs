@@ -1,7 +1,8 @@
 //! The time that a drafter may spend while it is not expected to pay.
 //!
 //! The credit is what the drafter has saved lately, and a small allowance. So a good drafter gets through a hard
-//! passage, and a useless one costs little more than the allowance. All amounts are in plain steps.
+//! passage, and a useless one costs little more than the allowance. All amounts are in plain steps of one request, so
+//! what a drafter saved for a lone request buys few trials that hold up a whole batch.
 
 use super::tuning::Tuning;
 
@@ -23,7 +24,7 @@ impl Credit {
         self.balance >= steps.min(self.tuning.most_balance)
     }
 
-    /// Books a round that gave each sequence `tokens`, and took as long as `steps` plain steps.
+    /// Books a round that gave `tokens`, and cost `steps` plain steps, both summed over its sequences.
     pub fn book(&mut self, tokens: f32, steps: f32) {
         let balance = self.balance + tokens - steps + self.tuning.allowance * steps;
         // Negative when the balance overflows into the reserve.

@@ -136,7 +136,7 @@ impl Decoder {
         };
         let mut seconds = time.as_secs_f32();
         match has_backlog {
-            true => seconds = self.policy.drafted_after_backlog(&depths, seconds),
+            true => seconds = self.policy.drafted_after_backlog(load, &depths, seconds),
             false => self.policy.drafted(&depths, seconds),
         }
         self.unsettled = self.unsettled.and(Some((load, seconds)));

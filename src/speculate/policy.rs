@@ -140,8 +140,8 @@ impl Policy {
     /// A few of the `possible` drafts if the credit covers them, and otherwise none.
     fn trial_depths(&self, load: Load, possible: Vec<usize>) -> Vec<usize> {
         let depths: Vec<usize> = possible.iter().map(|&depth| depth.min(self.tuning.trial_depth)).collect();
-        let is_covered = self.credit.covers(self.draft_seconds(&depths) / self.plain_seconds(load));
-        if is_covered { depths } else { vec![0; depths.len()] }
+        let steps = load.anchors as f32 * self.draft_seconds(&depths) / self.plain_seconds(load);
+        if self.credit.covers(steps) { depths } else { vec![0; depths.len()] }
     }
 
     /// What one more step of the drafter and one more row cost each sequence that has made so many `drafts`.
@@ -231,14 +231,14 @@ impl Policy {
         }
     }
 
-    /// What of a drafter's `seconds` went into drafts, if it also took in a long backlog, such as the prompt. The
-    /// backlog has to go in anyway, so it must not count against drafting.
-    pub fn drafted_after_backlog(&mut self, depths: &[usize], seconds: f32) -> f32 {
+    /// What of a drafter's `seconds` counts against its credit, if it also took in a long backlog, such as the prompt.
+    /// That says nothing about the cost of drafts, so only the part of it counts that other requests spent waiting.
+    pub fn drafted_after_backlog(&mut self, load: Load, depths: &[usize], seconds: f32) -> f32 {
         let expected = self.draft_seconds(depths);
         if seconds < expected && self.verify.passes() > 0 {
             self.drafted(depths, seconds);
         }
-        seconds.min(expected)
+        seconds - (seconds - expected).max(0.0) / load.anchors as f32
     }
 
     pub fn verified(&mut self, rows: usize, seconds: f32) {
@@ -257,9 +257,9 @@ impl Policy {
         if self.verify.passes() > 1 {
             let rollback_seconds = if verified > 0 { self.rollback_seconds } else { 0.0 };
             let seconds = draft_seconds + self.verify.estimate(load.rows() + verified) + rollback_seconds;
-            let tokens = 1.0 + accepted as f32 / load.anchors as f32;
             let extra_steps = seconds / self.verify.estimate(load.rows()) - 1.0;
-            self.credit.book(tokens, 1.0 + load.burden() * extra_steps);
+            self.credit
+                .book((load.anchors + accepted) as f32, load.anchors as f32 * (1.0 + load.burden() * extra_steps));
         }
     }
 }

@@ -127,7 +127,8 @@ fn a_drafter_that_may_stop_by_itself_but_is_sure_and_wrong_costs_under_three_per
 fn the_time_that_a_drafter_takes_over_the_prompt_does_not_count_against_it() {
     let world = World { draft: 0.1, is_stepwise: true, chance: |_| 0.85, ..CALM };
     let mut process = world.process();
-    assert!(process.policy.drafted_after_backlog(&[3], 15.0) < 1.0);
+    assert!(process.policy.drafted_after_backlog(LOAD, &[3], 15.0) < 1.0);
+    assert!(process.policy.drafted_after_backlog(Load { anchors: 3, ..LOAD }, &[3], 15.0) > 10.0, "two had to wait");
     let seconds = world.run_in(&mut process, 300).seconds;
     assert_eq!(seconds, world.run(300).seconds);
 }
@@ -208,6 +209,28 @@ fn a_draft_that_only_just_pays_does_not_hold_up_other_requests() {
         policy.lengths(load, &policy.plan(load, &prospects), &chances)[0]
     };
     assert_eq!([verified(1, 0.125), verified(4, 0.5), verified(4, 0.8)], [1, 0, 1]);
+}
+
+#[test]
+fn what_was_saved_for_one_request_buys_few_trials_in_a_batch() {
+    let trials = |anchors: usize| {
+        let mut policy = Policy::new(&FITTED, 32, true);
+        for rows in (1..=16).cycle().take(100) {
+            policy.verified(rows, 1.0 + 0.1 * rows as f32);
+            policy.drafted(&vec![1; rows], 0.1);
+            policy.settle(LOAD, 0.3, 3, 3);
+        }
+        let load = Load { anchors, ..LOAD };
+        let prospects = vec![Prospects { expected: vec![0.01; 3], ..Default::default() }; anchors];
+        let is_tried = |_: &usize| {
+            let is_tried = policy.plan(load, &prospects).depths[0] > 0;
+            policy.settle(load, if is_tried { 0.3 } else { 0.0 }, 0, 0);
+            is_tried
+        };
+        (0..200).filter(is_tried).count()
+    };
+    let (alone, in_a_batch) = (trials(1), trials(4));
+    assert!(in_a_batch > 0 && 4 * in_a_batch < alone, "{in_a_batch} and {alone}");
 }
 
 #[test]
