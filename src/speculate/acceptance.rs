@@ -15,6 +15,8 @@ const CLASSES: [(f32, f32); 7] =
 const ALTERNATIVES_WEIGHT: f32 = 4.0;
 /// The trust that a look-up first has where it contradicts the drafter, and the hits that this counts for.
 const FIRST_TRUST_IN_DISSENT: (f32, f32) = (0.5, 2.0);
+/// The most trials that a drafter's rates in earlier requests count for.
+const INHERITED_TRIALS: f32 = 8.0;
 
 /// Recent drafts, with the older ones counting less.
 #[derive(Clone, Copy, Debug, Default)]
@@ -120,6 +122,15 @@ impl Acceptance {
     /// What the next request starts from.
     pub fn successor(&self) -> Self {
         Self { open: Vec::new(), open_dissent: Vec::new(), next: Place::AfterMiss, ..self.clone() }
+    }
+
+    /// The next request may be in another language, so the rates that decide whether a drafter runs must move quickly.
+    pub fn loosened(mut self) -> Self {
+        for Record { hits, trials } in self.by_place.iter_mut().chain([&mut self.overall]) {
+            let kept = (INHERITED_TRIALS / *trials).min(1.0);
+            (*hits, *trials) = (*hits * kept, *trials * kept);
+        }
+        self
     }
 
     pub fn proposed(&mut self, tree: &Tree) {

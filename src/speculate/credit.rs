@@ -12,11 +12,19 @@ pub(super) struct Credit {
     balance: f32,
     /// Savings beyond the most balance. They are paid out little by little, so that trials are spread over the text.
     reserve: f32,
+    for_later_replies: f32,
 }
 
 impl Credit {
     pub fn new(tuning: &'static Tuning) -> Self {
-        Self { tuning, balance: tuning.first_balance, reserve: tuning.first_reserve }
+        Self { tuning, balance: tuning.first_balance, reserve: tuning.first_reserve, for_later_replies: 0.0 }
+    }
+
+    /// A new reply may be hard throughout, so it may spend no more of the savings than a process's first.
+    pub fn begin_reply(&mut self) {
+        let savings = (self.reserve + self.for_later_replies).min(self.tuning.most_reserve);
+        self.reserve = savings.min(self.tuning.first_reserve);
+        self.for_later_replies = savings - self.reserve;
     }
 
     /// A full balance covers anything, or one timing that is far too high would end the trials for good.

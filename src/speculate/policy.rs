@@ -91,6 +91,10 @@ impl Policy {
         Self { tuning, verify, draft, is_stepwise, rollback_seconds: 0.0, credit: Credit::new(tuning) }
     }
 
+    pub fn begin_reply(&mut self) {
+        self.credit.begin_reply();
+    }
+
     pub fn plan(&self, load: Load, prospects: &[Prospects]) -> Plan {
         let load = self.limited(load);
         let rate = |tokens: f32, lengths: &[usize], draft_seconds: f32| {

@@ -56,7 +56,7 @@ impl Records {
     pub fn successor(&self, scope: Option<Scope>) -> Self {
         let is_shared = scope.is_some() && scope == self.scope;
         let lookup = |record: &Acceptance| if is_shared { record.successor() } else { Acceptance::new(&FITTED) };
-        Self { lookups: self.lookups.iter().map(lookup).collect(), drafter: self.drafter.successor(), scope }
+        Self { lookups: self.lookups.iter().map(lookup).collect(), drafter: self.drafter.successor().loosened(), scope }
     }
 
     pub fn of(&mut self, guesser: Guesser) -> &mut Acceptance {

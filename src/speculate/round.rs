@@ -226,6 +226,7 @@ impl Decoder {
         self.proposers.iter_mut().for_each(|(_, proposer)| proposer.begin(slot, &prompt, brief));
         // A tree of a fixed size takes no shape from earlier requests, so that its rounds can be repeated.
         let records = if config.draft_len == DraftLen::Auto {
+            self.policy.begin_reply();
             self.records.successor(brief.scope)
         } else {
             Records::blank(&self.proposers)

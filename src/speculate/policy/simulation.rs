@@ -168,7 +168,8 @@ impl World {
 
     /// A later reply of a process.
     pub fn run_next(&self, process: &mut Process, tokens: usize) -> Run {
-        process.acceptance = process.acceptance.successor();
+        process.acceptance = process.acceptance.successor().loosened();
+        process.policy.begin_reply();
         self.run_in(process, tokens)
     }
 

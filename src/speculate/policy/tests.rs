@@ -134,6 +134,22 @@ fn the_time_that_a_drafter_takes_over_the_prompt_does_not_count_against_it() {
 }
 
 #[test]
+fn hard_replies_between_easy_ones_cost_little_and_are_soon_forgotten() {
+    let (mut hard_seconds, mut plain_seconds, mut before, mut after) = (0.0, 0.0, 0.0, 0.0);
+    for seed in 0..REPLIES {
+        let easy = World { seed, draft: 0.15, is_stepwise: true, verify: |rows| 0.7 + 0.3 * rows as f32, ..CALM };
+        let (easy, hard) = (World { chance: |_| 0.75, ..easy }, World { chance: |_| 0.2, ..easy });
+        let mut process = easy.process();
+        before += (0..3).map(|_| easy.run_next(&mut process, 160).seconds).last().unwrap();
+        hard_seconds += (0..3).map(|_| hard.run_next(&mut process, 160).seconds).sum::<f32>();
+        plain_seconds += 3.0 * 160.0;
+        after += easy.run_next(&mut process, 160).seconds;
+    }
+    let shares = (plain_seconds / hard_seconds, before / after);
+    assert!(shares.0 > 0.96 && shares.1 > 0.95, "{shares:?}");
+}
+
+#[test]
 fn drafting_resumes_after_a_first_timing_that_was_fifty_times_too_high() {
     let world = World { draft: 0.1, is_stepwise: true, chance: |_| 0.85, ..CALM };
     let mut process = world.process();
