@@ -86,6 +86,7 @@ fn trained_drafters_are_exact(backend: Backend) {
         ("gemma4-e", "gguf/gemma4-e-assistant-bf16.gguf"),
         ("gemma4", "models/gemma4-dflash"),
         ("gemma4", "models/gemma4-dspark"),
+        ("gemma4", "gguf/gemma4-dspark-uncapped-bf16.gguf"),
         ("gpt-oss", "models/gpt-oss-dflash"),
     ] {
         let builder = || target(backend, &folder(model));

@@ -44,6 +44,11 @@ fn drafter_logits(engine: &Engine, case: &Value, anchor: usize, depths: Vec<usiz
     engine.with_decoder(task).unwrap()
 }
 
+/// The tensor with the expected logits of a drafter, in either format, for one case.
+fn first_logits(case: usize, drafter: &str) -> String {
+    format!("{case}.{}.first_logits", drafter.rsplit('/').next().unwrap().trim_end_matches("-bf16.gguf"))
+}
+
 fn row_errors(actual: &[f32], tensors: &[u8], name: &str) -> Vec<f32> {
     let tensor = SafeTensors::deserialize(tensors).unwrap().tensor(name).unwrap();
     let (expected, width) = (bytemuck::pod_collect_to_vec::<u8, f32>(tensor.data()), tensor.shape()[1]);
@@ -70,15 +75,16 @@ fn dflash_logits_are_within_the_limit(backend: Backend) {
         ("pair/target", "target", "pair/dflash2"),
         ("models/hybrid", "hybrid", "models/hybrid-dflash"),
         ("models/gemma4", "gemma4", "models/gemma4-dflash"),
+        ("models/gemma4", "gemma4", "gguf/gemma4-dflash-bf16.gguf"),
         ("models/gpt-oss-unquantized", "gpt-oss-unquantized", "models/gpt-oss-dflash"),
+        ("models/gpt-oss-unquantized", "gpt-oss-unquantized", "gguf/gpt-oss-dflash-bf16.gguf"),
     ] {
         let engine = builder(backend, model).drafter(fixture(drafter)).drafter_type(DrafterType::File).build().unwrap();
         let ((cases, tensors), mut errors) = (expected(name), Vec::new());
         for (number, case) in cases.iter().enumerate() {
             let depth = engine.info().max_drafts;
             let logits = drafter_logits(&engine, case, ids(&case["prompt_ids"]).len(), vec![depth], depth);
-            let name = format!("{number}.{}.first_logits", drafter.rsplit('/').next().unwrap());
-            errors.extend(row_errors(&logits, &tensors, &name));
+            errors.extend(row_errors(&logits, &tensors, &first_logits(number, drafter)));
         }
         assert_worst_row_is_within_the_limit(errors, &format!("{drafter} on {backend}"));
     }
@@ -120,12 +126,14 @@ fn assistant_logits_are_within_the_limit(backend: Backend) {
 
 /// DSpark leaves only the logits of its last step, and each depends on the whole block's length.
 fn gemma_dspark_logits_are_within_the_limit(backend: Backend) {
-    let builder = builder(backend, "models/gemma4").drafter(fixture("models/gemma4-dspark"));
-    let (engine, (cases, tensors)) = (builder.drafter_type(DrafterType::File).build().unwrap(), expected("gemma4"));
-    for (number, case) in cases.iter().enumerate() {
-        let last_row = drafter_logits(&engine, case, ids(&case["prompt_ids"]).len(), vec![4], 1);
-        let errors = row_errors(&last_row.repeat(4), &tensors, &format!("{number}.gemma4-dspark.first_logits"));
-        assert_worst_row_is_within_the_limit(errors[3..].to_vec(), &format!("Gemma's DSpark on {backend}"));
+    for drafter in ["models/gemma4-dspark", "gguf/gemma4-dspark-uncapped-bf16.gguf"] {
+        let builder = builder(backend, "models/gemma4").drafter(fixture(drafter));
+        let (engine, (cases, tensors)) = (builder.drafter_type(DrafterType::File).build().unwrap(), expected("gemma4"));
+        for (number, case) in cases.iter().enumerate() {
+            let last_row = drafter_logits(&engine, case, ids(&case["prompt_ids"]).len(), vec![4], 1);
+            let errors = row_errors(&last_row.repeat(4), &tensors, &first_logits(number, drafter));
+            assert_worst_row_is_within_the_limit(errors[3..].to_vec(), &format!("{drafter} on {backend}"));
+        }
     }
 }
 

@@ -116,5 +116,5 @@ pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) 
             ));
         }
     };
-    drafter::assemble(name, shape::drafter(metadata, &declared, dialect, &tensors)?, tensors).map(Opened::Drafter)
+    drafter::assemble(name, shape::drafter(metadata, &declared, dialect, &mut tensors)?, tensors).map(Opened::Drafter)
 }

@@ -6,11 +6,11 @@ use crate::error::{Result, ensure, error};
 use crate::weights::assistant::{self, AssistantShape};
 use crate::weights::config::{Config, WINDOW};
 use crate::weights::drafter::{self, refuse_foreign_settings};
-use crate::weights::family::Family;
+use crate::weights::family::{Family, gemma4};
 use crate::weights::scope::{EMBEDDING, Format, HEAD};
 use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, DsparkSettings, TargetShape};
 use crate::weights::tensors::Tensors;
-use crate::weights::{DrafterScales, limits};
+use crate::weights::{DrafterScales, Mask, limits};
 
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
@@ -77,7 +77,7 @@ pub(super) fn drafter(
     metadata: &Metadata,
     architecture: &str,
     dialect: Dialect,
-    tensors: &Tensors,
+    tensors: &mut Tensors,
 ) -> Result<DrafterShape> {
     let global = metadata.settings("");
     let is_own = |key: &&str| key.starts_with(architecture) && !DrafterScales::reads(key, Format::Gguf);
@@ -91,13 +91,18 @@ pub(super) fn drafter(
     let taps = own.integers(taps_key)?.ok_or_else(|| own.missing(taps_key))?;
     let taps = taps.iter().map(|tap| tap.checked_sub(first_layer)).collect::<Option<_>>();
 
-    let config = config(metadata, architecture, tensors)?;
+    let divisors = rope_divisors(tensors)?;
+    let config = Config { rope_divisors: divisors.as_deref(), ..config(metadata, architecture, tensors)? };
     let (window, settings) = (config.optional_count(WINDOW, limits::CONTEXT)?, &config.settings);
     Ok(DrafterShape {
         dialect,
         hidden: config.hidden,
         norm_eps: config.norm_eps()?,
-        layer: drafter::describe_layer(&config, dialect)?,
+        // The file does not name its kind of layer, but only Gemma's has a norm after the FFN.
+        layer: match tensors.contains("blk.0.post_ffw_norm.weight") {
+            true => gemma4::layer(&config, 0, Mask::CAUSAL, None)?,
+            false => drafter::describe_layer(&config, dialect)?,
+        },
         scales: DrafterScales::read(&config)?,
         block_size: own.integer("block_size", 2..=limits::DRAFT_BLOCK)?.unwrap_or(16),
         mask_token: global.integer(mask_key, 0..=limits::VOCABULARY)?.ok_or_else(|| global.missing(mask_key))?,
