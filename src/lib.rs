@@ -52,9 +52,9 @@ pub use draft::{Draft, Drafter};
 #[doc(hidden)]
 pub use engine::diagnostics;
 pub use engine::{
-    AsyncStream, Backend, Canceller, Device, DevicePlan, DraftSource, DrafterType, Engine, EngineBuilder, Event,
-    FinishReason, Info, KvType, MemoryItem, MemoryPlan, Progress, Quantization, Reply, Request, Status, Stream,
-    devices, testing,
+    AsyncStream, Backend, CacheDir, CacheDirEntry, Canceller, Device, DevicePlan, DraftSource, DrafterType, Engine,
+    EngineBuilder, Event, FinishReason, Info, KvType, MemoryItem, MemoryPlan, Progress, Quantization, Reply, Request,
+    Status, Stream, devices, testing,
 };
 pub use error::{Error, ErrorKind, Result};
 /// JSON, as schemas, tools and the arguments of calls are given.

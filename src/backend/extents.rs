@@ -31,7 +31,9 @@ impl Op {
         let table = self.words_mut().map_or(&[][..], |words| pass.words(*words));
         let first_words = |entry_words: usize| table.iter().step_by(entry_words).copied();
         match self {
-            Self::Write { buffer, .. } => all.writes([buffer], table.len()),
+            Self::Write { buffer, part, offset, .. } => {
+                all.add([buffer], part.saturating_add(1), offset.saturating_add(table.len()), true);
+            }
             Self::Read { buffer, part, offset, len } => {
                 all.add([buffer], part.saturating_add(1), offset.saturating_add(*len), false);
             }

@@ -65,6 +65,8 @@ impl WeightShape {
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Capabilities {
     pub name: String,
+    /// What its bits depend on, besides this crate's kernels: the instruction set, or the GPU and its driver.
+    pub arithmetic: String,
     /// The total size of the memory that the backend can use; never what is free just now.
     pub memory_bytes: u64,
     /// The largest part of a buffer.

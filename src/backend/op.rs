@@ -32,9 +32,11 @@ impl Activations {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Op {
-    /// Copies `data`, from the pass's words, to the start of a buffer of one part.
+    /// Copies `data`, from the pass's words, into one part of a buffer.
     Write {
         buffer: Buffer,
+        part: usize,
+        offset: usize,
         data: Span,
     },
     /// Appends words to the results.

@@ -78,7 +78,7 @@ impl Pass {
     /// Records a write to the start of `buffer`.
     pub fn write(&mut self, buffer: Buffer, words: impl IntoIterator<Item = u32>) {
         let data = self.add_words(words);
-        self.push(Op::Write { buffer, data });
+        self.push(Op::Write { buffer, part: 0, offset: 0, data });
     }
 
     pub fn words(&self, span: Span) -> &[u32] {

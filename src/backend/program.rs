@@ -81,7 +81,7 @@ impl Program {
     }
 
     /// Each run of operations, with its side and what is carried over after it.
-    pub(super) fn runs(&self) -> impl Iterator<Item = (Side, &[Op], Option<Carry>)> {
+    pub fn runs(&self) -> impl Iterator<Item = (Side, &[Op], Option<Carry>)> {
         let end = Switch { before_op: self.pass.ops.len(), side: Side::MAIN, carry: None };
         self.switches.iter().copied().chain([end]).scan((Side::MAIN, 0), |(side, start), next| {
             let run = (*side, &self.pass.ops[*start..next.before_op], next.carry);

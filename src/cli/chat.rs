@@ -9,6 +9,7 @@ use redraft::{AsyncStream, Engine, ErrorKind, Event, Message, Request};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
+use super::cache::CacheDirOptions;
 use super::conversation::{Conversation, Next};
 use super::failure::{Failure, Outcome};
 use super::options::{ChatOptions, ModelOptions, ReplyOptions};
@@ -26,10 +27,12 @@ pub struct Args {
     chat: ChatOptions,
     #[command(flatten)]
     reply: ReplyOptions,
+    #[command(flatten)]
+    cache: CacheDirOptions,
 }
 
 pub fn run(args: Args) -> Outcome {
-    let engine = args.model.load(args.model.source_for(&args.reply.drafts))?;
+    let engine = args.model.load(args.cache.apply(args.model.source_for(&args.reply.drafts)))?;
     args.model.introduce_demo();
     args.reply.drafts.mention_limit(&engine);
     remark(HELP);

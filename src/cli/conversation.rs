@@ -5,9 +5,10 @@ use std::io::Write;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use redraft::{DraftLen, Message, Request, SpeculativeConfig};
+use redraft::{DraftLen, Message, Request, Role, SpeculativeConfig};
 
 use super::failure::{Failure, Outcome};
+use super::input;
 use super::options::ChatOptions;
 use super::terminal::remark;
 
@@ -15,6 +16,7 @@ const COMMANDS: &str = "\
 /system TEXT      sets the system message; alone, it removes it
 /set NAME VALUE   changes a setting for the replies to come; alone, it lists them
 /save FILE        writes the conversation as JSON
+/load FILE        goes on from a conversation that was saved, in place of this one
 /clear            starts afresh, with the same system message and settings
 /exit             leaves
 //TEXT            sends a message that starts with a slash";
@@ -62,6 +64,7 @@ impl Conversation {
             }
             Some("set") => self.set(rest)?,
             Some("save") => self.save(rest.trim_matches(['"', '\'']))?,
+            Some("load") => self.load(rest.trim_matches(['"', '\'']))?,
             Some(_) => return Err(Failure::Usage(format!("unknown command {word}; /help lists the commands"))),
         }
         Ok(Next::Read)
@@ -130,6 +133,20 @@ impl Conversation {
         let written = file.and_then(|mut file| writeln!(file, "{:#}", serde_json::json!(messages)));
         written.map_err(|error| Failure::Failed(format!("cannot save to {path}: {error}")))?;
         remark(&format!("saved {} messages to {path}", messages.len()));
+        Ok(())
+    }
+
+    /// The file's system message, or its lack of one, replaces the present one.
+    fn load(&mut self, path: &str) -> Outcome {
+        if path.is_empty() {
+            return Err(Failure::Usage("/load needs the name of a file".into()));
+        }
+        let messages = serde_json::from_str::<Vec<Message>>(&input::read_file(path.as_ref())?);
+        let mut turns = messages.map_err(|error| Failure::Failed(format!("{path} is no conversation: {error}")))?;
+        remark(&format!("loaded {} messages from {path}", turns.len()));
+        let has_system = turns.first().is_some_and(|first| first.role == Role::System);
+        self.options.system = has_system.then(|| turns.remove(0).content);
+        self.turns = turns;
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use redraft::{Engine, Event, FinishReason, Reply, Request};
 use serde_json::{Value, json};
 
+use super::cache::CacheDirOptions;
 use super::failure::{Failure, Outcome};
 use super::input;
 use super::single_run::RunOptions;
@@ -22,6 +23,8 @@ pub struct Args {
     run: RunOptions,
     #[command(flatten)]
     constraint: ConstraintOptions,
+    #[command(flatten)]
+    cache: CacheDirOptions,
 }
 
 #[derive(clap::Args)]
@@ -62,7 +65,7 @@ fn text_or_file(value: &str, sign: char) -> Outcome<String> {
 pub fn run(args: Args) -> Outcome {
     let (mut engine, mut reply) = (None, Reply::default());
     let outcome = request(&args).and_then(|request| {
-        let (loaded, logits) = args.run.load()?;
+        let (loaded, logits) = args.run.load(Some(&args.cache).filter(|it| it.cache_dir.is_some()))?;
         stream(&args, engine.insert(loaded), request.logits(logits.is_some()), logits, &mut reply)
     });
     let is_unread = !args.stdin && args.prompt.as_ref().is_some_and(|prompt| prompt != "-");
@@ -141,6 +144,7 @@ fn report(engine: Option<&Engine>, reply: &Reply, error: Option<&str>) -> Value 
         "error": error,
         "backend": info.map(|info| info.backend.to_string()),
         "device": info.map(|info| &info.device),
+        "cached_tokens": stats.cached_tokens,
         "prefill_ms": milliseconds(stats.prefill_time),
         "decode_ms": milliseconds(stats.decode_time),
         "draft_ms": milliseconds(stats.draft_time),

@@ -1,6 +1,7 @@
 //! The commands and their arguments.
 
 mod bench;
+mod cache;
 mod chat;
 mod conversation;
 mod devices;
@@ -71,6 +72,8 @@ enum Command {
     Pull(hub::PullArgs),
     /// List the models in the Hugging Face cache
     List(hub::ListArgs),
+    /// List or clear the prompts and drafts that --cache-dir has saved
+    Cache(cache::Args),
     /// List the devices
     Devices(devices::Args),
     /// Check the kernels and exactness on this device, for a bug report
@@ -121,6 +124,7 @@ pub fn run() -> ExitCode {
         Command::Inspect(args) => inspect::run(args),
         Command::Pull(args) => hub::pull(args),
         Command::List(args) => hub::list(args),
+        Command::Cache(args) => cache::run(args),
         Command::Devices(args) => devices::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Measure(args) => measure::run(args),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::builder::NonEmptyStringValueParser;
 use redraft::server::{Loading, ServerConfig};
 
+use super::cache::CacheDirOptions;
 use super::failure::{Failure, Outcome};
 use super::options::{CapacityOptions, DraftOptions, EscapeOption, ModelOptions};
 use super::terminal::note;
@@ -60,6 +61,8 @@ pub struct Args {
     #[command(flatten)]
     capacity: CapacityOptions,
     #[command(flatten)]
+    cache: CacheDirOptions,
+    #[command(flatten)]
     model: ModelOptions,
     #[command(flatten)]
     drafts: DraftOptions,
@@ -112,7 +115,7 @@ pub fn run(args: Args) -> Outcome {
     let loading = Loading::new(listener)?;
 
     let builder = args.queue.into_iter().fold(args.model.source_for(&args.drafts), redraft::EngineBuilder::queue);
-    let engine = args.model.load(args.capacity.apply(builder.slots(DEFAULT_SLOTS)))?;
+    let engine = args.model.load(args.cache.apply(args.capacity.apply(builder.slots(DEFAULT_SLOTS))))?;
     args.model.introduce_demo();
     args.drafts.mention_limit(&engine);
     let api_keys = [args.api_key, args.api_keys].concat();

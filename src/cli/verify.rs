@@ -38,7 +38,7 @@ pub fn run(args: Args) -> Outcome {
     let cases = cases(&args)?;
     let mut comparisons = Vec::new();
     let (engine, mut logits) =
-        args.run.load().map_err(|failure| failure.with_json(args.run.json, json!({ "equal": false })))?;
+        args.run.load(None).map_err(|failure| failure.with_json(args.run.json, json!({ "equal": false })))?;
     let longest = SpeculativeConfig { draft_len: DraftLen::Fixed(engine.info().max_drafts), ..speculation };
     let outcome = cases.iter().enumerate().try_for_each(|(index, case)| {
         // Of the built-in prompts, the story is shown; the others would push it off the screen.

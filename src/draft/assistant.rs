@@ -9,7 +9,7 @@ use super::steps::{self, Step, Stepper};
 use super::{Ask, Proposer, Tree, rehearsal};
 use crate::Result;
 use crate::backend::{Buffer, Devices, Segment, Side, Weights};
-use crate::model::{Batch, Embedding, LayerSides, Loader, Model, Ring, Stack, Tapped, floats};
+use crate::model::{Batch, Embedding, LayerSides, Loader, Model, Ring, Stack, Tapped, Use, floats};
 use crate::weights::AssistantWeights;
 
 const SIDE: Side = Side::MAIN;
@@ -19,7 +19,7 @@ pub(super) struct Assistant {
     /// The output of the target's last layer.
     ring: Ring,
     /// A hidden state for each state entry: that of the position before the anchor, or in a slot's spare entry that
-    /// of its last draft.
+    /// of its last draft. Checkpoints leave it out, since a prompt's last token is always run again.
     last_hidden: Buffer,
     fusion: Fusion,
     stack: Stack,
@@ -40,10 +40,11 @@ impl Assistant {
         for layer in weights.layers {
             stack.push(loader, layer, LayerSides::both(SIDE), Some(&model.target.stack))?;
         }
+        let entries = loader.capacity.spare_state(loader.capacity.slots) as usize;
         Ok(Self {
             name: weights.name,
             ring: model.tap(loader, vec![model.target.stack.len() - 1], Tapped::RowsWithLogits)?,
-            last_hidden: loader.states(SIDE, 1, model.target.stack.hidden)?,
+            last_hidden: loader.buffer(SIDE, Use::State, 1, entries * model.target.stack.hidden)?,
             fusion: Fusion::load(loader, embedding, [None; 2], weights.fusion)?,
             stack,
             final_norm: loader.constant(SIDE, &weights.final_norm)?,

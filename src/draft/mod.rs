@@ -9,6 +9,7 @@ mod dflash;
 mod foreign;
 mod fusion;
 mod head;
+mod lesson;
 mod load;
 mod mtp;
 mod rehearsal;
@@ -22,6 +23,7 @@ pub(crate) use choice::WIDTH;
 pub(crate) use copy::Copier;
 pub(crate) use custom::Custom;
 pub use custom::{Draft, Drafter};
+pub(crate) use lesson::Lesson;
 pub(crate) use load::DraftNetwork;
 pub(crate) use successors::Successors;
 pub(crate) use tree::Tree;
@@ -89,6 +91,9 @@ pub(crate) trait Proposer: Send {
 
     /// Shows it the target's `leading` tokens, with their chances, after the slot's `tokens` and the drafts of `path`.
     fn learn(&mut self, _slot: usize, _tokens: &[u32], _path: &[u32], _leading: &[(u32, f32)]) {}
+
+    /// Shows it what a request of an earlier process has taught.
+    fn study(&mut self, _scope: Scope, _lesson: &Lesson) {}
 
     /// The slot's reply has grown by `tokens`, of which the first `accepted` were this drafter's.
     fn commit(&mut self, _slot: usize, _tokens: &[u32], _accepted: usize) {}

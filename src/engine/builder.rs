@@ -131,6 +131,8 @@ pub struct EngineBuilder {
     pub(super) prefill_chunk: usize,
     pub(super) kv_type: KvType,
     pub(super) cache_bytes: Option<u64>,
+    pub(super) cache_dir: Option<PathBuf>,
+    pub(super) cache_dir_bytes: u64,
     pub(super) gpu_layers: Option<usize>,
     pub(super) cpu_experts: bool,
     #[cfg(feature = "fault-injection")]
@@ -163,6 +165,8 @@ impl EngineBuilder {
             prefill_chunk: 256,
             kv_type: KvType::default(),
             cache_bytes: None,
+            cache_dir: None,
+            cache_dir_bytes: 10 << 30,
             gpu_layers: None,
             cpu_experts: false,
             #[cfg(feature = "fault-injection")]
@@ -293,6 +297,17 @@ impl EngineBuilder {
     /// 4 GiB, halved until it fits.
     pub fn prefix_cache_bytes(self, bytes: u64) -> Self {
         Self { cache_bytes: Some(bytes), ..self }
+    }
+
+    /// Keeps the prefix cache and the learnt drafts in this folder too, for later processes. It needs the cache in
+    /// memory. See [`CacheDir`](crate::CacheDir).
+    pub fn cache_dir(self, path: impl AsRef<Path>) -> Self {
+        Self { cache_dir: Some(path.as_ref().into()), ..self }
+    }
+
+    /// The most that the [`cache_dir`](Self::cache_dir) holds, of all models together: 10 GiB by default.
+    pub fn cache_dir_bytes(self, bytes: u64) -> Self {
+        Self { cache_dir_bytes: bytes, ..self }
     }
 
     /// Runs only the last `layers` layers on the GPU, and the others on the CPU.

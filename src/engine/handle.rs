@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 
+use super::cache::PrefixCache;
 use super::job::Job;
 use super::prepare::Preparer;
 use super::queue::Queue;
@@ -112,12 +113,12 @@ impl Engine {
         info: Info,
         text: Arc<Text>,
         sampling: SamplingDefaults,
-        decoder: Decoder,
+        (decoder, cache): (Decoder, PrefixCache),
         waiting: usize,
         recalls: bool,
     ) -> Result<Self> {
         let queue = Arc::new(Queue::new(info.slots.saturating_add(waiting)));
-        let scheduler = Scheduler::new(decoder, text.clone(), queue.clone(), recalls);
+        let scheduler = Scheduler::new(decoder, cache, text.clone(), queue.clone(), recalls);
         let thread = std::thread::Builder::new().name("redraft".into()).spawn(move || scheduler.run());
         let thread = thread.map_err(|cause| error!(Internal, "the engine's thread did not start: {cause}"))?;
         let preparer = Preparer::new(text.clone(), sampling, &info);

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::cache::{CheckpointPlan, Scope};
+use super::cache::Reading;
 use super::prepare::PreparedRequest;
 use super::stream::Sender;
 use super::{Event, FinishReason, Reply};
 use crate::Error;
 use crate::constraint::{Constraint, Matcher};
-use crate::draft::Brief;
+use crate::draft::{Brief, Scope};
 use crate::sampling::Sampling;
 use crate::speculate::{SpeculativeConfig, Token};
 use crate::text::{Output, Piece, Text};
@@ -38,7 +38,7 @@ pub(super) struct Job {
     pub is_stalled: bool,
     /// Tells its checkpoints from those of other requests.
     pub number: u64,
-    pub checkpoints: CheckpointPlan,
+    pub reading: Reading,
     pub reply: Reply,
     pub sender: Sender,
     ignore_eos: bool,
@@ -58,7 +58,7 @@ impl Job {
             constraint: prepared.constraint.clone(),
             matcher: None,
             cache: request.cache && !request.prompt_logprobs,
-            scope: request.cache_salt.clone(),
+            scope: Scope::of(request.cache_salt.as_deref()),
             brief: prepared.brief.clone(),
             limit: *limit,
             batch: 0,
@@ -69,7 +69,7 @@ impl Job {
             is_stalled: false,
             since: Instant::now(),
             number: 0,
-            checkpoints: CheckpointPlan::default(),
+            reading: Reading::default(),
             reply: Reply { prompt_ids: ids.clone(), ..Reply::default() },
             sender,
             ignore_eos: request.ignore_eos,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::blueprint::Blueprint;
+use super::cache::{Disk, PrefixCache};
 use super::drafter::{Candidate, DrafterChoice};
 use super::plan::{self, Planned};
 use super::sides::{self, Sides};
@@ -159,6 +160,7 @@ fn prepare_whole(options: &EngineBuilder) -> Result<PreparedModel> {
 }
 
 fn build(mut options: EngineBuilder) -> Result<Engine> {
+    options.cache_dir.iter().try_for_each(|path| Disk::check(path))?;
     let prepared = prepare_whole(&options)?;
     let found = prepared.blueprint.drafter.as_ref().filter(|_| options.drafter.is_automatic());
     let found = found.map(|drafter| drafter.name().to_owned());
@@ -199,10 +201,12 @@ fn load(options: &mut EngineBuilder, prepared: PreparedModel) -> Result<Engine> 
     let total = Loader::weight_bytes(&tally);
     let quantizing = options.quantization.is_some();
     let report = |done| (options.progress)(Progress { download: None, quantizing, done, total });
+    let mut loader = Loader::new(&mut devices, capacity, options.threads, &report);
+    loader.fingerprint = options.cache_dir.as_ref().map(|_| Box::default());
     // A large vocabulary takes a good part of a second to build, and the weights do not need it.
     let (text, networks) = std::thread::scope(|scope| {
         let text = scope.spawn(|| spec.build());
-        let networks = blueprint.load(&mut Loader::new(&mut devices, capacity, options.threads, &report));
+        let networks = blueprint.load(&mut loader);
         (text.join().unwrap_or_else(|_| Err(error!(Load, "the tokenizer could not be built"))), networks)
     });
     let text = text.map_err(|error| error.context(&name))?;
@@ -213,8 +217,11 @@ fn load(options: &mut EngineBuilder, prepared: PreparedModel) -> Result<Engine> 
         text.size()
     );
     let (model, network) = networks?;
+    let weights = loader.fingerprint.map(|fingerprint| fingerprint.digest128());
     let proposers = Proposers { lookups, drafter: network.or(custom.map(boxed)) };
-    let decoder = Decoder::new(model, devices, proposers, plan.backend == Backend::Cpu, options.trees);
+    let mut decoder = Decoder::new(model, devices, proposers, plan.backend == Backend::Cpu, options.trees);
+    let disk = weights.map(|weights| Disk::open(options, (&name, weights), &text, &mut decoder)).transpose()?;
+    let cache = PrefixCache::new(capacity.checkpoints, text.checkpoint_ids(), disk.flatten());
     let info = Info {
         model: name,
         drafter: drafter_name,
@@ -229,7 +236,7 @@ fn load(options: &mut EngineBuilder, prepared: PreparedModel) -> Result<Engine> 
         memory: plan,
     };
     tracing::debug!(max_drafts = info.max_drafts, "loaded {total} bytes of weights in {:.2?}", began.elapsed());
-    Engine::start(info, text, sampling, decoder, options.queue, options.recalls)
+    Engine::start(info, text, sampling, (decoder, cache), options.queue, options.recalls)
 }
 
 fn boxed(drafter: impl Proposer + 'static) -> Box<dyn Proposer> {

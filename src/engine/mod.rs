@@ -27,6 +27,7 @@ mod tests;
 mod turns;
 
 pub use builder::{Backend, DrafterType, EngineBuilder, KvType, Progress, Quantization};
+pub use cache::{CacheDir, CacheDirEntry};
 pub use devices::{Device, devices};
 pub use drafter::DraftSource;
 pub use handle::{Engine, Info, Status};

@@ -154,7 +154,13 @@ pub(super) fn plan(options: &EngineBuilder, blueprint: &Blueprint, sides: &mut S
     let memory = sides.devices.on(Side::MAIN).capabilities().memory_bytes;
     let cache_bytes = options.cache_bytes.unwrap_or((memory / 8).min(DEFAULT_CACHE_BYTES));
     let trees = options.trees && !matches!(options.drafter, DrafterChoice::None);
-    let mut requested = Requested { slots, context, prefill_chunk, kv_format, cache_bytes, trees };
+    let saves_pages = options.cache_dir.is_some();
+    ensure!(
+        !saves_pages || options.cache_bytes != Some(0),
+        InvalidInput,
+        "a cache folder needs the prefix cache, which is turned off"
+    );
+    let mut requested = Requested { slots, context, prefill_chunk, kv_format, cache_bytes, trees, saves_pages };
     let footprint = blueprint.footprint(&mut sides.devices, kv_format)?;
     loop {
         let planned = dry_run(blueprint, &footprint, requested, sides);
@@ -182,6 +188,7 @@ pub(super) fn plan(options: &EngineBuilder, blueprint: &Blueprint, sides: &mut S
                     requested.cache_bytes < cache_bytes,
                     format!("the prefix cache has room for only {checkpoints} prefixes"),
                 ),
+                (saves_pages && checkpoints == 0, "the cache folder is unused, since no prefix fits in memory".into()),
                 (trees && !requested.trees, "trees have at most 15 drafts, since wider passes do not fit".into()),
                 (short_of_pages, format!("requests wait if together they could exceed {} tokens", (pages - 1) * PAGE)),
                 (

@@ -10,7 +10,7 @@ use super::queue::Queue;
 use super::turns::{MOST_STALLED, TimeShare, has_room_for_a_matcher, next_to_pause, next_to_run, slots_of};
 use super::{Event, FinishReason};
 use crate::constraint::{Matcher, Patience};
-use crate::draft::{Brief, Scope};
+use crate::draft::Brief;
 use crate::error::error;
 use crate::speculate::{Decoder, DraftLen, Sequence, accept, confirm, spread};
 use crate::text::Text;
@@ -41,8 +41,7 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(decoder: Decoder, text: Arc<Text>, queue: Arc<Queue>, recalls: bool) -> Self {
-        let cache = PrefixCache::new(decoder.model.capacity.checkpoints);
+    pub fn new(decoder: Decoder, cache: PrefixCache, text: Arc<Text>, queue: Arc<Queue>, recalls: bool) -> Self {
         Self {
             decoder,
             text,
@@ -114,11 +113,15 @@ impl Scheduler {
             return Ok(false);
         }
         let least = if self.jobs.len() == 1 { LONE_PATIENCE } else { LEAST_PATIENCE };
+        self.cache.help_saving(&mut self.decoder, Duration::ZERO)?;
         let (began, span) = (Instant::now(), least.max(self.last_pass / 4));
         // A request whose next mask is not known yet sits the round out.
-        let ready = self.move_to_the_front(self.jobs.len(), |this, index| {
+        let with_masks = self.move_to_the_front(self.jobs.len(), |this, index| {
             this.sequences[index].matcher.as_mut().is_none_or(|matcher| matcher.is_ready_within(span))
         });
+        // So does one whose prefix is on its way, from another request or from the disk.
+        self.cache.take_up_prefixes(&mut self.decoder, (&mut self.jobs, &mut self.sequences), with_masks, span)?;
+        let ready = self.move_to_the_front(with_masks, |this, index| this.jobs[index].reading.goes_on());
         let single = self.move_to_the_front(ready, |this, index| slots_of(&this.jobs[index], &this.jobs) == 1);
         let mut endings = Vec::new();
         if (1..ready).contains(&single) {
@@ -127,11 +130,11 @@ impl Scheduler {
         } else if ready > 0 {
             self.time_share = TimeShare::default();
             endings = self.round(ready, span)?;
-        } else if let Some(matcher) = &mut self.sequences[0].matcher {
+        } else if let Some(Sequence { matcher: Some(matcher), .. }) = self.sequences.get_mut(with_masks) {
             // Not for long, since another mask or a new request may come first.
             matcher.wait(LEAST_PATIENCE);
         }
-        self.count_stalls(ready, began.elapsed());
+        self.count_stalls(with_masks, began.elapsed());
 
         // From the back, so that a release moves no request that is still to come.
         for (index, ending) in endings.into_iter().enumerate().rev() {
@@ -194,11 +197,10 @@ impl Scheduler {
 
     /// All but the first `ready` requests have sat out a step that took this long.
     fn count_stalls(&mut self, ready: usize, time: Duration) {
-        let has_cache = self.decoder.model.capacity.checkpoints > 0;
         for (index, (job, sequence)) in self.jobs.iter_mut().zip(&self.sequences).enumerate() {
             job.stalled_for = if index < ready { job.stalled_for.saturating_sub(time) } else { job.stalled_for + time };
             // Without a checkpoint, a pause costs the reply its prefill again.
-            let price = if job.cache && has_cache { Duration::ZERO } else { sequence.stats.prefill_time };
+            let price = if job.cache { Duration::ZERO } else { sequence.stats.prefill_time };
             job.is_stalled = job.stalled_for > MOST_STALLED + price;
         }
     }
@@ -224,7 +226,7 @@ impl Scheduler {
                     state.drop_slowest_matcher();
                 }
                 drop(state);
-                self.seat(slot, job)?;
+                self.seat(slot, job);
             } else if let Some(index) = line.first().and_then(to_pause) {
                 drop(state);
                 self.pause(index)?;
@@ -233,6 +235,9 @@ impl Scheduler {
             } else if state.batches() > 0 {
                 // Only paused replies are left, and their masks are not in yet.
                 queue.changed.wait_for(&mut state, LEAST_PATIENCE);
+            } else if self.cache.is_saving() {
+                drop(state);
+                self.cache.help_saving(&mut self.decoder, LEAST_PATIENCE)?;
             } else if let Some(task) = state.tasks.pop_front() {
                 state.checkpoints = 0;
                 drop(state);
@@ -250,12 +255,12 @@ impl Scheduler {
     }
 
     /// A reply that was paused goes on from a prompt that ends with its own tokens, which gives the same bits.
-    fn seat(&mut self, slot: usize, mut job: Job) -> Result<()> {
-        let caching = job.cache && self.decoder.model.capacity.checkpoints > 0;
+    fn seat(&mut self, slot: usize, mut job: Job) {
+        job.cache &= self.decoder.model.capacity.checkpoints > 0;
         let prompt = [&job.reply.prompt_ids[..], &job.reply.tokens].concat();
         let is_auto = job.speculation.draft_len == DraftLen::Auto;
         let brief = Brief {
-            scope: caching.then(|| Scope::of(job.scope.as_deref())),
+            scope: job.cache.then_some(job.scope),
             is_auto,
             recalls: self.recalls && is_auto,
             written: job.reply.tokens.len(),
@@ -267,7 +272,8 @@ impl Scheduler {
         (sequence.wants_logits, sequence.scores_prompt) = (job.wants_logits, job.scores_prompt);
         sequence.stats = std::mem::take(&mut job.reply.stats);
         sequence.stats.queue_time += job.lap();
-        (job.number, job.stalled_for, job.is_stalled) = (self.cache.next_request(), Duration::ZERO, false);
+        (job.stalled_for, job.is_stalled) = (Duration::ZERO, false);
+        self.cache.begin(&mut job, &mut sequence, brief.recalls);
         let start = |constraint| Matcher::start(constraint, &job.reply.tokens);
         let matcher = job.matcher.take().map(Ok).or_else(|| job.constraint.clone().map(start)).transpose();
         let index = self.jobs.len();
@@ -275,21 +281,8 @@ impl Scheduler {
         self.sequences.push(sequence);
         match matcher {
             Ok(matcher) => self.sequences[index].matcher = matcher,
-            Err(error) => {
-                self.release(index, Err(error));
-                return Ok(());
-            }
+            Err(error) => self.release(index, Err(error)),
         }
-        let (job, sequence) = (&mut self.jobs[index], &mut self.sequences[index]);
-        if caching {
-            let (model, turn_ids) = (&mut self.decoder.model, self.text.checkpoint_ids());
-            job.checkpoints = self.cache.resume(model, &mut sequence.state, &job.scope, &sequence.tokens, turn_ids)?;
-        }
-        if !job.was_paused {
-            sequence.stats.cached_tokens = sequence.state.position();
-            job.sender.send([Event::Prefill { done: sequence.stats.cached_tokens, total: sequence.prompt_len }]);
-        }
-        Ok(())
     }
 
     /// Divides the pass's prompt rows evenly, so that a short prompt does not wait for a long one.
@@ -305,8 +298,8 @@ impl Scheduler {
         let wanted = prefilling.iter().map(|(job, sequence)| {
             let position = sequence.state.position();
             let to_end = || self.decoder.model.prompt_rows_together(sequence.prompt_len - position);
-            job.checkpoints
-                .next()
+            job.reading
+                .next_checkpoint()
                 .map_or_else(to_end, |at| at - position)
                 .min(capacity.prefill_chunk)
                 .min(if job.scores_prompt { most_scored } else { usize::MAX })
@@ -319,12 +312,12 @@ impl Scheduler {
     fn checkpoint(&mut self, index: usize, ending: &Option<Result<FinishReason>>) -> Result<()> {
         let (job, sequence) = (&mut self.jobs[index], &mut self.sequences[index]);
         let kind = match ending {
-            Some(Err(_)) => {
-                self.cache.forget_request(&mut self.decoder.model, job.number);
+            Some(Err(error)) => {
+                self.cache.forget(&mut self.decoder.model, (job, sequence), error);
                 None
             }
             Some(Ok(_)) => job.cache.then_some(Kind::Reply(job.reply.prompt_ids.len())),
-            None => job.checkpoints.reach(sequence.state.position()),
+            None => job.reading.reach(sequence.state.position()),
         };
         kind.map_or(Ok(()), |kind| self.cache.save(&mut self.decoder, sequence, kind, job))
     }
@@ -358,7 +351,8 @@ impl Scheduler {
     }
 
     fn unseat(&mut self, index: usize) -> Job {
-        let (mut job, sequence) = (self.jobs.remove(index), self.sequences.remove(index));
+        let (mut job, mut sequence) = (self.jobs.remove(index), self.sequences.remove(index));
+        self.cache.end(&mut job, &mut sequence);
         let (decoding, time) = (sequence.is_decoding(), job.lap());
         job.reply.stats = self.decoder.close(sequence);
         *if decoding { &mut job.reply.stats.decode_time } else { &mut job.reply.stats.prefill_time } += time;
@@ -372,6 +366,7 @@ fn report_prefill(job: &mut Job, sequence: &mut Sequence, gave_a_token: bool) {
         return;
     }
     let (done, is_news) = (sequence.state.position() + sequence.prefill_rows, job.reply.tokens.is_empty());
+    job.reading.count_rows(sequence.prefill_rows);
     job.sender.send(is_news.then_some(Event::Prefill { done, total: sequence.prompt_len }));
     if gave_a_token {
         sequence.stats.prefill_time += job.lap();

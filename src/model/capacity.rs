@@ -13,6 +13,8 @@ pub(crate) const MAX_SLOTS: usize = 64;
 /// Logits take a megabyte a row, and no device gains from verifying more rows than this.
 const MAX_LOGIT_ROWS: usize = 128;
 const MAX_CHECKPOINTS: usize = 64;
+/// The most tokens of a prompt from one checkpoint to the next.
+pub(crate) const CHECKPOINT_INTERVAL: usize = 256;
 /// The prefix cache gets pages of its own for at most this many full contexts.
 const MAX_CACHED_CONTEXTS: usize = 8;
 /// Resuming from a checkpoint holds its last page and a copy of it at once.
@@ -28,6 +30,8 @@ pub(crate) struct Requested {
     pub cache_bytes: u64,
     /// Whether a sequence may verify more than [`MAX_BLOCK`] rows.
     pub trees: bool,
+    /// Whether pages will be saved to disk.
+    pub saves_pages: bool,
 }
 
 /// What the layers need for each row, page and state. They add to it as they load, so a dry run at
@@ -64,7 +68,12 @@ pub(crate) struct Capacity {
     pub pages: usize,
     pub window_pages: usize,
     pub checkpoints: usize,
+    /// Whether each pool is followed by a page of zeros, which is copied over every page that a sequence takes. A saved
+    /// page then holds nothing of its earlier owners, past its end.
+    pub(super) has_blank_pages: bool,
     pub(super) window: Option<usize>,
+    /// How long sliding layers keep what has left their window, so that a checkpoint can be resumed from before its end.
+    pub(super) window_slack: usize,
     pub(super) widths: Widths,
 }
 
@@ -83,16 +92,21 @@ impl Capacity {
             pages: 1,
             window_pages: 1,
             checkpoints: 0,
+            has_blank_pages: false,
             window: None,
+            window_slack: 0,
             widths: Widths::default(),
         }
     }
 
     /// Rows and the prefix cache shrink until every buffer part fits `max_part_bytes`, which changes no result.
     pub fn fit(footprint: &Footprint, requested: Requested, max_part_bytes: usize) -> Result<Self> {
-        let Requested { slots, context, kv_format, .. } = requested;
+        let Requested { slots, context, kv_format, saves_pages: has_blank_pages, .. } = requested;
         let Footprint { window, widths, .. } = *footprint;
-        let mut capacity = Self { slots, context, window, widths, ..Self::minimal(kv_format) };
+        let window_slack =
+            if requested.cache_bytes > 0 && !footprint.store.has_states() { CHECKPOINT_INTERVAL } else { 0 };
+        let mut capacity =
+            Self { slots, context, has_blank_pages, window, window_slack, widths, ..Self::minimal(kv_format) };
         capacity.fit_rows(footprint, requested, max_part_bytes / 4)?;
         capacity.fit_caches(footprint, requested.cache_bytes, max_part_bytes / 4)?;
         Ok(capacity)
@@ -125,12 +139,14 @@ impl Capacity {
         let store = &footprint.store;
         let most_pages =
             store.most_entries(Entry::Page, max_words).min(store.most_entries(Entry::WindowPage, max_words));
+        let most_pages = most_pages.saturating_sub(self.has_blank_pages.into());
         self.positions = (context + MAX_BLOCK).min(most_pages.saturating_mul(PAGE));
         let context_pages = self.pages_for(context);
         // A window may begin anywhere in a page. A slot also holds a pass's rows, or those that its drafter has yet
         // to take in.
         let window_pages = |extra_rows: usize| {
-            self.window.map_or(0, |window| ((window.min(context) + extra_rows).div_ceil(PAGE) + 1).min(context_pages))
+            self.kept_window()
+                .map_or(0, |window| ((window.min(context) + extra_rows).div_ceil(PAGE) + 1).min(context_pages))
         };
         let slots_window_pages = slots * window_pages(self.ring_rows + MAX_BLOCK);
         let checkpoint_window_pages = window_pages(0);
@@ -160,6 +176,11 @@ impl Capacity {
         self.pages = (slots * context_pages + SPARE_PAGES + cache_pages as usize).min(most_pages);
         self.window_pages = slots_window_pages + checkpoints * checkpoint_window_pages;
         Ok(())
+    }
+
+    /// The positions before its own whose pages a sequence holds in the sliding layers.
+    pub(super) fn kept_window(&self) -> Option<usize> {
+        self.window.map(|window| window + self.window_slack)
     }
 
     fn pages_for(&self, tokens: usize) -> usize {

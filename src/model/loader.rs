@@ -1,6 +1,9 @@
 //! Puts weights and buffers on the backends, or only counts them: the memory plan is a dry run of the real load.
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
+
+use xxhash_rust::xxh3::Xxh3;
 
 use super::store::{Entry, Owner, Region};
 use super::{Capacity, Footprint};
@@ -54,6 +57,8 @@ pub(crate) struct Loader<'a> {
     /// The threads for quantising.
     threads: Option<usize>,
     uploads: Vec<Pass>,
+    /// If it is set, every matrix and constant is added to it as it is loaded.
+    pub fingerprint: Option<Box<Xxh3>>,
 }
 
 impl<'a> Loader<'a> {
@@ -81,6 +86,7 @@ impl<'a> Loader<'a> {
             quantize: None,
             threads: None,
             uploads,
+            fingerprint: None,
         }
     }
 
@@ -139,6 +145,13 @@ impl<'a> Loader<'a> {
             let quantized = matrix.quantized(shape.dtype, self.threads);
             std::mem::replace(matrix, quantized).data.release();
         }
+        if let Some(fingerprint) = &mut self.fingerprint {
+            (shape.dtype, shape.rows, shape.cols).hash(fingerprint);
+            for matrix in stack {
+                fingerprint.update(&matrix.data);
+                fingerprint.update(bytemuck::cast_slice(&matrix.scales));
+            }
+        }
         shape
     }
 
@@ -157,6 +170,7 @@ impl<'a> Loader<'a> {
             Some(_) => (Entry::WindowPage, self.capacity.window_pages),
             None => (Entry::Page, self.capacity.pages),
         };
+        let count = count + usize::from(self.capacity.has_blank_pages);
         let buffer = self.buffer(side, Use::KvCache, parts, count * words)?;
         self.footprint.store.regions.push(Region { buffer, side, owner: self.owner, entry, parts, words });
         Ok(buffer)
@@ -180,6 +194,7 @@ impl<'a> Loader<'a> {
 
     pub fn constant(&mut self, side: Side, values: &[f32]) -> Result<Buffer> {
         let buffer = self.buffer(side, Use::Weights, 1, values.len())?;
+        self.fingerprint.iter_mut().for_each(|fingerprint| fingerprint.update(bytemuck::cast_slice(values)));
         if self.progress.is_some() {
             self.uploads[side.0].write(buffer, values.iter().map(|value| value.to_bits()));
             let most_words = UPLOAD_WORDS.min(self.devices.on(side).capabilities().max_part_bytes / 16);

@@ -9,7 +9,9 @@
 mod annex;
 mod attention;
 mod batch;
+mod blocks;
 mod capacity;
+mod checkpoint;
 mod conv;
 mod delta;
 mod experts;
@@ -35,9 +37,11 @@ mod store;
 
 pub(crate) use annex::Annex;
 pub(crate) use batch::{Batch, Spans};
+pub(crate) use blocks::{Block, BlockLayout};
 #[cfg(feature = "remote")]
 pub(crate) use capacity::MAX_PASS_ROWS;
-pub(crate) use capacity::{Capacity, Footprint, MAX_BLOCK, MAX_SLOTS, Requested};
+pub(crate) use capacity::{CHECKPOINT_INTERVAL, Capacity, Footprint, MAX_BLOCK, MAX_SLOTS, Requested};
+pub(crate) use checkpoint::Checkpoint;
 pub(crate) use loader::{Loader, Tally, Use};
 pub(crate) use logits::{Candidates, LEARNT_TOKENS, Logits, Query, TopK, TopKTicket};
 pub(crate) use network::Network;
@@ -45,9 +49,9 @@ pub(crate) use placement::{LayerSides, Placement};
 pub(crate) use recorder::{Embedding, Recorder, Tokens, floats, input_for};
 pub(crate) use ring::{Ring, Tapped};
 pub(crate) use scratch::Scratch;
-pub(crate) use sequence::{Checkpoint, Input, Kept, SequenceState};
+pub(crate) use sequence::{Input, Kept, SequenceState};
 pub(crate) use stack::Stack;
-pub(crate) use store::Owner;
+pub(crate) use store::{Entry, Owner};
 
 use self::pages::PagePool;
 use self::store::SequenceStore;

@@ -23,6 +23,10 @@ impl PageTable {
     pub fn of(pages: Vec<u32>) -> Self {
         Self { first_held: pages.len(), pages }
     }
+
+    pub fn first_held(&self) -> usize {
+        self.first_held
+    }
 }
 
 impl PagePool {
@@ -51,12 +55,18 @@ impl PagePool {
         }
     }
 
-    /// Gives `table` pages for its first `positions`.
-    pub fn reserve(&mut self, table: &mut PageTable, positions: usize) -> Result<()> {
+    /// Gives `table` pages for its first `positions`, and returns the new ones.
+    pub fn reserve<'a>(&mut self, table: &'a mut PageTable, positions: usize) -> Result<&'a [u32]> {
+        let before = table.pages.len();
         while table.pages.len() * PAGE < positions {
             table.pages.push(self.take()?);
         }
-        Ok(())
+        Ok(&table.pages[before..])
+    }
+
+    /// Lets go of all pages after the first `kept`. None may have left a window.
+    pub fn truncate(&mut self, table: &mut PageTable, kept: usize) {
+        table.pages.drain(kept..).for_each(|page| self.release(page));
     }
 
     /// Lets go of the pages that lie wholly before `position`.

@@ -1,4 +1,4 @@
-//! A sequence's memory, and the only steps that move it: forward, commit, save and resume.
+//! A sequence's memory, and the only steps that move it in a round: forward and commit.
 
 use super::pages::PageTable;
 use super::store::Entry;
@@ -42,14 +42,6 @@ impl SequenceState {
     pub fn would_outrun_drafter(&self, rows: usize, ring_rows: usize) -> bool {
         self.drafter_position.is_some() && self.drafter_backlog().len() + rows > ring_rows
     }
-}
-
-/// A sequence as it stood at one position.
-pub(crate) struct Checkpoint {
-    position: usize,
-    state: u32,
-    pages: PageTable,
-    window_pages: PageTable,
 }
 
 /// One sequence's rows in a pass of the target.
@@ -107,13 +99,21 @@ impl Model {
 
     /// Gives a sequence the pages for its first `positions`.
     pub(super) fn reserve(&mut self, state: &mut SequenceState, positions: usize) -> Result<()> {
-        self.pages.reserve(&mut state.pages, positions)?;
-        self.capacity.window.map_or(Ok(()), |_| self.window_pages.reserve(&mut state.window_pages, positions))
+        let window_positions = self.capacity.window.map_or(0, |_| positions);
+        let taken = [
+            (Entry::Page, self.pages.reserve(&mut state.pages, positions)?),
+            (Entry::WindowPage, self.window_pages.reserve(&mut state.window_pages, window_positions)?),
+        ];
+        for (entry, pages) in taken.into_iter().filter(|_| self.capacity.has_blank_pages) {
+            let blank = self.blank_page(entry);
+            pages.iter().for_each(|&page| self.store.copy(&mut self.program, entry, blank, page));
+        }
+        Ok(())
     }
 
     /// Frees the pages that have left every window, both the target's and the drafter's.
     fn slide(&mut self, state: &mut SequenceState) {
-        if let Some(window) = self.capacity.window {
+        if let Some(window) = self.capacity.kept_window() {
             let position = state.drafter_backlog().start;
             self.window_pages.release_before(&mut state.window_pages, position.saturating_sub(window));
         }
@@ -227,42 +227,5 @@ impl Model {
     /// Records the copy of the drafter's state of a sequence to its spare entry.
     pub fn fork_drafter_state(&mut self, state: &SequenceState) {
         self.store.copy_drafter_state(&mut self.program, state.slot, self.capacity.spare_state(state.slot()));
-    }
-
-    /// Copies the states and shares the pages. The drafter must have caught up. `None` if every checkpoint is taken.
-    pub fn save(&mut self, state: &SequenceState) -> Option<Checkpoint> {
-        let (entry, position) = (self.free_states.pop()?, state.position);
-        self.store.copy(&mut self.program, Entry::State, state.slot, entry);
-        let pages = self.pages.share(&state.pages, position);
-        let window_pages = self.window_pages.share(&state.window_pages, position);
-        Some(Checkpoint { position, state: entry, pages, window_pages })
-    }
-
-    /// Whether discarding `checkpoint` would free a page.
-    pub fn alone_holds_a_page(&self, checkpoint: &Checkpoint) -> bool {
-        self.pages.is_last_page_unshared(&checkpoint.pages)
-    }
-
-    pub fn discard(&mut self, checkpoint: Checkpoint) {
-        self.free_states.push(checkpoint.state);
-        self.pages.release_all(checkpoint.pages);
-        self.window_pages.release_all(checkpoint.window_pages);
-    }
-
-    /// Moves an empty sequence to a checkpoint. It takes one free page.
-    pub fn resume(&mut self, state: &mut SequenceState, checkpoint: &Checkpoint) -> Result<()> {
-        let position = checkpoint.position;
-        state.position = position;
-        state.drafter_position = state.drafter_position.map(|_| position);
-        state.pages = self.pages.share(&checkpoint.pages, position);
-        state.window_pages = self.window_pages.share(&checkpoint.window_pages, position);
-        if let Some((from, to)) = self.pages.own_tail(&mut state.pages, position)? {
-            self.store.copy(&mut self.program, Entry::Page, from, to);
-        }
-        if let Some((from, to)) = self.window_pages.own_tail(&mut state.window_pages, position)? {
-            self.store.copy(&mut self.program, Entry::WindowPage, from, to);
-        }
-        self.store.copy(&mut self.program, Entry::State, checkpoint.state, state.slot);
-        Ok(())
     }
 }

@@ -10,7 +10,7 @@ pub(crate) enum Owner {
 }
 
 /// What the entries of a buffer are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Entry {
     /// A page of a layer that keeps the whole context.
     Page,
@@ -39,6 +39,11 @@ pub(super) struct SequenceStore {
 impl SequenceStore {
     pub fn regions_of(&self, entry: Entry) -> impl Iterator<Item = &Region> {
         self.regions.iter().filter(move |region| region.entry == entry)
+    }
+
+    /// Whether some layer has a state, which cannot be taken back to an earlier position.
+    pub fn has_states(&self) -> bool {
+        self.regions_of(Entry::State).next().is_some()
     }
 
     /// The size of one entry over all layers.

@@ -112,7 +112,7 @@ impl RemoteBackend {
             connection: Ok(connection),
             successor: None,
             retry: (Instant::now(), FIRST_PAUSE),
-            capabilities: Capabilities { name, ..welcome.capabilities },
+            capabilities: Capabilities { name, ..welcome.capabilities.clone() },
             welcome,
             journal: Default::default(),
             is_prepared: false,

@@ -133,11 +133,12 @@ impl Decoder {
     }
 
     /// Shows the look-ups the leading tokens of every row, whether or not it will be kept.
-    fn teach(&mut self, sequences: &[Sequence], verdicts: &[Vec<Verdict>]) {
-        for (sequence, verdicts) in sequences.iter().zip(verdicts) {
+    fn teach(&mut self, sequences: &mut [Sequence], verdicts: &[Vec<Verdict>]) {
+        for (sequence, verdicts) in sequences.iter_mut().zip(verdicts) {
             let (slot, tokens) = (sequence.state.slot(), &sequence.tokens);
             for (row, verdict) in verdicts.iter().enumerate().filter(|(_, verdict)| !verdict.leading.is_empty()) {
                 let path = sequence.path_to(row);
+                sequence.lesson.iter_mut().for_each(|lesson| lesson.add_row(tokens, &path, &verdict.leading));
                 self.proposers
                     .lookups
                     .iter_mut()

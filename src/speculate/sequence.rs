@@ -4,7 +4,7 @@ use super::offer::Offer;
 use super::proposers::{Guesser, Records};
 use super::{DraftLen, Logprobs, SpeculativeConfig, Stats};
 use crate::constraint::{Mask, Matcher};
-use crate::draft::Ask;
+use crate::draft::{Ask, Lesson};
 use crate::model::{Capacity, MAX_BLOCK, SequenceState};
 use crate::sampling::{Penalties, Sampling};
 
@@ -23,6 +23,8 @@ pub(crate) struct Sequence {
     pub prompt_logprobs: Vec<Logprobs>,
     pub matcher: Option<Matcher>,
     pub stats: Stats,
+    /// What the look-ups learn from it, if that is to be saved.
+    pub lesson: Option<Lesson>,
     pub(super) config: SpeculativeConfig,
     pub(super) sampling: Sampling,
     pub(super) penalties: Penalties,
@@ -56,6 +58,7 @@ impl Sequence {
             prompt_logprobs: Vec::new(),
             matcher: None,
             stats: Stats::default(),
+            lesson: None,
             config,
             penalties: Penalties::new(&sampling, &prompt),
             sampling,

@@ -165,7 +165,7 @@ impl Admission<'_> {
             let clashes =
                 |&(other, is_other_written): &(Buffer, bool)| other == own && (is_written || is_other_written);
             require!(!used.iter().any(clashes), "it writes buffer {number} and also uses it for something else");
-            let takes_any_parts = matches!(original, Op::Read { .. } | Op::Copy { .. });
+            let takes_any_parts = matches!(original, Op::Write { .. } | Op::Read { .. } | Op::Copy { .. });
             let fits = (parts == own_parts || takes_any_parts && parts < own_parts) && words <= own_words;
             require!(fits, "it needs {parts} x {words} words of buffer {number}, which has {own_parts} x {own_words}");
             self.routing.take_if(|routing| is_written && routing.buffer == *buffer);

@@ -64,6 +64,8 @@ fn each_fault_of_a_pass_is_named() {
     refused!("words of buffer", Op::Norm(norm) => norm.rows = 500);
     refused!("of that shape", Op::MatMul(product) => product.weights.shape.rows += 1);
     refused!("words of buffer", Op::Read { offset, .. } => *offset = usize::MAX);
+    refused!("words of buffer", Op::Write { offset, .. } => *offset = usize::MAX);
+    refused!("words of buffer", Op::Write { part, .. } => *part = 1);
     refused!("overlap", Op::Copy { from, to, .. } => *to = *from + 1);
     refused!("not made in this pass", op @ Op::Route(_) => *op = Op::Mark);
     refused!("no layer has", op @ Op::SwiGlu(_) => *op = Op::Fill { buffer: Buffer(0), word: 0 });

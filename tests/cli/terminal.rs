@@ -95,6 +95,24 @@ fn a_chat_has_commands_and_sends_none_to_the_model() {
 }
 
 #[test]
+fn a_chat_goes_on_from_a_file_and_a_cache_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let chat = |lines: &str| {
+        let mut command = on_cpu("chat --cache-dir cache --temperature 0");
+        command.current_dir(&folder).feed(lines.as_bytes()).exits(0)
+    };
+    chat(&format!("/system Be brief.\n{STORY}\n/save first.json\nWhy?\n/save whole.json\n"));
+    std::fs::write(folder.path().join("notes.txt"), "milk").unwrap();
+    let second = chat("/system Else.\n/load first.json\n/load notes.txt\n/load gone\n/load\nWhy?\n/save again.json\n");
+    let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    assert_eq!(read("again.json"), read("whole.json"));
+    for text in ["loaded 3 messages", "notes.txt is no conversation", "cannot read gone", "needs the name", " cached)"]
+    {
+        assert!(second.stderr.contains(text), "{text}: {second:#?}");
+    }
+}
+
+#[test]
 fn a_full_context_does_not_end_a_chat() {
     let finished = on_cpu("chat --context 40").feed(format!("{STORY}\n{STORY}\n/clear\n{STORY}\n").as_bytes()).exits(0);
     assert_eq!((finished.stdout.matches(OPENING).count(), finished.stderr.matches("error:").count()), (2, 1));

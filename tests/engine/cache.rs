@@ -1,10 +1,10 @@
 //! A prefix-cache hit gives the bits and the acceptance of a cold run, and the prompts that should hit do.
 
-use redraft::{Backend, Engine, Message, Request};
+use redraft::{Backend, Engine, Event, Message, Request};
 
 use crate::support::*;
 
-on_both_backends!(repeated_and_extended_prompts_hit; a_reply_that_ends_inside_a_block_is_reused);
+on_both_backends!(repeated_and_extended_prompts_hit; a_reply_that_ends_inside_a_block_is_reused, a_model_without_recurrent_layers_resumes_from_any_token);
 
 fn cached(backend: Backend) -> Engine {
     pair(backend).prefix_cache_bytes(64 << 20).build().unwrap()
@@ -12,7 +12,7 @@ fn cached(backend: Backend) -> Engine {
 
 /// Runs `request` with the cache and without, and returns the run with.
 #[track_caller]
-fn as_cold(engine: &Engine, request: Request) -> redraft::Reply {
+pub fn as_cold(engine: &Engine, request: Request) -> redraft::Reply {
     let request = request.speculation(drafts(15));
     let (warm, cold) = (run(engine, request.clone()), run(engine, request.cache(false)));
     assert_same(&warm, &cold, "a cache hit");
@@ -65,9 +65,94 @@ fn a_change_in_the_middle_resumes_from_before_it() {
         text[at] = token;
         as_cold(&engine, exactly(Request::tokens(text), 4)).stats.cached_tokens
     };
-    assert_eq!([changed(599, 761), changed(300, 761), changed(300, 762), changed(20, 761)], [0, 256, 300, 0]);
+    assert_eq!([changed(599, 761), changed(300, 761), changed(300, 762), changed(20, 761)], [0, 279, 300, 0]);
     let short = || as_cold(&engine, exactly(Request::tokens([4, 5, 6]), 2)).stats.cached_tokens;
     assert_eq!([short(), short()], [0, 2]);
+}
+
+/// The cached tokens of a prompt that leaves `text` after so many.
+fn cached_of(engine: &Engine, text: &[u32], shared: usize) -> usize {
+    as_cold(engine, exactly(Request::tokens([&text[..shared], &[761, 5, 6]].concat()), 6)).stats.cached_tokens
+}
+
+#[test]
+fn a_second_question_on_a_document_rereads_under_256_tokens() {
+    let text = Rng(4).tokens(1000);
+    for shared in [990, 935, 934, 679, 678, 300] {
+        let engine = cached(Backend::Cpu);
+        engine.generate(exactly(Request::tokens(text.clone()), 2)).unwrap();
+        let most = if shared >= 935 { 64 } else { 256 };
+        assert!(shared - cached_of(&engine, &text, shared) < most, "{shared}");
+    }
+}
+
+fn a_model_without_recurrent_layers_resumes_from_any_token(backend: Backend) {
+    let cases = [
+        ("gemma4", "models/gemma4-assistant"),
+        ("llama", "gguf/llama-bf16.gguf"),
+        ("qwen3", "models/qwen3-dflash2"),
+        ("gpt-oss", "models/gpt-oss-dflash"),
+    ];
+    let text = Rng(5).tokens(thorough_or(backend, 700, 150));
+    for (model, drafter) in cases.into_iter().take(thorough_or(backend, 4, 1)) {
+        let builder = target(backend, &format!("models/{model}")).drafter(fixture(drafter));
+        let engine = builder.prefix_cache_bytes(64 << 20).build().unwrap();
+        engine.generate(exactly(Request::tokens(text.clone()), 2)).unwrap();
+        for shared in [1, 128, 149, 124, 380, 381, 636, 699].into_iter().filter(|&shared| shared < text.len()) {
+            assert_eq!(cached_of(&engine, &text, shared), shared, "{model}");
+        }
+    }
+}
+
+/// The tokens that each reply to these requests has read, when they start together.
+fn read_together(engine: &Engine, requests: &[Request], choices: u64) -> Vec<usize> {
+    let sampled = |request: &Request, seed| exactly(request.clone(), 12).temperature(1.0).seed(seed).logits(true);
+    let streams = engine.stream_batch(requests.iter().map(|request| sampled(request, 0)), choices as usize).unwrap();
+    let runs: Vec<Run> = streams.into_iter().map(collect).collect();
+    let alone = requests.iter().flat_map(|request| (0..choices).map(move |seed| sampled(request, seed)));
+    runs.iter().zip(alone).for_each(|(run, request)| assert_same(run, &plain(engine, request), "together"));
+    runs.iter().map(|run| run.reply.prompt_ids.len() - run.reply.stats.cached_tokens).collect()
+}
+
+#[test]
+fn requests_and_choices_that_arrive_together_read_their_prefix_once() {
+    for builder in [pair(Backend::Cpu), target(Backend::Cpu, "models/gemma4")] {
+        let engine = builder.slots(4).prefix_cache_bytes(64 << 20).build().unwrap();
+        let joined = |parts: &[(u64, usize)]| {
+            Request::tokens(parts.iter().flat_map(|&(seed, length)| Rng(seed).tokens(length)).collect::<Vec<_>>())
+        };
+        // The second and the third share more with each other than with the first.
+        let requests = [
+            joined(&[(1, 300), (2, 40)]),
+            joined(&[(1, 300), (3, 90), (4, 20)]),
+            joined(&[(1, 300), (3, 90), (5, 30)]),
+            joined(&[(1, 300), (2, 40)]).cache_salt("another"),
+        ];
+        assert_eq!(read_together(&engine, &requests, 1), [340, 110, 30, 340]);
+        assert_eq!(read_together(&engine, &[joined(&[(6, 200)])], 3), [200, 1, 1]);
+    }
+}
+
+#[test]
+fn a_request_that_waits_for_another_goes_on_when_that_is_cancelled() {
+    let engine = pair(Backend::Cpu).slots(2).prefill_chunk(2).prefix_cache_bytes(64 << 20).build().unwrap();
+    let request = exactly(Request::tokens(Rng(7).tokens(900)), 5).logits(true);
+    let mut streams = engine.stream_batch([request.clone()], 2).unwrap();
+    let (follower, mut leader) = (streams.pop().unwrap(), streams.pop().unwrap());
+    leader.find(|event| matches!(event, Ok(Event::Prefill { done: 200.., .. }))).unwrap().unwrap();
+    drop(leader);
+    let followed = collect(follower);
+    assert_same(&followed, &plain(&engine, request), "after its leader has left");
+    assert!(followed.reply.stats.cached_tokens >= 67, "it takes what the leader has saved");
+}
+
+#[test]
+fn a_request_shares_the_prefix_that_a_running_one_has_passed() {
+    let engine = target(Backend::Cpu, "models/llama").slots(2).prefill_chunk(1).prefix_cache_bytes(64 << 20);
+    let (engine, text) = (engine.build().unwrap(), Rng(8).tokens(250));
+    let mut first = engine.stream(exactly(Request::tokens(text.clone()), 200)).unwrap();
+    first.find(|event| matches!(event, Ok(Event::Prefill { done: 20.., .. }))).unwrap().unwrap();
+    assert_eq!(cached_of(&engine, &text, 15), 15);
 }
 
 #[test]

@@ -98,7 +98,8 @@ fn non_finite_logits_are_an_error(backend: Backend) {
         std::fs::write(folder.path().join(file.file_name()), bytes).unwrap();
     }
     let builder = || on(backend, Engine::builder(folder.path())).slots(2).prefix_cache_bytes(1 << 26);
-    let engine = builder().build().unwrap();
+    let cache = tempfile::tempdir().unwrap();
+    let engine = builder().cache_dir(&cache).build().unwrap();
     let healthy = exactly(Request::tokens([9; 20]), 20).cache(false);
     let expected = plain(&engine, healthy.clone());
 
@@ -107,6 +108,8 @@ fn non_finite_logits_are_an_error(backend: Backend) {
     assert_eq!((error.kind(), error.tokens()), (ErrorKind::NonFinite, &[poisoned as u32][..]));
     assert_same(&collect(beside), &expected, "beside a failing request");
     assert_eq!(engine.status().checkpoints, 0, "a failed request's state stays out of the cache");
+    engine.shutdown();
+    assert!(redraft::CacheDir::new(&cache).list().unwrap().iter().all(|entry| entry.longest_prefix == 0));
 
     let script = Script(whole(&expected.reply), move |position| (position % 3 == 0).then_some(poisoned as u32));
     let drafted = run(&builder().custom_drafter(script).build().unwrap(), healthy.speculation(drafts(15)));

@@ -2,6 +2,7 @@
 
 mod api;
 mod cache;
+mod cache_dir;
 #[cfg(feature = "grammar")]
 mod constraints;
 mod custom;

@@ -18,6 +18,8 @@ mod origins;
 #[cfg(target_os = "linux")]
 mod processes;
 mod refusals;
+#[cfg(target_os = "linux")]
+mod restarts;
 mod scopes;
 mod scripted;
 mod slots;

@@ -21,6 +21,19 @@ pub fn transfers(rig: &mut Rig) -> Result<()> {
         same_bits(&rig.case, &got, &expected, len)?;
     }
 
+    rig.begin("Write inside each part".into());
+    let (buffer, mut expected) = (rig.parts(3, 700)?.buffer, vec![0.0; 3 * 700]);
+    rig.pass.push(Op::Fill { buffer, word: 0 });
+    for (part, offset) in [(2, 691), (0, 5), (1, 0)] {
+        let values = rig.random.values(9, 1.0);
+        let data = rig.pass.add_words(values.iter().map(|value| value.to_bits()));
+        rig.pass.push(Op::Write { buffer, part, offset, data });
+        expected[700 * part + offset..][..9].copy_from_slice(&values);
+    }
+    rig.pass.ops.extend((0..3).map(|part| Op::Read { buffer, part, offset: 0, len: 700 }));
+    let got = rig.execute()?;
+    same_bits(&rig.case, &got, &expected, 700)?;
+
     rig.begin("Fill and Read in turns, with Marks".into());
     let buffer = rig.parts(3, 700)?.buffer;
     let mut expected = Vec::new();

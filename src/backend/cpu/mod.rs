@@ -78,6 +78,7 @@ impl CpuBackend {
         Ok(Self {
             capabilities: Capabilities {
                 name: format!("CPU ({isa}, {threads} thread{})", if threads == 1 { "" } else { "s" }),
+                arithmetic: format!("CPU ({isa})"),
                 memory_bytes: super::host_memory::physical_bytes().unwrap_or(u64::MAX),
                 max_part_bytes: isize::MAX as usize,
             },
@@ -203,9 +204,9 @@ impl Backend for CpuBackend {
 /// Runs one operation, and names it.
 fn run(cx: &Context, op: &Op, results: &mut Results, marked: &mut Instant) -> Result<Kernel> {
     let (name, outcome) = match op {
-        Op::Write { buffer, data } => {
-            let data = cx.words(*data)?;
-            ("write", cx.write(*buffer).map(|mut words| words.copy_from_slice(data)))
+        &Op::Write { buffer, part, offset, data } => {
+            let (start, data) = (part * cx.parts(buffer)?.0.stride + offset, cx.words(data)?);
+            ("write", cx.buffers.whole_mut(buffer).map(|mut words| words[start..][..data.len()].copy_from_slice(data)))
         }
         &Op::Read { buffer, part, offset, len } => {
             let start = part * cx.parts(buffer)?.0.stride;

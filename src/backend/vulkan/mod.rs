@@ -61,8 +61,10 @@ pub(crate) struct VulkanBackend {
 impl VulkanBackend {
     pub fn new(options: &Options) -> Result<Self> {
         let runtime = Runtime::new(&options.with_environment()?)?;
+        let Device { name, driver, .. } = &runtime.context.adapter.device;
         let capabilities = Capabilities {
-            name: runtime.context.adapter.device.name.clone(),
+            name: name.clone(),
+            arithmetic: format!("{name}, {driver}"),
             memory_bytes: runtime.memory.heaps.lock().device_bytes(),
             max_part_bytes: 4 * runtime.slab_words(),
         };

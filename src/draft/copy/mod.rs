@@ -5,9 +5,10 @@ mod recall;
 
 use std::sync::Arc;
 
+pub(super) use self::passage::LONGEST_MATCH;
 use self::passage::{Passage, Source, Trail};
 use self::recall::Recall;
-use super::{Ask, Brief, MAX_TREE_DRAFTS, Proposer, Scope, Tree};
+use super::{Ask, Brief, Lesson, MAX_TREE_DRAFTS, Proposer, Scope, Tree};
 use crate::Result;
 use crate::backend::Devices;
 use crate::model::Model;
@@ -85,6 +86,10 @@ impl Proposer for Copier {
         let recalled = if brief.written > 0 { prompt.len() } else { 0 };
         self.slots[slot] =
             Copying { scope: brief.learning_scope(), prediction, trail: trail.unwrap_or_default(), recalled };
+    }
+
+    fn study(&mut self, scope: Scope, lesson: &Lesson) {
+        self.recall.add(scope, &lesson.tokens, 0);
     }
 
     fn end(&mut self, slot: usize, tokens: &[u32], cached: usize) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 /// A longer match says no more, and the bound keeps the search linear.
-pub(super) const LONGEST_MATCH: usize = 24;
+pub(in crate::draft) const LONGEST_MATCH: usize = 24;
 /// A copy that has run for so many tokens is taken up again after it breaks.
 const LONG_RUN: usize = 8;
 /// The most tokens that an edit adds, or leaves out.

@@ -7,7 +7,7 @@ mod table;
 
 use self::table::Table;
 use super::tree::Options;
-use super::{Ask, Brief, MAX_TREE_DRAFTS, Proposer, Scope, Tree, WIDTH, choice, last};
+use super::{Ask, Brief, Lesson, MAX_TREE_DRAFTS, Proposer, Scope, Tree, WIDTH, choice, last};
 use crate::Result;
 use crate::backend::Devices;
 use crate::model::Model;
@@ -53,7 +53,8 @@ fn file(table: &mut Table, scope: Scope, context: &[u32], weight: f32, chances: 
     keys(scope, context).for_each(|(_, key)| table.add(key, weight, chances));
 }
 
-fn end_of(tokens: &[u32], path: &[u32]) -> Vec<u32> {
+/// The context that a row is filed by.
+pub(super) fn end_of(tokens: &[u32], path: &[u32]) -> Vec<u32> {
     [last(tokens, Some(LONGEST_CONTEXT)), path].concat()
 }
 
@@ -135,6 +136,10 @@ impl Proposer for Successors {
         if let Some(scope) = *scope {
             file(&mut self.shared, scope, &context, SHARED_WEIGHT, leading);
         }
+    }
+
+    fn study(&mut self, scope: Scope, lesson: &Lesson) {
+        lesson.rows.iter().for_each(|row| file(&mut self.shared, scope, &row.context, SHARED_WEIGHT, &row.leading));
     }
 
     fn end(&mut self, slot: usize, _: &[u32], _: usize) {

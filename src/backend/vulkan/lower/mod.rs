@@ -113,13 +113,13 @@ impl<'a> Lowering<'a> {
 
     fn op(&mut self, op: &Op) {
         match op {
-            &Op::Write { buffer, data } => {
+            &Op::Write { buffer, part, offset, data } => {
                 let (split, len) = (self.store.buffer(buffer), data.len as usize);
                 // The whole slab, since the start-up check writes all tiles of its weights at once.
-                let target = split.locate(0).0;
-                self.fits(format_args!("the words of {}", split.label), len, target.words);
+                let (target, start) = split.locate(part);
+                self.fits(format_args!("the words of {}", split.label), start + offset + len, target.words);
                 let source = (self.workspace[Area::Staging].raw, self.out.stage(self.pass.words(data)));
-                self.out.schedule.copy(Transfer::new(source, (target.raw, 0), len));
+                self.out.schedule.copy(Transfer::new(source, (target.raw, start + offset), len));
             }
             &Op::Read { buffer, part, offset, len } => {
                 let split = self.store.buffer(buffer);

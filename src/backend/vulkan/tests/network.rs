@@ -115,7 +115,7 @@ impl Network {
         let data = pass.add_words((0..POSITIONS + (SEQUENCES * PAGE) + step * KV_HEADS * HEAD_DIM).map(random));
         for position in (0..pages.len * PAGE as u32).step_by(step) {
             let data = Span { start: data.start + position, len: (step * KV_HEADS * HEAD_DIM) as u32 };
-            pass.push(Op::Write { buffer: source, data });
+            pass.push(Op::Write { buffer: source, part: 0, offset: 0, data });
             let batch = pass.add_segments([Segment { rows: step as u32, position, pages, ..Segment::default() }]);
             pass.push(Op::StoreKv(StoreKv { keys: source, values: source, transform, cache, batch }));
             if pass.ops.len() > 32 {

@@ -1,68 +1,14 @@
-//! The prefix cache: where to save checkpoints, which to resume from, and which to give up.
-//!
-//! A recurrent state cannot be trimmed, so a prompt resumes from the latest checkpoint that is a prefix of it.
+//! The checkpoints in memory: which to resume from, and which to give up.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use super::job::Job;
+use super::plan::{Kind, LEAST_GAIN};
+use super::shared_start;
 use crate::Result;
+use crate::draft::Scope;
+use crate::engine::job::Job;
 use crate::model::{Checkpoint, Model, SequenceState};
 use crate::speculate::{Decoder, Sequence};
-
-/// A checkpoint cuts the prefill into one more pass, which is not worth it for fewer tokens than this.
-const LEAST_GAIN: usize = 8;
-/// Regular checkpoints lie at the powers of two from the first of these to the second, and then at its multiples.
-const INTERVALS: (usize, usize) = (128, 2048);
-
-/// A request's salt. Checkpoints are shared only within one scope; all scopes compete for the same places.
-pub(super) type Scope = Option<Arc<str>>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    /// Where later prompts are likely to branch off: a turn, a prompt's end, a seen divergence.
-    Turn,
-    /// In case the history is edited somewhere after it.
-    Interval,
-    /// The end of a reply to a prompt of this length. The next turn may or may not build on it.
-    Reply(usize),
-    /// A reply that its conversation went on without, as when reasoning is stripped.
-    Superseded,
-}
-
-/// The positions in a prompt that are still to be saved.
-#[derive(Debug, Default)]
-pub(super) struct CheckpointPlan(BTreeMap<usize, Kind>);
-
-impl CheckpointPlan {
-    fn plan(prompt: &[u32], resumed: usize, shared: usize, turn_ids: &[u32]) -> Self {
-        let turns: Vec<usize> = (0..prompt.len()).filter(|&at| turn_ids.contains(&prompt[at])).collect();
-        // The end of the system prompt, and the starts of the last message and of the reply.
-        let likely = turns.iter().skip(1).take(1).chain(turns.iter().rev().take(2));
-        let mut places: BTreeMap<usize, Kind> = likely.map(|&at| (at, Kind::Turn)).collect();
-        places.retain(|&at, _| at > resumed);
-
-        let powers = std::iter::successors(Some(INTERVALS.0), |at| Some(at + (*at).min(INTERVALS.1)));
-        let regular = powers.take_while(|&at| at < prompt.len()).map(|at| (at, Kind::Interval));
-        // The last token is always run again, for its logits.
-        let last = prompt.len() - 1;
-        for (at, kind) in [(shared.min(last), Kind::Turn), (last, Kind::Turn)].into_iter().chain(regular) {
-            let before = places.range(..=at).next_back().map_or(resumed, |(&before, _)| before);
-            if at >= before + LEAST_GAIN || (before == 0 && at == last && at > 0) {
-                places.insert(at, kind);
-            }
-        }
-        Self(places)
-    }
-
-    pub fn next(&self) -> Option<usize> {
-        self.0.keys().next().copied()
-    }
-
-    pub fn reach(&mut self, position: usize) -> Option<Kind> {
-        self.0.remove(&position)
-    }
-}
 
 struct Entry {
     scope: Scope,
@@ -77,20 +23,27 @@ struct Entry {
     used_by: u64,
 }
 
-pub(super) struct PrefixCache {
+/// Checkpoints are shared only within one scope; all scopes compete for the same places.
+pub(super) struct Checkpoints {
     entries: BTreeMap<u64, Entry>,
     places: usize,
     next_id: u64,
     requests: u64,
 }
 
-impl PrefixCache {
+impl Checkpoints {
     pub fn new(places: usize) -> Self {
         Self { entries: BTreeMap::new(), places, next_id: 0, requests: 0 }
     }
 
     pub fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    /// An entry's scope, tokens and checkpoint, unless it has been given up.
+    pub fn get(&self, id: u64) -> Option<(Scope, &[u32], &Checkpoint)> {
+        let entry = self.entries.get(&id)?;
+        Some((entry.scope, &entry.tokens, entry.checkpoint.as_ref()?))
     }
 
     /// Numbers a request. Entries age by requests, not by the clock.
@@ -100,9 +53,9 @@ impl PrefixCache {
     }
 
     /// The scope's longest entry that `tokens` starts with. That one and those before it count as used.
-    fn touch(&mut self, scope: &Scope, tokens: &[u32]) -> Option<u64> {
+    fn touch(&mut self, scope: Scope, tokens: &[u32]) -> Option<u64> {
         let prefixes =
-            self.entries.iter_mut().filter(|(_, entry)| entry.scope == *scope && tokens.starts_with(&entry.tokens));
+            self.entries.iter_mut().filter(|(_, entry)| entry.scope == scope && tokens.starts_with(&entry.tokens));
         let touched = prefixes.map(|(&id, entry)| {
             entry.used_by = self.requests;
             (entry.tokens.len(), id)
@@ -110,26 +63,41 @@ impl PrefixCache {
         touched.max().map(|(_, id)| id)
     }
 
-    /// Moves an empty sequence as far into `prompt` as the cache allows, and plans the checkpoints of the rest.
+    /// How many of `tokens` the cache can give a sequence, and from which entry.
+    pub fn best(&self, model: &Model, scope: Scope, tokens: &[u32]) -> Option<(usize, u64)> {
+        let hits = self.entries.iter().filter(|(_, entry)| entry.scope == scope).filter_map(|(&id, entry)| {
+            let shared = shared_start(&entry.tokens, tokens);
+            (shared > 0 && model.can_resume(entry.checkpoint.as_ref()?, shared)).then_some((shared, id))
+        });
+        hits.max_by_key(|&(shared, id)| (shared, std::cmp::Reverse(self.entries[&id].tokens.len())))
+    }
+
+    /// Moves a sequence as far into `tokens` as the cache allows. Returns the entry that took it there, if one did.
     pub fn resume(
         &mut self,
         model: &mut Model,
         state: &mut SequenceState,
-        scope: &Scope,
-        prompt: &[u32],
-        turn_ids: &[u32],
-    ) -> Result<CheckpointPlan> {
-        let usable = &prompt[..prompt.len() - 1];
-        let hit = self.touch(scope, usable);
-        while hit.is_some() && model.free_pages() == 0 && self.evict(model, hit) {}
+        scope: Scope,
+        tokens: &[u32],
+    ) -> Result<Option<u64>> {
+        self.touch(scope, tokens);
+        let hit = self.best(model, scope, tokens).filter(|&(position, _)| position > state.position());
+        let Some((position, id)) = hit else { return Ok(None) };
+        model.restart(state);
+        while model.free_pages() == 0 && self.evict(model, Some(id)) {}
         // A context that fills its buffers leaves no page to copy the checkpoint's last into.
-        let hit = hit.filter(|_| model.free_pages() > 0);
-        if let Some(checkpoint) = hit.and_then(|id| self.entries[&id].checkpoint.as_ref()) {
-            model.resume(state, checkpoint)?;
-        }
+        let hit = self.entries.get_mut(&id).filter(|_| model.free_pages() > 0);
+        let Some(Entry { checkpoint: Some(checkpoint), used_by, .. }) = hit else { return Ok(None) };
+        *used_by = self.requests;
+        model.resume(state, checkpoint, position)?;
+        Ok(Some(id))
+    }
+
+    /// Notes which replies a prompt builds on, and which it goes on without. Returns where it leaves all entries.
+    pub fn compare(&mut self, scope: Scope, usable: &[u32]) -> usize {
         let mut shared = 0;
-        for entry in self.entries.values_mut().filter(|entry| entry.scope == *scope) {
-            let common = entry.tokens.iter().zip(usable).take_while(|(a, b)| a == b).count();
+        for entry in self.entries.values_mut().filter(|entry| entry.scope == scope) {
+            let common = shared_start(&entry.tokens, usable);
             shared = shared.max(common);
             if let Kind::Reply(asked) = entry.kind {
                 if common == entry.tokens.len() {
@@ -140,15 +108,15 @@ impl PrefixCache {
                 }
             }
         }
-        Ok(CheckpointPlan::plan(prompt, state.position(), shared, turn_ids))
+        shared
     }
 
-    /// Keeps the sequence's present state, unless everything in a full cache is worth more.
-    pub fn save(&mut self, decoder: &mut Decoder, sequence: &mut Sequence, kind: Kind, job: &Job) -> Result<()> {
+    /// Keeps the sequence's present state, unless everything in a full cache is worth more. Returns its entry.
+    pub fn save(&mut self, decoder: &mut Decoder, sequence: &mut Sequence, kind: Kind, job: &Job) -> Result<u64> {
         let tokens = &sequence.tokens[..sequence.state.position()];
-        let parent = self.touch(&job.scope, tokens);
-        if self.places == 0 || parent.is_some_and(|id| self.entries[&id].tokens.len() == tokens.len()) {
-            return Ok(());
+        let parent = self.touch(job.scope, tokens);
+        if let Some(same) = parent.filter(|id| self.entries[id].tokens.len() == tokens.len()) {
+            return Ok(same);
         }
         let id = self.next_id;
         self.next_id += 1;
@@ -157,7 +125,7 @@ impl PrefixCache {
             child.parent = Some(id);
         }
         let entry = Entry {
-            scope: job.scope.clone(),
+            scope: job.scope,
             tokens: tokens.to_vec(),
             checkpoint: None,
             kind,
@@ -172,7 +140,7 @@ impl PrefixCache {
         if let Some(entry) = self.entries.get_mut(&id) {
             entry.checkpoint = decoder.save(sequence)?;
         }
-        Ok(())
+        Ok(id)
     }
 
     /// The tokens that losing an entry would cost, weighted by how likely it is to be wanted.

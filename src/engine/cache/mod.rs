@@ -1,0 +1,108 @@
+//! The prefix cache: checkpoints in memory, and under them those on disk.
+//!
+//! `plan.rs` says where a prompt is saved, `memory.rs` keeps the checkpoints, `reading.rs` takes a new request as far
+//! as it can go without reading, and `disk/` has the folder. A hit has the bits of a cold run.
+
+mod disk;
+mod memory;
+mod plan;
+mod reading;
+
+use std::time::Duration;
+
+use super::job::Job;
+use crate::draft::Lesson;
+use crate::model::Model;
+use crate::speculate::{Decoder, Sequence};
+use crate::{Error, ErrorKind, Result};
+pub(super) use disk::Disk;
+pub use disk::{CacheDir, CacheDirEntry};
+use memory::Checkpoints;
+pub(super) use plan::Kind;
+pub(super) use reading::Reading;
+
+pub(super) struct PrefixCache {
+    memory: Checkpoints,
+    disk: Option<Disk>,
+    /// The tokens that begin a turn.
+    turn_ids: Vec<u32>,
+}
+
+fn shared_start(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+impl PrefixCache {
+    pub fn new(places: usize, turn_ids: &[u32], disk: Option<Disk>) -> Self {
+        Self { memory: Checkpoints::new(places), disk, turn_ids: turn_ids.into() }
+    }
+
+    /// The checkpoints in memory.
+    pub fn len(&self) -> usize {
+        self.memory.len()
+    }
+
+    /// A request has taken a slot. It `teaches` if later requests may draft from it.
+    pub fn begin(&mut self, job: &mut Job, sequence: &mut Sequence, teaches: bool) {
+        job.number = self.memory.next_request();
+        job.reading.begin(job.cache);
+        sequence.lesson =
+            (job.cache && teaches && self.disk.as_ref().is_some_and(Disk::keeps_lessons)).then(Lesson::default);
+    }
+
+    /// A request leaves its slot.
+    pub fn end(&mut self, job: &mut Job, sequence: &mut Sequence) {
+        job.reading.end();
+        if let Some((disk, lesson)) = self.disk.as_ref().zip(sequence.lesson.take()).filter(|_| sequence.is_decoding())
+        {
+            disk.save_lesson(job.scope, lesson.with_text(&sequence.tokens, sequence.stats.cached_tokens));
+        }
+    }
+
+    /// Keeps the sequence's present state, unless everything in a full cache is worth more.
+    pub fn save(&mut self, decoder: &mut Decoder, sequence: &mut Sequence, kind: Kind, job: &Job) -> Result<()> {
+        let id = self.memory.save(decoder, sequence, kind, job)?;
+        self.offer_to_the_disk(id, kind);
+        Ok(())
+    }
+
+    fn offer_to_the_disk(&self, id: u64, kind: Kind) {
+        if let Some((disk, (scope, tokens, checkpoint))) = self.disk.as_ref().zip(self.memory.get(id)) {
+            disk.save_checkpoint(id, scope, tokens, checkpoint.window_start(), kind);
+        }
+    }
+
+    /// Whether something is still on its way to the disk.
+    pub fn is_saving(&self) -> bool {
+        self.disk.as_ref().is_some_and(Disk::is_saving)
+    }
+
+    /// Reads from the devices what the disk's thread wants next, if it asks within `patience`.
+    pub fn help_saving(&mut self, decoder: &mut Decoder, patience: Duration) -> Result<()> {
+        let Some(order) = self.disk.as_ref().and_then(|disk| disk.next_order(patience)) else { return Ok(()) };
+        let Some((_, _, checkpoint)) = self.memory.get(order.checkpoint) else { return Ok(()) };
+        let blocks =
+            order.blocks.iter().map(|&block| decoder.model.read_block(&mut decoder.devices, checkpoint, block));
+        let blocks = blocks.collect::<Result<_>>()?;
+        order.deliver(blocks);
+        Ok(())
+    }
+
+    /// Gives up checkpoints until `wanted` pages are free.
+    pub fn free_pages(&mut self, model: &mut Model, wanted: usize) {
+        self.memory.free_pages(model, wanted);
+    }
+
+    /// Drops what a failed request saved. If its numbers were faulty, all that it may have read from the disk goes too.
+    pub fn forget(&mut self, model: &mut Model, (job, sequence): (&Job, &Sequence), cause: &Error) {
+        self.memory.forget_request(model, job.number);
+        if let Some(disk) = self.disk.as_ref().filter(|_| job.cache && cause.kind() == ErrorKind::NonFinite) {
+            disk.forget(job.scope, &sequence.tokens);
+        }
+    }
+
+    /// Empties the memory.
+    pub fn clear(&mut self, model: &mut Model) {
+        self.memory.clear(model);
+    }
+}
