@@ -8,16 +8,17 @@
 const uint INVOCATIONS = 64 * TEAMS, TEAM_FOURS = 4;
 #define INVOCATION (TEAM * 64 + LANE)
 
-// For the scores, a slice is some elements of all keys, as [quad][key], and of all queries.
-const uint KEY_QUADS = TAKES_PAGE ? 8 : 4, QUERIES_AT = KEY_QUADS * KEYS, KEY_LOADS = KEYS * KEY_QUADS / 2;
-const uint KEY_ITEMS = (KEY_LOADS + INVOCATIONS - 1) / INVOCATIONS, QUERY_ITEMS = KEY_QUADS / 4;
+// For the scores, a slice is some elements of all keys, as [quad][key], and of all queries, of which an invocation has
+// one quad.
+const uint KEY_QUADS = 4, QUERIES_AT = KEY_QUADS * CHUNK, KEY_LOADS = CHUNK * KEY_QUADS / 2;
+const uint KEY_ITEMS = (KEY_LOADS + INVOCATIONS - 1) / INVOCATIONS;
 // For the outputs, it is some elements of half a page's values, as [key][quad], and their weights. An odd stride spreads
 // those over the banks.
 const uint VALUE_KEYS = PAGE / 2, VALUE_QUADS = 16, VALUE_LOADS = VALUE_KEYS * VALUE_QUADS, WEIGHT_STRIDE = VALUE_KEYS + 1;
 const uint VALUE_ITEMS = (VALUE_LOADS + INVOCATIONS - 1) / INVOCATIONS;
 
 // In between, the same memory has the scores of a page. A slice of values is never larger than one of a chunk's keys.
-const uint SLICE_VECTORS = 4 * CHUNK + QUERIES * 4;
+const uint SLICE_VECTORS = KEY_QUADS * (CHUNK + QUERIES);
 shared vec4 staged[SLICE_VECTORS > FOURS * PAGE ? SLICE_VECTORS : FOURS * PAGE];
 // For each query, its pages' factors.
 shared vec4 factors[QUERIES];
@@ -48,35 +49,32 @@ uint item_of(uint index, uint count) {
 
 // Each slice is fetched while the one before is multiplied.
 uvec4 next_keys[KEY_ITEMS];
-vec4 next_queries[QUERY_ITEMS];
+vec4 next_query;
 uvec2 next_values[VALUE_ITEMS];
 
 void fetch_keys(uint first_quad) {
     [[unroll]] for (uint i = 0; i < KEY_ITEMS; i++) {
         uint item = item_of(i, KEY_LOADS);
-        next_keys[i] = fetch_key(pages[item % KEYS / PAGE], item % PAGE, first_quad + item / KEYS * 2, 0);
+        next_keys[i] = fetch_key(pages[item % CHUNK / PAGE], item % PAGE, first_quad + item / CHUNK * 2, 0);
     }
-    [[unroll]] for (uint i = 0; i < QUERY_ITEMS; i++) {
-        uint item = i * INVOCATIONS + INVOCATION;
-        next_queries[i] = query_quad(item / KEY_QUADS, first_quad + item % KEY_QUADS);
-    }
+    next_query = query_quad(INVOCATION / KEY_QUADS, first_quad + INVOCATION % KEY_QUADS);
 }
 
 void stage_keys() {
     [[unroll]] for (uint i = 0; i < KEY_ITEMS; i++) {
-        uint item = i * INVOCATIONS + INVOCATION, at = item / KEYS * 2 * KEYS + item % KEYS;
+        uint item = i * INVOCATIONS + INVOCATION, at = item / CHUNK * 2 * CHUNK + item % CHUNK;
         if (item >= KEY_LOADS) continue;
         mat2x4 elements = unpack_key(next_keys[i], item);
         staged[at] = elements[0];
-        staged[at + KEYS] = elements[1];
+        staged[at + CHUNK] = elements[1];
     }
-    [[unroll]] for (uint i = 0; i < QUERY_ITEMS; i++) staged[QUERIES_AT + i * INVOCATIONS + INVOCATION] = next_queries[i];
+    staged[QUERIES_AT + INVOCATION] = next_query;
 }
 
 void score_slice() {
     [[dont_unroll]] for (uint quad = 0; quad < KEY_QUADS; quad++) {
         vec4 keys[PAGES];
-        [[unroll]] for (uint page = 0; page < PAGES; page++) keys[page] = staged[quad * KEYS + page * PAGE + LANE];
+        [[unroll]] for (uint page = 0; page < PAGES; page++) keys[page] = staged[quad * CHUNK + page * PAGE + LANE];
         [[unroll]] for (uint q = 0; q < 16; q++) {
             vec4 query = staged[QUERIES_AT + (TEAM * 16 + q) * KEY_QUADS + quad];
             [[unroll]] for (uint page = 0; page < PAGES; page++) {
@@ -148,12 +146,12 @@ void weigh_keys() {
     uint q = TEAM * 16 + LANE;
     float top;
     factors[q] = page_factors(tops, top);
-    float sum = TAKES_PAGE ? sums.x : chunk_sum(sums, factors[q]);
+    float sum = chunk_sum(sums, factors[q]);
     if (q < real_queries) partials[result_at(q) + QUADS] = vec4(top, sum, 0.0, 0.0);
 }
 
 // Slices go through all keys for the first elements, and then for the next ones.
-const uint KEY_SLICES = KEYS / VALUE_KEYS, VALUE_SLICES = (QUADS + VALUE_QUADS - 1) / VALUE_QUADS * KEY_SLICES;
+const uint KEY_SLICES = CHUNK / VALUE_KEYS, VALUE_SLICES = (QUADS + VALUE_QUADS - 1) / VALUE_QUADS * KEY_SLICES;
 
 void fetch_values(uint slice) {
     uint first = slice % KEY_SLICES * VALUE_KEYS;
@@ -213,8 +211,8 @@ void add_pages() {
         if (end % PAGE != 0) continue;
         [[unroll]] for (uint i = 0; i < 4; i++) {
             uint q = four * 4 + i;
-            of_chunk[i] = TAKES_PAGE ? of_page[i] : add_page(page, of_chunk[i], of_page[i], factors[q][page]);
-            if (end == KEYS && q < real_queries && quad < QUADS) partials[result_at(q) + quad] = of_chunk[i];
+            of_chunk[i] = add_page(page, of_chunk[i], of_page[i], factors[q][page]);
+            if (end == CHUNK && q < real_queries && quad < QUADS) partials[result_at(q) + quad] = of_chunk[i];
         }
         of_page = mat4(0.0);
     }

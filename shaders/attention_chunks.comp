@@ -5,16 +5,15 @@
 #include "include/attention_tile.glsl"
 
 // The loads of keys that are in flight together, which divides those of a key. Values are half as wide.
-layout(constant_id = 5) const uint AHEAD = 1;
+layout(constant_id = 4) const uint AHEAD = 1;
 
 // The tile's queries, and later its outputs.
 shared vec4 tile[QUERIES * QUADS];
 // Scores, and later their exponentials.
-shared vec4 weights[FOURS * KEYS];
-// For each query: its pages' factors, and the (maximum, sum) of its chunk and of those before.
+shared vec4 weights[FOURS * CHUNK];
+// For each query: its pages' factors, and its chunk's maximum.
 shared vec4 factors[QUERIES];
-shared vec2 totals[QUERIES];
-shared vec2 earlier_totals[QUERIES];
+shared float chunk_tops[QUERIES];
 
 uint page_at(uint page) {
     return page_of(first_key + page * PAGE);
@@ -53,7 +52,7 @@ void add_values(uint page, uvec2 keys, bool some_masked, uint quad, inout vec4 o
         [[unroll]] for (uint i = 0; i < VALUES_AHEAD; i++) {
             vec4 value = unpack_value(fetched[i], i);
             [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-                float weight = weights[q / 4 * KEYS + page * PAGE + first + i][q % 4];
+                float weight = weights[q / 4 * CHUNK + page * PAGE + first + i][q % 4];
                 bool is_masked = some_masked && (weight == MASKED || first + i >= keys.y);
                 outputs[q] = mix(fma(vec4(weight), value, outputs[q]), outputs[q], bvec4(is_masked));
             }
@@ -65,7 +64,7 @@ void add_ancestors(uint page, uint quad, inout vec4 outputs[QUERIES]) {
     [[unroll]] for (uint four = 0; four < FOURS; four++) {
         uvec2 keys = keys_in(page, ancestors_of(four)) + page * PAGE;
         [[dont_unroll]] for (uint key = keys.x; key < keys.y; key++) {
-            vec4 own = weights[four * KEYS + key];
+            vec4 own = weights[four * CHUNK + key];
             [[unroll]] for (uint i = 0; i < 4; i++) {
                 outputs[four * 4 + i] = add_ancestor(outputs[four * 4 + i], own[i], four * 4 + i, key, quad);
             }
@@ -90,15 +89,15 @@ void score_keys(bool has_branches) {
         if (LANE >= keys.x && LANE < keys.y) score(page_at(page), LANE, scores);
         [[unroll]] for (uint four = 0; four < FOURS; four++) {
             uint key = page * PAGE + LANE;
-            weights[four * KEYS + key] = mix(vec4(LOWEST), scores[four], seen_by(four, key));
+            weights[four * CHUNK + key] = mix(vec4(LOWEST), scores[four], seen_by(four, key));
         }
     }
     barrier();
     if (has_branches) {
         // A lane takes one depth.
         uint key = segment.position + LANE - first_key;
-        for (uint four = TEAM; four < FOURS && key < KEYS && is_ancestor(key); four += TEAMS) {
-            weights[four * KEYS + key] = score_ancestors(four, key);
+        for (uint four = TEAM; four < FOURS && key < CHUNK && is_ancestor(key); four += TEAMS) {
+            weights[four * CHUNK + key] = score_ancestors(four, key);
         }
         barrier();
     }
@@ -111,14 +110,14 @@ void weigh_keys() {
     barrier();
     for (uint page = TEAM; page < PAGES; page += TEAMS) {
         [[unroll]] for (uint four = 0; four < FOURS; four++) {
-            uint key = page * PAGE + LANE, at = four * KEYS + key;
+            uint key = page * PAGE + LANE, at = four * CHUNK + key;
             weights[at] = mix(vec4(MASKED), exp_of_negative(weights[at] - top_of(four * PAGES + page)), seen_by(four, key));
         }
     }
     if (TEAM == 0 && LANE < QUERIES) {
         vec4 tops = vec4(LOWEST);
         [[unroll]] for (uint page = 0; page < PAGES; page++) tops[page] = top_of(LANE / 4 * PAGES + page)[LANE % 4];
-        factors[LANE] = page_factors(tops, totals[LANE].x);
+        factors[LANE] = page_factors(tops, chunk_tops[LANE]);
     }
     barrier();
     if (leads_run) take_sum_of_run(LANE);
@@ -140,7 +139,7 @@ void add_pages(bool has_branches, uint quad) {
             if (turn == TEAM && quad < QUADS) {
                 [[unroll]] for (uint q = 0; q < QUERIES; q++) {
                     uint at = q * QUADS + quad;
-                    tile[at] = TAKES_PAGE ? outputs[q] : add_page(page, tile[at], outputs[q], factors[q][page]);
+                    tile[at] = add_page(page, tile[at], outputs[q], factors[q][page]);
                 }
             }
             barrier();
@@ -148,9 +147,8 @@ void add_pages(bool has_branches, uint quad) {
     }
 }
 
-// Folds the keys from `first_key` on into the slot, since registers are short. A lane reads back only its own words.
-// `folded` has the totals of the query that a lane leads.
-void attend(inout Partial folded) {
+void main() {
+    if (!find_tile()) return;
     bool has_branches = reaches_tree();
     score_keys(has_branches);
     weigh_keys();
@@ -159,34 +157,12 @@ void attend(inout Partial folded) {
     if (TEAM == 0 && LANE < real_queries) {
         vec4 sums = vec4(0.0);
         [[unroll]] for (uint page = 0; page < PAGES; page++) sums[page] = sum_of(LANE / 4 * PAGES + page)[LANE % 4];
-        totals[LANE].y = TAKES_PAGE ? sums.x : chunk_sum(sums, factors[LANE]);
-        earlier_totals[LANE] = vec2(folded.top, folded.sum);
-        Partial own = Partial(vec4(0.0), totals[LANE].x, totals[LANE].y);
-        folded = TAKES_CONTEXT ? fold(folded, own) : own;
-        partials[result_at(LANE) + QUADS] = vec4(folded.top, folded.sum, 0.0, 0.0);
+        partials[result_at(LANE) + QUADS] = vec4(chunk_tops[LANE], chunk_sum(sums, factors[LANE]), 0.0, 0.0);
     }
-    if (TAKES_CONTEXT) barrier();
-    // No barrier need follow: a lane next writes only the parts of `tile` that it reads here.
     [[unroll]] for (uint first = 0; first < QUADS; first += 64) {
         uint quad = first + LANE;
         for (uint q = TEAM; q < real_queries && quad < QUADS; q += TEAMS) {
-            uint at = result_at(q) + quad;
-            vec4 values = tile[q * QUADS + quad];
-            if (TAKES_CONTEXT) {
-                Partial earlier = Partial(partials[at], earlier_totals[q].x, earlier_totals[q].y);
-                values = fold(earlier, Partial(values, totals[q].x, totals[q].y)).values;
-            }
-            partials[at] = values;
+            partials[result_at(q) + quad] = tile[q * QUADS + quad];
         }
     }
-}
-
-void main() {
-    if (!find_tile()) return;
-    Partial folded = NO_KEYS;
-    uint end = span_at(row_of(QUERIES - 1)).y;
-    do {
-        attend(folded);
-        first_key += CHUNK;
-    } while (TAKES_CONTEXT && first_key < end);
 }

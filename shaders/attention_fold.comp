@@ -14,8 +14,6 @@ layout(push_constant) uniform Parameters {
     uint first_job;
     uint end_job;
     uint carry_slot;
-    // A job has one slot, or one for each of its pages.
-    uint job_slots;
     bool has_sinks;
     bool gated;
     bool quantize;
@@ -23,28 +21,32 @@ layout(push_constant) uniform Parameters {
 
 #include "include/activations.glsl"
 #include "include/jobs.glsl"
-#include "include/partials.glsl"
 
 layout(binding = 3) buffer Partials { vec4 partials[]; };
 layout(binding = 4) readonly buffer Queries { vec4 queries[]; };
 layout(binding = 5) readonly buffer Sinks { float sinks[]; };
 
 // The slots whose loads are in flight together.
-const uint AHEAD = 2 * CHUNK_PAGES;
+const uint AHEAD = 8;
 
-Partial join_pages(Partial slots[AHEAD], uint first) {
-    vec4 tops, sums;
-    [[unroll]] for (uint page = 0; page < CHUNK_PAGES; page++) {
-        tops[page] = slots[first + page].top;
-        sums[page] = slots[first + page].sum;
-    }
-    Partial chunk = NO_KEYS;
-    vec4 factors = page_factors(tops, chunk.top);
-    chunk.sum = chunk_sum(sums, factors);
-    [[unroll]] for (uint page = 0; page < CHUNK_PAGES; page++) {
-        chunk.values = add_page(page, chunk.values, slots[first + page].values, factors[page]);
-    }
-    return chunk;
+// A softmax over some keys, not yet divided by its sum.
+struct Partial {
+    // A lane's four elements of the output.
+    vec4 values;
+    float top;
+    float sum;
+};
+
+const Partial NO_KEYS = Partial(vec4(0.0), LOWEST, 0.0);
+
+// Another row of a block may see a chunk of which this one sees nothing. That chunk must leave no trace.
+Partial fold(Partial left, Partial right) {
+    if (right.sum == 0.0) return left;
+    if (left.sum == 0.0) return right;
+    float top = max(left.top, right.top);
+    vec2 factors = exp_of_negative(vec4(left.top, right.top, top, top) - top).xy;
+    vec4 values = fma(right.values, factors.yyyy, left.values * factors.x);
+    return Partial(values, top, fma(right.sum, factors.y, left.sum * factors.x));
 }
 
 Partial load(uint slot, uint row, uint head) {
@@ -60,18 +62,12 @@ void main() {
     uint quads = head_dim / 4, quad = min(LANE, quads - 1), block_end = block_at(index + 1).first_job;
 
     Partial folded = block.first_job < first_job ? load(1 - carry_slot, row, head) : NO_KEYS;
-    uvec2 own = (clamp(uvec2(block.first_job, block_end), first_job, end_job) - first_job) * job_slots + CARRY_SLOTS;
+    uvec2 own = clamp(uvec2(block.first_job, block_end), first_job, end_job) - first_job + CARRY_SLOTS;
     for (uint first = own.x; first < own.y; first += AHEAD) {
         Partial slots[AHEAD];
         [[unroll]] for (uint i = 0; i < AHEAD; i++) slots[i] = load(min(first + i, own.y - 1), row, head);
-        if (job_slots == 1) {
-            [[unroll]] for (uint i = 0; i < AHEAD; i++) {
-                if (first + i < own.y) folded = fold(folded, slots[i]);
-            }
-        } else {
-            [[unroll]] for (uint i = 0; i < AHEAD; i += CHUNK_PAGES) {
-                if (first + i < own.y) folded = fold(folded, join_pages(slots, i));
-            }
+        [[unroll]] for (uint i = 0; i < AHEAD; i++) {
+            if (first + i < own.y) folded = fold(folded, slots[i]);
         }
     }
     if (block_end > end_job) {

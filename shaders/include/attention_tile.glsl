@@ -6,9 +6,6 @@ layout(constant_id = 1) const uint QUERIES = 4;
 layout(constant_id = 2) const uint HEAD_DIM = 256;
 // Not gl_WorkGroupSize.y: older MoltenVK cannot size an array by that.
 layout(constant_id = 3) const uint TEAMS = 1;
-// `Reach` in `kernel.rs`: whether a group takes a chunk, one of its pages, or all chunks in turn.
-layout(constant_id = 4) const uint REACH = 0;
-const bool TAKES_PAGE = REACH == 1, TAKES_CONTEXT = REACH == 2;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
     uint heads;
@@ -33,14 +30,13 @@ layout(push_constant) uniform Parameters {
 #include "jobs.glsl"
 #include "page.glsl"
 #include "cache_reads.glsl"
-#include "partials.glsl"
 
-layout(binding = 1) buffer Partials { vec4 partials[]; };
+layout(binding = 1) writeonly buffer Partials { vec4 partials[]; };
 layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
 
-const uint QUADS = HEAD_DIM / 4, CHUNK = CHUNK_PAGES * PAGE;
-// What a group takes at a time.
-const uint PAGES = TAKES_PAGE ? 1 : CHUNK_PAGES, KEYS = PAGES * PAGE;
+const uint QUADS = HEAD_DIM / 4;
+// A group takes one chunk of keys.
+const uint PAGES = 4, CHUNK = PAGES * PAGE;
 // Queries go in fours through the softmax.
 const uint FOURS = QUERIES / 4;
 // The weight of a key that a query does not see.
@@ -115,26 +111,40 @@ vec4 add_unless_masked(vec4 sum, float weight, vec4 value) {
     return mix(fma(vec4(weight), value, sum), sum, bvec4(weight == MASKED));
 }
 
+// The values of a chunk's pages up to `page`, from those before it.
+vec4 add_page(uint page, vec4 earlier, vec4 values, float factor) {
+    return page == 0 ? values * factor : fma(values, vec4(factor), earlier);
+}
+
+// What brings each of a chunk's pages from its own maximum to the chunk's.
+vec4 page_factors(vec4 tops, out float top) {
+    top = max(max(tops.x, tops.y), max(tops.z, tops.w));
+    return exp_of_negative(tops - top);
+}
+
+float chunk_sum(vec4 sums, vec4 factors) {
+    return add_products(0.0, sums, factors);
+}
+
 uint result_at(uint q) {
     return partial_at(CARRY_SLOTS + slot, query_of(q).x, query_of(q).y);
 }
 
 // Whether some of the keys at hand differ from query to query.
 bool reaches_tree() {
-    return segment.paths != NONE && segment.position < first_key + KEYS;
+    return segment.paths != NONE && segment.position < first_key + CHUNK;
 }
 
 bool find_tile() {
     if (GROUP >= end_group) return false;
-    const uint JOB_SLOTS = CHUNK / KEYS;
     slot = GROUP / tiles / head_count;
-    uint job = first_job + slot / JOB_SLOTS;
+    uint job = first_job + slot;
     first_query = GROUP % tiles * QUERIES;
     kv_head = GROUP / tiles % head_count;
     block = block_of_job(job);
     if (first_query >= block.rows * ratio) return false;
     real_queries = min(QUERIES, block.rows * ratio - first_query);
-    first_key = (block.first_chunk + job - block.first_job) * CHUNK + slot % JOB_SLOTS * PAGE;
+    first_key = (block.first_chunk + job - block.first_job) * CHUNK;
     segment = segment_of_row(row_map, block.first_row);
 
     bool is_tree = segment.paths != NONE;

@@ -1,8 +1,7 @@
-// Attention works in jobs: one block of a segment's rows against one chunk of keys, or against all that it sees. They
-// are numbered block by block, and a wave of them fills the slots of the workspace.
+// Attention works in jobs: one block of a segment's rows against one chunk of keys. They are numbered block by block,
+// and a wave of them fills the slots of the workspace.
 // Needs the push constants `head_dim`, `heads`, `blocks` and `block_rows`.
 
-const uint CHUNK_PAGES = 4;
 // The first two slots take turns to carry a block's fold from one wave to the next.
 const uint CARRY_SLOTS = 2;
 

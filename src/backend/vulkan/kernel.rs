@@ -83,16 +83,6 @@ const FUSION: usize = 17;
 const FRAGMENT_INVOCATIONS: usize = 7;
 const FRAGMENT_SUBGROUP: usize = 12;
 
-/// The keys that a workgroup of attention takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Reach {
-    Chunk,
-    /// One page of a chunk, for four times the workgroups.
-    Page,
-    /// All chunks in turn, folded into one partial result.
-    Context,
-}
-
 /// A kernel with its specialisation constants: one pipeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Variant {
@@ -150,11 +140,6 @@ impl Variant {
         self.constants[4] == 1
     }
 
-    /// Of [`Kernel::AttentionBlock`] and [`Kernel::AttentionChunks`].
-    pub fn reach(&self) -> Reach {
-        [Reach::Chunk, Reach::Page, Reach::Context][self.constants[4] as usize]
-    }
-
     /// The outputs that a workgroup of a matrix kernel takes. A gated one has half of them in each matrix.
     pub fn outputs(&self) -> usize {
         self.constants[5] as usize
@@ -179,7 +164,7 @@ impl fmt::Display for Variant {
                 write!(f, " {:?} x{width}{routed}{}", DType::ALL[first], self.fusion().suffix())
             }
             Embed => write!(f, " {:?}", DType::ALL[first]),
-            AttentionBlock | AttentionChunks => write!(f, " {format:?} x{width} by {:?}", self.reach()),
+            AttentionBlock | AttentionChunks => write!(f, " {format:?} x{width}"),
             StoreKv | MoveKv => write!(f, " {format:?}"),
             DeltaRecurrence => write!(f, " {first}{}", if self.normalises() { " with its norm" } else { "" }),
             _ => Ok(()),

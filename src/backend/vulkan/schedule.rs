@@ -97,7 +97,7 @@ pub struct Schedule {
     pub largest_submission: u64,
     /// Times each dispatch, and keeps it apart from the others.
     pub profile: bool,
-    pub submission_work: u64,
+    submission_work: u64,
     exact_marks: bool,
     since_barrier: Vec<Access>,
     /// The work in the submission at hand.

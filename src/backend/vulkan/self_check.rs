@@ -78,9 +78,9 @@ impl Runtime {
     pub fn check_layer_candidates(&mut self) -> Result<()> {
         let experts = WeightShape { dtype: DType::Q4_K, rows: 512, cols: 2048, experts: 1 };
         let delta = DeltaShape { key_heads: 16, value_heads: 32, head_dim: 128, tiled_heads: true };
-        let attention = [KvFormat::F16, KvFormat::Q8_0]
-            .into_iter()
-            .flat_map(|format| [4, 6].map(|ratio| Task::Attention(AttentionSize::prefill(format, 256, ratio))));
+        let attention = [KvFormat::F16, KvFormat::Q8_0].into_iter().flat_map(|format| {
+            [4, 6].map(|ratio| Task::Attention(AttentionSize { format, head_dim: 256, ratio, block_rows: BLOCK_ROWS }))
+        });
         let joined = Task::together(WeightShape { rows: 10_240, cols: 2560, ..experts }, BLOCK_ROWS, Fusion::Joined);
         self.check_candidates(attention.chain([
             Task::product(experts, 512, true),

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use super::fusion::{Fusion, Products};
 use super::probe::Probe;
 use super::runtime::Runtime;
-use super::tuning::attention::{AttentionSize, CHUNK, attention_work};
-use super::tuning::{BLOCK_ROWS, Product, Recurrence, Task};
+use super::tuning::attention::{AttentionSize, CHUNK};
+use super::tuning::{BLOCK_ROWS, BUSY_WORKGROUPS, Product, Recurrence, Task};
 use crate::Result;
 use crate::backend::{
     Activations, Attention, DeltaNet, ExpertMatMul, MatMul, Op, PAGE, Pass, Route, Routing, Segment, SwiGlu,
@@ -18,42 +18,27 @@ const RUN_WORK: usize = 1 << 32;
 const MOST_MATRICES: usize = 24;
 /// The layers in a run of attention or of the delta net.
 const LAYERS: usize = 8;
-const PREFILL_LAYERS: usize = 2;
-/// Deep enough for what a prefill's chunks and its fold each cost to outweigh their start.
-const PREFILL_CHUNKS: u64 = 16;
 /// Twice the largest cache of a GPU.
 const EVICTING_BYTES: usize = 256 << 20;
 
-/// The attention of one sequence, whose last `rows` see so many `keys`.
-struct TimedLayer {
-    op: Attention,
-    rows: usize,
-    keys: usize,
+/// The depth at which attention is timed: that from which the widest tile keeps a GPU busy.
+fn timed_keys(op: &Attention) -> usize {
+    BUSY_WORKGROUPS.div_ceil(op.cache.kv_heads) * CHUNK
 }
 
-impl TimedLayer {
-    /// `None` if one sequence of up to `most_rows` rows does not reach this size.
-    fn block(op: Attention, most_rows: usize, size: AttentionSize) -> Option<Self> {
-        let (rows, chunks) = (size.block_rows.min(most_rows), size.head_chunks.div_ceil(op.cache.kv_heads));
-        let reaches = chunks * CHUNK <= most_keys(&op) && AttentionSize::of(&op, rows, chunks) == size;
-        reaches.then_some(Self { op, rows, keys: chunks * CHUNK })
-    }
-
-    /// `None` if no prefill reaches this size. The layer is no deeper than one submission can fold.
-    fn prefill(op: Attention, most_rows: usize, size: AttentionSize, submission_work: u64) -> Option<Self> {
-        let rows =
-            size.prefill_queries?.div_ceil(op.heads).next_multiple_of(BLOCK_ROWS).max(2 * BLOCK_ROWS).min(most_rows);
-        let chunk_work = attention_work(rows.next_multiple_of(BLOCK_ROWS) * op.heads, size.head_dim, CHUNK);
-        let keys = ((submission_work / chunk_work as u64).min(PREFILL_CHUNKS) as usize * CHUNK).min(most_keys(&op));
-        let blocks = AttentionSize::of(&op, BLOCK_ROWS, rows.div_ceil(BLOCK_ROWS) * keys.div_ceil(CHUNK));
-        let reaches = rows <= keys && blocks.is_deepest() && AttentionSize::of_prefill(&op, rows) == Some(size);
-        // Without the causal mask every block is as deep as the last, as it nearly is in a long prompt.
-        reaches.then_some(Self { op: Attention { causal: false, ..op }, rows, keys })
-    }
+/// The layers of `pass` that reach that depth with blocks of this size, and the rows that each has in such a block.
+fn attention_layers(pass: &Pass, size: AttentionSize) -> impl Iterator<Item = (Attention, usize)> {
+    let layer = move |op: &Op| {
+        let &Op::Attention(op) = op else { return None };
+        let rows = size.block_rows.min(pass.rows(op.batch));
+        let most_keys = op.cache.max_positions.min(op.window.unwrap_or(usize::MAX));
+        (timed_keys(&op) <= most_keys && AttentionSize::of(&op, rows) == size).then_some((op, rows))
+    };
+    pass.ops.iter().filter_map(layer).take(LAYERS)
 }
 
-fn most_keys(op: &Attention) -> usize {
-    op.cache.max_positions.min(op.window.unwrap_or(usize::MAX))
+pub fn can_be_timed(pass: &Pass, task: Task) -> bool {
+    if let Task::Attention(size) = task { attention_layers(pass, size).next().is_some() } else { true }
 }
 
 /// The products in a run, each of which has this many weights in use.
@@ -70,10 +55,6 @@ fn timed_input(probe: &mut Probe, shape: WeightShape, rows: usize) -> Result<Act
 }
 
 impl Runtime {
-    pub fn can_be_timed(&self, pass: &Pass, task: Task) -> bool {
-        if let Task::Attention(size) = task { !self.attention_layers(pass, size).is_empty() } else { true }
-    }
-
     /// For a task of `pass`. It writes to none of that pass's buffers.
     pub fn timed_pass(&mut self, pass: &Pass, task: Task) -> Result<Pass> {
         match task {
@@ -82,18 +63,6 @@ impl Runtime {
             Task::Attention(size) => self.timed_attention(pass, size),
             Task::Delta(recurrence) => self.timed_delta_nets(pass, recurrence),
         }
-    }
-
-    fn attention_layers(&self, pass: &Pass, size: AttentionSize) -> Vec<TimedLayer> {
-        let all = pass
-            .ops
-            .iter()
-            .filter_map(|op| if let &Op::Attention(op) = op { Some((op, pass.rows(op.batch))) } else { None });
-        if size.prefill_queries.is_none() {
-            return all.filter_map(|(op, rows)| TimedLayer::block(op, rows, size)).take(LAYERS).collect();
-        }
-        let submission_work = self.pace.submission_work();
-        all.filter_map(|(op, rows)| TimedLayer::prefill(op, rows, size, submission_work)).take(PREFILL_LAYERS).collect()
     }
 
     /// Products with the model's own weights. As in a real pass, they push keys and states out of the device's caches.
@@ -118,14 +87,14 @@ impl Runtime {
 
     /// Reads the model's own caches, whatever they hold.
     fn timed_attention(&mut self, pass: &Pass, size: AttentionSize) -> Result<Pass> {
-        let layers = self.attention_layers(pass, size);
-        let words = size.head_dim * layers.iter().map(|layer| layer.rows * layer.op.heads).fold(1, usize::max);
+        let words = size.head_dim * attention_layers(pass, size).map(|(op, rows)| rows * op.heads).fold(1, usize::max);
         let (queries, values) = (self.alloc("timing", 1, 2 * words)?, self.alloc("timing", 1, words)?);
         let mut timed = Pass::default();
         timed.push(Op::Fill { buffer: queries, word: 0.01f32.to_bits() });
         timed.ops.extend(self.evicting_ops(pass)?);
         timed.push(Op::Mark);
-        for TimedLayer { op, rows, keys } in layers {
+        for (op, rows) in attention_layers(pass, size) {
+            let keys = timed_keys(&op);
             let pool = self.store.buffer(op.cache.keys).unit_words / size.format.page_words(size.head_dim);
             let pages = timed.add_words((0..keys.div_ceil(PAGE)).map(|page| (page % pool.max(1)) as u32));
             let segment = Segment { rows: rows as u32, position: (keys - rows) as u32, pages, ..Segment::default() };

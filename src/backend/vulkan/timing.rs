@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::fusion::Products;
 use super::kernel::Variant;
 use super::runtime::Runtime;
+use super::timed_passes::can_be_timed;
 use super::tuning::attention::AttentionSize;
 use super::tuning::{Product, Recurrence, Task};
 use crate::backend::{CandidateTime, Op, Pass, Results};
@@ -24,11 +25,8 @@ fn work(task: Task) -> String {
             let experts = if routed { format!(", {} experts", shape.experts) } else { String::new() };
             format!("{:?} {}x{}{}{experts}", shape.dtype, shape.rows, shape.cols, fusion.suffix())
         }
-        Task::Attention(AttentionSize { format, head_dim, ratio, prefill_queries: Some(queries), .. }) => {
-            format!("{format:?} attention {ratio}x{head_dim} in a prefill of {queries} queries")
-        }
-        Task::Attention(AttentionSize { format, head_dim, ratio, head_chunks, .. }) => {
-            format!("{format:?} attention {ratio}x{head_dim} over {head_chunks} chunks")
+        Task::Attention(AttentionSize { format, head_dim, ratio, .. }) => {
+            format!("{format:?} attention {ratio}x{head_dim}")
         }
         Task::Delta(Recurrence { shape, .. }) => format!("delta net {}x{}", shape.value_heads, shape.head_dim),
     }
@@ -60,7 +58,7 @@ impl Runtime {
     fn time_tasks(&mut self, pass: &Pass, mut tasks: Vec<Task>) -> Result<Vec<String>> {
         let saved = self.cache.read_choices().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         let (mut choices, mut due): (Choices, _) = (saved.unwrap_or_default(), Vec::new());
-        tasks.retain(|&task| self.can_be_timed(pass, task));
+        tasks.retain(|&task| can_be_timed(pass, task));
         for task in tasks {
             let candidates = self.tuning.candidates(task);
             let saved = candidates.iter().find(|&variant| choices.get(&key(task)) == Some(&name(variant)));
@@ -106,12 +104,7 @@ impl Runtime {
                 self.tuning.fastest.insert(task, variant);
                 let lowered = self.lower_into(&timed, self.schedule().with_exact_marks());
                 self.tuning.fastest.remove(&task);
-                let lowered = lowered?;
-                // Attention gives way to chunks where its pages overflow the workspace, or its contexts a submission.
-                if lowered.schedule.dispatches().all(|dispatch| dispatch.variant != variant) {
-                    continue;
-                }
-                self.run(lowered, &mut results)?;
+                self.run(lowered?, &mut results)?;
                 let [_, time] = results.marks[..] else { return Ok(None) };
                 *best = time.min(*best);
             }
@@ -119,7 +112,7 @@ impl Runtime {
         let ops = &timed.ops[timed.ops.iter().position(|op| matches!(op, Op::Mark)).unwrap_or(0)..];
         let layers = ops.iter().filter(|op| matches!(op, Op::ExpertMatMul(_) | Op::Attention(_) | Op::DeltaNet(_)));
         let repeats = (layers.count() + Products::all_of(ops, &self.store).len()) as u32;
-        let ran = candidates.iter().copied().zip(times).filter(|&(_, time)| time < Duration::MAX);
+        let ran = candidates.iter().copied().zip(times);
         let fastest = ran.clone().min_by_key(|&(_, time)| time).map(|(variant, _)| variant);
         ran.for_each(|(variant, time)| self.note_time(task, variant, time / repeats, Some(variant) == fastest));
         Ok(fastest)

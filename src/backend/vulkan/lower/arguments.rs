@@ -104,8 +104,7 @@ arguments! {
     AttentionFold for AttentionFold {
         writes values, writes quantized, writes partials, reads queries, reads sinks;
         head_dim: usize, heads: usize, blocks: usize, block_rows: usize, first_block: usize,
-        first_job: usize, end_job: usize, carry_slot: usize, job_slots: usize, has_sinks: bool, gated: bool,
-        quantize: bool
+        first_job: usize, end_job: usize, carry_slot: usize, has_sinks: bool, gated: bool, quantize: bool
     }
     AttentionQueries for AttentionQueries {
         reads head_norm, reads rotation, reads queries, writes transformed;

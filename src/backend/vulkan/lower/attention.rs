@@ -1,31 +1,25 @@
 //! The KV cache and attention: the store beside the queries' transform, then chunks and their fold, wave after wave.
 //!
-//! A verify pass fits one wave until its context is tens of thousands of tokens long. So does a prefill whose
-//! workgroups fold their own chunks. A deeper one takes many, and since each fold goes on from the last one's sums,
-//! their number does not show in the result.
+//! A verify pass fits one wave until its context is tens of thousands of tokens long. A deep prefill takes many, and
+//! since each fold goes on from the last one's sums, their number does not show in the result.
 
 use std::ops::Range;
 
 use ash::vk;
 
 use super::{Emitted, Lowering, MAX_ITERATIONS, arguments};
-use crate::backend::vulkan::kernel::{Kernel, Reach, Variant};
+use crate::backend::vulkan::kernel::{Kernel, Variant};
 use crate::backend::vulkan::schedule::WORD_WORK;
 use crate::backend::vulkan::tuning::BLOCK_ROWS;
-use crate::backend::vulkan::tuning::attention::{
-    AttentionWork, Block, CHUNK, CHUNK_PAGES, MOST_FOLDED_CHUNKS, attention_work,
-};
+use crate::backend::vulkan::tuning::attention::CHUNK;
 use crate::backend::vulkan::workspace::Area;
 use crate::backend::{Attention, HeadTransform, KvCache, PAGE, Segment, Span, StoreKv, end_of};
 use crate::weights::MAX_HEAD_DIM;
 
 /// As in `jobs.glsl`.
 const CARRY_SLOTS: usize = 2;
-/// What a wave of one job needs, whatever its reach.
-const FEWEST_SLOTS: usize = CARRY_SLOTS + CHUNK_PAGES;
-/// With a GPU's teams, a lane makes fewer loop iterations than this for a chunk that holds no tree.
-const CHUNK_ITERATIONS: usize = 150;
-const _: () = assert!(MOST_FOLDED_CHUNKS * CHUNK_ITERATIONS <= MAX_ITERATIONS);
+/// What a wave of one job needs.
+const FEWEST_SLOTS: usize = CARRY_SLOTS + 1;
 /// Wider than any context, and small enough to add to a position.
 const NO_WINDOW: usize = 1 << 30;
 
@@ -50,17 +44,6 @@ fn visible(op: &Attention, segment: &Segment, rows: Range<usize>) -> Range<usize
     let end = if op.causal { rows.end } else { (segment.rows as usize).min(rows.end - 1 + ahead) };
     (start + if segment.parents.len > 0 || op.anchored { 0 } else { rows.start } + 1).saturating_sub(window)
         ..start + end
-}
-
-/// The `Block`s of `jobs.glsl`, and one more whose first job is the number of jobs.
-fn number_jobs(blocks: &[Block], reach: Reach) -> Vec<[u32; 4]> {
-    let (mut numbered, mut jobs) = (Vec::new(), 0);
-    for Block { rows, chunks } in blocks {
-        numbered.push([jobs, rows.start, rows.len(), chunks.start].map(|n| n as u32));
-        jobs += if reach == Reach::Context { 1 } else { chunks.len() };
-    }
-    numbered.push([jobs as u32, 0, 0, 0]);
-    numbered
 }
 
 /// The KV heads that lie in one pair of slabs.
@@ -132,38 +115,29 @@ impl Lowering<'_> {
         self.fits("trees that are not causal", if causal { 0 } else { trees }, 0);
         let room = scratch.words / partial_words(op);
         self.fits("attention's scratch rows", FEWEST_SLOTS, room);
-        let longest_segment = self.longest_segment(op.batch);
-        let block_rows = longest_segment.min(BLOCK_ROWS).min(room / FEWEST_SLOTS).max(1);
-        let own_blocks = self.blocks(op, block_rows);
-        let wave_slots = (room / block_rows).saturating_sub(CARRY_SLOTS).min(MAX_ITERATIONS / 2);
-        let submission_work = self.out.schedule.submission_work;
-        let work = AttentionWork { longest_segment, block_rows, blocks: &own_blocks, wave_slots, submission_work };
-        let variant = self.tuning.choose_attention(op, work);
-        let (job_slots, group_keys) = match variant.reach() {
-            Reach::Page => (CHUNK_PAGES, PAGE),
-            Reach::Chunk => (1, CHUNK),
-            Reach::Context => (1, CHUNK * work.most_chunks()),
-        };
-        let wave_jobs = (wave_slots / job_slots).max(1);
-        let block_list = number_jobs(&own_blocks, variant.reach());
+        let block_rows = self.longest_segment(op.batch).min(BLOCK_ROWS).min(room / FEWEST_SLOTS).max(1);
+        let wave_jobs = (room / block_rows).saturating_sub(CARRY_SLOTS).clamp(1, MAX_ITERATIONS / 2);
+        let block_list = self.blocks(op, block_rows);
         let (blocks, partials) = (self.tabulate(block_list.as_flattened()), scratch.raw);
         let block_of = |job: usize| block_list.partition_point(|block| block[0] as usize <= job) - 1;
         let jobs = block_list[block_list.len() - 1][0] as usize;
+        let variant = self.tuning.choose_attention(op, block_rows, jobs);
 
         if self.tuning.forced.is_some() {
             // A variant that is being checked must not pass on the partial results of the one before it.
-            let words = (CARRY_SLOTS + jobs.min(wave_jobs) * job_slots) * block_rows * partial_words(op);
+            let words = (CARRY_SLOTS + jobs.min(wave_jobs)) * block_rows * partial_words(op);
             self.out.schedule.fill(partials, words.min(scratch.words), f32::NAN.to_bits());
         }
 
         let tiles = (block_rows * ratio).div_ceil(variant.width);
-        let group_work = attention_work(variant.width, head_dim, group_keys);
+        // A float multiply-add counts as four of 8 bits.
+        let group_work = 4 * 2 * CHUNK * head_dim * variant.width.max(8);
         let (row_map, window) = (self.batch(op.batch).row_map, op.window.unwrap_or(NO_WINDOW).min(NO_WINDOW));
         let cache = self.heads(&op.cache, op.batch, |segment| visible(op, segment, 0..segment.rows as usize));
         for (wave, first_job) in (0..jobs).step_by(wave_jobs).enumerate() {
             let end_job = jobs.min(first_job + wave_jobs);
             let (first_block, end_block) = (block_of(first_job), block_of(end_job - 1) + 1);
-            let slots = (end_job - first_job) * job_slots;
+            let slots = end_job - first_job;
             for &Heads { keys, values, first_head, head_count, part_words } in &cache {
                 let chunks = arguments::AttentionChunks {
                     partials,
@@ -206,7 +180,6 @@ impl Lowering<'_> {
                 first_job,
                 end_job,
                 carry_slot: wave % 2,
-                job_slots,
                 has_sinks: op.sinks.is_some(),
                 gated,
                 quantize,
@@ -246,17 +219,20 @@ impl Lowering<'_> {
         );
     }
 
-    fn blocks(&self, op: &Attention, block_rows: usize) -> Vec<Block> {
-        let mut blocks = Vec::new();
+    /// The `Block`s of `jobs.glsl`, and one more whose first job is the number of jobs.
+    fn blocks(&self, op: &Attention, block_rows: usize) -> Vec<[u32; 4]> {
+        let (mut blocks, mut jobs) = (Vec::new(), 0);
         for segment in self.pass.segments(op.batch) {
             let (first_row, rows) = (segment.first_row as usize, segment.rows as usize);
             for first in (0..rows).step_by(block_rows) {
                 let end = rows.min(first + block_rows);
                 let keys = visible(op, segment, first..end);
                 let chunks = keys.start / CHUNK..keys.end.div_ceil(CHUNK);
-                blocks.push(Block { rows: first_row + first..first_row + end, chunks });
+                blocks.push([jobs, first_row + first, end - first, chunks.start].map(|n| n as u32));
+                jobs += chunks.len();
             }
         }
+        blocks.push([jobs as u32, 0, 0, 0]);
         blocks
     }
 

@@ -28,7 +28,7 @@ const MOST_ROWS: usize = 512;
 /// The widths that are timed, besides the widest. Compiling the candidates for all ten would make a first start long.
 const TIMED_ROWS: [usize; 3] = [1, 4, BLOCK_ROWS];
 /// The fewest workgroups that keep a large GPU busy.
-const BUSY_WORKGROUPS: usize = 256;
+pub const BUSY_WORKGROUPS: usize = 256;
 
 /// Work for which there is a choice of variants. Sizes are rounded up to a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -95,7 +95,7 @@ impl Task {
     pub fn all_of(pass: &Pass, store: &Store) -> Vec<Vec<Self>> {
         let others = pass.ops.iter().filter_map(|op| match op {
             Op::ExpertMatMul(op) => Some(Self::product(op.weights.shape, op.routing.rows, true)),
-            Op::Attention(op) => Some(Self::Attention(AttentionSize::widest(op, pass.rows(op.batch)))),
+            Op::Attention(op) => Some(Self::Attention(AttentionSize::of(op, pass.rows(op.batch)))),
             Op::DeltaNet(op) => Some(Self::delta(op.state.shape, pass.rows(op.batch))),
             _ => None,
         });
@@ -115,7 +115,7 @@ impl Task {
         lists
     }
 
-    fn with_rows(self, rows: usize) -> Self {
+    pub fn with_rows(self, rows: usize) -> Self {
         match self {
             Self::Product(product) => Self::Product(Product { rows, ..product }),
             Self::Attention(size) => Self::Attention(AttentionSize { block_rows: rows, ..size }),
@@ -124,10 +124,7 @@ impl Task {
     }
 
     pub fn and_narrower(self) -> impl Iterator<Item = Self> {
-        std::iter::successors(Some(self), |&task| match task {
-            Self::Attention(size) => size.narrower().map(Self::Attention),
-            _ => (task.rows() > 1).then(|| task.with_rows(task.rows() / 2)),
-        })
+        std::iter::successors(Some(self), |task| (task.rows() > 1).then(|| task.with_rows(task.rows() / 2)))
     }
 }
 
@@ -156,8 +153,9 @@ pub struct Tuning {
     /// This variant of attention writes nothing, as if a compiler had dropped its stores.
     #[cfg(test)]
     pub miscompiled_attention: Option<Variant>,
+    /// Attention takes one of these numbers of queries, at random by the size of its batch.
     #[cfg(test)]
-    pub forced_tile: Option<attention::TileRule>,
+    pub forced_tiles: Option<&'static [usize]>,
 }
 
 impl Tuning {
@@ -176,7 +174,7 @@ impl Tuning {
             #[cfg(test)]
             miscompiled_attention: None,
             #[cfg(test)]
-            forced_tile: None,
+            forced_tiles: None,
         }
     }
 
@@ -196,10 +194,7 @@ impl Tuning {
         let usable = |variant: &Variant| self.is_usable(variant);
         let own = |task| {
             let fastest = self.fastest.get(&task).copied().filter(usable);
-            fastest.or_else(|| {
-                let winner = if let Task::Attention(size) = task { self.winner_when_shallower(size) } else { None };
-                self.candidates(task).into_iter().filter(usable).min_by_key(|variant| Some(variant.kernel) != winner)
-            })
+            fastest.or_else(|| self.candidates(task).into_iter().find(usable))
         };
         self.forced.or_else(|| task.and_narrower().find_map(own)).unwrap_or_else(|| self.reference(task))
     }
