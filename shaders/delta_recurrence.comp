@@ -4,14 +4,11 @@
 // slices' sums are added in order.
 #include "include/common.glsl"
 
-layout(local_size_x_id = 3, local_size_y_id = 1) in;
+layout(local_size_x = 32, local_size_y_id = 1) in;
 layout(constant_id = 0) const uint HEAD_DIM = 128;
 // Not gl_WorkGroupSize: older MoltenVK cannot size an array by that.
 layout(constant_id = 1) const uint TEAMS = 1;
 layout(constant_id = 2) const uint STAGED_ROWS = 8;
-layout(constant_id = 3) const uint COLUMNS = 32;
-// A group that has all columns can apply the gated norm itself. Its invocations must cover the staged rows, in quads.
-layout(constant_id = 4) const bool NORMALISES = false;
 layout(push_constant) uniform Parameters {
     GROUP_RANGE;
     uint segments;
@@ -24,34 +21,27 @@ layout(push_constant) uniform Parameters {
     uint first_head;
     uint head_count;
     uint part_words;
-    float eps;
-    bool quantize;
 };
 
-const uint INVOCATIONS = COLUMNS * TEAMS;
-#define WORKGROUP_LANES (NORMALISES ? INVOCATIONS : 4)
-#include "include/activations.glsl"
-#include "include/gated_norm.glsl"
+const uint COLUMNS = 32, INVOCATIONS = COLUMNS * TEAMS;
 
 layout(binding = 1) writeonly buffer Outputs { float outputs[]; };
 // An entry is [key / 4, value, 4].
-layout(binding = 5) buffer Matrices { vec4 matrices[]; };
-layout(binding = 6) buffer Record { vec4 record[]; };
-layout(binding = 6) buffer RecordedFloats { float recorded_floats[]; };
-layout(binding = 7) buffer Windows { vec4 windows[]; };
-layout(binding = 8) readonly buffer Inputs { vec4 inputs[]; };
-layout(binding = 9) readonly buffer Conv { mat4 conv[]; };
-layout(binding = 10) readonly buffer Alpha { float alpha[]; };
-layout(binding = 11) readonly buffer Beta { float beta[]; };
-layout(binding = 12) readonly buffer Decay { float decay[]; };
-layout(binding = 13) readonly buffer DtBias { float dt_bias[]; };
+layout(binding = 2) buffer Matrices { vec4 matrices[]; };
+layout(binding = 3) buffer Record { vec4 record[]; };
+layout(binding = 3) buffer RecordedFloats { float recorded_floats[]; };
+layout(binding = 4) buffer Windows { vec4 windows[]; };
+layout(binding = 5) readonly buffer Inputs { vec4 inputs[]; };
+layout(binding = 6) readonly buffer Conv { mat4 conv[]; };
+layout(binding = 7) readonly buffer Alpha { float alpha[]; };
+layout(binding = 8) readonly buffer Beta { float beta[]; };
+layout(binding = 9) readonly buffer Decay { float decay[]; };
+layout(binding = 10) readonly buffer DtBias { float dt_bias[]; };
 
 const uint HEAD_GROUPS = HEAD_DIM / COLUMNS;
 const uint QUADS = HEAD_DIM / 4 / TEAMS;
 // Rows alternate between two halves, so that one barrier a row is enough.
 shared vec4 exchanged[TEAMS > 1 ? 2 * INVOCATIONS : 1];
-// The outputs of the staged rows, before their norm.
-shared float results[NORMALISES ? STAGED_ROWS * HEAD_DIM : 4];
 
 uint head, first_column, team, entry;
 Segment segment;
@@ -99,36 +89,14 @@ void advance(uint index) {
     // The norms of the key and the query are applied here, once, and not to each of their elements.
     float change = beta * key_scale * fma(-decay * key_scale, sums.x, value);
     if ((visit & IS_LEAF) == 0) {
-        [[unroll]] for (uint i = 0; i < QUADS; i++) {
-            // A whole head's invocations have too few registers to keep the key.
-            vec4 key = NORMALISES ? staged[source + KEY_AT + team * QUADS + i] : keys[i];
-            state[i] = fma(key, vec4(change), state[i] * decay);
-        }
+        [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = fma(keys[i], vec4(change), state[i] * decay);
     }
     if (!replay && team == 0 && (visit & IS_REPEAT) == 0) {
         // The new state times the query.
         float result = fma(sums.z, change, decay * sums.y) * query_scale;
         uint row = segment.first_row + (visit & VISITED_ROW);
-        if (NORMALISES) results[index % STAGED_ROWS * HEAD_DIM + LANE] = result;
-        else outputs[(row * value_heads + head) * HEAD_DIM + first_column + LANE] = result;
+        outputs[(row * value_heads + head) * HEAD_DIM + first_column + LANE] = result;
     }
-}
-
-void advance_staged(uint first) {
-    [[dont_unroll]] for (uint index = first; index < min(first + STAGED_ROWS, segment.visits); index++) advance(index);
-}
-
-// An invocation takes four elements of one of the staged rows. Their gates are fetched before the rows are run.
-void advance_and_normalise(uint first) {
-    const uint HEAD_QUADS = HEAD_DIM / 4;
-    uint item = gl_LocalInvocationIndex, index = first + item / HEAD_QUADS, visit = visit_at(segment, index);
-    bool inside = index < min(first + STAGED_ROWS, segment.visits) && (visit & IS_REPEAT) == 0;
-    uint row = segment.first_row + (visit & VISITED_ROW), quad = head * HEAD_QUADS + item % HEAD_QUADS;
-    vec4 factors = weight[item % HEAD_QUADS], gates = gate[row * value_heads * HEAD_QUADS + quad], x = vec4(0.0);
-    advance_staged(first);
-    barrier();
-    if (inside) x = vec4(results[4 * item], results[4 * item + 1], results[4 * item + 2], results[4 * item + 3]);
-    emit(inside, row, quad, value_heads * HEAD_QUADS, gated_norm(x, factors, gates, HEAD_QUADS));
 }
 
 void main() {
@@ -144,11 +112,10 @@ void main() {
     fetch_inputs(0);
     load_state();
     for (uint first = 0; first < segment.visits; first += STAGED_ROWS) {
-        // With teams, a barrier has followed the last reads of the staged rows: the last row's own, or the norm's.
+        // With teams, the last row's barrier has followed the last reads of the staged rows.
         if (TEAMS == 1 && first > 0) barrier();
         stage_inputs(first);
-        if (NORMALISES) advance_and_normalise(first);
-        else advance_staged(first);
+        [[dont_unroll]] for (uint index = first; index < min(first + STAGED_ROWS, segment.visits); index++) advance(index);
     }
 
     if (replay) replay_windows();

@@ -130,16 +130,6 @@ impl Variant {
         Some(self.constants[id]).filter(|&size| size != 0)
     }
 
-    /// Of [`Kernel::DeltaRecurrence`]: the columns of a head that a workgroup takes.
-    pub fn columns(&self) -> usize {
-        self.constants[3] as usize
-    }
-
-    /// Of [`Kernel::DeltaRecurrence`]: whether it applies the gated norm too.
-    pub fn normalises(&self) -> bool {
-        self.constants[4] == 1
-    }
-
     /// The outputs that a workgroup of a matrix kernel takes. A gated one has half of them in each matrix.
     pub fn outputs(&self) -> usize {
         self.constants[5] as usize
@@ -166,7 +156,7 @@ impl fmt::Display for Variant {
             Embed => write!(f, " {:?}", DType::ALL[first]),
             AttentionBlock | AttentionChunks => write!(f, " {format:?} x{width}"),
             StoreKv | MoveKv => write!(f, " {format:?}"),
-            DeltaRecurrence => write!(f, " {first}{}", if self.normalises() { " with its norm" } else { "" }),
+            DeltaRecurrence => write!(f, " {first}"),
             _ => Ok(()),
         }
     }

@@ -11,10 +11,10 @@ use super::tuning::attention::AttentionSize;
 use super::tuning::{BLOCK_ROWS, Product};
 use crate::Result;
 use crate::backend::{
-    Activations, Attention, Buffer, DeltaNet, DeltaState, ExpertMatMul, HeadTransform, KvCache, MatMul, Norm, Op, PAGE,
-    Pass, Route, Routing, Segment, Span, StoreKv, SwiGlu, WeightShape, Weights, mix,
+    Activations, Attention, Buffer, ExpertMatMul, HeadTransform, KvCache, MatMul, Norm, Op, PAGE, Pass, Route, Routing,
+    Segment, StoreKv, SwiGlu, WeightShape, Weights, mix,
 };
-use crate::weights::{CONV_TAPS, DType, DeltaShape};
+use crate::weights::DType;
 
 /// For teams, these are segments of two groups and a short last one.
 pub const PROBED_COLS: usize = 19 * 256;
@@ -96,12 +96,6 @@ impl<'a> Probe<'a> {
         self.pass.push(Op::Read { buffer, part: 0, offset: 0, len });
     }
 
-    fn read_activations(&mut self, output: Activations, rows: usize, width: usize) {
-        self.width = width;
-        self.read(output.values, rows * width);
-        self.read(output.quantized.unwrap_or(output.values), Activations::quantized_bytes(rows, width) / 4);
-    }
-
     pub fn product(
         &mut self,
         Product { shape, routed, fusion, .. }: Product,
@@ -136,7 +130,10 @@ impl<'a> Probe<'a> {
         }
         self.width = width;
         match products.activation {
-            Some(activation) => self.read_activations(activation.output, rows, width),
+            Some(SwiGlu { output: Activations { values, quantized }, .. }) => {
+                self.read(values, rows * width);
+                self.read(quantized.unwrap_or(values), Activations::quantized_bytes(rows, width) / 4);
+            }
             None => products.all.iter().for_each(|op| self.read(op.output, rows * op.weights.shape.rows)),
         }
         Ok(())
@@ -166,40 +163,5 @@ impl<'a> Probe<'a> {
         self.width = heads * head_dim;
         self.read(output.values, len);
         Ok(())
-    }
-
-    /// A chain that moves its state, and a tree that is recorded and replayed.
-    pub fn delta(&mut self, like: DeltaShape) -> Result<()> {
-        let (shape, rows) = (DeltaShape { key_heads: 1, value_heads: 2, ..like }, TREE.len() as u32);
-        let chain = Segment { rows, position: 1, ..Segment::default() };
-        let tree = Segment { first_row: rows, state: 1, record: Some(0), parents: self.pass.add_words(TREE), ..chain };
-        let op = self.delta_net(shape, &[chain, tree])?;
-        self.pass.push(Op::DeltaNet(op));
-        let batch = self.pass.add_segments([Segment { rows: 2, parents: Span::default(), ..tree }]);
-        self.pass.push(Op::DeltaReplay { state: op.state, batch });
-        self.read_activations(op.output, 2 * TREE.len(), shape.value_width());
-        let (buffer, len) = (op.state.matrices, 2 * DeltaState::matrix_words(shape));
-        self.pass.ops.extend((0..shape.value_heads).map(|part| Op::Read { buffer, part, offset: 0, len }));
-        self.read(op.state.windows, 2 * DeltaState::window_words(shape));
-        Ok(())
-    }
-
-    /// With buffers for these segments, each of which has a state of its own.
-    pub fn delta_net(&mut self, shape: DeltaShape, segments: &[Segment]) -> Result<DeltaNet> {
-        let batch = self.pass.add_segments(segments.iter().copied());
-        let (rows, entries) = (self.pass.rows(batch), segments.len());
-        let matrices =
-            self.runtime.alloc("the start-up check", shape.value_heads, entries * DeltaState::matrix_words(shape))?;
-        self.pass.push(Op::Fill { buffer: matrices, word: 0.01f32.to_bits() });
-        let windows = self.random(entries * DeltaState::window_words(shape))?;
-        let state =
-            DeltaState { shape, matrices, windows, record: self.buffer(rows * DeltaState::record_words(shape))? };
-        let decay = self.buffer(shape.value_heads)?;
-        self.pass.push(Op::Fill { buffer: decay, word: (-0.5f32).to_bits() });
-        // One random buffer stands for every input.
-        let qkv = self.random(rows.max(CONV_TAPS) * shape.channels())?;
-        let [gate, alpha, beta, conv, dt_bias, norm] = [qkv; 6];
-        let output = self.activations(rows, shape.value_width())?;
-        Ok(DeltaNet { qkv, gate, alpha, beta, conv, decay, dt_bias, norm, eps: 1e-6, state, batch, output })
     }
 }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::kernel::Variant;
 
 /// The bindings of the one descriptor set layout.
-pub const BINDINGS: usize = 14;
+pub const BINDINGS: usize = 11;
 /// The words of push constants that every device has.
 pub const PUSH_WORDS: usize = 32;
 /// What moving a word costs, in multiply-adds.

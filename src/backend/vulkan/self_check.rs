@@ -12,7 +12,7 @@ use super::tuning::{BLOCK_ROWS, Task};
 use crate::backend::check::same_bits;
 use crate::backend::{Buffer, Embed, KvFormat, Op, Pass, Results, WeightShape};
 use crate::error::ensure;
-use crate::weights::{DType, DeltaShape};
+use crate::weights::DType;
 use crate::{Error, ErrorKind, Result};
 
 /// Tells a driver's refusal to compile from a lack of memory or a lost device, which no other variant would mend.
@@ -74,19 +74,14 @@ impl Runtime {
         self.check_candidates([Task::product(shape, 512, false), Task::together(shape, BLOCK_ROWS, Fusion::Gated)])
     }
 
-    /// Experts, joined matrices, attention and the delta net, at the sizes of Qwen3.5.
+    /// Experts, joined matrices and attention, at the sizes of Qwen3.5.
     pub fn check_layer_candidates(&mut self) -> Result<()> {
         let experts = WeightShape { dtype: DType::Q4_K, rows: 512, cols: 2048, experts: 1 };
-        let delta = DeltaShape { key_heads: 16, value_heads: 32, head_dim: 128, tiled_heads: true };
         let attention = [KvFormat::F16, KvFormat::Q8_0].into_iter().flat_map(|format| {
             [4, 6].map(|ratio| Task::Attention(AttentionSize { format, head_dim: 256, ratio, block_rows: BLOCK_ROWS }))
         });
         let joined = Task::together(WeightShape { rows: 10_240, cols: 2560, ..experts }, BLOCK_ROWS, Fusion::Joined);
-        self.check_candidates(attention.chain([
-            Task::product(experts, 512, true),
-            joined,
-            Task::delta(delta, BLOCK_ROWS),
-        ]))
+        self.check_candidates(attention.chain([Task::product(experts, 512, true), joined]))
     }
 
     /// Checks every candidate for these and all narrower tasks, whether it would be chosen or not. Those that fail are
@@ -142,7 +137,6 @@ impl Runtime {
         match task {
             Task::Product(product) => probe.product(product, due)?,
             Task::Attention(size) => probe.attention(size, due)?,
-            Task::Delta(recurrence) => probe.delta(recurrence.shape)?,
         }
         let floats = probe.pass.ops.iter().find_map(|op| if let Op::Read { len, .. } = op { Some(*len) } else { None });
         let (floats, width, pass) = (floats.unwrap_or_default(), probe.width, probe.pass);

@@ -6,17 +6,16 @@ use super::fusion::{Fusion, Products};
 use super::probe::Probe;
 use super::runtime::Runtime;
 use super::tuning::attention::{AttentionSize, CHUNK};
-use super::tuning::{BLOCK_ROWS, BUSY_WORKGROUPS, Product, Recurrence, Task};
+use super::tuning::{BLOCK_ROWS, BUSY_WORKGROUPS, Product, Task};
 use crate::Result;
 use crate::backend::{
-    Activations, Attention, DeltaNet, ExpertMatMul, MatMul, Op, PAGE, Pass, Route, Routing, Segment, SwiGlu,
-    WeightShape,
+    Activations, Attention, ExpertMatMul, MatMul, Op, PAGE, Pass, Route, Routing, Segment, SwiGlu, WeightShape,
 };
 
 /// The multiply-adds of a timed run, at no fewer than eight rows: enough to overflow any cache with weights.
 const RUN_WORK: usize = 1 << 32;
 const MOST_MATRICES: usize = 24;
-/// The layers in a run of attention or of the delta net.
+/// The layers in a run of attention.
 const LAYERS: usize = 8;
 /// Twice the largest cache of a GPU.
 const EVICTING_BYTES: usize = 256 << 20;
@@ -61,11 +60,10 @@ impl Runtime {
             Task::Product(product) if product.routed => self.timed_experts(pass, product),
             Task::Product(product) => self.timed_products(pass, product),
             Task::Attention(size) => self.timed_attention(pass, size),
-            Task::Delta(recurrence) => self.timed_delta_nets(pass, recurrence),
         }
     }
 
-    /// Products with the model's own weights. As in a real pass, they push keys and states out of the device's caches.
+    /// Products with the model's own weights. As in a real pass, they push keys and experts out of the device's caches.
     fn evicting_ops(&mut self, pass: &Pass) -> Result<Vec<Op>> {
         let (mut matrices, mut bytes) = (Vec::new(), 0);
         // Only matrices that run alone have a checked variant for one row.
@@ -103,17 +101,6 @@ impl Runtime {
         }
         timed.push(Op::Mark);
         Ok(timed)
-    }
-
-    /// One row is a plain step, which writes its state back. The layers share an output, so each waits for the last.
-    fn timed_delta_nets(&mut self, pass: &Pass, Recurrence { shape, rows }: Recurrence) -> Result<Pass> {
-        let evicting = self.evicting_ops(pass)?;
-        let mut probe = Probe::new(self);
-        let segment = Segment { rows: rows as u32, position: 1, record: (rows > 1).then_some(0), ..Segment::default() };
-        let layers = (0..LAYERS).map(|_| probe.delta_net(shape, &[segment])).collect::<Result<Vec<_>>>()?;
-        let timed = layers.iter().map(|&layer| Op::DeltaNet(DeltaNet { output: layers[0].output, ..layer }));
-        probe.pass.ops.extend(evicting.into_iter().chain([Op::Mark]).chain(timed).chain([Op::Mark]));
-        Ok(probe.pass)
     }
 
     /// The model's own matrices of this shape, one after another as in a real pass.

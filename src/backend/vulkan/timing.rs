@@ -8,7 +8,7 @@ use super::kernel::Variant;
 use super::runtime::Runtime;
 use super::timed_passes::can_be_timed;
 use super::tuning::attention::AttentionSize;
-use super::tuning::{Product, Recurrence, Task};
+use super::tuning::{Product, Task};
 use crate::backend::{CandidateTime, Op, Pass, Results};
 use crate::{ErrorKind, Result};
 
@@ -28,7 +28,6 @@ fn work(task: Task) -> String {
         Task::Attention(AttentionSize { format, head_dim, ratio, .. }) => {
             format!("{format:?} attention {ratio}x{head_dim}")
         }
-        Task::Delta(Recurrence { shape, .. }) => format!("delta net {}x{}", shape.value_heads, shape.head_dim),
     }
 }
 
@@ -110,7 +109,7 @@ impl Runtime {
             }
         }
         let ops = &timed.ops[timed.ops.iter().position(|op| matches!(op, Op::Mark)).unwrap_or(0)..];
-        let layers = ops.iter().filter(|op| matches!(op, Op::ExpertMatMul(_) | Op::Attention(_) | Op::DeltaNet(_)));
+        let layers = ops.iter().filter(|op| matches!(op, Op::ExpertMatMul(_) | Op::Attention(_)));
         let repeats = (layers.count() + Products::all_of(ops, &self.store).len()) as u32;
         let ran = candidates.iter().copied().zip(times);
         let fastest = ran.clone().min_by_key(|&(_, time)| time).map(|(variant, _)| variant);

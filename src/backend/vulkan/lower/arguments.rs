@@ -125,10 +125,10 @@ arguments! {
         quantize: bool, rows: usize, width: usize, head_dim: usize, eps: f32, segments: usize, channels: usize
     }
     DeltaRecurrence for DeltaRecurrence {
-        writes values, writes quantized, reads gate, reads weight, writes matrices, writes record, writes windows,
+        writes outputs, writes matrices, writes record, writes windows,
         reads inputs, reads conv, reads alpha, reads beta, reads decay, reads dt_bias;
         segments: usize, replay: bool, record_words: usize, key_heads: usize, value_heads: usize, tiled_heads: bool,
-        first_head: usize, head_count: usize, part_words: usize, eps: f32, quantize: bool
+        first_head: usize, head_count: usize, part_words: usize
     }
     Embed for Embed {
         reads weights, reads ids, writes embedded;

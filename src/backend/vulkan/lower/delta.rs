@@ -1,11 +1,13 @@
 //! The gated delta net: the convolution and the recurrence, the gated norm, and the move of the windows.
 
 use super::{Emitted, GROUP_ELEMENTS, Lowering, arguments, per_quad};
-use crate::backend::vulkan::kernel::{Kernel, Variant};
+use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
-use crate::backend::vulkan::tuning::Task;
 use crate::backend::{DeltaNet, DeltaState, Segment, Span};
 use crate::weights::{CONV_TAPS, DeltaShape};
+
+/// The columns of a head that a workgroup takes, as in `delta_recurrence.comp`.
+const COLUMNS: usize = 32;
 
 impl Lowering<'_> {
     pub(super) fn delta_net(&mut self, op: &DeltaNet) {
@@ -15,10 +17,7 @@ impl Lowering<'_> {
         self.fits("paths, or trees without a record", self.pass.segments(op.batch).iter().filter(is_amiss).count(), 0);
         let Emitted { values, quantized, quantize } = self.activations(op.output);
         let recurrence = arguments::DeltaRecurrence {
-            values,
-            quantized,
-            gate: self.buffer(op.gate),
-            weight: self.buffer(op.norm),
+            outputs: values,
             inputs: self.buffer(op.qkv),
             conv: self.buffer(op.conv),
             alpha: self.buffer(op.alpha),
@@ -26,22 +25,16 @@ impl Lowering<'_> {
             decay: self.buffer(op.decay),
             dt_bias: self.buffer(op.dt_bias),
             replay: false,
-            eps,
-            quantize,
             ..self.replay_arguments(&op.state, op.batch)
         };
-        let variant = self.tuning.choose(Task::delta(shape, self.longest_segment(op.batch)));
-        self.advance(variant, &op.state, op.batch, recurrence);
+        self.advance(&op.state, op.batch, recurrence);
 
-        let arguments::DeltaRecurrence { gate, weight, windows, inputs, segments, .. } = recurrence;
-        // With only the windows left, the output is not bound, so that they can move beside the product that reads it.
-        let (values, quantized, rows) =
-            if variant.normalises() { (windows, windows, 0) } else { (values, quantized, rows) };
+        let arguments::DeltaRecurrence { windows, inputs, segments, .. } = recurrence;
         let norm = arguments::DeltaNorm {
             values,
             quantized,
-            gate,
-            weight,
+            gate: self.buffer(op.gate),
+            weight: self.buffer(op.norm),
             windows,
             inputs,
             quantize,
@@ -62,17 +55,14 @@ impl Lowering<'_> {
         let recorded = self.pass.segments(batch).iter().filter(|segment| segment.record.is_some()).count();
         self.fits("recorded segments", batch.len as usize, recorded);
         let replay = self.replay_arguments(state, batch);
-        self.advance(self.tuning.recurrence(state.shape.head_dim), state, batch, replay);
+        self.advance(state, batch, replay);
     }
 
     /// All but the matrices. The record also stands for the buffers that a replay does not use.
     fn replay_arguments(&mut self, state: &DeltaState, batch: Span) -> arguments::DeltaRecurrence {
         let (DeltaShape { key_heads, value_heads, tiled_heads, .. }, record) = (state.shape, self.buffer(state.record));
         arguments::DeltaRecurrence {
-            values: record,
-            quantized: record,
-            gate: record,
-            weight: record,
+            outputs: record,
             matrices: record,
             record,
             windows: self.buffer(state.windows),
@@ -91,24 +81,22 @@ impl Lowering<'_> {
             first_head: 0,
             head_count: 0,
             part_words: 0,
-            eps: 0.0,
-            quantize: false,
         }
     }
 
-    fn advance(&mut self, variant: Variant, state: &DeltaState, batch: Span, common: arguments::DeltaRecurrence) {
+    fn advance(&mut self, state: &DeltaState, batch: Span, common: arguments::DeltaRecurrence) {
         let (DeltaShape { value_heads, head_dim, .. }, sequences) = (state.shape, batch.len as usize);
         self.loops("the delta net", 2 * self.longest_segment(batch));
-        let columns = variant.columns();
+        let variant = self.tuning.recurrence(head_dim);
         let matrices = self.store.buffer(state.matrices);
         // One row's work is small, but it waits for the row before.
-        let group_work = columns * head_dim * (2 * WORD_WORK + 16 * self.pass.rows(batch).div_ceil(sequences.max(1)));
+        let group_work = COLUMNS * head_dim * (2 * WORD_WORK + 16 * self.pass.rows(batch).div_ceil(sequences.max(1)));
         for (slab, heads) in matrices.slabs() {
             let head_count = heads.end.min(value_heads).saturating_sub(heads.start);
             let (first_head, part_words) = (heads.start, matrices.unit_words);
             let arguments =
                 arguments::DeltaRecurrence { matrices: slab.raw, first_head, head_count, part_words, ..common };
-            let groups = sequences * head_count * head_dim / columns;
+            let groups = sequences * head_count * head_dim / COLUMNS;
             self.dispatch(variant, arguments, (groups, group_work));
         }
     }

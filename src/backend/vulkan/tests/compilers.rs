@@ -10,7 +10,6 @@ use crate::backend::vulkan::context::Context;
 use crate::backend::vulkan::fusion::Fusion;
 use crate::backend::vulkan::pipelines::Pipelines;
 use crate::backend::vulkan::tuning::Tuning;
-use crate::weights::DeltaShape;
 
 /// Every candidate for the commonest types, the likeliest for the others, and all other kernels.
 fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
@@ -40,10 +39,7 @@ fn variants(tuning: &Tuning) -> BTreeSet<Variant> {
             all.extend([256, 512].map(|head_dim| Variant::by_head(kernel, format, head_dim)));
         }
     }
-    for head_dim in [32, 64, 128] {
-        let shape = DeltaShape { key_heads: 16, value_heads: 32, head_dim, tiled_heads: true };
-        all.extend(tuning.candidates(Task::delta(shape, 1)));
-    }
+    all.extend([32, 64, 128].map(|head_dim| tuning.recurrence(head_dim)));
     let covered: Vec<Kernel> = all.iter().map(|variant| variant.kernel).collect();
     let is_left = |kernel: &&Kernel| {
         !covered.contains(kernel) && !["matmul", "ladder"].iter().any(|kind| kernel.name().starts_with(kind))

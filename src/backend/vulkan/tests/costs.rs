@@ -16,12 +16,12 @@ fn dispatches_and_barriers(backend: &mut VulkanBackend, pass: &Pass) -> [usize; 
     [schedule.dispatches().count(), barriers.count()]
 }
 
-/// With 24 delta-net layers, 8 of attention and what surrounds them, that is 4B's 253 dispatches and 247 barriers.
+/// With 24 delta-net layers, 8 of attention and what surrounds them, that is 4B's 277 dispatches and 271 barriers.
 #[test]
 fn a_layer_has_few_dispatches_and_barriers_on_a_gpu() {
     let mut backend = gpu();
     let network = Network::load(&mut backend, 16).unwrap();
-    for (layer, expected) in [(Layer::Attention, [10, 9]), (Layer::Delta, [7, 7])] {
+    for (layer, expected) in [(Layer::Attention, [10, 9]), (Layer::Delta, [8, 8])] {
         for rows in [1, 16] {
             let passes = [1, 2].map(|layers| network.pass(&vec![layer; layers], 1, rows, 900));
             let [one, two] = passes.map(|pass| dispatches_and_barriers(&mut backend, &pass));
@@ -31,14 +31,14 @@ fn a_layer_has_few_dispatches_and_barriers_on_a_gpu() {
 }
 
 #[test]
-fn the_windows_of_a_plain_step_move_without_a_barrier_of_their_own() {
+fn the_windows_of_a_plain_step_move_without_a_dispatch_or_a_barrier_of_their_own() {
     let mut backend = gpu();
     let mut pass = Network::load(&mut backend, 16).unwrap().pass(&[Layer::Delta; 2], 1, 1, 900);
     let [recorded, plain] = [Some(0), None].map(|record| {
         pass.segments[0].record = record;
         dispatches_and_barriers(&mut backend, &pass)
     });
-    assert_eq!(plain, [recorded[0] + 2, recorded[1]]);
+    assert_eq!(plain, recorded);
 }
 
 #[test]

@@ -3,7 +3,6 @@
 use super::network::{ALL_LAYERS, Network, run};
 use super::*;
 use crate::backend::vulkan::fusion::Fusion;
-use crate::weights::DeltaShape;
 
 /// The ids of those constants in `matmul.comp`.
 const LANES: usize = 10;
@@ -155,31 +154,6 @@ fn teams_narrower_than_the_usual_subgroup_have_the_bits_of_the_plainest() {
 fn rows_in_four_parts_have_the_bits_of_the_plainest() {
     // The widest variant sets the number of rows that are compared.
     check_candidates(&[Task::product(shape(DType::Q4_K), 8, false)], 3, |variant| [2, 16].contains(&variant.width));
-}
-
-fn delta_net(head_dim: usize) -> DeltaShape {
-    DeltaShape { key_heads: 16, value_heads: 32, head_dim, tiled_heads: true }
-}
-
-#[test]
-fn a_recurrence_with_its_norm_has_the_bits_of_one_without() {
-    let mut backend = gpu();
-    for head_dim in [32, 128] {
-        let task = Task::delta(delta_net(head_dim), 16);
-        let variant = backend.runtime.tuning.choose(task);
-        assert!(variant.normalises() && !backend.runtime.tuning.reference(task).normalises());
-        assert_eq!(differing(&mut backend, task, [variant]), []);
-    }
-}
-
-#[test]
-fn the_norm_stays_apart_in_a_prefill_on_a_small_device_and_where_its_variant_is_wrong() {
-    let [block, prefill] = [16, 17].map(|rows| Task::delta(delta_net(128), rows));
-    assert!(!backend(poorest_gpu()).runtime.tuning.choose(block).normalises());
-    let tuning = &mut gpu().runtime.tuning;
-    assert!(!tuning.choose(prefill).normalises());
-    tuning.turn_off(tuning.choose(block));
-    assert_eq!(tuning.choose(block), tuning.reference(block));
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! Which variant of a kernel runs. Every choice made here leaves the bits of the results as they are.
 
 pub mod attention;
-mod delta;
 mod matrix;
 
 use std::collections::{HashMap, HashSet};
@@ -17,7 +16,6 @@ use super::kernel::{Kernel, Variant};
 use super::repack::Layout;
 use super::store::Store;
 use crate::backend::{Op, Pass, WeightShape};
-use crate::weights::DeltaShape;
 
 pub type Candidates = SmallVec<[Variant; 6]>;
 
@@ -35,7 +33,6 @@ pub const BUSY_WORKGROUPS: usize = 256;
 pub enum Task {
     Product(Product),
     Attention(AttentionSize),
-    Delta(Recurrence),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,13 +42,6 @@ pub struct Product {
     pub routed: bool,
     /// For several matrices, whose outputs `shape` has together. A variant with no fusion takes them one by one.
     pub fusion: Fusion,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Recurrence {
-    pub shape: DeltaShape,
-    /// The rows of the longest segment.
-    pub rows: usize,
 }
 
 impl Product {
@@ -75,13 +65,9 @@ impl Task {
         (fusion != Fusion::None && rows <= BLOCK_ROWS).then(|| Self::together(products.shape(), rows, fusion))
     }
 
-    pub fn delta(shape: DeltaShape, rows: usize) -> Self {
-        Self::Delta(Recurrence { shape, rows: rows.next_power_of_two().min(2 * BLOCK_ROWS) })
-    }
-
     pub fn rows(self) -> usize {
         match self {
-            Self::Product(Product { rows, .. }) | Self::Delta(Recurrence { rows, .. }) => rows,
+            Self::Product(Product { rows, .. }) => rows,
             Self::Attention(size) => size.block_rows,
         }
     }
@@ -96,7 +82,6 @@ impl Task {
         let others = pass.ops.iter().filter_map(|op| match op {
             Op::ExpertMatMul(op) => Some(Self::product(op.weights.shape, op.routing.rows, true)),
             Op::Attention(op) => Some(Self::Attention(AttentionSize::of(op, pass.rows(op.batch)))),
-            Op::DeltaNet(op) => Some(Self::delta(op.state.shape, pass.rows(op.batch))),
             _ => None,
         });
         let mut lists = Vec::new();
@@ -119,7 +104,6 @@ impl Task {
         match self {
             Self::Product(product) => Self::Product(Product { rows, ..product }),
             Self::Attention(size) => Self::Attention(AttentionSize { block_rows: rows, ..size }),
-            Self::Delta(recurrence) => Self::Delta(Recurrence { rows, ..recurrence }),
         }
     }
 
@@ -218,7 +202,6 @@ impl Tuning {
         match task {
             Task::Product(product) => self.product_candidates(product),
             Task::Attention(size) => self.attention_candidates(size),
-            Task::Delta(recurrence) => self.delta_candidates(recurrence),
         }
     }
 
@@ -227,8 +210,13 @@ impl Tuning {
         match task {
             Task::Product(product) => self.plainest_product(product),
             Task::Attention(size) => self.plainest_attention(size),
-            Task::Delta(recurrence) => self.recurrence(recurrence.shape.head_dim),
         }
+    }
+
+    /// The delta net's. A team takes 32 keys of a head, and some rows wait in shared memory.
+    pub fn recurrence(&self, head_dim: usize) -> Variant {
+        let (teams, staged_rows) = if self.software { (1, 1) } else { (head_dim / 32, 8) };
+        Variant::new(Kernel::DeltaRecurrence, &[head_dim, teams, staged_rows], 1)
     }
 
     /// The workgroups that share a row in a norm. Each of them sums the whole row, which pays only for a few rows.
