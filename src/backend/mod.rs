@@ -160,7 +160,7 @@ pub(crate) trait Backend: Send {
         Ok(())
     }
 
-    /// Fails unless all kernels for experts, attention and the delta net give the same bits.
+    /// Fails unless all kernels for experts, joined matrices and attention give the same bits.
     fn check_layer_variants(&mut self) -> Result<()> {
         Ok(())
     }
