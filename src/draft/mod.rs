@@ -25,6 +25,7 @@ pub(crate) use custom::Custom;
 pub use custom::{Draft, Drafter};
 pub(crate) use lesson::Lesson;
 pub(crate) use load::DraftNetwork;
+pub(crate) use rehearsal::record_catch_up;
 pub(crate) use successors::Successors;
 pub(crate) use tree::Tree;
 

@@ -1,10 +1,10 @@
-//! The sequences that a drafter rehearses its largest work on.
+//! The sequences that a drafter records work on that is not meant to run.
 
 use super::head::Head;
 use super::steps::{self, Stepper};
-use super::{Ask, MAX_DRAFTS};
+use super::{Ask, MAX_DRAFTS, Proposer};
 use crate::Result;
-use crate::model::Model;
+use crate::model::{Model, SequenceState};
 use crate::sampling::{Penalties, Sampling};
 
 /// Calls `record` with a full sequence in every slot, each with this `backlog`: once for drafts that the device
@@ -38,4 +38,11 @@ pub(super) fn in_steps(drafter: &impl Stepper, model: &mut Model, head: &Head, b
         let (shortlists, mut asks) = (head.all(&mut model.program, asks.len()), asks.iter_mut().collect::<Vec<_>>());
         shortlists.iter().try_for_each(|head| steps::record_all(drafter, model, &mut asks, head).map(drop))
     })
+}
+
+/// Records how a drafter takes in the backlog of `state`, whose tokens are all 0.
+pub(crate) fn record_catch_up(drafter: &mut dyn Proposer, model: &mut Model, state: &mut SequenceState) -> Result<()> {
+    let (tokens, sampling) = (&vec![0; state.position() + 1], &Sampling::default());
+    let penalties = &Penalties::new(sampling, &[]);
+    drafter.catch_up(model, &mut [Ask { state, tokens, sampling, penalties, depth: 0, branches: 0, wants_more: None }])
 }

@@ -220,8 +220,9 @@ fn load(options: &mut EngineBuilder, prepared: PreparedModel) -> Result<Engine> 
     let weights = loader.fingerprint.map(|fingerprint| fingerprint.digest128());
     let proposers = Proposers { lookups, drafter: network.or(custom.map(boxed)) };
     let mut decoder = Decoder::new(model, devices, proposers, plan.backend == Backend::Cpu, options.trees);
-    let disk = weights.map(|weights| Disk::open(options, (&name, weights), &text, &mut decoder)).transpose()?;
-    let cache = PrefixCache::new(capacity.checkpoints, text.checkpoint_ids(), disk.flatten());
+    let open = |(path, weights)| Disk::open((path, options.cache_dir_bytes), (&name, weights), &text, &mut decoder);
+    let disk = options.cache_dir.as_deref().zip(weights).map(open).transpose()?;
+    let cache = PrefixCache::new(capacity.checkpoints, text.checkpoint_ids(), disk);
     let info = Info {
         model: name,
         drafter: drafter_name,

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::cache::{Kind, PrefixCache};
+use super::cache::{Kind, PrefixCache, Running};
 use super::job::Job;
 use super::queue::Queue;
 use super::turns::{MOST_STALLED, TimeShare, has_room_for_a_matcher, next_to_pause, next_to_run, slots_of};
@@ -120,7 +120,8 @@ impl Scheduler {
             this.sequences[index].matcher.as_mut().is_none_or(|matcher| matcher.is_ready_within(span))
         });
         // So does one whose prefix is on its way, from another request or from the disk.
-        self.cache.take_up_prefixes(&mut self.decoder, (&mut self.jobs, &mut self.sequences), with_masks, span)?;
+        let running = Running { jobs: &mut self.jobs, sequences: &mut self.sequences };
+        self.cache.take_up_prefixes(&mut self.decoder, running, with_masks, span)?;
         let ready = self.move_to_the_front(with_masks, |this, index| this.jobs[index].reading.goes_on());
         let single = self.move_to_the_front(ready, |this, index| slots_of(&this.jobs[index], &this.jobs) == 1);
         let mut endings = Vec::new();

@@ -1,17 +1,13 @@
 //! A sequence's memory as blocks of words on the host, which is how it reaches the disk and comes back.
 
-use std::hash::{Hash, Hasher};
-
 use super::pages::PageTable;
 use super::store::{Entry, Region};
-use super::{Checkpoint, Input, Model, SequenceState};
+use super::{Checkpoint, Model, SequenceState};
 use crate::Result;
 use crate::backend::{Devices, Op, PAGE};
 
 /// About the most words that one pass moves, so that the devices' staging buffers stay small.
 const PASS_WORDS: usize = 1 << 20;
-/// Where a row is recorded to describe the maths: so far in that every scaling by position applies.
-const DESCRIBED_POSITION: usize = 1 << 20;
 
 /// A page or a state, in all layers: the target's and the drafter's, in the backends' own layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,29 +79,6 @@ impl Model {
         let [page_bytes, window_page_bytes, state_bytes] =
             [Entry::Page, Entry::WindowPage, Entry::State].map(|entry| self.store.bytes(entry));
         BlockLayout { page_bytes, window_page_bytes, state_bytes, window: self.capacity.window }
-    }
-
-    /// Adds to `hasher` all that a block depends on, besides tokens, weights and kernels. The target's operations for one
-    /// row show its whole config, and where each layer runs. Nothing may have been recorded.
-    pub fn describe_maths(&mut self, hasher: &mut impl Hasher) -> Result<()> {
-        let table = || PageTable::of(vec![0; DESCRIBED_POSITION / PAGE + 1]);
-        let (position, pages, window_pages) = (DESCRIBED_POSITION, table(), table());
-        let mut state = SequenceState { position, pages, window_pages, ..SequenceState::empty(0) };
-        self.record_forward(&mut [Input::certain(&mut state, &[0], 1)])?;
-        for (side, ops, _) in self.program.runs() {
-            for mut op in ops.iter().copied() {
-                // The length of the context changes no bits.
-                match &mut op {
-                    Op::StoreKv(store) => store.cache.max_positions = 0,
-                    Op::Attention(attention) => attention.cache.max_positions = 0,
-                    _ => {}
-                }
-                format!("{side:?} {op:?}").hash(hasher);
-            }
-        }
-        (&self.program.words, self.block_layout()).hash(hasher);
-        self.program.clear();
-        Ok(())
     }
 
     /// The page after a pool's own.

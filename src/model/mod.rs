@@ -16,6 +16,7 @@ mod conv;
 mod delta;
 mod experts;
 mod ffn;
+mod fingerprint;
 #[cfg(test)]
 mod inspection;
 mod layer;

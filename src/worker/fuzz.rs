@@ -65,7 +65,15 @@ impl Conversation {
         let mut sizing = Loader::dry(&mut devices, Capacity::minimal(KvFormat::F16));
         Model::load(&mut sizing, target.clone(), &placement).unwrap();
         let (kv_format, cache_bytes) = (KvFormat::F16, 1 << 20);
-        let requested = Requested { slots: 2, context: 100, prefill_chunk: 4, kv_format, cache_bytes, trees: false };
+        let requested = Requested {
+            slots: 2,
+            context: 100,
+            prefill_chunk: 4,
+            kv_format,
+            cache_bytes,
+            trees: false,
+            saves_pages: false,
+        };
         let capacity = Capacity::fit(&sizing.footprint, requested, usize::MAX).unwrap();
         let mut loader = Loader::new(&mut devices, capacity, None, &|_| {});
         let mut model = Model::load(&mut loader, target, &placement).unwrap();

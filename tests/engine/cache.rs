@@ -134,6 +134,14 @@ fn requests_and_choices_that_arrive_together_read_their_prefix_once() {
 }
 
 #[test]
+fn choices_read_their_prompt_once_even_where_one_place_holds_a_longer_one() {
+    let engine = pair(Backend::Cpu).slots(3).prefix_cache_bytes(1 << 20).build().unwrap();
+    assert_eq!(engine.info().memory.checkpoints, 1);
+    engine.generate(exactly(Request::tokens(Rng(1).tokens(900)), 1)).unwrap();
+    assert_eq!(read_together(&engine, &[Request::tokens(Rng(2).tokens(40))], 3), [40, 1, 1]);
+}
+
+#[test]
 fn a_request_that_waits_for_another_goes_on_when_that_is_cancelled() {
     let engine = pair(Backend::Cpu).slots(2).prefill_chunk(2).prefix_cache_bytes(64 << 20).build().unwrap();
     let request = exactly(Request::tokens(Rng(7).tokens(900)), 5).logits(true);

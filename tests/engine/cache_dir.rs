@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use redraft::{Backend, CacheDir, DraftSource, Engine, EngineBuilder, ErrorKind, KvType, Quantization, Reply, Request};
+use redraft::{
+    Backend, CacheDir, DraftSource, Engine, EngineBuilder, ErrorKind, KvType, Message, Quantization, Reply, Request,
+};
 use tempfile::tempdir;
 
 use crate::cache::as_cold;
@@ -108,6 +110,35 @@ fn another_setup_or_scope_gets_nothing() {
         fs::write(&config, original.replace(from, to)).unwrap();
         assert_eq!(cached(base(), text(1, 100)), 0, "{to}");
     }
+}
+
+#[test]
+fn a_drafter_with_another_config_gets_nothing() {
+    let (folder, drafter) = (tempdir().unwrap(), folder_of(&["pair/dflash"]));
+    let cached = || once(pair(Backend::Cpu).drafter(&drafter), &folder, text(1, 30)).stats.cached_tokens;
+    assert_eq!([cached(), cached()], [0, 29]);
+    let path = drafter.path().join("config.json");
+    let original: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    for (pointer, value) in [("/rope_parameters/rope_theta", 10), ("/dflash_config/target_layer_ids/0", 0)] {
+        let mut config = original.clone();
+        *config.pointer_mut(pointer).unwrap() = value.into();
+        fs::write(&path, config.to_string()).unwrap();
+        assert_eq!(cached(), 0, "{pointer}");
+    }
+}
+
+#[test]
+fn a_long_conversation_leaves_its_system_prompt_saved() {
+    let (folder, system) = (tempdir().unwrap(), Message::system("Ada lived in the forest. ".repeat(9)));
+    let ask = |messages: &[Message]| {
+        once(pair(Backend::Cpu).cache_dir_bytes(4 << 20), &folder, Request::chat(messages.to_vec()).max_tokens(12))
+    };
+    let mut messages = vec![system.clone()];
+    for question in QUESTIONS.iter().cycle().take(8) {
+        messages.push(Message::user(*question));
+        messages.push(Message::assistant(ask(&messages).text));
+    }
+    assert!(ask(&[system, Message::user("Why?")]).stats.cached_tokens > 50);
 }
 
 #[test]

@@ -116,7 +116,8 @@ fn a_kill_in_the_middle_of_a_write_costs_only_time() {
 fn a_damaged_file_costs_only_time() {
     let desk = Desk::new();
     desk.assert_recovers();
-    let damages: [(&str, fn(Vec<u8>) -> Vec<u8>); 4] = [
+    type Damage = fn(Vec<u8>) -> Vec<u8>;
+    let damages: [(&str, Damage); 4] = [
         ("state", |bytes| bytes[..bytes.len() - 4].into()),
         ("state", |_| Vec::new()),
         ("page", |bytes| [&bytes[..500], &[!bytes[500]], &bytes[501..]].concat()),
@@ -129,6 +130,10 @@ fn a_damaged_file_costs_only_time() {
         desk.assert_recovers();
     }
 
+    // A power cut may leave every file empty.
+    ["state", "page"].iter().flat_map(|kind| desk.files(kind)).for_each(|path| fs::write(path, "").unwrap());
+    desk.assert_recovers();
+
     // A whole file under another's name is damaged too.
     let pages = desk.files("page");
     fs::copy(pages.last().unwrap(), &pages[0]).unwrap();
@@ -136,7 +141,7 @@ fn a_damaged_file_costs_only_time() {
 
     desk.files("lesson").iter().for_each(|path| fs::write(path, "milk").unwrap());
     let studied = desk.as_cold("", 0);
-    assert!(studied.cached > 0 && studied.log.contains(".lesson is damaged"), "{}", studied.log);
+    assert!(studied.cached > 0 && studied.log.contains(".lesson: it is damaged"), "{}", studied.log);
 }
 
 #[test]

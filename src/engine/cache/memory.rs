@@ -10,6 +10,9 @@ use crate::engine::job::Job;
 use crate::model::{Checkpoint, Model, SequenceState};
 use crate::speculate::{Decoder, Sequence};
 
+/// The weight of an entry that is likely to be wanted, where one that is there just in case has 1.
+const LIKELY: usize = 16;
+
 struct Entry {
     scope: Scope,
     tokens: Vec<u32>,
@@ -38,6 +41,10 @@ impl Checkpoints {
 
     pub fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.entries.len() >= self.places
     }
 
     /// An entry's scope, tokens and checkpoint, unless it has been given up.
@@ -111,8 +118,16 @@ impl Checkpoints {
         shared
     }
 
-    /// Keeps the sequence's present state, unless everything in a full cache is worth more. Returns its entry.
-    pub fn save(&mut self, decoder: &mut Decoder, sequence: &mut Sequence, kind: Kind, job: &Job) -> Result<u64> {
+    /// Keeps the sequence's present state, and returns its entry. Unless it `is_needed` at once, it goes again if
+    /// everything in a full cache is worth more.
+    pub fn save(
+        &mut self,
+        decoder: &mut Decoder,
+        sequence: &mut Sequence,
+        kind: Kind,
+        job: &Job,
+        is_needed: bool,
+    ) -> Result<u64> {
         let tokens = &sequence.tokens[..sequence.state.position()];
         let parent = self.touch(job.scope, tokens);
         if let Some(same) = parent.filter(|id| self.entries[id].tokens.len() == tokens.len()) {
@@ -135,7 +150,7 @@ impl Checkpoints {
         };
         self.entries.insert(id, entry);
         if self.entries.len() > self.places {
-            self.evict(&mut decoder.model, None);
+            self.evict(&mut decoder.model, is_needed.then_some(id));
         }
         if let Some(entry) = self.entries.get_mut(&id) {
             entry.checkpoint = decoder.save(sequence)?;
@@ -143,20 +158,32 @@ impl Checkpoints {
         Ok(id)
     }
 
-    /// The tokens that losing an entry would cost, weighted by how likely it is to be wanted.
+    /// The lengths of the entries before this one from which other conversations are likely to start.
+    pub fn shared_starts(&self, id: u64) -> impl Iterator<Item = usize> {
+        let ancestors = std::iter::successors(self.entries[&id].parent, |parent| self.entries[parent].parent);
+        ancestors.filter(|&id| self.weight(id) == LIKELY).map(|id| self.entries[&id].tokens.len())
+    }
+
+    /// How likely an entry is to be wanted.
+    fn weight(&self, id: u64) -> usize {
+        let entry = &self.entries[&id];
+        let is_child =
+            |other: &&Entry| other.parent == Some(id) && !matches!(other.kind, Kind::Reply(_) | Kind::Superseded);
+        match (self.entries.values().filter(is_child).count(), entry.kind) {
+            (0, Kind::Superseded) => 0,
+            // The latest state of a conversation, a start that several share, or a system prompt.
+            (0 | 2.., _) | (_, Kind::Opening) => LIKELY,
+            // A preamble without turns, or one that has come from the disk.
+            (1, Kind::Turn) if entry.parent.is_none() => LIKELY,
+            (1, Kind::Interval) => 1,
+            (1, _) => 2,
+        }
+    }
+
+    /// The tokens that losing an entry would cost, by its weight and its age.
     fn worth(&self, id: u64, entry: &Entry) -> f64 {
         let gain = entry.tokens.len() - entry.parent.map_or(0, |parent| self.entries[&parent].tokens.len());
-        let is_child = |other: &&Entry| other.parent == Some(id) && matches!(other.kind, Kind::Turn | Kind::Interval);
-        let weight = match (self.entries.values().filter(is_child).count(), entry.kind) {
-            (0, Kind::Superseded) => 0.0,
-            // The latest state of a conversation, or a start that several share.
-            (0 | 2.., _) => 16.0,
-            // A system prompt: other conversations will start from it.
-            (1, Kind::Turn) if entry.parent.is_none() => 16.0,
-            (1, Kind::Interval) => 1.0,
-            (1, _) => 2.0,
-        };
-        gain as f64 * weight / (1 + self.requests - entry.used_by) as f64
+        (gain * self.weight(id)) as f64 / (1 + self.requests - entry.used_by) as f64
     }
 
     fn evict(&mut self, model: &mut Model, spared: Option<u64>) -> bool {

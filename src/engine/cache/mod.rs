@@ -16,10 +16,12 @@ use crate::model::Model;
 use crate::speculate::{Decoder, Sequence};
 use crate::{Error, ErrorKind, Result};
 pub(super) use disk::Disk;
+use disk::Offer;
 pub use disk::{CacheDir, CacheDirEntry};
 use memory::Checkpoints;
 pub(super) use plan::Kind;
-pub(super) use reading::Reading;
+use plan::end_of_opening;
+pub(super) use reading::{Reading, Running};
 
 pub(super) struct PrefixCache {
     memory: Checkpoints,
@@ -55,20 +57,29 @@ impl PrefixCache {
         job.reading.end();
         if let Some((disk, lesson)) = self.disk.as_ref().zip(sequence.lesson.take()).filter(|_| sequence.is_decoding())
         {
-            disk.save_lesson(job.scope, lesson.with_text(&sequence.tokens, sequence.stats.cached_tokens));
+            // After a pause, the sequence's prompt ends with the start of the reply, and has had its lesson.
+            let goes_on = sequence.prompt_len > job.reply.prompt_ids.len();
+            let known = if goes_on { sequence.prompt_len } else { sequence.stats.cached_tokens };
+            disk.save_lesson(job.scope, lesson.with_text(&sequence.tokens, known));
         }
     }
 
-    /// Keeps the sequence's present state, unless everything in a full cache is worth more.
+    /// Keeps the sequence's present state. One that neither the disk nor a follower waits for may go again at once.
     pub fn save(&mut self, decoder: &mut Decoder, sequence: &mut Sequence, kind: Kind, job: &Job) -> Result<()> {
-        let id = self.memory.save(decoder, sequence, kind, job)?;
+        if self.memory.is_full() {
+            // The checkpoint that gives way may be one that the disk has ordered.
+            self.help_saving(decoder, Duration::ZERO)?;
+        }
+        let id = self.memory.save(decoder, sequence, kind, job, self.disk.is_some() || job.reading.is_awaited())?;
         self.offer_to_the_disk(id, kind);
         Ok(())
     }
 
     fn offer_to_the_disk(&self, id: u64, kind: Kind) {
         if let Some((disk, (scope, tokens, checkpoint))) = self.disk.as_ref().zip(self.memory.get(id)) {
-            disk.save_checkpoint(id, scope, tokens, checkpoint.window_start(), kind);
+            let shared_starts = self.memory.shared_starts(id).chain(end_of_opening(tokens, &self.turn_ids)).collect();
+            let (tokens, window_start) = (tokens.into(), checkpoint.window_start());
+            disk.save_checkpoint(scope, Offer { checkpoint: id, kind, tokens, window_start, shared_starts });
         }
     }
 

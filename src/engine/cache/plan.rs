@@ -11,6 +11,8 @@ const QUESTION: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::engine) enum Kind {
+    /// The end of the first message. Other conversations will start from it, if that is a system prompt.
+    Opening,
     /// Where later prompts are likely to branch off: a turn, a question, a prompt's end, a seen divergence.
     Turn,
     /// In case the history is edited somewhere after it.
@@ -19,6 +21,15 @@ pub(in crate::engine) enum Kind {
     Reply(usize),
     /// A reply that its conversation went on without, as when reasoning is stripped.
     Superseded,
+}
+
+/// Where each turn begins.
+fn turns(tokens: &[u32], turn_ids: &[u32]) -> impl DoubleEndedIterator<Item = usize> {
+    (0..tokens.len()).filter(|&at| turn_ids.contains(&tokens[at]))
+}
+
+pub(super) fn end_of_opening(tokens: &[u32], turn_ids: &[u32]) -> Option<usize> {
+    turns(tokens, turn_ids).nth(1)
 }
 
 #[derive(Debug, Default)]
@@ -32,10 +43,10 @@ pub(super) struct CheckpointPlan {
 impl CheckpointPlan {
     /// For a prompt that has been `resumed` so far, and leaves the cached ones after `shared` tokens.
     pub fn new(prompt: &[u32], resumed: usize, shared: usize, turn_ids: &[u32]) -> Self {
-        let turns: Vec<usize> = (0..prompt.len()).filter(|&at| turn_ids.contains(&prompt[at])).collect();
-        // The end of the system prompt, and the starts of the last message and of the reply.
-        let likely = turns.iter().skip(1).take(1).chain(turns.iter().rev().take(2));
-        let places = likely.filter(|&&at| at > resumed).map(|&at| (at, Kind::Turn)).collect();
+        // The starts of the reply and of the last message.
+        let likely = turns(prompt, turn_ids).rev().take(2).map(|at| (at, Kind::Turn));
+        let likely = likely.chain(end_of_opening(prompt, turn_ids).map(|at| (at, Kind::Opening)));
+        let places = likely.filter(|&(at, _)| at > resumed).collect();
         let mut plan = Self { places, reached: resumed };
 
         // The last token is always run again, for its logits.

@@ -32,6 +32,8 @@ enum Stage {
 pub(in crate::engine) struct Reading {
     stage: Stage,
     plan: CheckpointPlan,
+    /// Whether another request waits for its next checkpoints.
+    is_awaited: bool,
     /// The prompt's rows that it has run itself.
     rows: usize,
     /// Whether its reader has been told where it starts.
@@ -52,6 +54,10 @@ impl Reading {
         matches!(self.stage, Stage::Running)
     }
 
+    pub(super) fn is_awaited(&self) -> bool {
+        self.is_awaited
+    }
+
     pub fn count_rows(&mut self, rows: usize) {
         self.rows += rows;
     }
@@ -67,7 +73,10 @@ impl Reading {
 }
 
 /// The running requests, and at the same index the sequence of each.
-type Running<'a> = (&'a mut [Job], &'a mut [Sequence]);
+pub(in crate::engine) struct Running<'a> {
+    pub jobs: &'a mut [Job],
+    pub sequences: &'a mut [Sequence],
+}
 
 /// The part of a prompt that a checkpoint can stand for. The last token is always run again, for its logits.
 fn usable(sequence: &Sequence) -> &[u32] {
@@ -75,7 +84,7 @@ fn usable(sequence: &Sequence) -> &[u32] {
 }
 
 /// Where the prompts of two requests part, if they share a cache and the first has a stretch to read before that.
-fn parting((jobs, sequences): &Running, own: usize, other: usize) -> Option<usize> {
+fn parting(Running { jobs, sequences }: &Running, own: usize, other: usize) -> Option<usize> {
     let share_a_cache = own != other && jobs[other].cache && jobs[own].scope == jobs[other].scope;
     let shared = share_a_cache.then(|| shared_start(usable(&sequences[own]), usable(&sequences[other])))?;
     (shared >= sequences[own].state.position() + LEAST_GAIN).then_some(shared)
@@ -83,13 +92,13 @@ fn parting((jobs, sequences): &Running, own: usize, other: usize) -> Option<usiz
 
 /// Whether `leader` is going to save a checkpoint that takes `follower` further. It is asked to.
 fn leads(running: &mut Running, leader: usize, follower: usize) -> bool {
-    let [ahead, behind] = [leader, follower].map(|index| running.1[index].state.position());
+    let [ahead, behind] = [leader, follower].map(|index| running.sequences[index].state.position());
     let Some(shared) = parting(running, follower, leader).filter(|&shared| (behind..shared).contains(&ahead)) else {
         return false;
     };
-    let plan = &mut running.0[leader].reading.plan;
+    let Reading { plan, is_awaited, .. } = &mut running.jobs[leader].reading;
     plan.add(shared);
-    plan.last_up_to(shared).is_some()
+    plan.last_up_to(shared).inspect(|_| *is_awaited = true).is_some()
 }
 
 impl PrefixCache {
@@ -102,14 +111,16 @@ impl PrefixCache {
         with_masks: usize,
         patience: Duration,
     ) -> Result<()> {
-        let mut order: Vec<usize> = (0..running.0.len()).filter(|&index| !running.1[index].is_decoding()).collect();
-        order.sort_by_key(|&index| (Reverse(running.1[index].state.position()), running.0[index].number));
+        running.jobs.iter_mut().for_each(|job| job.reading.is_awaited = false);
+        let mut order: Vec<usize> =
+            (0..running.jobs.len()).filter(|&index| !running.sequences[index].is_decoding()).collect();
+        order.sort_by_key(|&index| (Reverse(running.sequences[index].state.position()), running.jobs[index].number));
         let (deadline, mut leaders) = (Instant::now() + patience, Vec::new());
         for index in order {
-            if running.0[index].cache {
+            if running.jobs[index].cache {
                 self.advance(decoder, &mut running, index, &leaders, deadline)?;
             }
-            let (job, sequence) = (&mut running.0[index], &mut running.1[index]);
+            let (job, sequence) = (&mut running.jobs[index], &mut running.sequences[index]);
             if job.reading.goes_on() {
                 announce(job, sequence);
                 leaders.extend((index < with_masks).then_some(index));
@@ -128,15 +139,20 @@ impl PrefixCache {
     ) -> Result<()> {
         let is_led = |running: &mut Running| leaders.iter().any(|&leader| leads(running, leader, index));
         let is_being_fetched = |running: &Running| {
-            let is_fetching = |other: &usize| matches!(running.0[*other].reading.stage, Stage::Fetching(_));
-            (0..running.0.len()).filter(is_fetching).any(|other| parting(running, index, other).is_some())
+            let is_fetching = |other: &usize| matches!(running.jobs[*other].reading.stage, Stage::Fetching(_));
+            (0..running.jobs.len()).filter(is_fetching).any(|other| parting(running, index, other).is_some())
         };
         loop {
-            let (stage, is_settled) = match std::mem::take(&mut running.0[index].reading.stage) {
+            let (stage, is_settled) = match std::mem::take(&mut running.jobs[index].reading.stage) {
                 Stage::Looking if is_being_fetched(running) => (Stage::Looking, true),
                 Stage::Looking => (self.look_up(decoder, running, index)?, false),
                 Stage::Fetching(fetch) => {
-                    let stage = self.fetch(decoder, (&mut running.0[index], &mut running.1[index]), fetch, deadline)?;
+                    let stage = self.fetch(
+                        decoder,
+                        (&mut running.jobs[index], &mut running.sequences[index]),
+                        fetch,
+                        deadline,
+                    )?;
                     let is_under_way = matches!(stage, Stage::Fetching(_));
                     (stage, is_under_way)
                 }
@@ -144,7 +160,7 @@ impl PrefixCache {
                 Stage::Following => (Stage::Looking, false),
                 Stage::Running => (Stage::Running, true),
             };
-            running.0[index].reading.stage = stage;
+            running.jobs[index].reading.stage = stage;
             if is_settled {
                 return Ok(());
             }
@@ -154,7 +170,7 @@ impl PrefixCache {
     /// Resumes from the memory, and asks the disk for more.
     fn look_up(&mut self, decoder: &mut Decoder, running: &mut Running, index: usize) -> Result<Stage> {
         self.save_those_who_have_passed(decoder, running, index)?;
-        let (job, sequence) = (&mut running.0[index], &mut running.1[index]);
+        let (job, sequence) = (&mut running.jobs[index], &mut running.sequences[index]);
         self.resume(decoder, job, sequence)?;
         let (tokens, position) = (usable(sequence), sequence.state.position());
         let disk = self.disk.as_ref().filter(|_| tokens.len() >= position + LEAST_GAIN);
@@ -163,13 +179,15 @@ impl PrefixCache {
 
     /// A request that is already past the parting may have saved no checkpoint since, and can do so now.
     fn save_those_who_have_passed(&mut self, decoder: &mut Decoder, running: &mut Running, index: usize) -> Result<()> {
-        for other in 0..running.0.len() {
+        for other in 0..running.jobs.len() {
             let Some(shared) = parting(running, index, other) else { continue };
-            let (scope, position) = (running.0[index].scope, running.1[other].state.position());
-            let cached = self.memory.best(&decoder.model, scope, usable(&running.1[index])).map_or(0, |(at, _)| at);
+            let (scope, position) = (running.jobs[index].scope, running.sequences[other].state.position());
+            let cached =
+                self.memory.best(&decoder.model, scope, usable(&running.sequences[index])).map_or(0, |(at, _)| at);
             let serves = position == shared || position > shared && decoder.model.can_trim();
             if serves && shared >= cached + LEAST_GAIN {
-                self.save(decoder, &mut running.1[other], Kind::Interval, &running.0[other])?;
+                running.jobs[other].reading.is_awaited = true;
+                self.save(decoder, &mut running.sequences[other], Kind::Interval, &running.jobs[other])?;
             }
         }
         Ok(())

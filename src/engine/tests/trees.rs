@@ -54,7 +54,7 @@ fn check_tree(decoder: &mut Decoder, history: usize, rows: usize) -> Result<()> 
     decoder.model.close(state);
     let resume = |decoder: &mut Decoder, slot| {
         let mut state = decoder.model.open(slot, true);
-        decoder.model.resume(&mut state, &start).map(|()| state)
+        decoder.model.resume(&mut state, &start, history).map(|()| state)
     };
 
     let tokens: Vec<u32> = (0..rows).map(|_| below(760)).collect();

@@ -77,9 +77,10 @@ impl Reader {
             }
             self.sender.send(Fetched::Found { start: self.start, position }).ok()?;
             for block in blocks {
-                let bytes = self.layout.bytes(block.entry);
-                let Ok(words) = self.folder.read(self.partition, self.names.name(block), bytes..=bytes) else {
-                    saved.remove(&block);
+                let warn = |cause: &_| self.folder.warn_of_damage(self.partition, self.names.name(block), cause);
+                let Ok(words) = self.read(block).inspect_err(warn) else {
+                    // A power cut damages many files at once, and the saver would take the others for whole.
+                    saved.retain(|&other| other != block && self.read(other).is_ok());
                     continue 'checkpoints;
                 };
                 self.sender.send(Fetched::Block(block, words)).ok()?;
@@ -87,5 +88,10 @@ impl Reader {
             return self.sender.send(Fetched::Whole { position }).ok();
         }
         Some(())
+    }
+
+    fn read(&self, block: Block) -> std::io::Result<Vec<u32>> {
+        let bytes = self.layout.bytes(block.entry);
+        self.folder.read(self.partition, self.names.name(block), bytes..=bytes)
     }
 }

@@ -62,10 +62,25 @@ impl Folder {
         file.persist(self.path_of(partition, name)).map(drop).map_err(Into::into)
     }
 
-    /// A payload of so many `bytes`. A damaged file is deleted, so that it can be written again.
+    /// A payload of so many `bytes`. A file that is damaged or cannot be read is deleted, so that it is written again.
     pub fn read<T: Pod>(&self, partition: Partition, name: FileName, bytes: RangeInclusive<u64>) -> io::Result<Vec<T>> {
-        let path = self.path_of(partition, name);
-        let mut file = File::open(&path)?;
+        self.read_checked(partition, name, bytes).inspect_err(|_| drop(self.remove(partition, name)))
+    }
+
+    /// A file that another process has just deleted is no cause for a warning.
+    pub fn warn_of_damage(&self, partition: Partition, name: FileName, cause: &io::Error) {
+        if cause.kind() != io::ErrorKind::NotFound {
+            tracing::warn!("the cache does without {}: {cause}", self.path_of(partition, name).display());
+        }
+    }
+
+    fn read_checked<T: Pod>(
+        &self,
+        partition: Partition,
+        name: FileName,
+        bytes: RangeInclusive<u64>,
+    ) -> io::Result<Vec<T>> {
+        let mut file = File::open(self.path_of(partition, name))?;
         if let Some(bytes) = file.metadata()?.len().checked_sub(HEADER_BYTES).filter(|length| bytes.contains(length)) {
             let (header, mut payload) =
                 (Header::read(&mut file)?, bytemuck::zeroed_vec(bytes as usize / size_of::<T>()));
@@ -75,8 +90,7 @@ impl Folder {
                 return Ok(payload);
             }
         }
-        tracing::warn!("{} is damaged, so the cache does without it", path.display());
-        std::fs::remove_file(path).and(Err(io::ErrorKind::InvalidData.into()))
+        Err(io::Error::other("it is damaged"))
     }
 
     /// The name of the model that wrote a file.

@@ -17,22 +17,18 @@ use std::time::Duration;
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::plan::{Kind, LEAST_GAIN};
 use crate::Result;
-use crate::draft::{Lesson, Scope};
-use crate::engine::EngineBuilder;
+use crate::draft::{Lesson, Scope, record_catch_up};
 use crate::error::error;
-use crate::model::{BlockLayout, Entry};
+use crate::model::BlockLayout;
 use crate::speculate::Decoder;
 use crate::text::Text;
 pub(super) use fetch::{Fetch, Fetched};
 use folder::{Folder, LESSON_BYTES};
 pub use inventory::{CacheDir, CacheDirEntry};
 use names::{Content, Partition};
+pub(super) use saver::Offer;
 use saver::{Order, Saver, Task};
-
-/// A state takes as much room as thousands of tokens' pages, so those at intervals are saved this far apart.
-const STATE_INTERVAL: usize = 2048;
 
 pub(in crate::engine) struct Disk {
     folder: Folder,
@@ -55,21 +51,20 @@ impl Disk {
         }
     }
 
-    /// Opens the options' folder for the model of this name and hash of weights, and teaches its look-ups what is there.
+    /// Opens a folder with this limit for the model of this name and hash of weights, and teaches its look-ups what is there.
     pub fn open(
-        options: &EngineBuilder,
+        (path, limit): (&Path, u64),
         (name, weights): (&str, u128),
         text: &Text,
         decoder: &mut Decoder,
-    ) -> Result<Option<Self>> {
-        let Some(path) = &options.cache_dir else { return Ok(None) };
+    ) -> Result<Self> {
         let (folder, layout) = (Folder::new(path)?, decoder.model.block_layout());
-        let setup = hash_setup(options, weights, decoder)?;
+        let setup = hash_setup(weights, decoder)?;
         decoder.model.clear_blank_pages(&mut decoder.devices)?;
         let vocabulary = (!decoder.proposers.lookups.is_empty()).then(|| hash_vocabulary(text));
         vocabulary.into_iter().for_each(|vocabulary| study(&folder, vocabulary, decoder));
-        let saver = Saver::start(folder.clone(), options.cache_dir_bytes, name, layout)?;
-        Ok(Some(Self { folder, layout, setup, vocabulary, saver }))
+        let saver = Saver::start(folder.clone(), limit, name, layout)?;
+        Ok(Self { folder, layout, setup, vocabulary, saver })
     }
 
     fn partition(&self, scope: Scope) -> Partition {
@@ -82,11 +77,8 @@ impl Disk {
     }
 
     /// Has what the folder lacks of a checkpoint in memory written, by way of [`next_order`](Self::next_order).
-    pub fn save_checkpoint(&self, checkpoint: u64, scope: Scope, tokens: &[u32], window_start: usize, kind: Kind) {
-        let least_gain = if kind == Kind::Interval { STATE_INTERVAL } else { LEAST_GAIN };
-        let least_gain = if self.layout.bytes(Entry::State) > 0 { least_gain } else { 0 };
-        let (partition, tokens) = (self.partition(scope), tokens.into());
-        self.saver.send(Task::Checkpoint { checkpoint, partition, tokens, window_start, least_gain });
+    pub fn save_checkpoint(&self, scope: Scope, offer: Offer) {
+        self.saver.send(Task::Checkpoint(self.partition(scope), offer));
     }
 
     pub fn keeps_lessons(&self) -> bool {
@@ -113,11 +105,13 @@ impl Disk {
     }
 }
 
-fn hash_setup(options: &EngineBuilder, weights: u128, Decoder { model, devices, .. }: &mut Decoder) -> Result<u128> {
+fn hash_setup(weights: u128, Decoder { model, devices, proposers, .. }: &mut Decoder) -> Result<u128> {
     let mut hasher = Xxh3::new();
-    (env!("CARGO_PKG_VERSION"), env!("REDRAFT_KERNELS"), weights, options.draft_window).hash(&mut hasher);
+    (env!("CARGO_PKG_VERSION"), env!("REDRAFT_KERNELS"), weights).hash(&mut hasher);
     devices.sides().for_each(|side| devices.on(side).capabilities().arithmetic.hash(&mut hasher));
-    model.describe_maths(&mut hasher)?;
+    let mut state = model.record_sample_rows()?;
+    proposers.drafter.iter_mut().try_for_each(|drafter| record_catch_up(drafter.as_mut(), model, &mut state))?;
+    model.hash_recorded(&mut hasher);
     Ok(hasher.digest128())
 }
 
@@ -144,6 +138,7 @@ fn study(folder: &Folder, vocabulary: u128, decoder: &mut Decoder) {
     });
     for file in files.iter().rev() {
         let read = folder.read::<u8>(file.partition, file.name, 0..=LESSON_BYTES);
+        let read = read.inspect_err(|cause| folder.warn_of_damage(file.partition, file.name, cause));
         let lesson = read.ok().and_then(|bytes| postcard::from_bytes::<Lesson>(&bytes).ok());
         if let Some(lesson) = lesson.filter(|lesson| lesson.fits(decoder.model.logits.vocabulary)) {
             let scope = Scope::with_digest(file.partition.scope);

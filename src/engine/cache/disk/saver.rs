@@ -3,10 +3,11 @@
 //! The engine only names a checkpoint. This thread finds out which of its blocks the folder lacks, and orders those a
 //! few at a time, so a slow disk neither holds up a round nor piles up memory.
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
@@ -17,10 +18,11 @@ use super::folder::{Folder, LESSON_BYTES, room_for};
 use super::names::{BlockNames, Content, FileName, Partition};
 use crate::Result;
 use crate::draft::Lesson;
+use crate::engine::cache::plan::{Kind, LEAST_GAIN};
 use crate::error::error;
 use crate::model::{Block, BlockLayout, Entry};
 
-/// With more tasks waiting than this, the disk cannot keep up, and new ones are dropped.
+/// With more tasks waiting than this, the disk cannot keep up, and nothing more is saved.
 const MOST_TASKS: usize = 256;
 /// An order is closed once it has this size.
 const ORDER_BYTES: u64 = 64 << 20;
@@ -28,16 +30,22 @@ const ORDER_BYTES: u64 = 64 << 20;
 const MEASURED_SHARE: u64 = 64;
 /// Lessons get at most this share of the limit.
 const LESSON_SHARE: u64 = 16;
+/// A state takes as much room as thousands of tokens' pages, so those at intervals are saved this far apart.
+const STATE_INTERVAL: usize = 2048;
+
+/// A checkpoint in memory.
+pub(in crate::engine) struct Offer {
+    pub checkpoint: u64,
+    pub kind: Kind,
+    pub tokens: Vec<u32>,
+    /// The first position that its sliding layers hold.
+    pub window_start: usize,
+    /// Earlier positions from which other conversations will start. What is saved of them counts as used too.
+    pub shared_starts: Vec<usize>,
+}
 
 pub(super) enum Task {
-    /// It is left out if it lies less than `least_gain` tokens past a saved state.
-    Checkpoint {
-        checkpoint: u64,
-        partition: Partition,
-        tokens: Vec<u32>,
-        window_start: usize,
-        least_gain: usize,
-    },
+    Checkpoint(Partition, Offer),
     Lesson(Partition, Lesson),
     Forget(Partition, Vec<u32>),
 }
@@ -57,7 +65,7 @@ impl Order {
 }
 
 pub(super) struct Saver {
-    tasks: SyncSender<Task>,
+    tasks: Sender<Task>,
     orders: Receiver<Order>,
     unfinished: Arc<AtomicUsize>,
     /// Dropped after the channels, whose closing ends the thread.
@@ -74,7 +82,7 @@ impl Drop for Joined {
 
 impl Saver {
     pub fn start(folder: Folder, limit: u64, model: &str, layout: BlockLayout) -> Result<Self> {
-        let ((tasks, inbox), (outbox, orders)) = (sync_channel(MOST_TASKS), channel());
+        let ((tasks, inbox), (outbox, orders)) = (channel(), channel());
         let unfinished = Arc::new(AtomicUsize::new(0));
         let (writer, counter) =
             (Writer { folder, limit, room: 0, model: model.into(), layout, outbox }, unfinished.clone());
@@ -85,9 +93,10 @@ impl Saver {
     }
 
     pub fn send(&self, task: Task) {
-        self.unfinished.fetch_add(1, Ordering::SeqCst);
-        if self.tasks.try_send(task).is_err() {
-            self.unfinished.fetch_sub(1, Ordering::SeqCst);
+        if self.unfinished.load(Ordering::SeqCst) < MOST_TASKS || matches!(task, Task::Forget(..)) {
+            self.unfinished.fetch_add(1, Ordering::SeqCst);
+            // The thread ends before its channel only by a panic, and is then no longer waited for.
+            let _ = self.tasks.send(task);
         }
     }
 
@@ -112,31 +121,25 @@ struct Writer {
 
 impl Writer {
     fn run(mut self, inbox: Receiver<Task>, unfinished: &AtomicUsize) {
-        let mut has_warned = false;
+        let mut warned_of = HashSet::new();
         for task in inbox {
             let done = match task {
-                Task::Checkpoint { checkpoint, partition, tokens, window_start, least_gain } => {
-                    self.save_checkpoint(checkpoint, partition, &BlockNames::of(tokens), window_start, least_gain)
-                }
+                Task::Checkpoint(partition, offer) => self.save_checkpoint(partition, offer),
                 Task::Lesson(partition, lesson) => self.save_lesson(partition, &lesson),
                 Task::Forget(partition, tokens) => self.forget(partition, &BlockNames::of(tokens)),
             };
-            if let Some(cause) = done.err().filter(|_| !std::mem::replace(&mut has_warned, true)) {
+            if let Some(cause) = done.err().filter(|cause| warned_of.insert(cause.kind())) {
                 tracing::warn!("not all is saved in {}, which costs only time: {cause}", self.folder.path().display());
             }
             unfinished.fetch_sub(1, Ordering::SeqCst);
         }
     }
 
-    fn save_checkpoint(
-        &mut self,
-        checkpoint: u64,
-        partition: Partition,
-        names: &BlockNames,
-        window_start: usize,
-        least_gain: usize,
-    ) -> io::Result<()> {
-        if names.tokens() < least_gain || self.is_near_a_saved_state(partition, names, least_gain) {
+    fn save_checkpoint(&mut self, partition: Partition, offer: Offer) -> io::Result<()> {
+        let Offer { checkpoint, kind, tokens, window_start, shared_starts } = offer;
+        let names = &BlockNames::of(tokens);
+        shared_starts.into_iter().for_each(|position| _ = self.touch_checkpoint(partition, names, position));
+        if self.is_near_a_saved_state(partition, names, kind) {
             return Ok(());
         }
         let blocks = self.layout.blocks(0, window_start, names.tokens());
@@ -161,18 +164,23 @@ impl Writer {
         Ok(())
     }
 
-    /// Whether a state just before the text's end is saved, with all its pages.
-    fn is_near_a_saved_state(&self, partition: Partition, names: &BlockNames, least_gain: usize) -> bool {
-        let is_near = |name: &FileName| {
-            name.content == Content::Block(Entry::State)
-                && (1..least_gain).contains(&names.tokens().saturating_sub(name.tokens))
-        };
-        let saved = (least_gain > 0).then(|| self.folder.names_of(partition)).unwrap_or_default();
-        let is_whole = |state: Block| {
-            let blocks = self.layout.blocks(0, self.layout.window_start(state.end), state.end);
-            blocks.into_iter().all(|block| self.folder.path_of(partition, names.name(block)).exists())
-        };
-        saved.into_iter().filter(is_near).filter_map(|name| names.block(name)).any(is_whole)
+    /// Whether the text's end is too close to its start, or to a whole checkpoint, to be worth a state.
+    fn is_near_a_saved_state(&self, partition: Partition, names: &BlockNames, kind: Kind) -> bool {
+        if self.layout.bytes(Entry::State) == 0 {
+            return false;
+        }
+        let least_gain = if kind == Kind::Interval { STATE_INTERVAL } else { LEAST_GAIN };
+        let is_near = |end: &usize| (1..least_gain).contains(&names.tokens().saturating_sub(*end));
+        let states =
+            self.folder.names_of(partition).into_iter().filter(|name| name.content == Content::Block(Entry::State));
+        let mut near = states.filter_map(|name| Some(names.block(name)?.end)).filter(is_near);
+        is_near(&0) || near.any(|end| self.touch_checkpoint(partition, names, end))
+    }
+
+    /// Notes that the text's checkpoint at `position` is in use, from its end back. `false` if a block is missing.
+    fn touch_checkpoint(&self, partition: Partition, names: &BlockNames, position: usize) -> bool {
+        let (blocks, now) = (self.layout.blocks(0, self.layout.window_start(position), position), SystemTime::now());
+        blocks.into_iter().rev().all(|block| self.folder.touch(partition, names.name(block), now).is_ok())
     }
 
     fn order(&self, checkpoint: u64, blocks: &[Block]) -> Option<Vec<Vec<u32>>> {
