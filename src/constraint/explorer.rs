@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::{Interrupt, TokenSet, UserMask};
 use crate::Result;
 use crate::error::{ensure, error};
+use crate::text::ReasoningBudget;
 
 /// A new scout copies the guide's caches, so a lost one is replaced only after this many tokens.
 const TOKENS_WITHOUT_SCOUT: usize = 16;
@@ -43,9 +44,21 @@ pub(crate) trait Guide: Send + Sync {
 pub(crate) struct Constraint {
     /// At the reply's start. Replies only copy it.
     pub guide: Option<Arc<dyn Guide>>,
+    /// At the reply's start. An explorer moves its own along with the reply.
+    pub budget: Option<ReasoningBudget>,
+    /// None of the reply's first so many tokens is an end token, unless the guide allows nothing else.
+    pub min_tokens: usize,
     pub user_mask: Option<UserMask>,
     pub vocabulary: usize,
-    pub end_ids: Vec<u32>,
+    pub end_ids: Arc<[u32]>,
+}
+
+impl Constraint {
+    /// Whether it could forbid any token.
+    pub fn binds(&self) -> bool {
+        let delays_the_end = self.min_tokens > 0 && !self.end_ids.is_empty();
+        self.guide.is_some() || self.budget.is_some() || delays_the_end || self.user_mask.is_some()
+    }
 }
 
 /// A guide that has taken some tokens.
@@ -102,6 +115,7 @@ impl Explorer {
     /// Adds a token to the reply, and finds the mask after it.
     pub(super) fn advance(&mut self, token: u32) {
         self.reply.push(token);
+        self.constraint.budget.iter_mut().for_each(|budget| budget.advance(token));
         self.fork = None;
         if self.next.is_ok() {
             let moved = self.guide.iter_mut().try_for_each(|guide| guide.advance(token).and_then(|()| guide.trim()));
@@ -164,10 +178,29 @@ impl Explorer {
         (self.scout, self.fork, self.resumes_at) = (None, None, self.reply.len() + TOKENS_WITHOUT_SCOUT);
     }
 
-    /// Applies the user's mask after the reply and `path`.
+    /// Applies the budget and the least length after the reply and `path`. Both give way to the guide.
+    fn bound_length(&self, mut allowed: Option<TokenSet>, path: &[u32]) -> Option<TokenSet> {
+        let Constraint { budget, min_tokens, vocabulary, end_ids, .. } = &self.constraint;
+        let all = || TokenSet::all(*vocabulary);
+        if let Some(mut budget) = budget.clone() {
+            path.iter().for_each(|&token| budget.advance(token));
+            if let Some(due) = budget.due().filter(|&due| allowed.as_ref().is_none_or(|it| it.contains(due))) {
+                allowed.get_or_insert_with(all).keep_only([due]);
+            } else if let Some(barred) = budget.barred() {
+                allowed.get_or_insert_with(all).avoid(&[barred]);
+            }
+        }
+        if self.reply.len() + path.len() < *min_tokens {
+            allowed.get_or_insert_with(all).avoid(end_ids);
+        }
+        allowed
+    }
+
+    /// Applies all but the guide after the reply and `path`.
     fn narrow(&self, by_guide: Option<TokenSet>, path: &[u32]) -> Result<Mask> {
-        let Some(UserMask(narrow)) = &self.constraint.user_mask else { return Ok(by_guide.map(Arc::new)) };
-        let mut allowed = by_guide.unwrap_or_else(|| TokenSet::all(self.constraint.vocabulary));
+        let allowed = self.bound_length(by_guide, path);
+        let Some(UserMask(narrow)) = &self.constraint.user_mask else { return Ok(allowed.map(Arc::new)) };
+        let mut allowed = allowed.unwrap_or_else(|| TokenSet::all(self.constraint.vocabulary));
         let reply = [&self.reply, path].concat();
         let narrowed = catch_unwind(AssertUnwindSafe(|| (narrow.0)(&reply, &mut allowed)));
         narrowed.map_err(|_| error!(InvalidInput, "the token mask panicked"))?;

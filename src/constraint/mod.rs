@@ -1,4 +1,5 @@
-//! Which tokens may come next: by a JSON schema, a regular expression, a grammar, a choice of tools or a user's mask.
+//! Which tokens may come next: by a JSON schema, a regular expression, a grammar, a choice of tools, a budget for
+//! reasoning, a least length or a user's mask.
 //!
 //! The allowed tokens, and any failure to find them, depend on the reply so far and on nothing else. So a constrained
 //! reply too is the same with drafts and without. `explorer.rs` says how.
@@ -34,7 +35,8 @@ impl Compiler {
     pub fn compile(&self, _: &Rules, _: Setting) -> crate::Result<Compiled> {
         Err(crate::error::error!(
             InvalidInput,
-            "schemas, grammars and forced or strict tools need the feature `grammar`"
+            "schemas, grammars, and tools that are forced, restricted, strict or not in the template need the feature \
+             `grammar`"
         ))
     }
 }

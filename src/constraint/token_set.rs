@@ -54,6 +54,13 @@ impl TokenSet {
         ids.into_iter().filter(|&id| before.contains(id)).for_each(|id| self.insert(id));
     }
 
+    /// Forbids these tokens, unless no other would be left.
+    pub(super) fn avoid(&mut self, ids: &[u32]) {
+        if self.iter().any(|id| !ids.contains(&id)) {
+            ids.iter().for_each(|&id| self.remove(id));
+        }
+    }
+
     pub(super) fn insert(&mut self, id: u32) {
         self.words[id as usize / 32] |= 1 << (id % 32);
     }

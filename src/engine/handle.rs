@@ -200,6 +200,12 @@ impl Engine {
         self.0.text.is_special(id) || self.0.text.end_ids().contains(&id)
     }
 
+    /// Whether the chat template has no place for tools, so that they are written as plain text and every chat with
+    /// tools compiles a grammar.
+    pub fn has_plain_tools(&self) -> bool {
+        self.0.text.has_plain_tools()
+    }
+
     /// What is loaded, and where.
     pub fn info(&self) -> &Info {
         &self.0.info

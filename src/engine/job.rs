@@ -11,7 +11,7 @@ use crate::constraint::{Constraint, Matcher};
 use crate::draft::{Brief, Scope};
 use crate::sampling::Sampling;
 use crate::speculate::{SpeculativeConfig, Token};
-use crate::text::{Output, Piece, Text};
+use crate::text::{Piece, ReplyText, Text};
 
 pub(super) struct Job {
     pub speculation: SpeculativeConfig,
@@ -41,15 +41,14 @@ pub(super) struct Job {
     pub reading: Reading,
     pub reply: Reply,
     pub sender: Sender,
-    ignore_eos: bool,
     one_call: bool,
-    output: Output,
+    output: ReplyText,
 }
 
 impl Job {
     /// Each `choice` of one request has a seed of its own.
     pub fn new(prepared: &PreparedRequest, choice: usize, sender: Sender) -> Self {
-        let PreparedRequest { request, ids, sampling, parsing, limit, .. } = prepared;
+        let PreparedRequest { request, ids, sampling, output, limit, .. } = prepared;
         Self {
             speculation: request.speculation,
             sampling: Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() },
@@ -72,9 +71,8 @@ impl Job {
             reading: Reading::default(),
             reply: Reply { prompt_ids: ids.clone(), ..Reply::default() },
             sender,
-            ignore_eos: request.ignore_eos,
             one_call: request.rules.one_call,
-            output: Output::new(&request.stops, parsing.clone()),
+            output: output.clone(),
         }
     }
 
@@ -105,11 +103,10 @@ impl Job {
             self.reply.logprobs.extend(token.logprobs.clone());
             events.push(Event::Token(token));
 
-            let is_end = !self.ignore_eos && text.end_ids().contains(&id);
             let was_reasoning = self.output.is_reasoning();
-            let has_stopped = self.output.push_token(text, id, self.ignore_eos, &mut pieces);
+            let has_stopped = self.output.push(text, id, &mut pieces);
             self.reply.reasoning_tokens += usize::from(was_reasoning || self.output.is_reasoning());
-            if is_end || has_stopped {
+            if has_stopped {
                 ending = Some(FinishReason::Stop);
             } else if self.reply.prompt_ids.len() + self.reply.tokens.len() >= self.limit {
                 ending = Some(FinishReason::Length);
@@ -133,7 +130,10 @@ impl Job {
                 self.reply.reasoning += &text;
                 Event::Reasoning(text)
             }
-            Piece::ToolCall(_) if self.one_call && !self.reply.tool_calls.is_empty() => return None,
+            _ if self.one_call && !self.reply.tool_calls.is_empty() => return None,
+            Piece::CallBegun(name) => Event::ToolCallBegun { name },
+            Piece::CallArguments(text) => Event::ToolCallArguments(text),
+            Piece::CallAbandoned => Event::ToolCallAbandoned,
             Piece::ToolCall(call) => {
                 self.reply.tool_calls.push(call.clone());
                 Event::ToolCall(call)

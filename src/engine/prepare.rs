@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::request::Prompt;
 use super::{Info, Request};
 use crate::Result;
-use crate::constraint::{Compiled, Compiler, Constraint, Setting};
+use crate::constraint::{Compiled, Compiler, Constraint, Guide, Setting};
 use crate::draft::Brief;
 use crate::error::{ensure, error};
 use crate::sampling::Sampling;
-use crate::text::{Binding, Parsing, Section, Text};
+use crate::text::{Binding, Ending, Infill, Parsing, ReasoningBudget, ReplyText, Section, Text};
 use crate::weights::SamplingDefaults;
 
 /// Far above any token, so that a longer prompt can be refused without tokenizing it.
@@ -19,6 +19,9 @@ const PREDICTED_BYTES_PER_TOKEN: usize = 8;
 const LEAST_PREDICTED_BYTES: usize = 64 << 10;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 4096;
+const MAX_STOP_TOKENS: usize = 1024;
+/// An infill's related files leave room for the reply, or for this part of the context if that is less.
+const MOST_RESERVED_SHARE: usize = 4;
 
 pub(super) struct Preparer {
     text: Arc<Text>,
@@ -33,7 +36,8 @@ pub(super) struct PreparedRequest {
     pub request: Request,
     pub ids: Vec<u32>,
     pub sampling: Sampling,
-    pub parsing: Parsing,
+    /// At the start of a reply.
+    pub output: ReplyText,
     /// The most tokens, prompt included.
     pub limit: usize,
     pub constraint: Option<Constraint>,
@@ -48,6 +52,13 @@ struct Start {
     constraint: Section,
 }
 
+/// What a request's rules and its chat format make of its reply.
+struct Form {
+    guide: Option<Arc<dyn Guide>>,
+    /// `None` unless it is a chat.
+    parsing: Option<Parsing>,
+}
+
 impl Preparer {
     pub fn new(text: Arc<Text>, sampling: SamplingDefaults, &Info { vocabulary, context, .. }: &Info) -> Self {
         Self { compiler: Compiler::new(text.clone(), vocabulary), text, sampling, vocabulary, context }
@@ -58,6 +69,7 @@ impl Preparer {
             Prompt::Tokens(ids) => self.text.decode(ids),
             Prompt::Text(prompt) => prompt.clone(),
             Prompt::Chat => self.text.prompt(request.chat.clone())?.into_text(),
+            Prompt::Infill(_) => self.text.decode(&self.tokenize(request)?),
         })
     }
 
@@ -74,7 +86,15 @@ impl Preparer {
             );
             Ok(())
         };
+        let takes_files = matches!(request.prompt, Prompt::Infill(_));
+        ensure!(takes_files || request.related_files.is_empty(), InvalidInput, "only an infill can have related files");
         match &request.prompt {
+            Prompt::Infill(gap) => {
+                let infill = Infill::new(&self.text, request.chat.reads_special_tokens)?;
+                check_size(gap.prefix.len() + gap.suffix.len())?;
+                let room = self.context - request.max_tokens.min(self.context / MOST_RESERVED_SHARE).max(1);
+                Ok((infill.prompt(gap, &request.related_files, room)?, None))
+            }
             Prompt::Tokens(ids) => Ok((ids.clone(), None)),
             Prompt::Text(prompt) => check_size(prompt.len()).and_then(|()| Ok((self.text.encode(prompt, true)?, None))),
             Prompt::Chat => {
@@ -90,14 +110,7 @@ impl Preparer {
         let (mut request, Self { vocabulary, context, .. }) = (request.with_seed(), self);
         let sampling = request.sampling(self.sampling);
         sampling.validate(*vocabulary)?;
-        ensure!(request.max_tokens > 0, InvalidInput, "max_tokens must be at least 1");
-        ensure!(request.stops.len() <= MAX_STOPS, InvalidInput, "there may be at most {MAX_STOPS} stop strings");
-        let is_valid = |stop: &Arc<str>| (1..=MAX_STOP_BYTES).contains(&stop.len());
-        ensure!(
-            request.stops.iter().all(is_valid),
-            InvalidInput,
-            "a stop string must have 1 to {MAX_STOP_BYTES} bytes"
-        );
+        let ending = self.ending(&request)?;
 
         let (ids, start) = self.encode(&request, *context)?;
         ensure!(!ids.is_empty(), InvalidInput, "the prompt is empty");
@@ -111,47 +124,87 @@ impl Preparer {
             return Err(error!(InvalidInput, "the prompt has token {id}; the vocabulary has {vocabulary}"));
         }
 
-        let tools = if start.is_some() { &request.chat.tools[..] } else { &[] };
-        let setting = Setting { tools, start: start.map_or(Section::Answer, |start| start.constraint) };
-        let is_begun = request.chat.continues && start.is_some_and(|start| start.parser == Section::Answer);
-        let has_form = request.rules.shape.is_some();
+        let limit = ids.len().saturating_add(request.max_tokens).min(*context);
+        let Form { guide, parsing: in_format } = self.compile(&request, start)?;
+        // A budget that cannot be reached would only slow the reply down.
+        let budget = in_format.clone().zip(request.reasoning_budget.filter(|&tokens| tokens < limit - ids.len()));
+        let budget = budget.map_or(Ok(None), |(parsing, tokens)| ReasoningBudget::new(&self.text, parsing, tokens))?;
+        let constraint = Some(Constraint {
+            guide,
+            budget: budget.clone(),
+            min_tokens: ending.min_tokens,
+            user_mask: request.rules.mask.clone(),
+            vocabulary: *vocabulary,
+            end_ids: ending.ids(&self.text).collect(),
+        })
+        .filter(Constraint::binds);
+        let parsing = in_format.filter(|_| request.parse_reasoning).unwrap_or_else(Parsing::plain);
+        let output = ReplyText::new(parsing.without_first_space(self.drops_first_space(&request)), ending, budget);
+        let prediction = request.prediction.as_deref().map(|text| self.predicted_tokens(text, limit - ids.len()));
+        let chat = start.map(|start| (Arc::new(std::mem::take(&mut request.chat)), start.parser == Section::Reasoning));
+        let brief = Brief { prediction, chat, ..Brief::default() };
+        Ok(PreparedRequest { request, ids, sampling, output, limit, constraint, brief })
+    }
+
+    fn ending(&self, request: &Request) -> Result<Ending> {
+        let &Request { max_tokens, min_tokens, min_indent, ignore_eos, ref stops, .. } = request;
+        ensure!(max_tokens > 0, InvalidInput, "max_tokens must be at least 1");
+        ensure!(min_tokens <= max_tokens, InvalidInput, "min_tokens is {min_tokens}, and max_tokens only {max_tokens}");
+        ensure!(stops.len() <= MAX_STOPS, InvalidInput, "there may be at most {MAX_STOPS} stop strings");
+        let is_valid = |stop: &Arc<str>| (1..=MAX_STOP_BYTES).contains(&stop.len());
+        ensure!(stops.iter().all(is_valid), InvalidInput, "a stop string must have 1 to {MAX_STOP_BYTES} bytes");
+
+        let (mut stop_ids, vocabulary) = (request.stop_token_ids.clone(), self.vocabulary);
+        ensure!(
+            stop_ids.len() <= MAX_STOP_TOKENS,
+            InvalidInput,
+            "there may be at most {MAX_STOP_TOKENS} stop_token_ids"
+        );
+        if let Some(id) = stop_ids.iter().find(|&&id| id as usize >= vocabulary) {
+            return Err(error!(InvalidInput, "stop_token_ids names token {id}; the vocabulary has {vocabulary}"));
+        }
+        if matches!(request.prompt, Prompt::Infill(_)) && !ignore_eos {
+            stop_ids.extend(Infill::new(&self.text, false)?.end_ids());
+        }
+        Ok(Ending { stops: stops.clone(), stop_ids: stop_ids.into(), ignores_eos: ignore_eos, min_tokens, min_indent })
+    }
+
+    fn compile(&self, request: &Request, start: Option<Start>) -> Result<Form> {
+        let Request { rules, chat, .. } = request;
+        let (has_form, is_forced) = (rules.shape.is_some(), rules.forces_a_call());
+        let is_begun = chat.continues && start.is_some_and(|start| start.parser == Section::Answer);
         ensure!(
             !(is_begun && has_form),
             InvalidInput,
             "an answer that is continued cannot also have a schema, a pattern or a grammar"
         );
-        let is_forced = request.rules.tool_choice != crate::ToolChoice::Auto;
+        let offered = if start.is_some() { &chat.tools[..] } else { &[] };
+        let tools = &rules.callable(offered)?[..];
         if !tools.is_empty() && request.parse_reasoning && request.parse_tool_calls && !is_forced {
             self.text.check_calls_are_read()?;
         }
-        let compiled = request.rules.needs_grammar(tools).then(|| self.compiler.compile(&request.rules, setting));
-        let (guide, binding) = match compiled.transpose()? {
-            Some(Compiled { guide, binding }) => (Some(guide), binding),
+        let setting = Setting {
+            tools,
+            is_restricted: !offered.is_empty() && (rules.restricts_calls() || self.text.has_plain_tools()),
+            start: start.map_or(Section::Answer, |start| start.constraint),
+        };
+        let (guide, binding) = match rules.needs_grammar(setting).then(|| self.compiler.compile(rules, setting)) {
+            Some(compiled) => compiled.map(|Compiled { guide, binding }| (Some(guide), binding))?,
             None => (None, Binding::default()),
         };
-        let parsing = match start.filter(|_| request.parse_reasoning) {
-            Some(start) => {
-                let tools = if request.parse_tool_calls { tools } else { &[] };
-                Parsing::chat(self.text.format().clone(), start.parser, tools, binding)
-                    .under_grammar(has_form || is_forced)
-            }
-            None => Parsing::plain(),
-        };
-        // Under a form, a space is the grammar's own.
-        let is_new_turn = start.is_some() && !request.chat.continues;
-        let parsing = parsing.without_first_space(self.text.adds_space() && is_new_turn && !has_form);
-        let limit = ids.len().saturating_add(request.max_tokens).min(*context);
-        let (user_mask, end_ids) = (request.rules.mask.clone(), self.text.end_ids().into());
-        let constraint = (guide.is_some() || user_mask.is_some()).then_some(Constraint {
-            guide,
-            user_mask,
-            vocabulary: *vocabulary,
-            end_ids,
+        let parsing = start.map(|start| {
+            let tools = if request.parse_tool_calls { tools } else { &[] };
+            Parsing::chat(self.text.format().clone(), start.parser, tools, binding)
+                .under_grammar(has_form || is_forced)
+                .without_first_space(self.drops_first_space(request))
         });
-        let prediction = request.prediction.as_deref().map(|text| self.predicted_tokens(text, limit - ids.len()));
-        let chat = start.map(|start| (Arc::new(std::mem::take(&mut request.chat)), start.parser == Section::Reasoning));
-        let brief = Brief { prediction, chat, ..Brief::default() };
-        Ok(PreparedRequest { request, ids, sampling, parsing, limit, constraint, brief })
+        Ok(Form { guide, parsing })
+    }
+
+    /// Under a form, a space is the grammar's own.
+    fn drops_first_space(&self, request: &Request) -> bool {
+        let is_new_turn = matches!(request.prompt, Prompt::Chat) && !request.chat.continues;
+        self.text.adds_space() && is_new_turn && request.rules.shape.is_none()
     }
 
     /// A prediction is only a guess, so one that is far longer than the reply can be is cut, and not refused.

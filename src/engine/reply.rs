@@ -19,7 +19,7 @@ use crate::text::ToolCall;
 #[serde(default)]
 #[non_exhaustive]
 pub struct Reply {
-    /// The answer, without reasoning, tool calls, a stop string or the end token.
+    /// The answer, without reasoning, tool calls, a stop string or the token that ended it.
     pub text: String,
     /// What a chat model wrote as its reasoning.
     pub reasoning: String,
@@ -48,7 +48,7 @@ pub struct Reply {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// At an end token or a stop string.
+    /// At an end token, a stop token, a stop string, or a line with too little indentation.
     Stop,
     /// At the token limit or the end of the context.
     Length,
@@ -96,8 +96,19 @@ pub enum Event {
     Text(String),
     /// More of the reasoning.
     Reasoning(String),
-    /// A whole tool call.
+    /// A whole tool call. Every call of the reply has this event, whether or not it was begun before.
     ToolCall(ToolCall),
+    /// A long call is being written. Its arguments follow, and then the whole call or word that it was abandoned.
+    #[non_exhaustive]
+    ToolCallBegun {
+        /// The function's name.
+        name: String,
+    },
+    /// More of the call that was begun. The pieces join to its [`arguments_json`](ToolCall::arguments_json).
+    ToolCallArguments(String),
+    /// The call that was begun was cut short, or went on in a way that undoes its start. It must not be run. What the
+    /// model wrote follows, as text or as another call.
+    ToolCallAbandoned,
     /// The last event of a reply that finished.
     Done(Box<Reply>),
 }

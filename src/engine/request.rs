@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::constraint::{Rules, Shape, TokenSet, ToolChoice, UserMask};
 use crate::sampling::Sampling;
 use crate::speculate::SpeculativeConfig;
-use crate::text::{Chat, Effort, Message};
+use crate::text::{Chat, Effort, Gap, Message, RelatedFile};
 use crate::weights::SamplingDefaults;
 
 /// A prompt, and how to continue it. Without further settings it is greedy and ends at an end token.
@@ -28,9 +28,10 @@ use crate::weights::SamplingDefaults;
 /// # Ok::<(), redraft::Error>(())
 /// ```
 ///
-/// With `serde`, a request is an object whose fields have the names of the methods: one of `chat`, `text` and `tokens`,
-/// and any of the settings. `stop` is a list, and `logit_bias` and `template_args` are maps. An unknown field is an
-/// error, at any depth. So is writing a request that has a [`token_mask`](Self::token_mask): set that after reading.
+/// With `serde`, a request is an object whose fields have the names of the methods: one of `chat`, `text`, `tokens` and
+/// `infill`, and any of the settings. `infill` has a `prefix` and a `suffix`, and each of `related_files` a `name` and a
+/// `text`. `stop` is a list, and `logit_bias` and `template_args` are maps. An unknown field is an error, at any depth.
+/// So is writing a request that has a [`token_mask`](Self::token_mask): set that after reading.
 ///
 /// ```
 /// let json = r#"{"chat": [{"role": "user", "content": "Hello"}], "max_tokens": 9, "speculation": {"draft_len": 7}}"#;
@@ -42,8 +43,13 @@ use crate::weights::SamplingDefaults;
 pub struct Request {
     pub(super) prompt: Prompt,
     pub(super) chat: Chat,
+    pub(super) related_files: Vec<RelatedFile>,
     pub(super) max_tokens: usize,
+    pub(super) min_tokens: usize,
+    pub(super) reasoning_budget: Option<usize>,
     pub(super) stops: Vec<Arc<str>>,
+    pub(super) stop_token_ids: Vec<u32>,
+    pub(super) min_indent: usize,
     pub(super) ignore_eos: bool,
     pub(super) parse_reasoning: bool,
     pub(super) parse_tool_calls: bool,
@@ -66,6 +72,7 @@ pub(super) enum Prompt {
     Chat,
     Text(String),
     Tokens(Vec<u32>),
+    Infill(Gap),
 }
 
 impl Request {
@@ -73,8 +80,13 @@ impl Request {
         Self {
             prompt,
             chat,
+            related_files: Vec::new(),
             max_tokens: usize::MAX,
+            min_tokens: 0,
+            reasoning_budget: None,
             stops: Vec::new(),
+            stop_token_ids: Vec::new(),
+            min_indent: 0,
             ignore_eos: false,
             parse_reasoning: true,
             parse_tool_calls: true,
@@ -107,9 +119,43 @@ impl Request {
         Self::new(Prompt::Tokens(ids.into()), Chat::default())
     }
 
+    /// The text between `prefix` and `suffix`. The model's vocabulary needs tokens for fill-in-the-middle.
+    pub fn infill(prefix: impl Into<String>, suffix: impl Into<String>) -> Self {
+        Self::new(Prompt::Infill(Gap { prefix: prefix.into(), suffix: suffix.into() }), Chat::default())
+    }
+
+    /// Adds a file that the model reads before an [`infill`](Self::infill). Where the context has no room for all such
+    /// files and the reply, the first are left out.
+    pub fn related_file(mut self, name: impl Into<String>, text: impl Into<String>) -> Self {
+        self.related_files.push(RelatedFile { name: name.into(), text: text.into() });
+        self
+    }
+
     /// The most tokens to generate, at least 1. The end of the context ends a reply too.
     pub fn max_tokens(self, max_tokens: usize) -> Self {
         Self { max_tokens, ..self }
+    }
+
+    /// None of the first so many tokens ends the reply: end tokens cannot be chosen, and a stop string that ends there
+    /// is text. Only a constraint that allows nothing else ends it sooner.
+    pub fn min_tokens(self, min_tokens: usize) -> Self {
+        Self { min_tokens, ..self }
+    }
+
+    /// Closes a chat's reasoning once it has so many tokens between its tags. The answer then follows.
+    pub fn reasoning_budget(self, tokens: usize) -> Self {
+        Self { reasoning_budget: Some(tokens), ..self }
+    }
+
+    /// Sets tokens that end the reply and are left out of its text, even with [`ignore_eos`](Self::ignore_eos).
+    pub fn stop_token_ids(self, ids: impl IntoIterator<Item = u32>) -> Self {
+        Self { stop_token_ids: ids.into_iter().collect(), ..self }
+    }
+
+    /// Ends the reply at a line, after its first, that starts with fewer spaces and tabs than this. That keeps a
+    /// completion of code within its block.
+    pub fn min_indent(self, min_indent: usize) -> Self {
+        Self { min_indent, ..self }
     }
 
     /// Adds a string that ends the reply and is left out of it.
@@ -151,9 +197,16 @@ impl Request {
         self
     }
 
-    /// Makes the model call a tool, with its required parameters and their types. Reasoning stays free.
+    /// Makes the model call a tool, with its required parameters and their types, or keeps it from calling any.
+    /// Reasoning stays free, and the prompt stays the same.
     pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
         self.rules.tool_choice = choice;
+        self
+    }
+
+    /// Lets the model call only the tools with these names. It is still shown all, so the prompt stays the same.
+    pub fn allowed_tools(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.rules.allowed_tools = Some(names.into_iter().map(Into::into).collect());
         self
     }
 
@@ -165,7 +218,7 @@ impl Request {
 
     /// Makes the answer JSON that fits `schema`, unless it calls a tool. Reasoning stays free. A keyword that cannot
     /// be enforced is refused by name. OpenAI's wrapper, `{"name": ..., "schema": ...}`, is taken off. This takes
-    /// the place of a regular expression or a grammar.
+    /// the place of a regular expression, a grammar or a choice.
     ///
     /// ```
     /// # use redraft::{Engine, Message, Request};
@@ -186,6 +239,18 @@ impl Request {
     /// Makes the answer follow a grammar, in `llguidance`'s dialect of Lark.
     pub fn lark(self, grammar: impl Into<String>) -> Self {
         self.shape(Shape::Lark(grammar.into()))
+    }
+
+    /// Makes the answer exactly one of these texts.
+    ///
+    /// ```
+    /// # use redraft::{Engine, Message, Request};
+    /// let request = Request::chat([Message::user("Is it cold in Oslo?")]).choice(["Yes.", "No."]);
+    /// assert!(matches!(&*Engine::demo().build()?.generate(request)?.text, "Yes." | "No."));
+    /// # Ok::<(), redraft::Error>(())
+    /// ```
+    pub fn choice(self, answers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.shape(Shape::Choice(answers.into_iter().map(Into::into).collect()))
     }
 
     fn shape(mut self, shape: Shape) -> Self {
@@ -225,8 +290,8 @@ impl Request {
         self
     }
 
-    /// By default, a special token's name in a chat's messages or tools is ordinary text, and cannot pose as a turn.
-    /// With `false` it is that token, as in transformers.
+    /// By default, a special token's name in a chat's messages or tools, or in an infill's text, is ordinary text, and
+    /// cannot pose as a turn. With `false` it is that token, as in transformers.
     pub fn escape_special_tokens(mut self, escapes: bool) -> Self {
         self.chat.reads_special_tokens = !escapes;
         self
@@ -292,6 +357,12 @@ impl Request {
     /// Is subtracted from a token's logit for each time that it is in the reply.
     pub fn frequency_penalty(mut self, penalty: f32) -> Self {
         self.others.frequency_penalty = penalty;
+        self
+    }
+
+    /// Makes the three penalties count only the last so many tokens of the prompt and the reply. 0 turns them off.
+    pub fn repeat_last_n(mut self, tokens: usize) -> Self {
+        self.others.repeat_last_n = Some(tokens);
         self
     }
 

@@ -9,7 +9,7 @@ use super::request::{Prompt, Request};
 use crate::constraint::{Rules, Shape, ToolChoice};
 use crate::sampling::Sampling;
 use crate::speculate::SpeculativeConfig;
-use crate::text::{Chat, Effort, Message};
+use crate::text::{Chat, Effort, Gap, Message, RelatedFile};
 use crate::weights::SamplingDefaults;
 
 /// Each field has the name of the method that sets it, so that the request's own fields are free to change.
@@ -19,11 +19,15 @@ struct Form {
     chat: Option<Vec<Message>>,
     text: Option<String>,
     tokens: Option<Vec<u32>>,
+    infill: Option<Gap>,
+    related_files: Vec<RelatedFile>,
     tools: Vec<Value>,
     tool_choice: ToolChoice,
+    allowed_tools: Option<Vec<String>>,
     parallel_tool_calls: bool,
     template_args: Map<String, Value>,
     reasoning_effort: Option<Effort>,
+    reasoning_budget: Option<usize>,
     continue_final_message: bool,
     escape_special_tokens: bool,
     parse_reasoning: bool,
@@ -31,8 +35,12 @@ struct Form {
     json_schema: Option<Value>,
     regex: Option<String>,
     lark: Option<String>,
+    choice: Option<Vec<String>>,
     max_tokens: Option<usize>,
+    min_tokens: usize,
     stop: Vec<String>,
+    stop_token_ids: Vec<u32>,
+    min_indent: usize,
     ignore_eos: bool,
     temperature: Option<f32>,
     top_k: Option<usize>,
@@ -42,6 +50,7 @@ struct Form {
     repetition_penalty: Option<f32>,
     presence_penalty: f32,
     frequency_penalty: f32,
+    repeat_last_n: Option<usize>,
     logit_bias: BTreeMap<u32, f32>,
     model_sampling: bool,
     logprobs: Option<usize>,
@@ -60,26 +69,32 @@ impl Form {
 
     fn of(request: Request) -> Self {
         let Request { chat, rules, chosen, others, .. } = request;
-        let (messages, text, tokens) = match request.prompt {
-            Prompt::Chat => (Some(chat.messages), None, None),
-            Prompt::Text(text) => (None, Some(text), None),
-            Prompt::Tokens(ids) => (None, None, Some(ids)),
+        let (messages, text, tokens, infill) = match request.prompt {
+            Prompt::Chat => (Some(chat.messages), None, None, None),
+            Prompt::Text(text) => (None, Some(text), None, None),
+            Prompt::Tokens(ids) => (None, None, Some(ids), None),
+            Prompt::Infill(gap) => (None, None, None, Some(gap)),
         };
-        let (json_schema, regex, lark) = match rules.shape {
-            None => (None, None, None),
-            Some(Shape::JsonSchema(schema)) => (Some(schema), None, None),
-            Some(Shape::Regex(pattern)) => (None, Some(pattern), None),
-            Some(Shape::Lark(grammar)) => (None, None, Some(grammar)),
+        let (json_schema, regex, lark, choice) = match rules.shape {
+            None => (None, None, None, None),
+            Some(Shape::JsonSchema(schema)) => (Some(schema), None, None, None),
+            Some(Shape::Regex(pattern)) => (None, Some(pattern), None, None),
+            Some(Shape::Lark(grammar)) => (None, None, Some(grammar), None),
+            Some(Shape::Choice(answers)) => (None, None, None, Some(answers)),
         };
         Self {
             chat: messages,
             text,
             tokens,
+            infill,
+            related_files: request.related_files,
             tools: chat.tools,
             tool_choice: rules.tool_choice,
+            allowed_tools: rules.allowed_tools,
             parallel_tool_calls: !rules.one_call,
             template_args: chat.template_args,
             reasoning_effort: chat.effort,
+            reasoning_budget: request.reasoning_budget,
             continue_final_message: chat.continues,
             escape_special_tokens: !chat.reads_special_tokens,
             parse_reasoning: request.parse_reasoning,
@@ -87,8 +102,12 @@ impl Form {
             json_schema,
             regex,
             lark,
+            choice,
             max_tokens: Some(request.max_tokens).filter(|&most| most < usize::MAX),
+            min_tokens: request.min_tokens,
             stop: request.stops.iter().map(ToString::to_string).collect(),
+            stop_token_ids: request.stop_token_ids,
+            min_indent: request.min_indent,
             ignore_eos: request.ignore_eos,
             temperature: chosen.temperature,
             top_k: chosen.top_k,
@@ -98,6 +117,7 @@ impl Form {
             repetition_penalty: chosen.repetition_penalty,
             presence_penalty: others.presence_penalty,
             frequency_penalty: others.frequency_penalty,
+            repeat_last_n: others.repeat_last_n,
             logit_bias: others.logit_bias,
             model_sampling: request.model_sampling,
             logprobs: others.logprobs,
@@ -111,21 +131,23 @@ impl Form {
     }
 
     fn into_request(self) -> Result<Request, &'static str> {
-        let (prompt, messages) = match (self.chat, self.text, self.tokens) {
-            (Some(messages), None, None) => (Prompt::Chat, messages),
-            (None, Some(text), None) => (Prompt::Text(text), Vec::new()),
-            (None, None, Some(ids)) => (Prompt::Tokens(ids), Vec::new()),
-            _ => return Err("a request needs exactly one of `chat`, `text` and `tokens`"),
+        let (prompt, messages) = match (self.chat, self.text, self.tokens, self.infill) {
+            (Some(messages), None, None, None) => (Prompt::Chat, messages),
+            (None, Some(text), None, None) => (Prompt::Text(text), Vec::new()),
+            (None, None, Some(ids), None) => (Prompt::Tokens(ids), Vec::new()),
+            (None, None, None, Some(gap)) => (Prompt::Infill(gap), Vec::new()),
+            _ => return Err("a request needs exactly one of `chat`, `text`, `tokens` and `infill`"),
         };
-        let shape = match (self.json_schema, self.regex, self.lark) {
-            (None, None, None) => None,
-            (Some(schema), None, None) => Some(Shape::JsonSchema(schema)),
-            (None, Some(pattern), None) => Some(Shape::Regex(pattern)),
-            (None, None, Some(grammar)) => Some(Shape::Lark(grammar)),
-            _ => return Err("a request may have only one of `json_schema`, `regex` and `lark`"),
+        let shape = match (self.json_schema, self.regex, self.lark, self.choice) {
+            (None, None, None, None) => None,
+            (Some(schema), None, None, None) => Some(Shape::JsonSchema(schema)),
+            (None, Some(pattern), None, None) => Some(Shape::Regex(pattern)),
+            (None, None, Some(grammar), None) => Some(Shape::Lark(grammar)),
+            (None, None, None, Some(answers)) => Some(Shape::Choice(answers)),
+            _ => return Err("a request may have only one of `json_schema`, `regex`, `lark` and `choice`"),
         };
         let Self { temperature, top_k, top_p, min_p, repetition_penalty, .. } = self;
-        let Self { presence_penalty, frequency_penalty, logit_bias, logprobs, .. } = self;
+        let Self { presence_penalty, frequency_penalty, repeat_last_n, logit_bias, logprobs, .. } = self;
         Ok(Request {
             prompt,
             chat: Chat {
@@ -136,14 +158,25 @@ impl Form {
                 continues: self.continue_final_message,
                 reads_special_tokens: !self.escape_special_tokens,
             },
+            related_files: self.related_files,
             max_tokens: self.max_tokens.unwrap_or(usize::MAX),
+            min_tokens: self.min_tokens,
+            reasoning_budget: self.reasoning_budget,
             stops: self.stop.into_iter().map(Into::into).collect(),
+            stop_token_ids: self.stop_token_ids,
+            min_indent: self.min_indent,
             ignore_eos: self.ignore_eos,
             parse_reasoning: self.parse_reasoning,
             parse_tool_calls: self.parse_tool_calls,
             logits: self.logits,
             prompt_logprobs: self.prompt_logprobs,
-            rules: Rules { shape, tool_choice: self.tool_choice, one_call: !self.parallel_tool_calls, mask: None },
+            rules: Rules {
+                shape,
+                tool_choice: self.tool_choice,
+                allowed_tools: self.allowed_tools,
+                one_call: !self.parallel_tool_calls,
+                mask: None,
+            },
             cache: self.cache,
             cache_salt: self.cache_salt.map(Into::into),
             prediction: self.prediction.map(Into::into),
@@ -151,7 +184,14 @@ impl Form {
             chosen: SamplingDefaults { temperature, top_k, top_p, min_p, repetition_penalty },
             model_sampling: self.model_sampling,
             seed: self.seed,
-            others: Sampling { presence_penalty, frequency_penalty, logit_bias, logprobs, ..Sampling::default() },
+            others: Sampling {
+                presence_penalty,
+                frequency_penalty,
+                repeat_last_n,
+                logit_bias,
+                logprobs,
+                ..Sampling::default()
+            },
         })
     }
 }

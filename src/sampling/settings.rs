@@ -21,6 +21,8 @@ pub(crate) struct Sampling {
     pub repetition_penalty: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
+    /// How many of the last tokens the three penalties count. `None` is all.
+    pub repeat_last_n: Option<usize>,
     pub logit_bias: BTreeMap<u32, f32>,
     pub logprobs: Option<usize>,
 }
@@ -36,6 +38,7 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            repeat_last_n: None,
             logit_bias: BTreeMap::new(),
             logprobs: None,
         }

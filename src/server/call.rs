@@ -107,16 +107,20 @@ pub(super) struct Conversation {
     /// OpenAI's tool objects.
     pub tools: Vec<Value>,
     pub tool_choice: ToolChoice,
+    pub allowed_tools: Option<Vec<String>>,
     pub one_call: bool,
     pub effort: Option<Effort>,
+    pub reasoning_budget: Option<usize>,
     pub thinking: Option<bool>,
     pub template_args: Map<String, Value>,
     pub continues: bool,
 }
 
 impl Conversation {
-    pub fn constrains_calls(&self) -> bool {
-        self.tool_choice != ToolChoice::Auto || self.tools.iter().any(|tool| tool["function"]["strict"] == true)
+    pub fn constrains_calls(&self, engine: &Engine) -> bool {
+        let binds_all =
+            self.tool_choice != ToolChoice::Auto || self.allowed_tools.is_some() || engine.has_plain_tools();
+        self.tools.iter().any(|tool| binds_all || tool["function"]["strict"] == true)
     }
 
     pub fn request(self, config: &ServerConfig) -> Request {
@@ -126,6 +130,8 @@ impl Conversation {
             .parallel_tool_calls(!self.one_call)
             .continue_final_message(self.continues)
             .escape_special_tokens(config.escape_special_tokens);
+        let request = self.allowed_tools.into_iter().fold(request, Request::allowed_tools);
+        let request = self.reasoning_budget.into_iter().fold(request, Request::reasoning_budget);
         let request = self.effort.into_iter().fold(request, Request::reasoning_effort);
         let thinking = self.thinking.or((config.no_thinking && self.effort.is_none()).then_some(false));
         let arguments = thinking.map(|on| (THINKING.to_owned(), on.into())).into_iter().chain(self.template_args);

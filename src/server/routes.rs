@@ -22,7 +22,7 @@ use super::fields::Fields;
 use super::generation::Generation;
 use super::metrics::{self, Metrics};
 use super::origin::Allowed;
-use super::{ServerConfig, anthropic, openai, page, responses, tokens};
+use super::{ServerConfig, anthropic, infill, openai, page, responses, tokens};
 use crate::Engine;
 
 const MAX_LOGGED_NAME: usize = 80;
@@ -59,6 +59,7 @@ pub(super) fn new(engine: Engine, config: ServerConfig, stands_alone: bool) -> R
         .route("/v1/responses", generates(responses::create))
         .route("/v1/messages", generates(anthropic::create))
         .route("/v1/messages/count_tokens", answers(anthropic::count_tokens))
+        .route("/infill", generates(infill::create))
         .route("/tokenize", answers(tokens::tokenize))
         .route("/detokenize", answers(tokens::detokenize))
         .route("/apply-template", answers(tokens::apply_template))

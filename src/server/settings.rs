@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::call::Context;
 use super::error::ApiResult;
@@ -86,6 +86,7 @@ const CUTS: usize = 3;
 const LENGTHS: [&str; 5] = ["n_predict", "num_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"];
 /// Each checkpoint keeps its salt.
 const MAX_SALT_BYTES: usize = 1024;
+const MAX_CHOICES: usize = 128;
 
 type SetNumber = fn(Request, f32) -> Request;
 const NUMBERS: [(&str, SetNumber); 7] = [
@@ -122,6 +123,12 @@ pub(super) fn finish(mut fields: Fields, neutral: Value) -> ApiResult<()> {
     fields.finish()
 }
 
+/// How many replies each prompt gets.
+pub(super) fn choices(fields: &mut Fields, name: &str) -> ApiResult<usize> {
+    let choices = Some(fields.optional(name)?.unwrap_or(1)).filter(|choices| (1..=MAX_CHOICES).contains(choices));
+    choices.ok_or_else(|| fields.invalid(name, &format!("must be from 1 to {MAX_CHOICES}")))
+}
+
 /// Reads llama.cpp's `samplers`, a list of names or a string of letters. Any others in it are refused unless they are off.
 fn turn_off_unlisted_samplers(fields: &mut Fields) -> ApiResult<()> {
     let by_letter = |letter| LISTED_SAMPLERS.iter().position(|sampler| sampler.0 == letter);
@@ -149,15 +156,15 @@ fn refuse_other_samplers(fields: &mut Fields) -> ApiResult<()> {
         }
         fields.ignore(settings);
     }
-    // The penalties have no window, and a window changes nothing while they are off.
-    let is_on = |(name, _): &(&str, _)| {
-        let off = if name.starts_with("rep") { 1.0 } else { 0.0 };
-        name.ends_with("_penalty") && fields.peek(name).is_some_and(|value| value.as_f64() != Some(off))
-    };
-    if !NUMBERS.iter().any(is_on) {
-        fields.ignore(&["repeat_last_n"]);
+    Ok(())
+}
+
+/// A count of tokens for which llama.cpp's -1 is no limit.
+pub(super) fn limit(fields: &mut Fields, name: &str) -> ApiResult<Option<usize>> {
+    match fields.optional::<i64>(name)? {
+        Some(..-1) => Err(fields.invalid(name, "must be at least 0, or -1 for no limit")),
+        count => Ok(count.and_then(|count| count.try_into().ok())),
     }
-    fields.only("repeat_last_n", json!(-1))
 }
 
 /// The engine checks the ranges.
@@ -165,6 +172,7 @@ fn sampling(fields: &mut Fields, mut request: Request) -> ApiResult<Request> {
     for (name, set) in NUMBERS {
         request = fields.optional(name)?.into_iter().fold(request, set);
     }
+    request = limit(fields, "repeat_last_n")?.into_iter().fold(request, Request::repeat_last_n);
     match fields.optional::<isize>("top_k")? {
         None => {}
         // Other servers spell "all tokens" as -1.
@@ -186,6 +194,8 @@ fn sampling(fields: &mut Fields, mut request: Request) -> ApiResult<Request> {
 
 fn ending(fields: &mut Fields, mut request: Request) -> ApiResult<Request> {
     request = fields.optional("ignore_eos")?.into_iter().fold(request, Request::ignore_eos);
+    request = fields.optional("min_tokens")?.into_iter().fold(request, Request::min_tokens);
+    request = fields.optional::<Vec<u32>>("stop_token_ids")?.into_iter().fold(request, Request::stop_token_ids);
     for name in LENGTHS {
         match fields.optional::<i128>(name)? {
             None => {}
@@ -214,15 +224,4 @@ fn caching(fields: &mut Fields, request: Request, context: &Context) -> ApiResul
     }
     let request = context.caller.cache_scope(salt).into_iter().fold(request, Request::cache_salt);
     Ok(fields.optional("cache_prompt")?.into_iter().fold(request, Request::cache))
-}
-
-/// The JSON schema that an output format asks for, in the shape of any route.
-pub(super) fn format_schema(format: Option<Fields>) -> ApiResult<Option<Value>> {
-    let Some(mut format) = format else { return Ok(None) };
-    match format.required::<String>("type")?.as_str() {
-        "text" => Ok(None),
-        "json_object" => Ok(Some(format.value("schema").unwrap_or(json!({"type": "object"})))),
-        "json_schema" => format.object("json_schema")?.unwrap_or(format).required("schema").map(Some),
-        _ => Err(format.unsupported("type", "must be text, json_object or json_schema")),
-    }
 }

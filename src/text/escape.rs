@@ -39,6 +39,11 @@ impl Markers {
         has_marker
     }
 
+    /// `text` with a [`BREAK`] in each marker.
+    pub fn escape_text(&self, text: &str) -> String {
+        self.all.broken(text)
+    }
+
     fn visit(&self, chat: &mut Chat, each: &mut dyn FnMut(&mut String, &Names)) {
         let Self { all, hidden, in_system } = self;
         for message in &mut chat.messages {

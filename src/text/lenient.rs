@@ -4,6 +4,8 @@ use serde_json::Value;
 
 /// A noncharacter. A string that starts with it stands for the number whose digits follow.
 const NUMBER: char = '\u{fdd0}';
+/// Stands for the rest of a value that is still being written. It starts with a noncharacter, so no text has it.
+pub(super) const REST: &str = "\u{fdd2}rest";
 /// The limit on nesting that `serde_json` has. `json5` has none of its own.
 const MAX_DEPTH: usize = 128;
 /// A float holds this many decimal digits, and its shortest spelling never has more than two beyond them.
@@ -15,8 +17,43 @@ pub(super) fn parse(text: &str) -> Option<Value> {
     serde_json::from_str(&text).ok().or_else(|| json5::from_str(&text).ok())
 }
 
+/// Reads the start of a value as far as it is certain. The last string in the result ends with [`REST`].
+pub(super) fn parse_begun(text: &str) -> Option<Value> {
+    let (mut nesting, mut closers, mut last_sign, mut last_comma) = (Nesting::default(), Vec::new(), ' ', None);
+    for (at, c) in text.char_indices() {
+        let was_in_string = nesting.is_in_string();
+        nesting.push(c);
+        match c {
+            _ if was_in_string || nesting.is_in_string() || c.is_whitespace() => continue,
+            '{' => closers.push('}'),
+            '[' => closers.push(']'),
+            '}' | ']' => drop(closers.pop()),
+            ',' => last_comma = Some(at),
+            _ => {}
+        }
+        last_sign = c;
+    }
+    let awaits_key = closers.last() == Some(&'}') && last_sign != ':';
+    let mut closed = match nesting.quote {
+        Some(quote) if !awaits_key => format!("{}{REST}{quote}", without_open_escape(text, nesting.is_escaped)),
+        None if text.ends_with(',') => format!("{text}\"{REST}\"{}", if awaits_key { ":0" } else { "" }),
+        _ => return parse_begun(&text[..=last_comma?]),
+    };
+    closed.extend(closers.into_iter().rev());
+    parse(&closed)
+}
+
+/// [`parse`] or [`parse_begun`].
+pub(super) type Parse = fn(&str) -> Option<Value>;
+
+fn without_open_escape(text: &str, ends_with_backslash: bool) -> &str {
+    let text = &text[..text.len() - usize::from(ends_with_backslash)];
+    let lacks_digits = |&at: &usize| text.len() - at < r"\u0000".len() && text[at + 1..].starts_with(['u', 'x']);
+    &text[..text.rfind('\\').filter(lacks_digits).unwrap_or(text.len())]
+}
+
 /// Follows the strings and brackets of a value as it is written.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Nesting {
     depth: usize,
     /// The quote that opened the current string.
@@ -146,8 +183,9 @@ pub(super) fn settle(mut value: Value) -> (Value, Option<String>) {
 
 fn settle_and_write(value: &mut Value, text: &mut String) -> bool {
     if let Some(digits) = literal(value) {
-        *text += digits;
         let number = held_exactly(digits);
+        // A number is spelled the same with and without a long one after it, so that the text can be streamed.
+        *text += &number.as_ref().map_or_else(|| digits.into(), Value::to_string);
         let is_exact = number.is_some();
         *value = number.unwrap_or_else(|| digits.into());
         return is_exact;

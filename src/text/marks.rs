@@ -1,8 +1,10 @@
 //! The marks of a chat format, as tokens of one vocabulary.
 
-use super::format::Markup;
+use super::Text;
+use super::format::{Markup, ReasoningMarkup};
 use super::output::Symbol;
 use super::vocabulary::Vocabulary;
+use crate::error::Result;
 
 /// A token that has a meaning in a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,5 +46,33 @@ impl Marks {
             phrase = &phrase[mark.map_or(c.len_utf8(), |mark| mark.name.len())..];
         }
         symbols
+    }
+}
+
+/// The chat format's markup of reasoning, in tokens.
+#[cfg_attr(not(feature = "grammar"), allow(dead_code))]
+pub(crate) struct ReasoningTokens {
+    /// Empty unless the opener begins with a token of its own.
+    pub opener: Vec<u32>,
+    pub closer: &'static str,
+    pub closer_id: Option<u32>,
+    pub sequel: Vec<u32>,
+    pub gap: usize,
+}
+
+impl ReasoningTokens {
+    /// `None` if the format has no reasoning.
+    pub fn of(text: &Text) -> Result<Option<Self>> {
+        let Some(ReasoningMarkup { opener, closer, sequel, gap }) = text.format().markup().reasoning else {
+            return Ok(None);
+        };
+        let opener = text.encode_sequel(opener)?;
+        Ok(Some(Self {
+            opener: if opener.first().is_some_and(|&id| text.marks().get(id).is_some()) { opener } else { Vec::new() },
+            closer,
+            closer_id: text.id(closer),
+            sequel: text.encode_sequel(sequel)?,
+            gap,
+        }))
     }
 }

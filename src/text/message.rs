@@ -135,17 +135,17 @@ impl ToolCall {
         };
         self.exact_arguments.as_ref().filter(is_current).cloned().unwrap_or_else(|| self.arguments.to_string())
     }
+}
 
-    /// The arguments as models write them, with a space after each comma and colon.
-    pub(super) fn spaced_arguments(&self) -> String {
-        let (mut spaced, mut strings) = (String::new(), lenient::Nesting::default());
-        for c in self.arguments_json().chars() {
-            strings.push(c);
-            spaced.push(c);
-            spaced.extend((matches!(c, ',' | ':') && !strings.is_in_string()).then_some(' '));
-        }
-        spaced
+/// JSON as models write it, with a space after each comma and colon.
+pub(super) fn spaced(json: &str) -> String {
+    let (mut spaced, mut strings) = (String::new(), lenient::Nesting::default());
+    for c in json.chars() {
+        strings.push(c);
+        spaced.push(c);
+        spaced.extend((matches!(c, ',' | ':') && !strings.is_in_string()).then_some(' '));
     }
+    spaced
 }
 
 /// How long a model is asked to reason. See [`Request::reasoning_effort`](crate::Request::reasoning_effort).

@@ -3,10 +3,12 @@
 mod escape;
 pub(crate) mod format;
 mod history;
+mod infill;
 mod lenient;
 mod marks;
 mod message;
 mod output;
+mod plain_tools;
 mod probe;
 mod prompt;
 mod python;
@@ -20,14 +22,15 @@ mod vocabulary;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use marks::{Mark, Marks};
+pub(crate) use infill::{Gap, Infill, RelatedFile};
+pub(crate) use marks::{Mark, Marks, ReasoningTokens};
 pub(crate) use message::Chat;
 pub use message::{Effort, Message, Role, ToolCall};
 #[cfg(feature = "grammar")]
 pub(crate) use output::Symbol;
 #[cfg(fuzzing)]
 pub use output::fuzz_streams;
-pub(crate) use output::{Binding, Output, Parsing, Piece, Section};
+pub(crate) use output::{Binding, Ending, Parsing, Piece, ReasoningBudget, ReplyText, Section};
 pub(crate) use prompt::Prompt;
 pub(crate) use spec::{BuiltText, GgufVocabulary, TOOL_USE, TextSpec, VocabularySpec, named_template};
 pub use terminal::printable;
@@ -166,6 +169,11 @@ impl Text {
             let marker = |id| Some((str::from_utf8(self.token_bytes(id)).ok()?, is_hidden(id)));
             Markers::new(&self.vocabulary.markers().filter_map(marker).collect::<Vec<_>>(), self.has_switches)
         })
+    }
+
+    /// Whether tools reach the model as text of ours, since its template has no place for them.
+    pub fn has_plain_tools(&self) -> bool {
+        self.template(true).is_ok_and(Template::has_plain_tools)
     }
 
     /// Refuses tools whose calls would come back as text, when the model is free to write them in its own way.

@@ -8,7 +8,7 @@ use super::history::{
 use super::output::Section;
 use super::template::{Failure, Template};
 use super::vocabulary::BREAK;
-use super::{Chat, Message, Role, probe};
+use super::{Chat, Message, Role, plain_tools, probe};
 use crate::error::{Result, ensure, error};
 
 /// Marks where a reply that is to be continued stops. It starts with a noncharacter, so no text has it.
@@ -49,6 +49,9 @@ pub(super) fn build(template: &Template, markers: &Markers, mut chat: Chat) -> R
     }
     order_results(&mut chat.messages);
     let has_breaks = !chat.reads_special_tokens && markers.escape(&mut chat);
+    if !chat.tools.is_empty() && template.has_plain_tools() {
+        plain_tools::write_as_text(&*template.format, &mut chat);
+    }
     let reasoning = template.format.markup().reasoning;
     if !chat.continues {
         let text = render_adapted(template, chat)?;

@@ -78,7 +78,7 @@ impl Template {
         environment.add_template_owned(NAME, plain_jinja(source)).map_err(broken)?;
         Ok(Self {
             environment,
-            reads_tools: source.contains("tools"),
+            reads_tools: takes_tools(source),
             reads_calls: source.contains("tool_calls"),
             format: Arc::new(Plain),
             efforts: OnceLock::new(),
@@ -87,6 +87,11 @@ impl Template {
 
     pub fn in_format(self, format: Arc<dyn ChatFormat>) -> Self {
         Self { format, ..self }
+    }
+
+    /// Whether tools reach the model as [`plain_tools`](super::plain_tools) writes them.
+    pub fn has_plain_tools(&self) -> bool {
+        !self.reads_tools && self.format.reads_plain_calls()
     }
 
     /// Sets the variables for `effort`, or for the nearest level that the template knows. Those given stay as they are.
@@ -161,6 +166,10 @@ impl Template {
         }
         Ok(prompt)
     }
+}
+
+pub(super) fn takes_tools(source: &str) -> bool {
+    source.contains("tools")
 }
 
 /// Evens out line ends as Python's Jinja does, and disarms transformers' `generation` tag, which only serves training.

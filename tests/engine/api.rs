@@ -18,7 +18,9 @@ fn with_every_setting(request: Request) -> Request {
     let request = request.parallel_tool_calls(false).template_arg("a", 1).reasoning_effort(Effort::Low);
     let request = request.continue_final_message(true).escape_special_tokens(false);
     let request = request.parse_reasoning(false).parse_tool_calls(false).max_tokens(9).stop("x").ignore_eos(true);
-    let request = request.temperature(0.7).top_k(3).top_p(0.9).min_p(0.1).seed(u64::MAX).model_sampling(true);
+    let request = request.allowed_tools(["f"]).reasoning_budget(4).min_tokens(2).stop_token_ids([7]).min_indent(3);
+    let request =
+        request.repeat_last_n(6).temperature(0.7).top_k(3).top_p(0.9).min_p(0.1).seed(u64::MAX).model_sampling(true);
     let request = request.repetition_penalty(1.1).presence_penalty(0.2).frequency_penalty(0.3).logit_bias(5, -1.5);
     request.logprobs(2).prompt_logprobs(true).logits(true).cache(false).cache_salt("s").speculation(redecoding(7))
 }
@@ -29,7 +31,8 @@ fn a_request_survives_serde() {
     turn.tool_calls.push(ToolCall::from_json("f", r#"{"n": 123456789012345678901234567890}"#));
     let full = with_every_setting(Request::chat([turn]).json_schema(json!({"type": "object"})));
     insta::assert_snapshot!(serde_json::to_string(&full).unwrap());
-    for request in [full, Request::text("a").regex("b").speculation(tree(9)), Request::tokens([1]).lark("c")] {
+    let infill = Request::infill("a", "b").related_file("c", "d").choice(["e"]).tool_choice(ToolChoice::None);
+    for request in [full, Request::text("a").regex("b").speculation(tree(9)), Request::tokens([1]).lark("c"), infill] {
         let read: Request = serde_json::from_str(&serde_json::to_string(&request).unwrap()).unwrap();
         assert_eq!(format!("{read:?}"), format!("{request:?}"));
     }
@@ -46,6 +49,7 @@ fn serde_refuses_what_it_would_have_to_drop() {
         (json!({"chat": [{"role": "user", "contents": "a"}]}), "unknown field `contents`"),
         (json!({"chat": [{"role": "assistant", "tool_calls": [call]}]}), "unknown field `args`"),
         (json!({"text": "a", "speculation": {"draft_len": "tree:64"}}), "up to 63"),
+        (json!({"infill": {"prefix": "a", "suffix": "b", "middle": "c"}}), "unknown field `middle`"),
         (json!({"max_tokens": 1}), "exactly one of"),
         (json!({"text": "a", "tokens": [1]}), "exactly one of"),
         (json!({"text": "a", "regex": "b", "lark": "c"}), "only one of"),

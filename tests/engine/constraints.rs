@@ -96,6 +96,31 @@ fn sampled_replies_fit_their_schema() {
 }
 
 #[test]
+fn the_answer_is_one_of_the_choices() {
+    let engine = pair(Backend::Cpu).build().unwrap();
+    let answers = ["a|b", "a.*", "a", "1/2 \"東京\"\n\\d", "\u{7f}\t#", ""];
+    for answer in answers {
+        assert_eq!(say(&engine, ask("?").choice(answers), answer).expect(answer).text, answer);
+    }
+    for other in ["b", "aa", "a|", "1/2"] {
+        assert!(say(&engine, ask("?").choice(answers), other).is_err(), "{other}");
+    }
+    for seed in 0..8 {
+        let request = ask(STORY).choice(answers).temperature(9.0).seed(seed);
+        let expected = plain(&engine, request.clone());
+        assert!(answers.contains(&&*expected.reply.text), "{:?}", expected.reply.text);
+        assert_same(&run(&engine, request.speculation(drafts(7))), &expected, "a choice");
+    }
+}
+
+#[test]
+fn a_finished_grammar_ends_a_reply_before_min_tokens() {
+    let reply = |pattern| alone().generate(ask(STORY).regex(pattern).min_tokens(20).max_tokens(20)).unwrap();
+    assert_eq!((&*reply("Ada").text, reply("Ada").finish_reason), ("Ada", FinishReason::Stop));
+    assert_eq!(reply("Ada[a-z ]*").finish_reason, FinishReason::Length);
+}
+
+#[test]
 fn forced_tokens_are_drafted_without_a_drafter() {
     let (engine, text) = (alone(), "Nothing here is left to the model, not even one word of it");
     let reply = engine.generate(ask(STORY).regex(text)).unwrap();
@@ -128,6 +153,8 @@ fn what_cannot_be_enforced_is_refused_by_name() {
     let others = [
         (ask("").regex("(a"), "regular expression"),
         (ask("").regex("(?=a)"), "look-"),
+        (ask("").choice([""; 0]), "nothing to choose from"),
+        (ask("").choice(vec!["abc"; 100_000]), "262144"),
         (ask("").lark("start: missing"), "missing"),
         (ask("").lark(format!("start: {}", "(".repeat(100_000))), "grammar"),
         (ask("").tool_choice(ToolChoice::Required), "no tools"),
@@ -161,14 +188,18 @@ pub fn with_format(marks: &str) -> Engine {
 }
 
 /// Makes the model write `text` and end. That fails where the request's constraint forbids it.
-/// No token crosses into a special token's name, or crosses a `¦`, which is not written.
 pub fn say(engine: &Engine, request: Request, text: &str) -> Result<Reply> {
+    engine.generate(saying(engine, request, text))
+}
+
+/// No token crosses into a special token's name, or crosses a `¦`, which is not written.
+pub fn saying(engine: &Engine, request: Request, text: &str) -> Request {
     let words: Vec<Vec<u8>> = (0..768).map(|id| engine.token_bytes(id).to_vec()).collect();
     let names = words.iter().filter_map(|word| str::from_utf8(word).ok());
     let names = names.filter(|word| word.len() > 3 && word.starts_with(['<', '[']) && word.ends_with(['>', ']']));
     let text = names.fold(format!("{text}<|im_end|>"), |text, name| text.replace(name, &format!("¦{name}")));
     let parts: Vec<String> = text.split('¦').map(Into::into).collect();
-    engine.generate(request.token_mask(move |reply, allowed| {
+    request.token_mask(move |reply, allowed| {
         let mut written: usize = reply.iter().map(|&id| words[id as usize].len()).sum();
         let mut unwritten = parts.iter().map(|part| {
             let rest = part.as_bytes().get(written..).unwrap_or_default();
@@ -179,7 +210,7 @@ pub fn say(engine: &Engine, request: Request, text: &str) -> Result<Reply> {
         let fitting = allowed.iter().filter(|&id| rest.starts_with(&words[id as usize]));
         let longest = fitting.max_by_key(|&id| words[id as usize].len());
         allowed.keep_only(longest);
-    }))
+    })
 }
 
 fn tools(strict: bool) -> Vec<Value> {

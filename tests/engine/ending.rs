@@ -60,6 +60,84 @@ fn stop_strings_end_text_and_tokens_where_plain_does() {
 }
 
 #[test]
+fn a_stop_token_ends_the_reply_and_is_left_out_of_its_text() {
+    let engine = pair(Backend::Cpu).build().unwrap();
+    let story = engine.generate(ask(STORY)).unwrap().tokens;
+    for &id in &story[..20] {
+        let end = story.iter().position(|&token| token == id).unwrap();
+        let request = ask(STORY).stop_token_ids([767, id]).ignore_eos(end % 2 == 0);
+        let expected = plain(&engine, request.clone());
+        assert_eq!((&expected.reply.tokens[..], expected.reply.finish_reason), (&story[..=end], FinishReason::Stop));
+        assert_eq!(expected.reply.text, engine.decode(&story[..end]));
+        assert_same(&run(&engine, request.speculation(drafts(15))), &expected, "a stop token");
+    }
+}
+
+#[test]
+fn no_end_token_is_chosen_before_min_tokens() {
+    let engine = pair(Backend::Cpu).build().unwrap();
+    let story = engine.generate(ask(STORY)).unwrap().tokens;
+    assert_eq!(engine.generate(ask(STORY).min_tokens(story.len() - 1)).unwrap().tokens, story);
+    for (least, stop_ids) in [(story.len(), vec![]), (story.len() + 9, vec![]), (6, vec![story[3], story[9]])] {
+        let request = ask(STORY).min_tokens(least).max_tokens(least + 30).stop_token_ids(stop_ids.clone());
+        let expected = plain(&engine, request.clone());
+        assert!(expected.reply.tokens.len() > least && expected.reply.tokens != story);
+        for (at, (&token, row)) in expected.reply.tokens.iter().zip(&expected.logits).enumerate() {
+            let ends = |id: &u32| [764, IM_END].contains(id) || stop_ids.contains(id);
+            let allowed = (0..768).filter(|id| at >= least || !ends(id));
+            assert_eq!(allowed.max_by(|&a, &b| row[a as usize].total_cmp(&row[b as usize])), Some(token), "at {at}");
+        }
+        for config in [drafts(15), tree(15)] {
+            let drafted = run(&engine, request.clone().speculation(config));
+            assert_same(&drafted, &expected, "min_tokens");
+            assert!(drafted.reply.stats.accepted() > 0);
+        }
+    }
+}
+
+#[test]
+fn a_stop_string_counts_only_if_it_ends_after_min_tokens() {
+    let engine = pair(Backend::Cpu).build().unwrap();
+    let story = engine.generate(ask(STORY)).unwrap();
+    for (least, stop) in (0..16).flat_map(|least| [(least, "e"), (least, " the ")]) {
+        let passed = engine.decode(&story.tokens[..least]).len();
+        let (end, _) = story.text.match_indices(stop).find(|(at, _)| at + stop.len() > passed).unwrap();
+        let reply = engine.generate(ask(STORY).stop(stop).min_tokens(least).speculation(drafts(7))).unwrap();
+        assert_eq!((&*reply.text, reply.stop.as_deref()), (&story.text[..end], Some(stop)), "{least} tokens");
+    }
+}
+
+#[test]
+fn a_line_with_too_little_indentation_ends_the_reply() {
+    let engine = pair(Backend::Cpu).build().unwrap();
+    let code = engine.generate(ask(QUESTIONS[3])).unwrap().text;
+    for least in [1, 4, 5] {
+        let indent = |start: &usize| code[*start..].bytes().take_while(|&byte| byte == b' ').count();
+        let line = code.match_indices('\n').map(|(at, _)| at + 1).find(|start| indent(start) < least).unwrap();
+        let request = ask(QUESTIONS[3]).min_indent(least);
+        let expected = plain(&engine, request.clone());
+        assert_eq!(
+            (&*expected.reply.text, expected.reply.finish_reason),
+            (&code[..line + indent(&line)], FinishReason::Stop)
+        );
+        assert_same(&run(&engine, request.speculation(drafts(15))), &expected, "min_indent");
+    }
+}
+
+#[test]
+fn endings_that_cannot_be_met_are_refused() {
+    let engine = pair(Backend::Cpu).build().unwrap();
+    for (request, cause) in [
+        (ask(STORY).min_tokens(6).max_tokens(5), "min_tokens is 6, and max_tokens only 5"),
+        (ask(STORY).stop_token_ids([768]), "stop_token_ids names token 768"),
+        (ask(STORY).stop_token_ids([1; 1025]), "at most 1024 stop_token_ids"),
+    ] {
+        let error = engine.generate(request).unwrap_err();
+        assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
 fn streamed_text_joins_to_the_whole_although_characters_span_tokens() {
     let engine = pair(Backend::Cpu).build().unwrap();
     let expected = engine.generate(ask(STORY)).unwrap();

@@ -1,33 +1,14 @@
 //! Chat formats whose marks are tokens: what is read from a reply, and what a grammar lets the model write.
 
-use redraft::{Backend, Effort, Engine, Message, Reply, Request, ToolCall, ToolChoice};
+use redraft::{Effort, Engine, Message, Reply, Request, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
 use crate::constraints::say;
 use crate::support::*;
 use crate::templates::{Format, GEMMA4, HARMONY, MISTRAL, MISTRAL_LIST};
 
-/// A random model with another template, and with `marks` as special tokens in place of its last merges.
-fn with_marks(template: &str, marks: &[&str]) -> Engine {
-    let folder = folder_of(&["models/llama"]);
-    let path = folder.path().join("tokenizer.json");
-    let mut tokenizer: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    let merges = tokenizer["model"]["merges"].as_array_mut().unwrap();
-    for (merge, mark) in merges.split_off(merges.len() - marks.len()).into_iter().zip(marks) {
-        let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
-        let id = vocabulary.remove(&[0, 1].map(|at| merge[at].as_str().unwrap()).concat()).unwrap();
-        vocabulary.insert((*mark).into(), id.clone());
-        let mut token = tokenizer["added_tokens"][0].clone();
-        (token["id"], token["content"]) = (id, (*mark).into());
-        tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
-    }
-    std::fs::write(path, tokenizer.to_string()).unwrap();
-    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
-    if marks.contains(&"</s>") {
-        let config = json!({"bos_token": "", "eos_token": "</s>"});
-        std::fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
-    }
-    on(Backend::Cpu, Engine::builder(folder.path())).context(2048).build().unwrap()
+pub fn with_marks(template: &str, marks: &[&str]) -> Engine {
+    marked(&folder_with_marks(template, marks)).build().unwrap()
 }
 
 #[test]
@@ -50,19 +31,19 @@ fn in_format(format: Format) -> Engine {
     with_marks(format.template, format.tokens)
 }
 
-fn tools(strict: bool) -> Vec<Value> {
+pub fn tools(strict: bool) -> Vec<Value> {
     let properties = json!({"path": {"type": "string"}, "line": {"type": "integer", "minimum": 1, "maximum": 99}});
     let look =
         json!({"name": "look", "parameters": {"properties": properties, "required": ["path"]}, "strict": strict});
     vec![json!({"type": "function", "function": look}), json!({"name": "rest"})]
 }
 
-fn look() -> ToolCall {
+pub fn look() -> ToolCall {
     ToolCall::new("look", json!({"path": "a \"}", "line": 7}))
 }
 
 /// A format, how it writes reasoning, what it puts before an answer, and a call of `look` at line `LINE`.
-const WRITTEN: [(Format, &str, &str, &str); 6] = [
+pub const WRITTEN: [(Format, &str, &str, &str); 6] = [
     (MISTRAL, "[THINK]Hm.[/THINK]", "", r#"[TOOL_CALLS]look[ARGS]{"path": "a \"}", "line": LINE}"#),
     (MISTRAL, "", "", r#"[TOOL_CALLS]look[CALL_ID]a1b2c3d4e[ARGS]{"path": "a \"}", "line": LINE}"#),
     (
@@ -269,7 +250,7 @@ fn gemmas_arguments_are_held_to_their_schema() {
 }
 
 /// A turn with reasoning, text and two calls, whose results come in the other order.
-fn history() -> Vec<Message> {
+pub fn history() -> Vec<Message> {
     let (mut turn, mut results) = (Message::assistant("On it."), Vec::new());
     turn.reasoning = Some("Hm.".into());
     for (id, name, result) in [("call_0123456789", "look", "Found"), ("a1b2c3d4e", "rest", "Rested")] {

@@ -1,8 +1,12 @@
 //! The library as its users see it, on both backends. Vulkan runs under the validation layer.
 
 mod api;
+#[cfg(feature = "grammar")]
+mod budgets;
 mod cache;
 mod cache_dir;
+#[cfg(feature = "grammar")]
+mod call_streams;
 #[cfg(feature = "grammar")]
 mod constraints;
 mod custom;
@@ -16,6 +20,7 @@ mod fixtures;
 mod formats;
 #[cfg(feature = "grammar")]
 mod grammars;
+mod infill;
 mod layers;
 mod lookups;
 mod memory;
@@ -30,6 +35,8 @@ mod support;
 #[cfg(feature = "grammar")]
 #[path = "../templates/mod.rs"]
 mod templates;
+#[cfg(feature = "grammar")]
+mod tool_use;
 mod trees;
 mod turns;
 mod vocabularies;

@@ -17,6 +17,9 @@ fn drafted_equals_plain_for_a_seed(backend: Backend) {
         // So flat that the nucleus reaches past the tokens that the device returns.
         base().temperature(2.5).top_p(0.9),
         base().temperature(2.0).top_k(100),
+        // Shorter than a block, so that drafts push other drafts out of the window.
+        base().repetition_penalty(1.5).frequency_penalty(0.8).repeat_last_n(3).logprobs(3),
+        base().top_k(20).repetition_penalty(2.0).presence_penalty(1.0).repeat_last_n(20).logprobs(3),
     ];
     let greedy = engine.generate(exactly(ask(STORY), 60)).unwrap().tokens;
     for (number, request) in requests.into_iter().enumerate() {
@@ -57,13 +60,24 @@ fn draws_follow_the_softmax(backend: Backend) {
 }
 
 fn penalties_and_logprobs_match_the_logits(backend: Backend) {
+    let engine = pair(backend).build().unwrap();
+    for window in [None, Some(0), Some(4), Some(24)] {
+        assert_penalties_match_the_logits(&engine, window);
+    }
+}
+
+fn assert_penalties_match_the_logits(engine: &redraft::Engine, window: Option<usize>) {
     let request = exactly(ask(QUESTIONS[1]), 60).speculation(drafts(7)).logprobs(5);
+    let request = window.into_iter().fold(request, Request::repeat_last_n);
     let request = request.repetition_penalty(1.2).presence_penalty(0.5).frequency_penalty(0.3).logit_bias(220, 1.5);
-    let Run { reply, logits } = run(&pair(backend).build().unwrap(), request);
+    let Run { reply, logits } = run(engine, request);
     for (at, mut row) in logits.into_iter().enumerate() {
+        let size = window.unwrap_or(usize::MAX);
+        let of_reply = &reply.tokens[at.saturating_sub(size)..at];
+        let of_prompt = &reply.prompt_ids[reply.prompt_ids.len().saturating_sub(size - of_reply.len())..];
         for (id, logit) in (0..).zip(&mut row) {
-            let count = reply.tokens[..at].iter().filter(|&&token| token == id).count() as f32;
-            if count > 0.0 || reply.prompt_ids.contains(&id) {
+            let count = of_reply.iter().filter(|&&token| token == id).count() as f32;
+            if count > 0.0 || of_prompt.contains(&id) {
                 *logit = if *logit > 0.0 { *logit / 1.2 } else { *logit * 1.2 };
             }
             *logit += 1.5 * f32::from(id == 220) - 0.5 * count.min(1.0) - 0.3 * count;

@@ -4,6 +4,7 @@ use redraft::{
     Backend, Draft, DraftLen, Drafter, Engine, EngineBuilder, Event, Message, Reply, Request, Rollback,
     SpeculativeConfig, Stream, diagnostics,
 };
+use serde_json::{Value, json};
 
 pub use crate::fixtures::fixture;
 
@@ -67,6 +68,33 @@ pub fn folder_of(names: &[&str]) -> tempfile::TempDir {
         std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
     }
     folder
+}
+
+/// A random model with another template, and with `marks` as special tokens in place of its last merges.
+pub fn folder_with_marks(template: &str, marks: &[&str]) -> tempfile::TempDir {
+    let folder = folder_of(&["models/llama"]);
+    let path = folder.path().join("tokenizer.json");
+    let mut tokenizer: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    let merges = tokenizer["model"]["merges"].as_array_mut().unwrap();
+    for (merge, mark) in merges.split_off(merges.len() - marks.len()).into_iter().zip(marks) {
+        let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+        let id = vocabulary.remove(&[0, 1].map(|at| merge[at].as_str().unwrap()).concat()).unwrap();
+        vocabulary.insert((*mark).into(), id.clone());
+        let mut token = tokenizer["added_tokens"][0].clone();
+        (token["id"], token["content"]) = (id, (*mark).into());
+        tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+    }
+    std::fs::write(path, tokenizer.to_string()).unwrap();
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    if marks.contains(&"</s>") {
+        let config = json!({"bos_token": "", "eos_token": "</s>"});
+        std::fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
+    }
+    folder
+}
+
+pub fn marked(folder: &tempfile::TempDir) -> EngineBuilder {
+    on(Backend::Cpu, Engine::builder(folder.path())).context(2048)
 }
 
 /// The trained target with its MTP head.

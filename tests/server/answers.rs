@@ -50,6 +50,7 @@ fn each_sampling_field_reaches_the_engine() {
         json!({"prompt": "Once", "max_tokens": 40, "ignore_eos": true, "temperature": 2, "seed": 7, "top_k": -1});
     let text = |fields| client.post(COMPLETIONS, &with(body.clone(), fields)).json(200)["choices"][0]["text"].take();
     let unchanged = engine.generate(base()).unwrap().text;
+    let third = engine.generate(base()).unwrap().tokens[2];
     assert_eq!(text(json!({})), unchanged);
     for (fields, request) in [
         (json!({"seed": -1}), base().seed(u64::MAX)),
@@ -62,6 +63,14 @@ fn each_sampling_field_reaches_the_engine() {
         (json!({"repetition_penalty": 0.3}), base().repetition_penalty(0.3)),
         (json!({"repeat_penalty": 0.3}), base().repetition_penalty(0.3)),
         (json!({"structured_outputs": {"regex": "[0-9]+"}}), base().regex("[0-9]+")),
+        (json!({"repeat_penalty": 0.3, "repeat_last_n": 2}), base().repetition_penalty(0.3).repeat_last_n(2)),
+        (json!({"repeat_penalty": 0.3, "repeat_last_n": -1}), base().repetition_penalty(0.3)),
+        (json!({"stop_token_ids": [third]}), base().stop_token_ids([third])),
+        (json!({"stop_token_ids": [third], "min_tokens": 9}), base().stop_token_ids([third]).min_tokens(9)),
+        (json!({"structured_outputs": {"choice": ["up", "down"]}}), base().choice(["up", "down"])),
+        (json!({"structured_outputs": {"json_object": true}}), base().json_schema(json!({"type": "object"}))),
+        (json!({"json_schema": {"type": "array"}}), base().json_schema(json!({"type": "array"}))),
+        (json!({"json_schema": {}}), base().json_schema(json!({"type": "object"}))),
         (json!({"response_format": {"type": "json_object"}}), base().json_schema(json!({"type": "object"}))),
         (json!({"logit_bias": {"40": 100}}), base().logit_bias(40, 100.0)),
         (json!({"max_completion_tokens": 3}), base().max_tokens(3)),
@@ -203,7 +212,7 @@ fn the_template_gets_the_conversation_in_its_own_terms() {
     ], "tools": tools});
     // As text, so that the order of keys counts.
     assert_eq!(seen("auto").to_string(), expected.to_string());
-    assert_eq!(seen("none")["tools"], Value::Null);
+    assert_eq!(seen("none"), expected);
 }
 
 #[test]
@@ -243,4 +252,37 @@ fn a_models_text_cannot_forge_an_event() {
     let stream = server.client.post(CHAT, &ask("!", json!({"stream": true})));
     assert_eq!(stream.streamed("/delta/content"), scripted::FORGERY);
     assert_eq!(stream.events().iter().filter(|event| *event == "[DONE]").count(), 1);
+}
+
+#[test]
+fn vllms_options_for_json_take_effect() {
+    let server = Server::scripted();
+    let schema = json!({"type": "object", "properties": {"properties": {"const": 1}}, "required": ["properties"]});
+    // The model wants a comma, and else a space.
+    let text = |options| {
+        let outputs = with(json!({"json": schema.to_string()}), options);
+        let body =
+            json!({"structured_outputs": outputs, "logit_bias": {"44": 100, "32": 90, "9": 80}, "max_tokens": 40});
+        content(&server.client.post(CHAT, &ask(".", body)).json(200)).to_owned()
+    };
+    assert!(text(json!({"disable_any_whitespace": true})).starts_with(r#"{"properties":1,"#));
+    let closed = |options| text(with(json!({"disable_additional_properties": true}), options));
+    assert_eq!(closed(json!({"disable_any_whitespace": true})), r#"{"properties":1}"#);
+    assert!(closed(json!({})).starts_with("{ \"properties\""));
+    assert!(closed(json!({"whitespace_pattern": "\\t"})).starts_with("{\t"));
+}
+
+#[test]
+fn reasoning_is_closed_at_its_budget() {
+    let server = Server::scripted();
+    for name in ["thinking_budget_tokens", "reasoning_budget_tokens"] {
+        for (budget, reasoning) in [(1, json!("Ask the ")), (0, Value::Null), (-1, json!("Ask the tool."))] {
+            let reply = server.client.post(CHAT, &ask("", json!({"enable_thinking": true, name: budget}))).json(200);
+            assert_eq!(reply["choices"][0]["message"]["reasoning_content"], reasoning);
+            assert_eq!(reply["choices"][0]["finish_reason"], "stop");
+        }
+    }
+    let body = ask("", json!({"thinking": {"type": "enabled", "budget_tokens": 1}}));
+    let message = server.client.post(crate::http::MESSAGES, &body).json(200);
+    assert_eq!((&message["content"][0]["thinking"], &message["stop_reason"]), (&json!("Ask the "), &json!("end_turn")));
 }

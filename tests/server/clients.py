@@ -1,6 +1,6 @@
 """Drives a server of the scripted model with five packages, each given only its address.
 
-Usage: clients.py SERVER_URL API_KEY
+Usage: clients.py SERVER_URL API_KEY [TEST ...]
 
 The model answers a full stop with ANSWER, and a question mark with a call. Under a constraint it has no preference, so
 whatever is valid there is the constraint's work.
@@ -12,7 +12,7 @@ import sys
 import unittest
 from typing import Any, Literal
 
-URL, KEY = sys.argv[1:]
+URL, KEY, *TESTS = sys.argv[1:]
 for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith(("ANTHROPIC", "LANG"))]:
     del os.environ[name]
 os.environ.update(OPENAI_BASE_URL=f"{URL}/v1", OPENAI_API_KEY=KEY, ANTHROPIC_BASE_URL=URL, ANTHROPIC_API_KEY=KEY)
@@ -224,4 +224,4 @@ class OpenAiAgents(Case):
 
 
 if __name__ == "__main__":
-    unittest.main(argv=sys.argv[:1], warnings="ignore")
+    unittest.main(argv=[sys.argv[0], *TESTS], warnings="ignore")

@@ -58,7 +58,7 @@ const SCRIPTS: [(Format, &str, &[&str]); 4] = [
 ];
 
 /// The texts that the events have at `pointer`, of those whose type ends so.
-fn joined(events: &[Value], kind: &str, pointer: &str) -> String {
+pub fn joined(events: &[Value], kind: &str, pointer: &str) -> String {
     let of_kind = events.iter().filter(|event| event["type"].as_str().unwrap_or_default().ends_with(kind));
     of_kind.filter_map(|event| event.pointer(pointer)?.as_str()).collect()
 }

@@ -13,6 +13,7 @@ mod faults;
 mod fixtures;
 mod formats;
 mod http;
+mod infill;
 mod origins;
 // The tests of processes need signals, and HAProxy.
 #[cfg(target_os = "linux")]
@@ -25,6 +26,7 @@ mod scripted;
 mod slots;
 #[path = "../templates/mod.rs"]
 mod templates;
+mod tool_use;
 mod vendors;
 #[cfg(target_os = "linux")]
 mod workers;
@@ -86,9 +88,15 @@ fn scripted_engine(options: impl FnOnce(EngineBuilder) -> EngineBuilder) -> Engi
 
 /// Runs a script of this folder against a server whose key is `sesame`.
 fn run_python(script: &str, url: &str) {
+    run_python_tests(script, url, &[]);
+}
+
+/// The same, for only these of its tests.
+fn run_python_tests(script: &str, url: &str, tests: &[&str]) {
     let python = std::env::var("REDRAFT_TEST_PYTHON").unwrap_or("python3".into());
     let output = std::process::Command::new(&python)
         .args([&format!("{}/tests/server/{script}", env!("CARGO_MANIFEST_DIR")), url, "sesame"])
+        .args(tests)
         .output()
         .unwrap_or_else(|error| panic!("cannot run {python}; set REDRAFT_TEST_PYTHON: {error}"));
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

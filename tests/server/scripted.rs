@@ -57,7 +57,11 @@ pub fn model(generation: Value) -> TempDir {
         }
         next[previous] = END;
     }
-    folder(tokens, &[], TEMPLATE, generation, &|id, following| f32::from(following == next[id]))
+    // Where it may not call a tool, the model says nothing.
+    let instead = |id, following| 0.5 * f32::from((id, following) == (b'?'.into(), END));
+    folder(tokens, &[], TEMPLATE, generation, &|id, following| {
+        f32::from(following == next[id]) + instead(id, following)
+    })
 }
 
 /// A model that goes from the first of `script` through the rest. A mark may come twice: of the tokens that can follow

@@ -6,7 +6,7 @@ use super::cost::check_size;
 use super::loosen::Detail;
 use super::schema::{simplify, with_options};
 use crate::Result;
-use crate::constraint::rules::is_strict;
+use crate::constraint::rules::{is_strict, name_of};
 use crate::constraint::{Rules, ToolChoice};
 use crate::error::{ensure, error};
 use crate::text::Text;
@@ -40,17 +40,20 @@ impl<'a> Calls<'a> {
         Ok(self.grammar.source(&format!("{} {answer} | {calls}", self.grammar.phrase(opener))))
     }
 
-    /// A call that the model has begun by itself. Only strict tools have their parameters enforced.
-    pub fn once_begun(&mut self, tools: &[Value]) -> Result<String> {
-        let tools = tools.iter().map(|tool| self.read(tool, is_strict(tool))).collect::<Result<Vec<_>>>()?;
-        let (call, triggers) = self.format.begun_call(&mut self.grammar, &tools)?;
+    /// A call that the model has begun by itself. Parameters are enforced for strict tools, or else for all.
+    pub fn once_begun(&mut self, tools: &[Value], binds_all: bool) -> Result<String> {
+        let tools = tools.iter().map(|tool| self.read(tool, binds_all || is_strict(tool)));
+        let (call, triggers) = match &tools.collect::<Result<Vec<_>>>()?[..] {
+            [] => self.format.no_call(&mut self.grammar),
+            tools => self.format.begun_call(&mut self.grammar, tools)?,
+        };
         self.triggers = Some(triggers);
         Ok(self.grammar.source(&call))
     }
 
     fn read<'t>(&mut self, tool: &'t Value, is_enforced: bool) -> Result<Tool<'t>> {
         let function = tool.get("function").unwrap_or(tool);
-        let name = function["name"].as_str().ok_or_else(|| error!(InvalidInput, "a tool has no name"))?;
+        let name = name_of(tool).ok_or_else(|| error!(InvalidInput, "a tool has no name"))?;
         let mut parameters = match &function["parameters"] {
             _ if !is_enforced => json!({}),
             parameters @ Value::Object(_) => parameters.clone(),
@@ -70,11 +73,19 @@ impl<'a> Calls<'a> {
     }
 
     fn calls(&mut self, tools: &[Value], rules: &Rules) -> Result<String> {
-        ensure!(!tools.is_empty(), InvalidInput, "tool_choice asks for a call, but there are no tools");
+        ensure!(
+            !tools.is_empty(),
+            InvalidInput,
+            "tool_choice asks for a call, but there are no tools that may be called"
+        );
         let named = if let ToolChoice::Named(name) = &rules.tool_choice { Some(name) } else { None };
-        let is_chosen = |tool: &&Value| named.is_none_or(|name| tool.get("function").unwrap_or(tool)["name"] == **name);
+        let is_chosen = |tool: &&Value| named.is_none_or(|name| name_of(tool) == Some(name));
         let tools = tools.iter().filter(is_chosen).map(|tool| self.read(tool, true)).collect::<Result<Vec<_>>>()?;
-        ensure!(!tools.is_empty(), InvalidInput, "tool_choice names a tool that is not among the tools");
+        ensure!(
+            !tools.is_empty(),
+            InvalidInput,
+            "tool_choice names a tool that is not among the tools that may be called"
+        );
         self.format.forced_calls(&mut self.grammar, &tools, named.is_some() || rules.one_call)
     }
 }

@@ -1,4 +1,4 @@
-//! Where in a reply its grammar applies. Reasoning is free, and so is the text around a strict tool's calls.
+//! Where in a reply its grammar applies. Reasoning is free, and so is the text around calls that the model chooses to make.
 //!
 //! Free text is kept out of the grammar, so that it costs no walk over the vocabulary.
 
@@ -205,7 +205,7 @@ impl Shared {
     }
 
     fn allowed(&self, phase: &mut Phase) -> Result<Option<TokenSet>> {
-        let Lexicon { text, vocabulary, newlines, straddlers, .. } = &*self.lexicon;
+        let Lexicon { text, vocabulary, newlines, trigger_enders, .. } = &*self.lexicon;
         match phase {
             Phase::Bound(parser) => parser.allowed().map(Some),
             Phase::Before { newlines: left, may_reason } => {
@@ -221,7 +221,7 @@ impl Shared {
                     // A reply that ended in its reasoning, or began a call there, would escape the constraint.
                     let marks = text.marks().exclusive().iter().map(|mark| mark.id).filter(|&id| !self.is_closer(id));
                     let escapes = text.end_ids().iter().copied().chain(marks).filter(|_| watch.in_reasoning);
-                    straddlers.iter().copied().filter(fails).chain(escapes).collect()
+                    trigger_enders.iter().copied().filter(fails).chain(escapes).collect()
                 });
                 Ok((!forbidden.is_empty()).then(|| {
                     let mut allowed = TokenSet::all(*vocabulary);

@@ -8,42 +8,18 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use super::skeleton::Skeletons;
 use crate::Result;
 use crate::error::error;
-use crate::text::Text;
-use crate::text::format::ReasoningMarkup;
+use crate::text::{ReasoningTokens, Text};
 
 pub(super) struct Lexicon {
     pub text: Arc<Text>,
     pub vocabulary: usize,
     pub factory: ParserFactory,
     pub skeletons: Arc<Skeletons>,
-    pub reasoning: Option<Reasoning>,
+    pub reasoning: Option<ReasoningTokens>,
     /// The tokens that are one or two newlines.
     pub newlines: Vec<u32>,
-    /// The tokens that could end a trigger and go on: each trigger ends with a mark, or with one of [`TRIGGER_ENDS`].
-    pub straddlers: Vec<u32>,
-}
-
-/// The chat format's markup of reasoning, in tokens.
-pub(super) struct Reasoning {
-    /// Empty unless the opener begins with a token of its own.
-    pub opener: Vec<u32>,
-    pub closer: &'static str,
-    pub closer_id: Option<u32>,
-    pub sequel: Vec<u32>,
-    pub gap: usize,
-}
-
-impl Reasoning {
-    fn new(text: &Text, markup: ReasoningMarkup) -> Result<Self> {
-        let opener = text.encode_sequel(markup.opener)?;
-        Ok(Self {
-            opener: if opener.first().is_some_and(|&id| text.marks().get(id).is_some()) { opener } else { Vec::new() },
-            closer: markup.closer,
-            closer_id: text.id(markup.closer),
-            sequel: text.encode_sequel(markup.sequel)?,
-            gap: markup.gap,
-        })
-    }
+    /// The tokens that could end a trigger: each trigger ends with a mark, or with one of [`TRIGGER_ENDS`].
+    pub trigger_enders: Vec<u32>,
 }
 
 const TRIGGER_ENDS: [u8; 3] = *b">=\"";
@@ -90,10 +66,11 @@ impl Lexicon {
         let those =
             |holds: fn(&[u8]) -> bool| ids().filter(|&id| !is_marked(id) && holds(&words[id as usize])).collect();
         let newlines = those(|word| matches!(word, b"\n" | b"\n\n"));
-        let straddlers = those(|word| word.iter().rev().skip(1).any(|byte| TRIGGER_ENDS.contains(byte)));
-        let reasoning = text.format().markup().reasoning.map(|markup| Reasoning::new(&text, markup)).transpose()?;
+        let mut trigger_enders: Vec<u32> = those(|word| word.iter().any(|byte| TRIGGER_ENDS.contains(byte)));
+        trigger_enders.extend(text.marks().exclusive().iter().map(|mark| mark.id));
+        let reasoning = ReasoningTokens::of(&text)?;
         let skeletons = Arc::new(Skeletons::new(tokens.tok_trie()));
-        Ok(Self { reasoning, text, vocabulary, factory, skeletons, newlines, straddlers })
+        Ok(Self { reasoning, text, vocabulary, factory, skeletons, newlines, trigger_enders })
     }
 
     /// Any tokens that spell these bytes.

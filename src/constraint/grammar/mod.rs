@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::rules::is_strict;
+use super::rules::{is_strict, name_of};
 use super::{Compiled, Guide, Rules, Setting};
 use crate::Result;
 use crate::error::{ensure, error};
@@ -65,14 +65,13 @@ impl Compiler {
         let lexicon = self.lexicon.get_or_init(|| Lexicon::new(self.text.clone(), self.vocabulary).map(Arc::new));
         let (lexicon, tools) = (lexicon.clone()?, setting.tools);
         let source = GrammarSource { rules: rules.clone(), tools: tools.into() };
-        let is_forced = source.is_forced();
         let Built { parser, triggers, quoted, bytes } = self.build(Arc::new(source), lexicon.clone())?;
-        let enforced = tools.iter().filter(|tool| is_forced || is_strict(tool));
-        let enforced = enforced.filter_map(|tool| Some(tool.get("function").unwrap_or(tool)["name"].as_str()?.into()));
+        let enforced = tools.iter().filter(|tool| rules.forces_a_call() || is_strict(tool));
+        let enforced = enforced.filter_map(|tool| Some(name_of(tool)?.into()));
         // Without triggers, all of the answer is bound.
         let openers =
             triggers.as_ref().map_or(vec![String::new()], |all| all.iter().map(|it| it.text.clone()).collect());
-        let binding = Binding { quoted, enforced: enforced.collect(), openers };
+        let binding = Binding { quoted, enforced: enforced.collect(), openers, is_restricted: setting.is_restricted };
         let mut guide = ReplyGuide::new(lexicon, parser, triggers, setting.start);
         guide.allowed()?;
         let guide = Arc::new(guide);

@@ -20,8 +20,9 @@ use super::schema::{simplify, unwrap, with_options};
 use super::skeleton::SkeletonMasks;
 use crate::Result;
 use crate::constraint::rules::is_strict;
-use crate::constraint::{Rules, Shape, ToolChoice};
+use crate::constraint::{Rules, Shape};
 use crate::error::{ensure, error};
+use crate::text::Text;
 use crate::text::format::Trigger;
 
 const MAX_COMPILED_BYTES: usize = 64 << 20;
@@ -46,19 +47,16 @@ pub(super) struct GrammarSource {
 }
 
 impl GrammarSource {
-    pub fn is_forced(&self) -> bool {
-        self.rules.tool_choice != ToolChoice::Auto
-    }
-
     /// What the user knows it as.
     pub fn name(&self) -> &'static str {
         match &self.rules.shape {
-            _ if self.is_forced() => "the tools' parameters",
+            _ if self.rules.forces_a_call() => "the tools' parameters",
             None => "the tools' parameters",
             Some(Shape::JsonSchema(_)) if self.tools.is_empty() => "the JSON schema",
             Some(Shape::JsonSchema(_)) => "the JSON schema or a tool",
             Some(Shape::Regex(_)) => "the regular expression",
             Some(Shape::Lark(_)) => "the grammar",
+            Some(Shape::Choice(_)) => "the choice",
         }
     }
 
@@ -68,7 +66,9 @@ impl GrammarSource {
 
     /// This recurses deeply.
     pub fn compile(&self, lexicon: &Lexicon) -> Result<Built> {
-        let binds_all_tools = self.is_forced() || matches!(self.rules.shape, Some(Shape::JsonSchema(_)));
+        let has_schema = matches!(self.rules.shape, Some(Shape::JsonSchema(_)));
+        let has_plain_calls = self.rules.shape.is_none() && lexicon.text.has_plain_tools();
+        let binds_all_tools = self.rules.forces_a_call() || has_schema || has_plain_calls;
         let may_loosen = binds_all_tools && !self.tools.iter().all(is_strict);
         let mut compiled = self.compile_in(Detail::ALL[0], lexicon);
         for &detail in Detail::ALL[1..].iter().filter(|_| may_loosen) {
@@ -79,7 +79,7 @@ impl GrammarSource {
 
     fn compile_in(&self, detail: Detail, lexicon: &Lexicon) -> Result<Built> {
         let mut calls = Calls::new(&lexicon.text, detail);
-        let grammar = self.grammar(&mut calls, lexicon.text.format().markup().answer_opener)?;
+        let grammar = self.grammar(&mut calls, &lexicon.text)?;
         let mut costs = Costs::default();
         for part in &grammar.grammars {
             part.json_schema.iter().try_for_each(|schema| costs.add_schema(schema))?;
@@ -112,15 +112,19 @@ impl GrammarSource {
         Ok(Built { parser, triggers: calls.triggers, quoted: calls.grammar.quoted, bytes })
     }
 
-    /// `opener` stands before an answer, but not before calls.
-    fn grammar(&self, calls: &mut Calls, opener: &str) -> Result<TopLevelGrammar> {
+    fn grammar(&self, calls: &mut Calls, text: &Text) -> Result<TopLevelGrammar> {
         let Self { rules, tools } = self;
+        // This stands before an answer, but not before calls.
+        let opener = text.format().markup().answer_opener;
         let mut answer = match &rules.shape {
-            Some(Shape::Regex(_) | Shape::Lark(_)) if self.is_forced() => {
-                return Err(error!(InvalidInput, "a reply cannot both follow a pattern or a grammar and be a call"));
+            Some(Shape::Regex(_) | Shape::Lark(_) | Shape::Choice(_)) if self.rules.forces_a_call() => {
+                return Err(error!(
+                    InvalidInput,
+                    "a reply cannot both follow a pattern, a grammar or a choice and be a call"
+                ));
             }
-            _ if self.is_forced() => return calls.forced(tools, rules).map(TopLevelGrammar::from_lark),
-            None => return calls.once_begun(tools).map(TopLevelGrammar::from_lark),
+            _ if self.rules.forces_a_call() => return calls.forced(tools, rules).map(TopLevelGrammar::from_lark),
+            None => return calls.once_begun(tools, text.has_plain_tools()).map(TopLevelGrammar::from_lark),
             Some(Shape::JsonSchema(schema)) => {
                 check_size(schema.to_string().len())?;
                 let mut schema = with_options(unwrap(schema)?.clone(), false);
@@ -132,7 +136,13 @@ impl GrammarSource {
             }
             Some(Shape::Regex(pattern)) => {
                 check_size(pattern.len())?;
-                TopLevelGrammar::from_lark(format!("start: /{}/", regex_to_lark(&disambiguate(pattern), "")))
+                matching(&disambiguate(pattern))
+            }
+            Some(Shape::Choice(answers)) => {
+                ensure!(!answers.is_empty(), InvalidInput, "it has nothing to choose from");
+                let pattern = answers.iter().map(|answer| regex_syntax::escape(answer)).collect::<Vec<_>>().join("|");
+                check_size(pattern.len())?;
+                matching(&pattern)
             }
             Some(Shape::Lark(source)) => {
                 check_size(source.len())?;
@@ -146,4 +156,8 @@ impl GrammarSource {
         }
         Ok(answer)
     }
+}
+
+fn matching(pattern: &str) -> TopLevelGrammar {
+    TopLevelGrammar::from_lark(format!("start: /{}/", regex_to_lark(pattern, "")))
 }

@@ -7,7 +7,7 @@ use super::writer::BlockWriter;
 use crate::server::call::{Call, Context, Conversation, NOT_TEXT};
 use crate::server::error::{ApiError, ApiResult, NO_THREADS};
 use crate::server::fields::Fields;
-use crate::server::{instructions, settings};
+use crate::server::{instructions, settings, shape};
 use crate::{Message, Request, Role, ToolCall, ToolChoice};
 
 pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiResult<Call> {
@@ -16,7 +16,7 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
         return Err(ApiError::parameter(NO_THREADS, "thread".into(), problem));
     }
     let (chat, schema) = conversation(&mut fields)?;
-    let is_constrained = schema.is_some() || chat.constrains_calls();
+    let is_constrained = schema.is_some() || chat.constrains_calls(&context.engine);
     let request = schema.into_iter().fold(chat.request(&context.config), Request::json_schema);
     // The engine always generates a token, which is then left out.
     let only_prompt = fields.replace("max_tokens", json!(0), json!(1));
@@ -55,21 +55,24 @@ fn conversation(fields: &mut Fields) -> ApiResult<(Conversation, Option<Value>)>
         tool_choice(choice, &mut chat)?;
     }
     // On this route a model reasons only when it is asked to.
-    let thinking = fields.object("thinking")?.map(|mut thinking| thinking.required::<String>("type")).transpose()?;
-    chat.thinking = Some(thinking.is_some_and(|kind| kind != "disabled"));
+    chat.thinking = Some(false);
+    if let Some(mut thinking) = fields.object("thinking")? {
+        chat.thinking = Some(thinking.required::<String>("type")? != "disabled");
+        chat.reasoning_budget = settings::limit(&mut thinking, "budget_tokens")?;
+    }
     chat.template_args = fields.optional("chat_template_kwargs")?.unwrap_or_default();
     let mut format = fields.object("output_format")?;
     if let Some(mut output) = fields.object("output_config")? {
         chat.effort = output.optional("effort")?;
         format = output.object("format")?.or(format);
     }
-    Ok((chat, settings::format_schema(format)?))
+    Ok((chat, shape::format_schema(format)?))
 }
 
 fn tool_choice(mut choice: Fields, chat: &mut Conversation) -> ApiResult<()> {
     match choice.required::<String>("type")?.as_str() {
         "auto" => {}
-        "none" => chat.tools.clear(),
+        "none" => chat.tool_choice = ToolChoice::None,
         "any" => chat.tool_choice = ToolChoice::Required,
         "tool" => chat.tool_choice = ToolChoice::Named(choice.required("name")?),
         _ => return Err(choice.invalid("type", "must be auto, any, tool or none")),

@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 
 use crate::server::call::{Context, Frames, Writer, joined, unique_id};
 use crate::server::error::ApiError;
-use crate::{Event, FinishReason, Reply, ToolCall};
+use crate::{Event, FinishReason, Reply};
 
 const TEXT: &str = "text";
 const THINKING: &str = "thinking";
+const TOOL_USE: &str = "tool_use";
 /// Clients send back only thinking that has a signature. Nothing checks it.
 const SIGNATURE: &str = "unsigned";
 
@@ -47,8 +48,8 @@ fn text_block(kind: &str, text: &str, signature: &str) -> Value {
     joined(json!({"type": kind, kind: text}), json!((kind == THINKING).then(|| json!({"signature": signature}))))
 }
 
-fn call_block(call: &ToolCall) -> Value {
-    json!({"type": "tool_use", "id": unique_id("toolu_"), "name": call.name})
+fn call_block(name: &str) -> Value {
+    json!({"type": TOOL_USE, "id": unique_id("toolu_"), "name": name})
 }
 
 /// `input_tokens` leaves out those that were cached.
@@ -117,6 +118,14 @@ impl BlockWriter {
         }
         self.delta(kind, kind, text, out);
     }
+
+    fn start_call(&mut self, name: &str, out: &mut Frames) {
+        self.start_block(TOOL_USE, joined(call_block(name), json!({"input": {}})), out);
+    }
+
+    fn add_arguments(&self, json: &str, out: &mut Frames) {
+        self.delta("input_json", "partial_json", json, out);
+    }
 }
 
 impl Writer for BlockWriter {
@@ -131,8 +140,8 @@ impl Writer for BlockWriter {
         let mut content: Vec<_> =
             texts.map(|(kind, text)| Block { fields: text_block(kind, text, SIGNATURE), input: None }).collect();
         for call in &reply.tool_calls {
-            content
-                .push(Block { fields: call_block(call), input: Some(RawValue::from_string(call.arguments_json())?) });
+            let input = Some(RawValue::from_string(call.arguments_json())?);
+            content.push(Block { fields: call_block(&call.name), input });
         }
         content.retain(|_| !self.only_prompt);
         serde_json::to_writer(out, &Body { fields: self.message(self.final_usage(reply), self.ending(reply)), content })
@@ -146,19 +155,22 @@ impl Writer for BlockWriter {
                 out.typed("message_start", json!({"message": self.message(usage(total, done, 0), empty)}));
                 self.has_started = true;
             }
-            Event::Reasoning(_) | Event::Text(_) | Event::ToolCall(_) if self.only_prompt => {}
-            Event::Reasoning(text) => self.add_text(THINKING, &text, out),
-            Event::Text(text) => self.add_text(TEXT, &text, out),
-            Event::ToolCall(call) => {
-                self.start_block("tool_use", joined(call_block(&call), json!({"input": {}})), out);
-                self.delta("input_json", "partial_json", &call.arguments_json(), out);
-                self.stop_block(out);
-            }
             Event::Done(reply) => {
                 self.stop_block(out);
                 out.typed("message_delta", json!({"delta": self.ending(&reply), "usage": self.final_usage(&reply)}));
                 out.typed("message_stop", Value::Null);
             }
+            _ if self.only_prompt => {}
+            Event::Reasoning(text) => self.add_text(THINKING, &text, out),
+            Event::Text(text) => self.add_text(TEXT, &text, out),
+            Event::ToolCallBegun { name, .. } => self.start_call(&name, out),
+            Event::ToolCallArguments(json) => self.add_arguments(&json, out),
+            Event::ToolCall(call) if self.open != Some(TOOL_USE) => {
+                self.start_call(&call.name, out);
+                self.add_arguments(&call.arguments_json(), out);
+                self.stop_block(out);
+            }
+            Event::ToolCall(_) | Event::ToolCallAbandoned => self.stop_block(out),
             _ => {}
         }
     }

@@ -8,11 +8,11 @@ use super::writer::{ChoiceWriter, Delivery, Echo};
 use crate::server::call::{Call, Context, Conversation, NOT_TEXT, THINKING};
 use crate::server::error::{ApiError, ApiResult};
 use crate::server::fields::Fields;
+use crate::server::shape::Shape;
 use crate::server::{instructions, settings};
 use crate::{Effort, Message, Request, ToolCall, ToolChoice};
 
 const MAX_TOP_LOGPROBS: usize = 20;
-const MAX_CHOICES: usize = 128;
 const MAX_PROMPTS: usize = 1024;
 const MAX_SETTINGS_BYTES: usize = 4 << 20;
 
@@ -22,15 +22,14 @@ fn neutral_values() -> Value {
     json!({
         "best_of": 1, "echo": false, "suffix": "", "modalities": ["text"], "verbosity": "medium", "tools": [],
         "functions": [], "function_call": "none", "add_generation_prompt": true, "continue_final_message": false,
-        "skip_special_tokens": true, "include_stop_str_in_output": false, "stop_token_ids": [], "min_tokens": 0,
-        "use_beam_search": false, "length_penalty": 1, "n_probs": 0, "grammar": "",
-        "post_sampling_probs": false, "reasoning_format": "auto", "return_tokens": false,
+        "skip_special_tokens": true, "include_stop_str_in_output": false, "use_beam_search": false, "length_penalty": 1,
+        "n_probs": 0, "grammar": "", "post_sampling_probs": false, "reasoning_format": "auto", "return_tokens": false,
     })
 }
 
 pub(in crate::server) fn chat(mut fields: Fields, context: &Context) -> ApiResult<Call> {
     let conversation = conversation(&mut fields)?;
-    let constrains_calls = conversation.constrains_calls();
+    let constrains_calls = conversation.constrains_calls(&context.engine);
     let request = conversation.request(&context.config);
     let request = match (fields.optional("logprobs")?, top_logprobs(&mut fields, "top_logprobs")?) {
         (Some(true), top) => request.logprobs(top.unwrap_or(0)),
@@ -50,10 +49,21 @@ pub(in crate::server) fn completion(mut fields: Fields, context: &Context) -> Ap
         return Err(fields.invalid("prompt", &format!("may hold at most {MAX_PROMPTS} prompts")));
     }
     let (top, echoes) = (top_logprobs(&mut fields, "logprobs")?, fields.optional("echo")? == Some(true));
+    let suffix = fields.optional::<String>("suffix")?.filter(|suffix| !suffix.is_empty());
+    if suffix.is_some() {
+        if echoes || !matches!(prompts[..], [Value::String(_)]) {
+            return Err(fields.invalid("suffix", "needs a `prompt` that is one text, and no `echo`"));
+        }
+        let refusal = |error| fields.unsupported("suffix", &format!("cannot be used: {error}"));
+        context.engine.tokenize(&Request::infill("", "")).map_err(refusal)?;
+    }
     let read = |prompt| {
-        let request = match prompt {
-            Value::String(text) => Request::text(text),
-            ids => Request::tokens(fields.convert::<Vec<u32>>("prompt", ids)?),
+        let request = match (prompt, &suffix) {
+            (Value::String(prefix), Some(suffix)) => {
+                Request::infill(prefix, suffix).escape_special_tokens(context.config.escape_special_tokens)
+            }
+            (Value::String(text), None) => Request::text(text),
+            (ids, _) => Request::tokens(fields.convert::<Vec<u32>>("prompt", ids)?),
         };
         Ok(top.into_iter().fold(request, Request::logprobs).prompt_logprobs(echoes && top.is_some()))
     };
@@ -67,10 +77,7 @@ pub(in crate::server) fn completion(mut fields: Fields, context: &Context) -> Ap
 
 /// Reads what both routes share.
 fn call(mut fields: Fields, context: &Context, requests: Vec<Request>, mut delivery: Delivery) -> ApiResult<Call> {
-    delivery.choices = fields.optional("n")?.unwrap_or(1);
-    if !(1..=MAX_CHOICES).contains(&delivery.choices) {
-        return Err(fields.invalid("n", &format!("must be from 1 to {MAX_CHOICES}")));
-    }
+    delivery.choices = settings::choices(&mut fields, "n")?;
     delivery.replies = requests.len() * delivery.choices;
     delivery.stream = fields.optional("stream")? == Some(true);
     if let Some(mut options) = fields.object("stream_options")? {
@@ -91,8 +98,9 @@ fn call(mut fields: Fields, context: &Context, requests: Vec<Request>, mut deliv
     for request in requests {
         let mut fields = fields.clone();
         let request = prediction(&mut fields)?.into_iter().fold(request, Request::prediction);
-        let shaped = shape(&mut fields, request, &mut is_constrained)?;
-        settled.push(settings::apply(&mut fields, shaped, context)?);
+        let shape = Shape::read(&mut fields)?;
+        is_constrained = shape.is_some();
+        settled.push(settings::apply(&mut fields, shape.into_iter().fold(request, Shape::apply), context)?);
         settings::finish(fields, neutral_values())?;
         if is_constrained && delivery.replies > delivery.choices {
             return Err(ApiError::parameter("invalid_value", "prompt".into(), "must be one prompt under a constraint"));
@@ -124,20 +132,6 @@ fn text_parts(fields: &mut Fields, only_text: bool) -> ApiResult<Option<Vec<Stri
     }
 }
 
-/// Reads `response_format`, and vLLM's `structured_outputs`.
-fn shape(fields: &mut Fields, mut request: Request, is_constrained: &mut bool) -> ApiResult<Request> {
-    let schema = settings::format_schema(fields.object("response_format")?)?;
-    let outputs = fields.object("structured_outputs")?;
-    *is_constrained = schema.is_some() || outputs.is_some();
-    if let Some(mut outputs) = outputs {
-        request = outputs.value("json").into_iter().fold(request, Request::json_schema);
-        request = outputs.optional::<String>("regex")?.into_iter().fold(request, Request::regex);
-        request = outputs.optional::<String>("grammar")?.into_iter().fold(request, Request::lark);
-        outputs.finish()?;
-    }
-    Ok(schema.into_iter().fold(request, Request::json_schema))
-}
-
 /// Reads all that goes into a chat's prompt.
 pub(in crate::server) fn conversation(fields: &mut Fields) -> ApiResult<Conversation> {
     fields.require("messages")?;
@@ -157,6 +151,9 @@ pub(in crate::server) fn conversation(fields: &mut Fields) -> ApiResult<Conversa
         ..Conversation::default()
     };
     tool_choice(fields, &mut conversation)?;
+    for name in ["thinking_budget_tokens", "reasoning_budget_tokens"] {
+        conversation.reasoning_budget = settings::limit(fields, name)?.or(conversation.reasoning_budget);
+    }
     // OpenRouter's and Ollama's spelling.
     if let Some(mut reasoning) = fields.object("reasoning")? {
         conversation.effort = conversation.effort.or(reasoning.optional::<Effort>("effort")?);
@@ -174,15 +171,19 @@ pub(in crate::server) fn tool_choice(fields: &mut Fields, chat: &mut Conversatio
     let mut choice = fields.value("tool_choice").unwrap_or("auto".into());
     if choice["type"] == "allowed_tools" {
         let allowed = choice.get("allowed_tools").unwrap_or(&choice);
-        let names: HashSet<Value> = allowed["tools"].as_array().into_iter().flatten().map(name_of).collect();
-        chat.tools.retain(|tool| names.contains(&name_of(tool)));
+        // A tool that OpenAI defines has only its type. One that runs at OpenAI is not among the chat's.
+        let listed = allowed["tools"].as_array().into_iter().flatten();
+        let names: HashSet<Value> =
+            listed.map(|tool| Some(name_of(tool)).filter(Value::is_string).unwrap_or(tool["type"].clone())).collect();
+        let offered = chat.tools.iter().map(name_of).filter(|name| names.contains(name));
+        chat.allowed_tools = Some(offered.filter_map(|name| name.as_str().map(String::from)).collect());
         choice = allowed["mode"].clone();
     }
+    let has_tools = chat.allowed_tools.as_ref().map_or(chat.tools.len(), Vec::len) > 0;
     match (choice.as_str(), name_of(&choice)) {
         (Some("auto"), _) => {}
-        // A model that is not shown the tools does not call them.
-        (Some("none"), _) => chat.tools.clear(),
-        (Some("required"), _) if !chat.tools.is_empty() => chat.tool_choice = ToolChoice::Required,
+        (Some("none"), _) => chat.tool_choice = ToolChoice::None,
+        (Some("required"), _) if has_tools => chat.tool_choice = ToolChoice::Required,
         (None, Value::String(name)) if chat.tools.iter().any(|tool| name_of(tool) == name) => {
             chat.tool_choice = ToolChoice::Named(name);
         }

@@ -1,7 +1,6 @@
 //! From the engine's events to the bodies and stream chunks of the chat and completion routes.
 
 use std::io::Write;
-use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -9,7 +8,8 @@ use serde_json::{Value, json};
 use super::logprobs::{Offsets, Scored, Table};
 use crate::server::call::{Context, Frames, Writer, joined, unique_id, unix_time};
 use crate::server::error::ApiError;
-use crate::{Engine, Event, FinishReason, Logprobs, Origin, Reply, ToolCall};
+use crate::server::timings::{Timings, final_timings};
+use crate::{Engine, Event, FinishReason, Logprobs, Reply};
 
 pub(in crate::server) fn finish_reason(reply: &Reply) -> &'static str {
     match reply.finish_reason {
@@ -49,6 +49,8 @@ pub(super) struct Echo {
 #[derive(Default)]
 struct Progress {
     calls: usize,
+    /// Whether the last call has been begun, and has not ended.
+    is_in_call: bool,
     characters: usize,
     offsets: Offsets,
     /// Tokens whose log-probabilities go out with the next chunk.
@@ -56,13 +58,12 @@ struct Progress {
     timings: Timings,
 }
 
-#[derive(Default)]
-struct Timings {
-    /// When the request got its slot, its prompt's tokens, and how many of them were cached.
-    start: Option<(Instant, usize, usize)>,
-    first_token: Option<Instant>,
-    tokens: usize,
-    origin: Option<Origin>,
+impl Progress {
+    /// The delta that starts a call.
+    fn next_call(&mut self, name: &str, arguments: &str) -> Value {
+        self.calls += 1;
+        json!({"tool_calls": [joined(call_json(name, arguments), json!({"index": self.calls - 1}))]})
+    }
 }
 
 #[derive(Default)]
@@ -217,7 +218,8 @@ impl Writer for ChoiceWriter {
                 message["reasoning_content"] = json!(reply.reasoning);
             }
             if !reply.tool_calls.is_empty() {
-                message["tool_calls"] = reply.tool_calls.iter().map(call_json).collect();
+                message["tool_calls"] =
+                    reply.tool_calls.iter().map(|call| call_json(&call.name, &call.arguments_json())).collect();
             }
             let ending = self.end(index, reply);
             choices.push(self.choice(&engine, index, message, Some(ending)));
@@ -239,10 +241,8 @@ impl Writer for ChoiceWriter {
         let progress = &mut self.progress[index];
         let delta = match event {
             Event::Prefill { done, total, .. } => {
-                let (start, _, cached) = *progress.timings.start.get_or_insert((Instant::now(), total, done));
+                let report = progress.timings.prefill(done, total);
                 if self.delivery.reports_progress {
-                    let time_ms = start.elapsed().as_millis() as u64;
-                    let report = json!({"total": total, "cache": cached, "processed": done, "time_ms": time_ms});
                     self.report_progress(index, report, out);
                 }
                 return;
@@ -251,15 +251,20 @@ impl Writer for ChoiceWriter {
             Event::Done(reply) => return self.chunk(index, json!({}), Some(&reply), out),
             _ if self.delivery.only_prompt => return,
             Event::Token(token) => {
-                progress.timings.first_token.get_or_insert_with(Instant::now);
-                (progress.timings.tokens, progress.timings.origin) = (progress.timings.tokens + 1, Some(token.origin));
+                progress.timings.token(token.origin);
                 return token.logprobs.into_iter().for_each(|logprobs| self.score(index, token.id, logprobs));
             }
             Event::Text(text) => json!({"content": text}),
             Event::Reasoning(text) => json!({"reasoning_content": text}),
-            Event::ToolCall(call) => {
-                progress.calls += 1;
-                json!({"tool_calls": [joined(call_json(&call), json!({"index": progress.calls - 1}))]})
+            Event::ToolCall(_) | Event::ToolCallAbandoned if std::mem::take(&mut progress.is_in_call) => return,
+            Event::ToolCallAbandoned => return,
+            Event::ToolCall(call) => progress.next_call(&call.name, &call.arguments_json()),
+            Event::ToolCallBegun { name, .. } => {
+                progress.is_in_call = true;
+                progress.next_call(&name, "")
+            }
+            Event::ToolCallArguments(text) => {
+                json!({"tool_calls": [{"index": progress.calls - 1, "function": {"arguments": text}}]})
             }
         };
         self.chunk(index, delta, None, out);
@@ -278,9 +283,8 @@ impl Writer for ChoiceWriter {
     }
 }
 
-fn call_json(call: &ToolCall) -> Value {
-    let function = json!({"name": call.name, "arguments": call.arguments_json()});
-    json!({"id": unique_id("call_"), "type": "function", "function": function})
+fn call_json(name: &str, arguments: &str) -> Value {
+    json!({"id": unique_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}})
 }
 
 impl Usage {
@@ -297,38 +301,4 @@ impl Usage {
             },
         })
     }
-}
-
-impl Timings {
-    fn so_far(&self) -> Value {
-        let Some(((start, prompt, cached), first_token)) = self.start.zip(self.first_token) else { return Value::Null };
-        let timings = timings((prompt, cached, first_token - start), self.tokens, first_token.elapsed());
-        joined(timings, json!({"origin": self.origin}))
-    }
-}
-
-fn final_timings(Reply { prompt_ids, tokens, stats, .. }: &Reply) -> Value {
-    let drafts = json!({
-        "draft_n": stats.drafted(),
-        "draft_n_accepted": stats.accepted(),
-        "acceptance_by_position": stats.acceptance_by_position(),
-    });
-    joined(
-        timings((prompt_ids.len(), stats.cached_tokens, stats.prefill_time), tokens.len(), stats.decode_time),
-        drafts,
-    )
-}
-
-/// The first token belongs to the prefill.
-fn timings((prompt, cached, prefill): (usize, usize, Duration), tokens: usize, decode: Duration) -> Value {
-    let per_second = |count: usize, time: Duration| count as f64 / time.as_secs_f64().max(1e-6);
-    json!({
-        "cache_n": cached,
-        "prompt_n": prompt - cached,
-        "prompt_ms": prefill.as_secs_f64() * 1e3,
-        "prompt_per_second": per_second(prompt - cached, prefill),
-        "predicted_n": tokens,
-        "predicted_ms": decode.as_secs_f64() * 1e3,
-        "predicted_per_second": per_second(tokens.saturating_sub(1), decode),
-    })
 }

@@ -7,7 +7,7 @@ use super::tools::{Address, INPUT, Tools};
 use crate::server::call::NOT_TEXT;
 use crate::server::error::ApiResult;
 use crate::server::fields::Fields;
-use crate::server::{instructions, settings};
+use crate::server::{instructions, shape};
 use crate::{Effort, Message, Role, ToolCall};
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Input {
             self.effort = reasoning.optional("effort")?.or(self.effort);
         }
         if let Some(format) = fields.object("text")?.map(|mut text| text.object("format")).transpose()?.flatten() {
-            self.schema = settings::format_schema(Some(format))?;
+            self.schema = shape::format_schema(Some(format))?;
         }
         Ok(())
     }

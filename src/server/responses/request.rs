@@ -52,7 +52,7 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
     }
     openai::tool_choice(&mut fields, &mut chat)?;
 
-    let is_constrained = schema.is_some() || chat.constrains_calls();
+    let is_constrained = schema.is_some() || chat.constrains_calls(&context.engine);
     let request = schema.into_iter().fold(chat.request(&context.config), Request::json_schema);
     let requests = vec![settings::apply(&mut fields, request, context)?];
     let stream = fields.optional("stream")? == Some(true);

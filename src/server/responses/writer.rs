@@ -4,8 +4,9 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
+use super::call_item::CallItem;
 use super::native::Native;
-use super::tools::{self, INPUT, Tools};
+use super::tools::{self, Tools};
 use crate::server::call::{Context, Frames, Writer, joined, unique_id, unix_time};
 use crate::server::error::ApiError;
 use crate::{Event, FinishReason, Reply, ToolCall};
@@ -47,6 +48,7 @@ pub(super) struct ItemWriter {
     tools: Tools,
     output: Vec<Value>,
     open: Option<Open>,
+    call: Option<CallItem>,
     events: usize,
 }
 
@@ -55,7 +57,7 @@ impl ItemWriter {
         let id = unique_id("resp_");
         let own = json!({"id": id, "object": "response", "created_at": unix_time(), "model": context.model});
         let fixed = joined(joined(own, repeated), json!({"store": false, "previous_response_id": null}));
-        Self { id, fixed, tools, output: Vec::new(), open: None, events: 0 }
+        Self { id, fixed, tools, output: Vec::new(), open: None, call: None, events: 0 }
     }
 
     fn send(&mut self, kind: &str, fields: Value, out: &mut Frames) {
@@ -106,24 +108,40 @@ impl ItemWriter {
         self.output.push(item);
     }
 
-    fn add_call(&mut self, call: &ToolCall, out: &mut Frames) {
+    /// A native tool's item has no events for its parts, so it waits for the whole call.
+    fn begin_call(&mut self, name: &str, out: &mut Frames) {
         self.close_item("completed", out);
-        let (address, is_custom) = match self.tools.address_for_client(&call.name) {
-            (_, tools::Kind::Native(native)) => return self.add_native_call(native, call, out),
-            (address, kind) => (address, matches!(kind, tools::Kind::Custom)),
-        };
-        let (kind, prefix, key) =
-            if is_custom { ("custom_tool_call", "ctc_", "input") } else { ("function_call", "fc_", "arguments") };
-        let text =
-            call.arguments[INPUT].as_str().filter(|_| is_custom).map_or_else(|| call.arguments_json(), Into::into);
-        let id = unique_id(prefix);
-        let mut item = json!({"type": kind, "id": id, "call_id": unique_id("call_"), "name": address.name});
-        address.namespace.into_iter().for_each(|namespace| item["namespace"] = namespace.into());
-        let begun = joined(item.clone(), json!({key: "", "status": "in_progress"}));
-        self.send_for_item("output_item.added", json!({"item": begun}), out);
-        self.send_for_item(&format!("{kind}_{key}.delta"), json!({"item_id": id, "delta": text}), out);
-        self.send_for_item(&format!("{kind}_{key}.done"), json!({"item_id": id, "name": address.name, key: text}), out);
-        self.finish_item(joined(item, json!({key: text, "status": "completed"})), out);
+        let (address, kind) = self.tools.address_for_client(name);
+        if !matches!(kind, tools::Kind::Native(_)) {
+            let item = CallItem::new(address, matches!(kind, tools::Kind::Custom));
+            self.send_for_item("output_item.added", json!({"item": item.item("in_progress")}), out);
+            self.call = Some(item);
+        }
+    }
+
+    fn add_arguments(&mut self, json: &str, out: &mut Frames) {
+        if let Some((kind, fields)) = self.call.as_mut().and_then(|item| item.add(json)) {
+            self.send_for_item(&kind, fields, out);
+        }
+    }
+
+    fn add_call(&mut self, call: &ToolCall, out: &mut Frames) {
+        if self.call.is_none() {
+            self.begin_call(&call.name, out);
+        }
+        if let (_, tools::Kind::Native(native)) = self.tools.address_for_client(&call.name) {
+            return self.add_native_call(native, call, out);
+        }
+        for (kind, fields) in self.call.as_mut().map(|item| item.complete(call)).unwrap_or_default() {
+            self.send_for_item(&kind, fields, out);
+        }
+        self.close_call("completed", out);
+    }
+
+    fn close_call(&mut self, status: &str, out: &mut Frames) {
+        if let Some(item) = self.call.take() {
+            self.finish_item(item.item(status), out);
+        }
     }
 
     fn add_native_call(&mut self, native: Native, call: &ToolCall, out: &mut Frames) {
@@ -192,6 +210,9 @@ impl Writer for ItemWriter {
         match event {
             Event::Reasoning(text) => self.add_text(Kind::Reasoning, &text, out),
             Event::Text(text) => self.add_text(Kind::Message, &text, out),
+            Event::ToolCallBegun { name, .. } => self.begin_call(&name, out),
+            Event::ToolCallArguments(json) => self.add_arguments(&json, out),
+            Event::ToolCallAbandoned => self.close_call("incomplete", out),
             Event::ToolCall(call) => self.add_call(&call, out),
             Event::Done(reply) => {
                 let (status, response) = self.end(&reply, out);
@@ -203,6 +224,7 @@ impl Writer for ItemWriter {
 
     fn fail(&mut self, error: &ApiError, out: &mut Frames) {
         self.close_item("incomplete", out);
+        self.close_call("incomplete", out);
         let code = if error.status.as_u16() == 400 { "invalid_prompt" } else { "server_error" };
         let response = self.response("failed", json!({"error": {"code": code, "message": error.message}}));
         self.send("failed", json!({"response": response}), out);

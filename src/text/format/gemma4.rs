@@ -13,10 +13,10 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::grammar::{MAX_UNORDERED, has_only, length_pattern, list, literal, repeated};
+use super::grammar::{MAX_UNORDERED, barring, has_only, length_pattern, list, literal, repeated};
 use super::{BegunCall, CallGrammar, ChatFormat, Clues, Markup, ReasoningMarkup, Tool, Trigger, listed_properties};
 use crate::error::Result;
-use crate::text::lenient::{self, Nesting};
+use crate::text::lenient::{self, Nesting, Parse};
 use crate::text::output::{Expected, Piece, Reader, Schemas, Section, Symbol, Transcript};
 use crate::text::{Chat, Mark, ToolCall, history};
 
@@ -65,6 +65,10 @@ impl ChatFormat for Gemma4 {
         Ok((self.forced_calls(grammar, tools, true)?, vec![Trigger::anywhere(CALL)]))
     }
 
+    fn no_call(&self, _: &mut CallGrammar) -> BegunCall {
+        barring([Trigger::anywhere(CALL)])
+    }
+
     fn adapt(&self, chat: &mut Chat) {
         history::complete_tools(&mut chat.tools);
         history::stray_results_to_user(&mut chat.messages);
@@ -85,6 +89,7 @@ impl ChatFormat for Gemma4 {
     }
 }
 
+#[derive(Clone)]
 struct GemmaReader {
     transcript: Transcript,
     tools: Option<Arc<Schemas>>,
@@ -103,7 +108,7 @@ impl GemmaReader {
 
     fn end_call(&mut self) {
         if let Some((symbols, tools)) = self.call.take().zip(self.tools.as_ref()) {
-            self.transcript.write_calls(parse_call(&symbols, tools).map(|call| vec![call]), &symbols);
+            self.transcript.write_calls(parse_call(&symbols, tools, lenient::parse).map(|call| vec![call]), &symbols);
         }
     }
 }
@@ -148,26 +153,34 @@ impl Reader for GemmaReader {
         self.transcript.is_reasoning()
     }
 
+    fn call_length(&self) -> usize {
+        self.call.as_ref().map_or(0, Vec::len)
+    }
+
+    fn begun_call(&self) -> Option<ToolCall> {
+        parse_call(self.call.as_ref()?, self.tools.as_ref()?, lenient::parse_begun)
+    }
+
     fn pieces(&mut self) -> &mut Vec<Piece> {
         &mut self.transcript.pieces
     }
 }
 
-fn parse_call(symbols: &[Symbol], tools: &Schemas) -> Option<ToolCall> {
+fn parse_call(symbols: &[Symbol], tools: &Schemas, parse: Parse) -> Option<ToolCall> {
     let inner = &symbols[1..symbols.len() - usize::from(symbols.last()?.is_mark(END_CALL))];
     let (head, arguments) = inner.split_at(inner.iter().position(|&symbol| symbol == Symbol::Char('{'))?);
     let head = Symbol::spell(head);
     let name = Some(head.trim().strip_prefix("call:")?.trim()).filter(|name| !name.is_empty())?;
-    let Value::Object(arguments) = lenient::parse(&as_json(arguments)?)? else { return None };
+    let Value::Object(arguments) = parse(&as_json(arguments)?)? else { return None };
     Some(tools.typing(name).call_of_json(arguments))
 }
 
-/// Puts strings and bare keys in JSON's quotes.
+/// Puts strings and bare keys in JSON's quotes. A string that is not closed stays open.
 fn as_json(symbols: &[Symbol]) -> Option<String> {
     let (mut json, mut brackets, mut strings) = (String::new(), Vec::new(), Nesting::default());
     let (mut parts, mut awaits_key) = (symbols.split(|symbol| symbol.is_mark(QUOTE)).map(Symbol::spell), false);
     loop {
-        let part = parts.next()?;
+        let Some(part) = parts.next() else { return json.strip_suffix('"').map(Into::into) };
         let mut rest = &*part;
         while let Some(c) = rest.chars().next() {
             if awaits_key && !c.is_whitespace() && !matches!(c, '"' | '\'' | '}') {

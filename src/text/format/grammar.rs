@@ -40,6 +40,11 @@ impl Trigger {
 /// A Lark expression for a call, and the beginnings at which it takes over.
 pub(crate) type BegunCall = (String, Vec<Trigger>);
 
+/// A grammar that takes no text, so that none of these beginnings can be completed.
+pub(super) fn barring(triggers: impl IntoIterator<Item = Trigger>) -> BegunCall {
+    (literal(""), triggers.into_iter().collect())
+}
+
 pub(crate) struct CallGrammar<'a> {
     text: &'a Text,
     /// Adds the compiler's options to a schema. The flag lets it pass over keywords that it lacks.

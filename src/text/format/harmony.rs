@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::grammar::literal;
 use super::{BegunCall, CallGrammar, ChatFormat, Clues, Markup, ReasoningMarkup, Tool, Trigger};
 use crate::error::Result;
-use crate::text::lenient::{self, Nesting};
+use crate::text::lenient::{self, Nesting, Parse};
 use crate::text::output::{Expected, Piece, Reader, Schemas, Section, Symbol, Transcript};
 use crate::text::template::{EFFORT, THINKING};
 use crate::text::{Chat, Mark, ToolCall, history};
@@ -78,6 +78,13 @@ impl ChatFormat for Harmony {
         Ok((calls.join(" | "), triggers))
     }
 
+    /// Calls go to the channel `commentary`, so the model is turned away before it has chosen that.
+    fn no_call(&self, grammar: &mut CallGrammar) -> BegunCall {
+        let header = format!("{} (\"final\" | \"analysis\") {}", grammar.phrase(CHANNEL), grammar.phrase(MESSAGE));
+        let recipient = Trigger { text: TO.into(), opens_answer: true };
+        (header, vec![Trigger::anywhere(CHANNEL), Trigger::anywhere(AFTER_ROLE), recipient])
+    }
+
     fn adapt(&self, chat: &mut Chat) {
         history::complete_tools(&mut chat.tools);
         chat.tools.iter_mut().for_each(spell_defaults);
@@ -130,6 +137,7 @@ fn addressed_calls(grammar: &mut CallGrammar, tools: &[Tool]) -> Result<(String,
     Ok((grammar.rule(after_channel.join(" | "))?, grammar.rule(after_role.join(" | "))?))
 }
 
+#[derive(Clone)]
 enum State {
     Header(Vec<Symbol>),
     Body,
@@ -137,6 +145,7 @@ enum State {
     Call(Vec<Symbol>, usize, Nesting),
 }
 
+#[derive(Clone)]
 struct HarmonyReader {
     transcript: Transcript,
     tools: Option<Arc<Schemas>>,
@@ -182,13 +191,14 @@ fn text_in_header(header: &[Symbol]) -> String {
     }
 }
 
-fn parse_call(header: &[Symbol], body: &[Symbol], tools: &Schemas) -> Option<ToolCall> {
+fn parse_call(header: &[Symbol], body: &[Symbol], tools: &Schemas, parse: Parse) -> Option<ToolCall> {
     let (recipient, is_bound) = recipient(header)?;
     let name = recipient.strip_prefix(NAMESPACE).unwrap_or(&recipient);
     // The content's type may follow the name.
     let offered = [name, name.trim_end_matches(" json")].into_iter().find(|name| tools.offers(name));
-    let name = offered.or(name.split_whitespace().next()).filter(|name| is_bound || !tools.is_enforced(name))?;
-    let Value::Object(arguments) = lenient::parse(&Symbol::spell(body))? else { return None };
+    let counts = |name: &&str| tools.allows(name) && (is_bound || !tools.is_enforced(name));
+    let name = offered.or(name.split_whitespace().next()).filter(counts)?;
+    let Value::Object(arguments) = parse(&Symbol::spell(body))? else { return None };
     Some(tools.typing(name).call_of_json(arguments))
 }
 
@@ -251,7 +261,10 @@ impl Reader for HarmonyReader {
             State::Header(header) => return text_in_header(&header).chars().for_each(|c| self.write(Symbol::Char(c))),
             State::Body => return,
         };
-        let call = self.tools.as_ref().and_then(|tools| parse_call(&symbols[..header], &symbols[header..], tools));
+        let call = self
+            .tools
+            .as_ref()
+            .and_then(|tools| parse_call(&symbols[..header], &symbols[header..], tools, lenient::parse));
         // gpt-oss was trained with tools of its own, such as `python`. A message to one of those is no answer.
         if call.is_none() && recipient(&symbols[..header]).is_some_and(|(name, _)| !name.starts_with(NAMESPACE)) {
             self.transcript.enter(Section::Reasoning);
@@ -263,6 +276,15 @@ impl Reader for HarmonyReader {
 
     fn is_reasoning(&self) -> bool {
         self.transcript.is_reasoning()
+    }
+
+    fn call_length(&self) -> usize {
+        if let State::Call(symbols, ..) = &self.state { symbols.len() } else { 0 }
+    }
+
+    fn begun_call(&self) -> Option<ToolCall> {
+        let State::Call(symbols, header, _) = &self.state else { return None };
+        parse_call(&symbols[..*header], &symbols[*header..], self.tools.as_ref()?, lenient::parse_begun)
     }
 
     fn pieces(&mut self) -> &mut Vec<Piece> {

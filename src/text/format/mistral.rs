@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
-use super::grammar::{literal, repeated};
+use super::grammar::{barring, literal, repeated};
 use super::{BegunCall, CallGrammar, ChatFormat, Clues, Markup, ReasoningMarkup, Tool, Trigger};
 use crate::error::Result;
-use crate::text::lenient::{self, Nesting};
+use crate::text::lenient::{self, Nesting, Parse};
 use crate::text::output::{Expected, Piece, Reader, Schemas, Section, Symbol, Transcript};
 use crate::text::{Chat, Mark, Message, Role, ToolCall, history};
 
@@ -81,6 +81,10 @@ impl ChatFormat for Mistral {
         Ok((self.forced_calls(grammar, tools, !self.lists_calls)?, vec![Trigger::anywhere(CALLS)]))
     }
 
+    fn no_call(&self, _: &mut CallGrammar) -> BegunCall {
+        barring([Trigger::anywhere(CALLS)])
+    }
+
     fn adapt(&self, chat: &mut Chat) {
         history::complete_tools(&mut chat.tools);
         history::stray_results_to_user(&mut chat.messages);
@@ -116,6 +120,7 @@ impl ChatFormat for Mistral {
     }
 }
 
+#[derive(Clone)]
 struct MistralReader {
     transcript: Transcript,
     tools: Option<Arc<Schemas>>,
@@ -123,6 +128,7 @@ struct MistralReader {
 }
 
 /// What has come since `[TOOL_CALLS]`, that mark included.
+#[derive(Clone)]
 struct OpenCall {
     symbols: Vec<Symbol>,
     has_name: bool,
@@ -141,10 +147,10 @@ impl OpenCall {
         self.json.as_mut().is_some_and(|(_, nesting)| nesting.push(c))
     }
 
-    fn parse(&self, tools: &Schemas) -> Option<Vec<ToolCall>> {
+    fn parse(&self, tools: &Schemas, parse: Parse) -> Option<Vec<ToolCall>> {
         let (head, json) = self.symbols[1..].split_at(self.json.as_ref()?.0 - 1);
         let name = Symbol::spell(head.split(|symbol| matches!(symbol, Symbol::Mark(_))).next()?);
-        match (name.trim(), lenient::parse(&Symbol::spell(json))?) {
+        match (name.trim(), parse(&Symbol::spell(json))?) {
             ("", Value::Array(calls)) if !calls.is_empty() => calls.iter().map(|it| listed_call(it, tools)).collect(),
             ("", call) => Some(vec![listed_call(&call, tools)?]),
             (name, Value::Object(arguments)) => Some(vec![tools.typing(name).call_of_json(arguments)]),
@@ -167,7 +173,7 @@ fn listed_call(call: &Value, tools: &Schemas) -> Option<ToolCall> {
 impl MistralReader {
     fn end_call(&mut self) {
         if let Some((call, tools)) = self.call.take().zip(self.tools.as_ref()) {
-            self.transcript.write_calls(call.parse(tools), &call.symbols);
+            self.transcript.write_calls(call.parse(tools, lenient::parse), &call.symbols);
         }
     }
 }
@@ -200,6 +206,15 @@ impl Reader for MistralReader {
 
     fn is_reasoning(&self) -> bool {
         self.transcript.is_reasoning()
+    }
+
+    fn call_length(&self) -> usize {
+        self.call.as_ref().map_or(0, |call| call.symbols.len())
+    }
+
+    /// The calls of a list are given out together, so only its first can be begun before its end.
+    fn begun_call(&self) -> Option<ToolCall> {
+        self.call.as_ref()?.parse(self.tools.as_ref()?, lenient::parse_begun)?.into_iter().next()
     }
 
     fn pieces(&mut self) -> &mut Vec<Piece> {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::message::spaced;
 use super::output::{Expected, Reader};
 use super::{Chat, ToolCall};
 use crate::error::Result;
@@ -77,6 +78,14 @@ pub(crate) trait ChatFormat: Send + Sync {
     /// The grammar for a call that the model has chosen to begin.
     fn begun_call(&self, grammar: &mut CallGrammar, tools: &[Tool]) -> Result<BegunCall>;
 
+    /// The grammar for a reply that may call nothing. A beginning that it does not take cannot be written.
+    fn no_call(&self, grammar: &mut CallGrammar) -> BegunCall;
+
+    /// Whether it reads the calls that [`plain_tools`](super::plain_tools) asks for.
+    fn reads_plain_calls(&self) -> bool {
+        false
+    }
+
     /// An earlier call, for a template that has no place for calls.
     fn call_as_text(&self, call: &ToolCall) -> String {
         call_as_json(call)
@@ -95,5 +104,5 @@ pub(crate) trait ChatFormat: Send + Sync {
 }
 
 fn call_as_json(call: &ToolCall) -> String {
-    format!("{{\"name\": {}, \"arguments\": {}}}", Value::from(&*call.name), call.spaced_arguments())
+    format!("{{\"name\": {}, \"arguments\": {}}}", Value::from(&*call.name), spaced(&call.arguments_json()))
 }

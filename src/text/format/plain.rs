@@ -1,5 +1,6 @@
 //! The format of a reply that is not taken apart. It is all answer, and there are no tools.
 
+use super::grammar::barring;
 use super::{BegunCall, CallGrammar, ChatFormat, Markup, Tool};
 use crate::error::{Result, error};
 use crate::text::output::{Expected, Reader, Verbatim};
@@ -27,5 +28,9 @@ impl ChatFormat for Plain {
 
     fn begun_call(&self, _: &mut CallGrammar, _: &[Tool]) -> Result<BegunCall> {
         Err(error!(Internal, "plain text has no calls"))
+    }
+
+    fn no_call(&self, _: &mut CallGrammar) -> BegunCall {
+        barring([])
     }
 }

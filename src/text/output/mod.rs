@@ -3,9 +3,12 @@
 //! Tokens become characters and marks, these pass the stop strings, and the chat format's [`Reader`] sorts what is left.
 //! The last two stages see one symbol at a time, so the result cannot depend on how the text was cut.
 
+mod budget;
+mod call_stream;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod reader;
+mod reply_text;
 mod schema;
 mod stops;
 #[cfg(test)]
@@ -17,10 +20,12 @@ use serde_json::Value;
 
 use super::format::{ChatFormat, Plain};
 use super::{Mark, Text};
+pub(crate) use budget::ReasoningBudget;
 #[cfg(any(test, fuzzing))]
 pub use fuzz::fuzz_streams;
 pub(crate) use reader::{Expected, Piece, Reader, Section, Symbol};
 pub(super) use reader::{Transcript, Verbatim};
+pub(crate) use reply_text::{Ending, ReplyText};
 pub(crate) use schema::Binding;
 pub(super) use schema::{Schemas, Typing};
 use stops::Stops;
@@ -55,8 +60,9 @@ impl Parsing {
     }
 }
 
-/// One reply on its way out.
-pub(crate) struct Output {
+/// The three stages, for one reply.
+#[derive(Clone)]
+pub(super) struct Output {
     /// The start of a character whose other bytes are still to come.
     partial: Vec<u8>,
     drops_space: bool,
@@ -75,7 +81,7 @@ impl Output {
         }
     }
 
-    /// Takes a token and appends what is now certain. Returns true once a stop string is complete.
+    /// Takes a token and appends what is now certain. Returns true once the text has ended.
     pub fn push_token(&mut self, text: &Text, id: u32, shows_special: bool, pieces: &mut Vec<Piece>) -> bool {
         let bytes = text.token_bytes(id);
         match text.marks().get(id).filter(|&mark| self.reader.takes(mark)) {
@@ -102,12 +108,7 @@ impl Output {
 
     fn take(&mut self, pieces: &mut Vec<Piece>) -> bool {
         pieces.append(self.reader.pieces());
-        self.stops.found().is_some()
-    }
-
-    /// The stop string that ended the text.
-    pub fn stop(&self) -> Option<&str> {
-        self.stops.found()
+        self.stops.has_ended()
     }
 
     pub fn is_reasoning(&self) -> bool {

@@ -10,6 +10,10 @@ pub(crate) enum Piece {
     Text(String),
     Reasoning(String),
     ToolCall(ToolCall),
+    /// The name of a long call that is being written. See [`CallStream`](super::call_stream::CallStream).
+    CallBegun(String),
+    CallArguments(String),
+    CallAbandoned,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,7 +73,7 @@ pub(crate) struct Expected {
 }
 
 /// Reads one reply. The result may not depend on when the pieces are taken.
-pub(crate) trait Reader: Send {
+pub(crate) trait Reader: CloneReader + Send {
     /// Whether this mark is to come as a symbol of its own, and not as its characters.
     fn takes(&self, _mark: Mark) -> bool {
         true
@@ -84,11 +88,38 @@ pub(crate) trait Reader: Send {
         false
     }
 
+    /// How much has been written of a call that has not ended.
+    fn call_length(&self) -> usize {
+        0
+    }
+
+    /// That call so far, if it would count. Its arguments end with [`REST`](crate::text::lenient::REST).
+    fn begun_call(&self) -> Option<ToolCall> {
+        None
+    }
+
     /// What has become certain and has not been taken.
     fn pieces(&mut self) -> &mut Vec<Piece>;
 }
 
+pub(crate) trait CloneReader {
+    fn clone_boxed(&self) -> Box<dyn Reader>;
+}
+
+impl<R: Reader + Clone + 'static> CloneReader for R {
+    fn clone_boxed(&self) -> Box<dyn Reader> {
+        Box::new(self.clone())
+    }
+}
+
+impl Clone for Box<dyn Reader> {
+    fn clone(&self) -> Self {
+        self.clone_boxed()
+    }
+}
+
 /// Collects the pieces for a reader whose marks are all tokens.
+#[derive(Clone)]
 pub(in crate::text) struct Transcript {
     pub pieces: Vec<Piece>,
     section: Section,
@@ -134,7 +165,7 @@ impl Transcript {
 }
 
 /// Reads a reply in which nothing has a meaning.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(in crate::text) struct Verbatim(Vec<Piece>);
 
 impl Reader for Verbatim {

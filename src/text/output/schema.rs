@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
-use crate::text::{ToolCall, lenient};
+use crate::text::ToolCall;
+use crate::text::lenient::{self, REST};
 
 /// The most work on one call, in schemas visited and bytes of their references. Beyond it types are unknown.
 const MAX_WORK: usize = 1 << 20;
@@ -26,6 +27,8 @@ pub(crate) struct Binding {
     pub enforced: HashSet<String>,
     /// How the calls of the answer begin that it takes over.
     pub openers: Vec<String>,
+    /// Whether a call must name one of the tools.
+    pub is_restricted: bool,
 }
 
 impl Schemas {
@@ -46,9 +49,14 @@ impl Schemas {
         self.binding.enforced.contains(tool)
     }
 
+    pub fn allows(&self, tool: &str) -> bool {
+        !self.binding.is_restricted || self.offers(tool)
+    }
+
     /// Whether a call that is written so may count. One in another shape, or in reasoning, has escaped the grammar.
     pub fn admits(&self, tool: &str, text: &str, in_reasoning: bool) -> bool {
-        !self.is_enforced(tool) || !in_reasoning && self.binding.openers.iter().any(|opener| text.starts_with(opener))
+        let is_bound = || !in_reasoning && self.binding.openers.iter().any(|opener| text.starts_with(opener));
+        self.allows(tool) && (!self.is_enforced(tool) || is_bound())
     }
 
     pub fn typing<'a>(&'a self, tool: &'a str) -> Typing<'a> {
@@ -134,7 +142,7 @@ impl<'a> Typing<'a> {
         ToolCall::settled(self.tool, arguments)
     }
 
-    /// The call whose arguments are bare text.
+    /// The call whose arguments are bare text. One that is still being written ends with [`REST`].
     pub fn call_of_text(mut self, texts: &[(&str, &str)]) -> ToolCall {
         self.words = texts.iter().map(|&(key, text)| (key.into(), text.trim_matches('"').into())).collect();
         let mut arguments = Map::new();
@@ -142,7 +150,11 @@ impl<'a> Typing<'a> {
             let path = &mut vec![Step::Key(key.into())];
             let is_quoted = self.schemas.binding.quoted.contains(&(self.tool.into(), key.into()));
             let types = self.types(self.root, path).unwrap_or(ANY);
-            let parsed = if is_quoted { lenient::parse(text) } else { read(text, types) };
+            let parsed = match text.strip_suffix(REST) {
+                Some(begun) => read_begun(begun, types, is_quoted),
+                None if is_quoted => lenient::parse(text),
+                None => read(text, types),
+            };
             let conformed = parsed.map(|mut value| {
                 self.conform(&mut value, path);
                 value
@@ -157,7 +169,9 @@ impl<'a> Typing<'a> {
             let types = self.types(self.root, path).unwrap_or(ANY);
             let fits = types & type_of(value) != 0;
             if let Some(text) = value.as_str().filter(|_| type_of(value) == STRING && !fits) {
-                *value = read(text, types).unwrap_or_else(|| text.into());
+                // A string that is still being written may yet be read as another type.
+                let is_begun = text.ends_with(REST);
+                *value = read(text, types).unwrap_or_else(|| if is_begun { REST } else { text }.into());
             }
             match lenient::literal(value) {
                 Some(digits) if types & (INTEGER | FRACTION) == INTEGER => *value = whole(digits),
@@ -270,6 +284,17 @@ fn read(text: &str, types: Types) -> Option<Value> {
         Some(_) => None,
         None => Some(value).filter(|value| types & type_of(value) != 0),
     }
+}
+
+/// As much of a value's first `text` as the rest cannot change. `None` if it is certain to be a string.
+fn read_begun(text: &str, types: Types, is_quoted: bool) -> Option<Value> {
+    if is_quoted || types & STRING == 0 {
+        let is_json = is_quoted || text.trim_start().starts_with(['[', '{']);
+        return Some(lenient::parse_begun(text).filter(|_| is_json).unwrap_or_else(|| REST.into()));
+    }
+    let (text, may_be_long) = (text.trim(), types & (INTEGER | ARRAY | OBJECT) != 0);
+    let looks_like_json = text.starts_with(|c: char| c.is_ascii_digit() || "[{-/".contains(c));
+    (text.len() <= "false".len() || may_be_long && looks_like_json).then(|| REST.into())
 }
 
 /// A number without a fraction, if it has none: 40.0 and 4e1 are 40.

@@ -1,4 +1,5 @@
-//! Finds stop strings in a stream, holding back only what may still become one.
+//! Finds where a stream of text ends: at a stop string, or at a line with too little indentation. Only what may still
+//! become a stop string is held back.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,7 +7,15 @@ use std::sync::Arc;
 use super::Symbol;
 use crate::text::Mark;
 
+#[derive(Clone)]
 pub(super) struct Stops {
+    /// While this is false, nothing ends the text.
+    pub is_armed: bool,
+    /// The fewest spaces and tabs that start a line after the first.
+    pub min_indent: usize,
+    /// Those of the current line, until it has any other character.
+    indent: Option<usize>,
+    is_outdented: bool,
     patterns: Vec<Pattern>,
     /// One for each character: `None` in a hidden token, and in a mark after its first.
     held: VecDeque<Option<Symbol>>,
@@ -17,11 +26,18 @@ pub(super) struct Stops {
 impl Stops {
     pub fn new(stops: &[Arc<str>]) -> Self {
         let patterns = stops.iter().filter(|stop| !stop.is_empty()).map(Pattern::new).collect();
-        Self { patterns, held: VecDeque::new(), found: None }
+        let held = VecDeque::new();
+        Self { is_armed: true, min_indent: 0, indent: None, is_outdented: false, patterns, held, found: None }
     }
 
     /// The stop string that ends first wins, and of those the longest. Nothing is released after it.
     pub fn push(&mut self, c: char, release: impl FnMut(Symbol)) {
+        if matches!(c, ' ' | '\t') {
+            self.indent = self.indent.map(|indent| indent + 1);
+        } else {
+            self.is_outdented |= self.is_armed && self.indent.is_some_and(|indent| indent < self.min_indent);
+            self.indent = (c == '\n').then_some(0);
+        }
         self.advance(c, Some(Symbol::Char(c)), release);
     }
 
@@ -42,7 +58,7 @@ impl Stops {
     }
 
     fn advance(&mut self, c: char, symbol: Option<Symbol>, release: impl FnMut(Symbol)) {
-        if self.found.is_some() {
+        if self.has_ended() {
             return;
         }
         self.held.push_back(symbol);
@@ -51,6 +67,9 @@ impl Stops {
         for (index, pattern) in self.patterns.iter_mut().enumerate() {
             pattern.matched = if is_shown || pattern.sees_hidden { pattern.advance(pattern.matched, c) } else { 0 };
             pattern.grow();
+            if !self.is_armed && pattern.matched == pattern.chars.len() {
+                pattern.matched = pattern.fallback[pattern.matched - 1];
+            }
             partial = partial.max(pattern.matched);
             whole = whole.max((pattern.matched == pattern.chars.len()).then_some((pattern.matched, index)));
         }
@@ -64,6 +83,10 @@ impl Stops {
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.found.is_some() || self.is_outdented
+    }
+
     pub fn found(&self) -> Option<&str> {
         self.found.map(|index| &*self.patterns[index].text)
     }
@@ -71,6 +94,7 @@ impl Stops {
 
 /// A Knuth-Morris-Pratt matcher. Its tables reach only as far as a reply has matched, since one request may have a
 /// thousand replies and long stop strings.
+#[derive(Clone)]
 struct Pattern {
     text: Arc<str>,
     /// The start of `text`, and its bytes. It is longer than `matched` until all is matched.

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
 use super::*;
+use crate::text::output::Output;
 
 const SPECIAL: [&str; 3] = ["<unk>", "<s>", "</s>"];
 const LETTERS: &str = "▁abcehst</>é";

@@ -9,13 +9,13 @@
 //! ```
 //!
 //! Without `<tool_call>` before it, a call must name a tool that was offered. A reader finds the end with constant work
-//! for each character, and the call is then parsed once.
+//! for each character, and the call is then parsed.
 
 use super::minicpm::{XML_FUNCTION, XmlReader};
 use super::qwen3::{CALL, JsonReader};
 use super::qwen35::{FUNCTION, TagReader};
-use crate::text::ToolCall;
 use crate::text::output::Schemas;
+use crate::text::{ToolCall, lenient};
 
 pub(super) enum Progress {
     Open,
@@ -31,6 +31,7 @@ pub(super) enum Reading {
     Text(usize),
 }
 
+#[derive(Clone)]
 enum Syntax {
     /// After `<tool_call>`, whose length with the white space so far is this.
     Undecided(usize),
@@ -41,6 +42,7 @@ enum Syntax {
     Xml(XmlReader),
 }
 
+#[derive(Clone)]
 pub(super) struct CallReader {
     text: String,
     syntax: Syntax,
@@ -79,13 +81,29 @@ impl CallReader {
         Progress::Open
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// See [`Reader::begun_call`](crate::text::output::Reader::begun_call).
+    pub fn begun(&self, tools: &Schemas) -> Option<ToolCall> {
+        let call = match &self.syntax {
+            Syntax::Undecided(_) => None,
+            Syntax::Json(reader) => reader.parse(&self.text, tools, lenient::parse_begun),
+            Syntax::Arguments(name, reader) => reader.parse_arguments(name, &self.text, tools, lenient::parse_begun),
+            Syntax::Xml(reader) => reader.parse_begun(&self.text, tools),
+            Syntax::Tags(reader) => reader.parse_begun(&self.text, tools),
+        };
+        call.filter(|call| !call.name.is_empty())
+    }
+
     /// All the text that it took, and what that is.
     pub fn finish(self, tools: &Schemas) -> (String, Reading) {
         let whole = |call: Option<ToolCall>| (call.map(|call| (call, self.text.len())), None);
         let (call, next_call) = match &self.syntax {
             Syntax::Undecided(_) => (None, None),
-            Syntax::Json(reader) => whole(reader.parse(&self.text, tools)),
-            Syntax::Arguments(name, reader) => whole(reader.parse_arguments(name, &self.text, tools)),
+            Syntax::Json(reader) => whole(reader.parse(&self.text, tools, lenient::parse)),
+            Syntax::Arguments(name, reader) => whole(reader.parse_arguments(name, &self.text, tools, lenient::parse)),
             Syntax::Xml(reader) => whole(reader.parse(&self.text, tools)),
             Syntax::Tags(reader) => (reader.parse(&self.text, tools), reader.next_call),
         };

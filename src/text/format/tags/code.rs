@@ -36,7 +36,7 @@ enum Open {
     Fence(Run),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Code {
     open: Open,
     /// The marks that the text so far ends with. The next character decides what they do.

@@ -13,6 +13,7 @@ pub(super) const DIALECT: Dialect = Dialect {
     // The templates take back only one call a turn.
     forced_calls: |grammar, tools, _| grammar.any_of(tools, call),
     begun_call,
+    bare_opener: Some("{\""),
 };
 
 fn call(grammar: &mut CallGrammar, tool: &Tool) -> Result<String> {

@@ -13,11 +13,13 @@ mod sections;
 
 use std::sync::Arc;
 
-use super::grammar::literal;
+use super::grammar::{barring, literal};
 use super::{BegunCall, CallGrammar, ChatFormat, Clues, Markup, ReasoningMarkup, Tool, Trigger};
 use crate::error::Result;
 use crate::text::ToolCall;
 use crate::text::output::{Expected, Reader};
+use crate::text::template::takes_tools;
+use minicpm::XML_FUNCTION;
 use qwen3::{CALL, END_CALL};
 use qwen35::{END_FUNCTION, FUNCTION};
 use sections::Sections;
@@ -29,6 +31,8 @@ struct Dialect {
     recognises: fn(&Clues) -> bool,
     forced_calls: fn(&mut CallGrammar, &[Tool], bool) -> Result<String>,
     begun_call: fn(&mut CallGrammar, &[Tool]) -> Result<BegunCall>,
+    /// How an answer begins that is a call without any tag.
+    bare_opener: Option<&'static str>,
 }
 
 const DIALECTS: [&Dialect; 4] = [&qwen35::DIALECT, &minicpm::DIALECT, &llama3::DIALECT, &qwen3::DIALECT];
@@ -39,7 +43,9 @@ struct Tags {
 }
 
 pub(super) fn recognise(clues: &Clues) -> Option<Arc<dyn ChatFormat>> {
-    let dialect = DIALECTS.into_iter().find(|dialect| (dialect.recognises)(clues))?;
+    let own = DIALECTS.into_iter().find(|dialect| (dialect.recognises)(clues))?;
+    // A template that has no place for tools gets the plain ones, whose calls are Qwen3's.
+    let dialect = if takes_tools(clues.template) { own } else { &qwen3::DIALECT };
     Some(Arc::new(Tags { dialect, has_closer_token: (clues.has_token)(END_THINK) }))
 }
 
@@ -64,6 +70,15 @@ impl ChatFormat for Tags {
 
     fn begun_call(&self, grammar: &mut CallGrammar, tools: &[Tool]) -> Result<BegunCall> {
         (self.dialect.begun_call)(grammar, tools)
+    }
+
+    fn no_call(&self, _: &mut CallGrammar) -> BegunCall {
+        let bare = self.dialect.bare_opener.map(|text| Trigger { text: text.into(), opens_answer: true });
+        barring([CALL, FUNCTION, XML_FUNCTION].map(Trigger::anywhere).into_iter().chain(bare))
+    }
+
+    fn reads_plain_calls(&self) -> bool {
+        true
     }
 
     fn call_as_text(&self, call: &ToolCall) -> String {

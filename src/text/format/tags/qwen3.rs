@@ -5,21 +5,24 @@ use serde_json::{Map, Value};
 use super::call::Progress;
 use super::{Dialect, END_THINK, begun_in_tags};
 use crate::error::Result;
+use crate::text::ToolCall;
 use crate::text::format::grammar::{literal, repeated};
 use crate::text::format::{CallGrammar, Tool};
+use crate::text::lenient::{self, Parse};
 use crate::text::output::{Schemas, Typing};
-use crate::text::{ToolCall, lenient};
 
 pub(super) const CALL: &str = "<tool_call>";
 pub(super) const END_CALL: &str = "</tool_call>";
 
 /// Fine-tunes learn these tags whatever their template, so this is the dialect of every model that shows no other.
-pub(super) const DIALECT: Dialect = Dialect { recognises: |_| true, forced_calls, begun_call: begun_in_tags };
+pub(super) const DIALECT: Dialect =
+    Dialect { recognises: |_| true, forced_calls, begun_call: begun_in_tags, bare_opener: None };
 
 const ARGUMENTS: [&str; 2] = ["arguments", "parameters"];
 /// An object with no tag before it is held back only if it opens with one of these.
 const FIRST_KEYS: [&str; 5] = ["name", "type", "function", "arguments", "parameters"];
 
+#[derive(Clone)]
 pub(super) struct JsonReader {
     /// Where the object begins: 0 if there is no tag before it.
     start: usize,
@@ -65,13 +68,13 @@ impl JsonReader {
     }
 
     /// The call of `name` whose arguments the object is.
-    pub fn parse_arguments(&self, name: &str, text: &str, tools: &Schemas) -> Option<ToolCall> {
-        let Value::Object(arguments) = lenient::parse(&text[self.start..])? else { return None };
+    pub fn parse_arguments(&self, name: &str, text: &str, tools: &Schemas, parse: Parse) -> Option<ToolCall> {
+        let Value::Object(arguments) = parse(&text[self.start..])? else { return None };
         Some(tools.typing(name).call_of_json(arguments))
     }
 
-    pub fn parse(&self, text: &str, tools: &Schemas) -> Option<ToolCall> {
-        let Value::Object(mut fields) = lenient::parse(&text[self.start..])? else { return None };
+    pub fn parse(&self, text: &str, tools: &Schemas, parse: Parse) -> Option<ToolCall> {
+        let Value::Object(mut fields) = parse(&text[self.start..])? else { return None };
         // OpenAI's wrapping.
         if let Some(Value::Object(function)) = fields.get("function").filter(|_| !fields.contains_key("name")) {
             fields = function.clone();

@@ -19,6 +19,7 @@ use crate::error::Result;
 use crate::text::ToolCall;
 use crate::text::format::grammar::{MAX_UNORDERED, has_only, length_pattern, list, literal};
 use crate::text::format::{CallGrammar, Tool, listed_properties};
+use crate::text::lenient::REST;
 use crate::text::output::{Schemas, Typing};
 
 pub(super) const FUNCTION: &str = "<function=";
@@ -29,8 +30,12 @@ pub(super) const END_PARAMETER: &str = "</parameter>";
 const VALUE: &str =
     r"VALUE: /(?s:.*)/ & ~/(?s:.*)(<\/(parameter|function|tool_call)>|<(parameter=|function=|tool_call>))(?s:.*)/";
 
-pub(super) const DIALECT: Dialect =
-    Dialect { recognises: |clues| clues.template.contains(PARAMETER), forced_calls, begun_call: begun_in_tags };
+pub(super) const DIALECT: Dialect = Dialect {
+    recognises: |clues| clues.template.contains(PARAMETER),
+    forced_calls,
+    begun_call: begun_in_tags,
+    bare_opener: None,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -52,6 +57,7 @@ const TAGS: [(&str, Kind); 6] = [
     (END_CALL, EndCall),
 ];
 
+#[derive(Clone)]
 struct Tag {
     kind: Kind,
     place: Range<usize>,
@@ -72,6 +78,7 @@ impl Tag {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct TagReader {
     /// The first is the function's.
     tags: Vec<Tag>,
@@ -179,6 +186,24 @@ impl TagReader {
             .map(|(&start, end)| Some((tags[start].name(text), value(text, &tags[start..end], tags.get(end))?)));
         let arguments: Vec<_> = arguments.collect::<Option<_>>()?;
         Some((typing.call_of_text(&arguments), tags.last()?.place.end))
+    }
+
+    /// The call so far, if a value is being written. Once a tag is out of its place, only the call's end tells more.
+    pub fn parse_begun(&self, text: &str, tools: &Schemas) -> Option<ToolCall> {
+        let opens = |tag: &Tag| tag.kind == Parameter && tag.adjoins;
+        let (pairs, [last]) = self.tags.get(1..)?.as_chunks::<2>() else { return None };
+        if !opens(last) || !pairs.iter().all(|[start, end]| opens(start) && end.kind == EndParameter) {
+            return None;
+        }
+        let whole = pairs.iter().map(|pair| Some((pair[0].name(text), value(text, pair, None)?)));
+        let mut arguments: Vec<_> = whole.collect::<Option<_>>()?;
+        let may_be_tag =
+            |&at: &usize| TAGS.iter().any(|(tag, _)| tag.starts_with(&text[at..]) || text[at..].starts_with(tag));
+        let begun = &text[last.place.end..self.open.filter(may_be_tag).unwrap_or(text.len())];
+        let begun = begun.strip_prefix("\r\n").or(begun.strip_prefix('\n')).unwrap_or(begun);
+        let begun = format!("{}{REST}", begun.trim_end_matches(['\r', '\n']));
+        arguments.push((last.name(text), &begun));
+        Some(tools.typing(self.tags[0].name(text)).call_of_text(&arguments))
     }
 }
 

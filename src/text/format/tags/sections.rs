@@ -21,7 +21,7 @@ const LEFTOVERS: [&str; 5] = [END_CALL, END_FUNCTION, END_PARAMETER, "}", ";"];
 const MAX_STRAYS: usize = 16;
 
 /// The text from the first markup in code that is still open.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Quote {
     text: String,
     /// A fence with `</think>` in it may only seem closed, by the answer's first fence. So such a quote is held until
@@ -30,6 +30,7 @@ struct Quote {
     has_closed: bool,
 }
 
+#[derive(Clone)]
 pub(super) struct Sections {
     pieces: Vec<Piece>,
     section: Section,
@@ -293,6 +294,17 @@ impl Reader for Sections {
 
     fn is_reasoning(&self) -> bool {
         self.section == Section::Reasoning
+    }
+
+    fn call_length(&self) -> usize {
+        self.call.as_ref().map_or(0, |call| call.text().len())
+    }
+
+    fn begun_call(&self) -> Option<ToolCall> {
+        let may_be_quoted = self.quote.is_some() || self.code.is_open() && self.strays_left > 0;
+        let reader = self.call.as_ref().filter(|_| self.section != Section::Reasoning && !may_be_quoted)?;
+        let tools = self.tools.as_ref()?;
+        reader.begun(tools).filter(|call| tools.admits(&call.name, reader.text(), false))
     }
 
     fn pieces(&mut self) -> &mut Vec<Piece> {
