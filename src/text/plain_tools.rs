@@ -7,9 +7,9 @@ use super::message::spaced;
 use super::{Chat, Message, Role};
 
 const BEFORE_TOOLS: &str = "You can call these tools:";
+/// A small model that is told of [`RESULT`] here writes results of its own.
 const AFTER_TOOLS: &str = "To call a tool, reply with:\n\
-    <tool_call>\n{\"name\": \"TOOL_NAME\", \"arguments\": {\"PARAMETER\": \"VALUE\"}}\n</tool_call>\n\
-    Its result then comes in <tool_response>. Use the result to answer the user.";
+    <tool_call>\n{\"name\": \"TOOL_NAME\", \"arguments\": {\"PARAMETER\": \"VALUE\"}}\n</tool_call>";
 const RESULT: &str = "<tool_response>";
 const END_RESULT: &str = "</tool_response>";
 

@@ -49,7 +49,8 @@ fn reasoning_has_at_most_its_budget_and_the_answer_follows() {
         if !opener.is_empty() {
             assert_eq!(say(&engine, ask("?").reasoning_budget(0), &format!("{before_answer}Yes")).unwrap().text, "Yes");
             let twice = format!("{opener}a¦{closer}{opener}{closer}");
-            assert!(say(&engine, ask("?").reasoning_budget(1), &twice).is_err(), "{closer}");
+            let tokens = |request| say(&engine, request, &twice).map(|reply| reply.tokens).ok();
+            assert_ne!(tokens(ask("?").reasoning_budget(1)), Some(tokens(ask("?")).unwrap()), "{closer}");
         }
     }
 }

@@ -4,12 +4,13 @@ use redraft::{Backend, Engine, ErrorKind, FinishReason, Request};
 
 use crate::support::*;
 
+const TEMPLATE: &str = "{{ messages[0].content }}";
 const QWEN: [&str; 6] =
     ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"];
 const STARCODER: [&str; 3] = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"];
 
 fn with_tokens(tokens: &[&str], context: usize) -> Engine {
-    marked(&folder_with_marks("", tokens)).context(context).build().unwrap()
+    marked(&folder_with_marks(TEMPLATE, tokens)).context(context).build().unwrap()
 }
 
 fn with_files(request: Request) -> Request {
@@ -70,7 +71,7 @@ fn the_middle_ends_where_another_part_would_begin() {
 
 #[test]
 fn drafted_equals_plain() {
-    let folder = folder_with_marks("", &QWEN);
+    let folder = folder_with_marks(TEMPLATE, &QWEN);
     let request = with_files(Request::infill("def f(", "):\n")).temperature(1.0).seed(3).min_tokens(40).max_tokens(40);
     let expected = plain(&marked(&folder).build().unwrap(), request.clone());
     let script = Script(whole(&expected.reply), |position| (position % 6 == 0).then_some(9));

@@ -43,11 +43,14 @@ fn the_prompt_stays_the_same_and_no_other_call_can_be_written() {
     for (engine, before_answer, call) in in_each_format() {
         let free = || ask("?").tools(tools(false));
         let prompt = engine.tokenize(&free()).unwrap();
-        assert_eq!(say(&engine, free().allowed_tools(["look"]), &call).expect(&call).tool_calls, [look()]);
+        let called = say(&engine, free().allowed_tools(["look"]), &call).expect(&call);
+        assert_eq!(called.tool_calls, [look()]);
         for request in
             [free().tool_choice(ToolChoice::None), free().allowed_tools(["rest"]), free().allowed_tools([""; 0])]
         {
-            assert!(say(&engine, request.clone(), &call).is_err(), "{call}");
+            // Where a mark is barred, its letters can still be written as text.
+            let tried = say(&engine, request.clone(), &call);
+            assert!(!tried.is_ok_and(|it| it.tokens == called.tokens || !it.tool_calls.is_empty()), "{call}");
             let reply = say(&engine, request, &format!("{before_answer}No <tool>, a = \"b\".")).expect(&call);
             assert_eq!((&*reply.text, &reply.prompt_ids), ("No <tool>, a = \"b\".", &prompt));
         }
@@ -113,8 +116,7 @@ You can call these tools:
 To call a tool, reply with:
 <tool_call>
 {"name": "TOOL_NAME", "arguments": {"PARAMETER": "VALUE"}}
-</tool_call>
-Its result then comes in <tool_response>. Use the result to answer the user.<|im_end|>
+</tool_call><|im_end|>
 <|im_start|>user
 Go.<|im_end|>
 <|im_start|>assistant
@@ -163,8 +165,11 @@ fn plain_calls_are_held_to_their_schema() {
     let reply = say(&engine, request(), &format!("On it.\n{}", IN_TAGS.replace("LINE", "7"))).unwrap();
     assert_eq!((&*reply.text, reply.tool_calls), ("On it.", vec![look()]));
     assert_eq!(say(&engine, request(), "No call").unwrap().text, "No call");
-    for bad in [IN_TAGS.replace("LINE", "700"), IN_TAGS.replace("LINE", "7").replace("look", "leap")] {
+    let (good, in_other_tags) = (IN_TAGS.replace("LINE", "7"), TAGGED[2].2.replace("LINE", "7"));
+    for bad in [IN_TAGS.replace("LINE", "700"), good.replace("look", "leap"), format!("{good}\n{good}"), in_other_tags]
+    {
         assert!(say(&engine, request(), &bad).is_err(), "{bad}");
+        assert!(say(&engine, request().tool_choice(ToolChoice::Required), &bad).is_err(), "{bad}");
     }
     let odd = json!({"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "^(?!x)"}}}});
     assert!(engine.generate(ask("?").tools([odd]).max_tokens(1)).is_ok());

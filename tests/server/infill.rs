@@ -94,3 +94,19 @@ fn bad_infills_are_refused_with_the_cause() {
         assert!(error["message"].as_str().unwrap().contains("cannot fill in the middle"), "{error}");
     }
 }
+
+#[test]
+#[ignore = "downloads Granite 4.0 350M"]
+fn a_published_model_fills_in_from_another_file() {
+    let builder = Engine::builder("hf:ibm-granite/granite-4.0-350m").quantize(redraft::Quantization::Q8_0);
+    let server = Server::start(build(builder.context(1024)), |_| {});
+    let file = json!({"filename": "geo.py", "text": "def haversine_km(lat1, lon1, lat2, lon2):\n    ...\n"});
+    let body = json!({"input_prefix": "from geo import *\n\ndef trip_length(lat1, lon1, lat2, lon2):\n",
+                      "prompt": "    return ", "input_suffix": "\n", "input_extra": [file], "n_predict": 32,
+                      "n_indent": 4, "temperature": 0, "cache_prompt": false});
+    for draft in [0, 7] {
+        let reply = server.client.post(INFILL, &with(body.clone(), json!({"draft": draft}))).json(200);
+        assert_eq!(reply["content"], "haversine_km(lat1, lon1, lat2, lon2)\n");
+        assert_eq!(reply["timings"]["draft_n_accepted"] == 0, draft == 0);
+    }
+}

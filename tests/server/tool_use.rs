@@ -145,3 +145,11 @@ fn pydantic_ai_gets_typed_output_from_a_template_without_tools() {
     let test = "PydanticAi.test_typed_object_by_a_forced_tool";
     run_python_tests("clients.py", &format!("http://{}", server.client.0), &[test]);
 }
+
+#[test]
+#[ignore = "downloads SmolLM2-360M-Instruct"]
+fn a_published_model_without_tools_gives_typed_output() {
+    let builder = Engine::builder("hf:HuggingFaceTB/SmolLM2-360M-Instruct").quantize(redraft::Quantization::Q8_0);
+    let server = Server::start(build(builder.context(1024)), |config| config.api_key = Some("sesame".into()));
+    run_python("typed_output.py", &format!("http://{}", server.client.0));
+}

@@ -25,9 +25,10 @@ class Person(pydantic.BaseModel):
 class TypedOutput(unittest.TestCase):
     def test_each_route(self) -> None:
         for model in ("openai-chat:local", "openai-responses:local", "anthropic:local"):
-            agent = pydantic_ai.Agent(model, output_type=Person, model_settings={"max_tokens": 200})
-            person = agent.run_sync("Nora is 34 years old and lives in Lima.").output
-            self.assertEqual(person, Person(name="Nora", age=34, city="Lima"), model)
+            agent = pydantic_ai.Agent(model, output_type=Person)
+            run = agent.run_sync("Nora is 34 years old and lives in Lima.")
+            self.assertEqual(run.output, Person(name="Nora", age=34, city="Lima"), model)
+            self.assertEqual(len(run.response.tool_calls), 1, model)
 
 
 unittest.main(argv=sys.argv[:1], warnings="ignore")

@@ -187,9 +187,10 @@ impl Shared {
         }
     }
 
-    /// Text is free again after a whole call.
+    /// Text is free again after a whole call, unless the model knows no tools and would make up the result.
     fn after(&self, parser: Box<Parser>) -> Phase {
-        if self.triggers.is_some() && parser.is_done() { self.answer() } else { Phase::Bound(parser) }
+        let goes_on = self.triggers.is_some() && !self.lexicon.text.has_plain_tools();
+        if goes_on && parser.is_done() { self.answer() } else { Phase::Bound(parser) }
     }
 
     /// What `phase` allows, and `others`.

@@ -7,6 +7,7 @@ mod call;
 mod code;
 mod llama3;
 mod minicpm;
+mod plain;
 mod qwen3;
 mod qwen35;
 mod sections;
@@ -18,7 +19,6 @@ use super::{BegunCall, CallGrammar, ChatFormat, Clues, Markup, ReasoningMarkup, 
 use crate::error::Result;
 use crate::text::ToolCall;
 use crate::text::output::{Expected, Reader};
-use crate::text::template::takes_tools;
 use minicpm::XML_FUNCTION;
 use qwen3::{CALL, END_CALL};
 use qwen35::{END_FUNCTION, FUNCTION};
@@ -35,7 +35,8 @@ struct Dialect {
     bare_opener: Option<&'static str>,
 }
 
-const DIALECTS: [&Dialect; 4] = [&qwen35::DIALECT, &minicpm::DIALECT, &llama3::DIALECT, &qwen3::DIALECT];
+const DIALECTS: [&Dialect; 5] =
+    [&plain::DIALECT, &qwen35::DIALECT, &minicpm::DIALECT, &llama3::DIALECT, &qwen3::DIALECT];
 
 struct Tags {
     dialect: &'static Dialect,
@@ -43,9 +44,7 @@ struct Tags {
 }
 
 pub(super) fn recognise(clues: &Clues) -> Option<Arc<dyn ChatFormat>> {
-    let own = DIALECTS.into_iter().find(|dialect| (dialect.recognises)(clues))?;
-    // A template that has no place for tools gets the plain ones, whose calls are Qwen3's.
-    let dialect = if takes_tools(clues.template) { own } else { &qwen3::DIALECT };
+    let dialect = DIALECTS.into_iter().find(|dialect| (dialect.recognises)(clues))?;
     Some(Arc::new(Tags { dialect, has_closer_token: (clues.has_token)(END_THINK) }))
 }
 
