@@ -1,4 +1,4 @@
-//! OpenAI's and Anthropic's routes over an [`Engine`], with llama.cpp's `/infill`, `/health` and Prometheus' `/metrics`.
+//! OpenAI's and Anthropic's routes over an [`Engine`], with `/infill`, `/health` and Prometheus' `/metrics`.
 //!
 //! [`serve`] is a whole server. [`router`] gives the routes alone, to mount in a server of your own.
 
@@ -63,8 +63,8 @@ pub struct ServerConfig {
     pub max_tokens: Option<usize>,
     /// Asks a reasoning model to answer at once, unless a request asks for reasoning.
     pub no_thinking: bool,
-    /// Applies [`Request::escape_special_tokens`](crate::Request::escape_special_tokens) to every chat and infill. On by
-    /// default.
+    /// Applies [`Request::escape_special_tokens`](crate::Request::escape_special_tokens) to every chat and infill.
+    /// On by default.
     pub escape_special_tokens: bool,
     /// The origins whose pages may call the server, such as `https://example.com`, or `*` for all. Pages of
     /// any other origin but the server's own get 403.

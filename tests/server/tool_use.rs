@@ -106,7 +106,8 @@ fn a_long_call_that_is_cut_off_is_not_reported_as_whole() {
 fn a_narrower_choice_of_tools_hits_the_cache_and_makes_no_other_call() {
     let (server, [chat, responses, messages]) = (saver(), bodies(json!({"max_tokens": 20})));
     let allowed = |tool| json!({"mode": "auto", "tools": [tool]});
-    let in_chat = |name| json!({"type": "allowed_tools", "allowed_tools": allowed(json!({"type": "function", "function": {"name": name}}))});
+    let function = |name| json!({"type": "function", "function": {"name": name}});
+    let in_chat = |name| json!({"type": "allowed_tools", "allowed_tools": allowed(function(name))});
     let in_responses =
         |name| with(json!({"type": "allowed_tools"}), allowed(json!({"type": "function", "name": name})));
     for (path, body, cached, choices) in [

@@ -1,4 +1,4 @@
-//! Where in a reply its grammar applies. Reasoning is free, and so is the text around calls that the model chooses to make.
+//! Where in a reply its grammar applies. Reasoning is free, and so is the text around calls that are not forced.
 //!
 //! Free text is kept out of the grammar, so that it costs no walk over the vocabulary.
 

@@ -36,8 +36,9 @@ pub(crate) struct ReasoningBudget {
     phrases: Arc<Phrases>,
     output: Output,
     tokens_left: usize,
-    /// How many tokens of an unfinished opener, and of a forced closing, the reply ends with.
+    /// The tokens that the reply ends with: of an opener, of a closer that the model began, and of a forced closing.
     opened: usize,
+    spelled: usize,
     closed: usize,
     has_cut: bool,
 }
@@ -52,13 +53,13 @@ impl ReasoningBudget {
         let (closer_len, closing) = (closer_ids.len(), [closer_ids, sequel].concat());
         let phrases = Arc::new(Phrases { text: text.clone(), opener, shared_with_answer, closer, closer_len, closing });
         let output = Output::new(&[], parsing);
-        Ok(Some(Self { phrases, output, tokens_left: tokens, opened: 0, closed: 0, has_cut: false }))
+        Ok(Some(Self { phrases, output, tokens_left: tokens, opened: 0, spelled: 0, closed: 0, has_cut: false }))
     }
 
     /// The token that must come next, if one must.
     pub fn due(&self) -> Option<u32> {
         let is_spent = self.tokens_left == 0 && self.output.is_reasoning() && self.opened == 0;
-        self.phrases.closing.get(self.closed).copied().filter(|_| is_spent || self.closed > 0)
+        self.phrases.closing.get(self.closed.max(self.spelled)).copied().filter(|_| is_spent || self.closed > 0)
     }
 
     /// The token that would open reasoning again. A model that was cut short tends to, and might do nothing else.
@@ -72,7 +73,7 @@ impl ReasoningBudget {
     }
 
     pub(super) fn step(&mut self, id: u32) -> Step {
-        let forced = if self.due() == Some(id) { self.closed + 1 } else { 0 };
+        let forced = if self.due() == Some(id) && self.spelled == 0 { self.closed + 1 } else { 0 };
         let Phrases { text, opener, closer, closer_len, closing, .. } = &*self.phrases;
         let step = match forced {
             1.. if forced < *closer_len => Step::InCloser,
@@ -81,16 +82,22 @@ impl ReasoningBudget {
         };
         self.has_cut |= forced > 0;
         self.closed = if forced < closing.len() { forced } else { 0 };
+        self.spelled = if forced > 0 { 0 } else { progress(&closing[..*closer_len], self.spelled, id) };
 
         let goes_on_opening = self.opened > 0 && opener[self.opened] == id;
-        let opened = if goes_on_opening { self.opened + 1 } else { usize::from(opener.first() == Some(&id)) };
-        self.opened = if opened < opener.len() { opened } else { 0 };
+        self.opened = progress(opener, self.opened, id);
         if self.output.is_reasoning() && !goes_on_opening {
             self.tokens_left = self.tokens_left.saturating_sub(1);
         }
         self.output.push_step(text, step, false, &mut Vec::new());
         step
     }
+}
+
+/// How many tokens of `phrase` stand once `id` has followed the first `written`. A whole phrase is over, and counts 0.
+fn progress(phrase: &[u32], written: usize, id: u32) -> usize {
+    let written = if phrase.get(written) == Some(&id) { written + 1 } else { usize::from(phrase.first() == Some(&id)) };
+    if written < phrase.len() { written } else { 0 }
 }
 
 impl Output {
