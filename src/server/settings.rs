@@ -84,7 +84,6 @@ const LISTED_SAMPLERS: [Listed; 5] = [
 const CUTS: usize = 3;
 /// Of several, the last wins.
 const LENGTHS: [&str; 5] = ["n_predict", "num_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"];
-/// Each checkpoint keeps its salt.
 const MAX_SALT_BYTES: usize = 1024;
 const MAX_CHOICES: usize = 128;
 
