@@ -8,9 +8,9 @@
 
 use std::path::PathBuf;
 
-pub use crate::weights::Cached;
 use crate::weights::{self, Hub};
-use crate::{Progress, Result};
+pub use crate::weights::{Cached, Removed};
+use crate::{Progress, Result, quantized};
 
 /// Downloads the newest copy of a model or a drafter, and gives its place in the cache.
 ///
@@ -23,4 +23,18 @@ pub fn pull(name: &str, report: impl Fn(Progress)) -> Result<PathBuf> {
 /// The GGUF and safetensors models in the cache, whoever downloaded them. This makes no request.
 pub fn list() -> Result<Vec<Cached>> {
     Ok(Hub::from_environment()?.list())
+}
+
+/// Takes one model out of the cache, with what was [kept](quantized) of it in quantised form. This makes no request.
+///
+/// `name` is one that [`list`] gives or [`pull`] takes. Other models and other commits of its repository stay whole.
+pub fn remove(name: &str) -> Result<Removed> {
+    let has_source = |kept: &quantized::Kept| kept.source.as_ref().is_some_and(|source| source.exists());
+    let with_source: Vec<_> = quantized::list().into_iter().filter(has_source).collect();
+    let mut removed = weights::remove(name)?;
+    // One that cannot be removed now is stale, and goes at a later start.
+    let orphans =
+        with_source.iter().filter(|kept| !has_source(kept)).filter_map(|kept| quantized::remove(&kept.name).ok());
+    removed.bytes += orphans.map(|kept| kept.bytes).sum::<u64>();
+    Ok(removed)
 }

@@ -27,6 +27,7 @@ mod fixtures;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod model;
+pub mod quantized;
 #[cfg(feature = "remote")]
 pub mod remote;
 mod sampling;

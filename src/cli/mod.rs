@@ -16,6 +16,7 @@ mod measure;
 mod meter;
 mod options;
 mod prompts;
+mod quantize;
 mod serve;
 mod single_run;
 mod terminal;
@@ -68,10 +69,14 @@ enum Command {
     Bench(bench::Args),
     /// Show a model's or a drafter's shapes, and the memory plan
     Inspect(inspect::Args),
+    /// Write a model as a quantised GGUF file, which llama.cpp runs too
+    Quantize(quantize::Args),
     /// Download a model from the Hugging Face hub, or update or mend its cached copy
     Pull(hub::PullArgs),
-    /// List the models in the Hugging Face cache
+    /// List the models in the Hugging Face cache, and what --quantize has kept
     List(hub::ListArgs),
+    /// Remove what `list` shows
+    Rm(hub::RmArgs),
     /// List or clear the prompts and drafts that --cache-dir has saved
     Cache(cache::Args),
     /// List the devices
@@ -122,8 +127,10 @@ pub fn run() -> ExitCode {
         Command::Verify(args) => verify::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Quantize(args) => quantize::run(args),
         Command::Pull(args) => hub::pull(args),
         Command::List(args) => hub::list(args),
+        Command::Rm(args) => hub::remove(args),
         Command::Cache(args) => cache::run(args),
         Command::Devices(args) => devices::run(args),
         Command::Doctor(args) => doctor::run(args),

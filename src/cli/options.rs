@@ -27,7 +27,7 @@ const DRAFTER_TYPES: [(&str, DrafterType); 4] = [
 ];
 
 /// A parser for one of the named values.
-fn one_of<T: Copy + Send + Sync + 'static>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
+pub fn one_of<T: Copy + Send + Sync + 'static>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(choices.iter().map(|(name, _)| *name))
         .map(|given| choices.iter().find(|(name, _)| *name == given).expect("it was a possible value").1)
 }
@@ -93,6 +93,12 @@ pub struct ModelOptions {
     #[arg(long, value_name = "TYPE")]
     #[arg(value_parser = one_of(&[("q8_0", Quantization::Q8_0), ("q4_k_m", Quantization::Q4_K_M)]))]
     quantize: Option<Quantization>,
+    /// Do not keep the result of --quantize on disk for the next start, nor use one that was kept
+    #[arg(long, requires = "quantize")]
+    no_keep: bool,
+    /// Merge this PEFT adapter into an unquantised model as it loads
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    lora: Option<PathBuf>,
     /// A Jinja chat template or a tokenizer_config.json, in place of the model's own
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     chat_template_file: Option<PathBuf>,
@@ -156,7 +162,8 @@ impl ModelOptions {
     pub fn apply(&self, builder: EngineBuilder) -> Outcome<EngineBuilder> {
         let builder = builder.drafter_type(self.drafter_type).kv_type(self.kv).cpu_experts(self.cpu_experts);
         let builder = builder.copy_drafts(!self.no_copy).trees(!self.no_trees);
-        let builder = self.quantize.into_iter().fold(builder, EngineBuilder::quantize);
+        let builder = self.quantize.into_iter().fold(builder, EngineBuilder::quantize).keep_quantized(!self.no_keep);
+        let builder = self.lora.iter().fold(builder, EngineBuilder::lora);
         let builder = self.chat_template_file.iter().fold(builder, EngineBuilder::chat_template_file);
         let builder = self.drafter.iter().fold(builder, EngineBuilder::drafter);
         let builder = self.draft_window.into_iter().fold(builder, EngineBuilder::draft_window);

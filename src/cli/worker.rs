@@ -18,6 +18,9 @@ pub struct Args {
     /// This machine's copy of the model: a GGUF file, a Hugging Face folder or hf:OWNER/REPO [default: the built-in toy]
     #[arg(short, long, value_hint = ValueHint::AnyPath)]
     model: Option<PathBuf>,
+    /// The PEFT adapter that the clients merge into the model
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    lora: Option<PathBuf>,
     /// The address to listen on; 0.0.0.0 is open to the network
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -49,6 +52,7 @@ pub fn run(args: Args) -> Outcome {
     }
     let meter = Meter::new();
     let (loading, source) = (meter.clone(), args.model.map_or_else(Engine::demo, Engine::builder));
+    let source = args.lora.iter().fold(source, redraft::EngineBuilder::lora);
     let worker = Worker::new(args.device.apply(source)?.on_progress(move |progress| loading.loading(progress)), config);
     meter.clear();
     let worker = worker?;

@@ -109,6 +109,8 @@ impl<'a> Progress<'a> {
 pub struct EngineBuilder {
     pub(super) model: Source,
     pub(super) quantization: Option<Quantization>,
+    pub(super) keeps_quantized: bool,
+    pub(super) lora: Option<PathBuf>,
     pub(super) chat_template_file: Option<PathBuf>,
     pub(super) drafter: DrafterChoice,
     pub(super) drafter_type: DrafterType,
@@ -145,6 +147,8 @@ impl EngineBuilder {
         Self {
             model,
             quantization: None,
+            keeps_quantized: false,
+            lora: None,
             chat_template_file: None,
             drafter: drafter.map_or(DrafterChoice::Builtin, DrafterChoice::Files),
             drafter_type: DrafterType::default(),
@@ -178,6 +182,18 @@ impl EngineBuilder {
     /// Quantises the target as it loads. One that is quantised already is refused.
     pub fn quantize(self, quantization: Quantization) -> Self {
         Self { quantization: Some(quantization), ..self }
+    }
+
+    /// Keeps what [`quantize`](Self::quantize) makes [on disk](crate::quantized), so that later starts need only load it.
+    /// It cannot change the output. The command line does this by default, and a builder does not.
+    pub fn keep_quantized(self, keeps_quantized: bool) -> Self {
+        Self { keeps_quantized, ..self }
+    }
+
+    /// Merges the PEFT adapter in this folder into the target's weights, which must be unquantised, before any
+    /// [`quantize`](Self::quantize).
+    pub fn lora(self, folder: impl AsRef<Path>) -> Self {
+        Self { lora: Some(folder.as_ref().into()), ..self }
     }
 
     /// Takes the Jinja chat template from this file, in place of the model's own. It may be a `tokenizer_config.json`.

@@ -7,14 +7,14 @@ use super::cache::{Disk, PrefixCache};
 use super::drafter::{Candidate, DrafterChoice};
 use super::plan::{self, Planned};
 use super::sides::{self, Sides};
-use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress, Quantization};
+use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress};
 use crate::Result;
 use crate::backend::Devices;
 use crate::draft::{Copier, Custom, DraftNetwork, Proposer, Successors};
 use crate::error::{ensure, error};
 use crate::model::Loader;
 use crate::speculate::{Decoder, Proposers};
-use crate::weights::{self, DownloadScope, Opened, Recipe, TargetWeights};
+use crate::weights::{self, DownloadScope, Opened, TargetWeights};
 
 /// Everything short of touching the weights.
 struct PreparedModel {
@@ -28,15 +28,10 @@ struct PreparedModel {
 fn prepare(options: &EngineBuilder, reach: DownloadScope) -> Result<PreparedModel> {
     ensure!(options.draft_window != Some(0), InvalidInput, "the draft window must be at least 1 token");
     let report = |file: &str, done, total| (options.progress)(Progress::of_download(file, done, total));
-    let chat_template = options.chat_template_file.as_deref().map(weights::read_chat_template).transpose()?;
-    let mut target = weights::open_target(&options.model.reaching(reach), &report)?;
-    if let Some((file, path)) = chat_template.zip(options.chat_template_file.as_ref()) {
-        let replaced = target.text.replace_templates(&file);
-        replaced.map_err(|error| error.context(path.display()).context("the chat template"))?;
-    }
+    let target = options.open_as_asked(reach)?;
     let (notes, target_is_outline) = (target.notes.clone(), target.is_outline());
     let named = options.drafter.open_named(&target, reach, &report)?;
-    let target = quantized(target, options)?;
+    let target = options.quantized(target)?;
     let mut sides = sides::open(options, &target)?;
     let mut notes: Vec<_> = std::mem::take(&mut sides.notes).into_iter().chain(notes).collect();
 
@@ -112,23 +107,13 @@ fn check_reach(drafter: &Opened, target: &TargetWeights, sides: &Sides) -> Resul
     Ok(())
 }
 
-/// The work is done as each matrix is loaded, and so shows in the progress of the load.
-fn quantized(target: TargetWeights, options: &EngineBuilder) -> Result<TargetWeights> {
-    let recipe = match options.quantization {
-        Some(Quantization::Q8_0) => Recipe::Q8_0,
-        Some(Quantization::Q4_K_M) => Recipe::Q4_K_M,
-        None => return Ok(target),
-    };
-    weights::quantize_target(target, recipe, options.threads)
-}
-
 impl EngineBuilder {
     /// For a worker: the target as its files have it, and the threads to quantise it with.
     #[cfg(feature = "remote")]
     pub(crate) fn open_target(&self) -> Result<(TargetWeights, Option<usize>)> {
         ensure!(self.earlier_gpus.is_empty(), InvalidInput, "a worker has one device; start a worker for each");
         let report = |file: &str, done, total| (self.progress)(Progress::of_download(file, done, total));
-        Ok((weights::open_whole_target(&self.model, &report)?, self.threads))
+        Ok((self.merged(weights::open_whole_target(&self.model, &report)?)?, self.threads))
     }
 
     /// For a worker: a new backend, and which kind it is.
@@ -199,7 +184,7 @@ fn load(options: &mut EngineBuilder, prepared: PreparedModel) -> Result<Engine> 
     let lookups = lookups.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, lookup)| lookup).collect();
 
     let total = Loader::weight_bytes(&tally);
-    let quantizing = options.quantization.is_some();
+    let quantizing = options.quantization.is_some() && !options.keep_matrices(&blueprint.target);
     let report = |done| (options.progress)(Progress { download: None, quantizing, done, total });
     let mut loader = Loader::new(&mut devices, capacity, options.threads, &report);
     loader.fingerprint = options.cache_dir.as_ref().map(|_| Box::default());

@@ -3,6 +3,7 @@
 mod blueprint;
 mod builder;
 mod cache;
+mod conversion;
 mod describe;
 mod devices;
 #[doc(hidden)]

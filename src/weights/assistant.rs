@@ -57,7 +57,7 @@ pub(super) fn assemble(
     let AssistantShape { hidden, target_hidden, norm_eps, .. } = shape;
     // The clusters only spare the authors' code most rows of the head, as a shortlist does here.
     tensors.skip(|name| name.starts_with("masked_emb"));
-    let mut scope = Scope { tensors: &mut tensors, format, prefix: String::new(), hidden, norm_offset: 0.0 };
+    let mut scope = Scope::new(&mut tensors, format, "", hidden, 0.0);
     let fusion = scope.matrix(["pre_projection.weight", "nextn.pre_projection.weight"], hidden, 2 * target_hidden)?;
     let state_projection =
         scope.matrix(["post_projection.weight", "nextn.post_projection.weight"], target_hidden, hidden)?;

@@ -3,7 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::ops::{Deref, Range};
-use std::sync::{Arc, LazyLock};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use super::stamp::Stamp;
 
 /// A shared view of mapped, embedded or owned bytes. It has no particular alignment.
 #[derive(Clone)]
@@ -12,16 +15,32 @@ pub(crate) struct Bytes {
     range: Range<usize>,
 }
 
-type Fill = Box<dyn FnOnce() -> Vec<u8> + Send>;
+type Fill = Box<dyn FnOnce() -> Bytes + Send>;
+type FillRows = Arc<dyn Fn(Range<usize>) -> Vec<u8> + Send + Sync>;
+
+pub(super) struct MappedFile {
+    pub path: PathBuf,
+    /// From when it was mapped.
+    pub stamp: Stamp,
+    pub map: memmap2::Mmap,
+}
+
+/// Some rows of a tensor of which any rows can be made by themselves.
+struct Rows {
+    fill: FillRows,
+    row_bytes: usize,
+    range: Range<usize>,
+    made: OnceLock<Vec<u8>>,
+}
 
 enum Backing {
-    Mapped(memmap2::Mmap),
+    Mapped(MappedFile),
     #[cfg(any(test, feature = "demo"))]
     Static(&'static [u8]),
     Owned(Vec<u8>),
-    Lazy(LazyLock<Vec<u8>, Fill>),
+    Lazy(LazyLock<Bytes, Fill>),
+    Rows(Rows),
     /// The header of a file that has not been downloaded.
-    #[cfg_attr(not(feature = "hub"), expect(dead_code))]
     Header(Vec<u8>),
 }
 
@@ -30,11 +49,17 @@ impl Bytes {
         Self { store: Arc::new(store), range: 0..len }
     }
 
-    pub(super) fn map(file: &File) -> io::Result<Self> {
+    pub(super) fn map(file: &File, path: &Path) -> io::Result<Self> {
+        let stamp = Stamp::of(&file.metadata()?);
         // SAFETY: the mapping is read-only. That nobody rewrites a model while it is in use is a documented condition.
         let map = unsafe { memmap2::Mmap::map(file) }?;
         let len = map.len();
-        Ok(Self::whole(Backing::Mapped(map), len))
+        Ok(Self::whole(Backing::Mapped(MappedFile { path: path.into(), stamp, map }), len))
+    }
+
+    /// The file that this is a view of, and the view's offset in it.
+    pub(super) fn place(&self) -> Option<(&MappedFile, usize)> {
+        if let Backing::Mapped(file) = &*self.store { Some((file, self.range.start)) } else { None }
     }
 
     #[cfg(any(test, feature = "demo"))]
@@ -43,13 +68,23 @@ impl Bytes {
     }
 
     /// `len` bytes that are made when they are first read, and freed with their last view.
-    pub(super) fn lazy(len: usize, fill: impl FnOnce() -> Vec<u8> + Send + 'static) -> Self {
-        Self::whole(Backing::Lazy(LazyLock::new(Box::new(fill))), len)
+    pub(super) fn lazy<B: Into<Self>>(len: usize, fill: impl FnOnce() -> B + Send + 'static) -> Self {
+        Self::whole(Backing::Lazy(LazyLock::new(Box::new(|| fill().into()))), len)
+    }
+
+    /// Like [`lazy`](Self::lazy), but a slice makes and holds only its own rows. So a tensor that is read slice by slice
+    /// is never in memory as a whole.
+    pub(super) fn by_rows(
+        rows: usize,
+        row_bytes: usize,
+        fill: impl Fn(Range<usize>) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Self {
+        let all = Rows { fill: Arc::new(fill), row_bytes, range: 0..rows, made: OnceLock::new() };
+        Self::whole(Backing::Rows(all), rows * row_bytes)
     }
 
     /// A file of `len` bytes, of which only the `header` is at hand. A view reads as its share of that, so those of
     /// tensors have their lengths and no bytes.
-    #[cfg(feature = "hub")]
     pub(super) fn with_only(header: Vec<u8>, len: usize) -> Self {
         Self::whole(Backing::Header(header), len)
     }
@@ -67,13 +102,27 @@ impl Bytes {
     /// A part of this view. The range must lie within it.
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len());
-        Self { store: self.store.clone(), range: self.range.start + range.start..self.range.start + range.end }
+        let (start, end) = (self.range.start + range.start, self.range.start + range.end);
+        match &*self.store {
+            Backing::Rows(Rows { fill, row_bytes, range: rows, made }) if made.get().is_none() => {
+                let (first, last) = (start / row_bytes, end.div_ceil(*row_bytes));
+                let (range, skipped) = (rows.start + first..rows.start + last, first * row_bytes);
+                let own = Rows { fill: fill.clone(), row_bytes: *row_bytes, range, made: OnceLock::new() };
+                Self { store: Arc::new(Backing::Rows(own)), range: start - skipped..end - skipped }
+            }
+            _ => Self { store: self.store.clone(), range: start..end },
+        }
     }
 
     /// Takes mapped pages out of this process's resident set. The bytes stay readable.
     pub fn release(&self) {
+        if let Backing::Lazy(lazy) = &*self.store
+            && let Some(made) = LazyLock::get(lazy)
+        {
+            made.slice(self.range.clone()).release();
+        }
         #[cfg(unix)]
-        if let Backing::Mapped(map) = &*self.store {
+        if let Backing::Mapped(MappedFile { map, .. }) = &*self.store {
             let advice = memmap2::UncheckedAdvice::DontNeed;
             // SAFETY: the range lies in a read-only mapping of a file, so dropped pages come back with the same bytes.
             // The call is only advice: when it fails, the pages stay.
@@ -100,11 +149,12 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         let all = match &*self.store {
-            Backing::Mapped(map) => &map[..],
+            Backing::Mapped(file) => &file.map[..],
             #[cfg(any(test, feature = "demo"))]
             Backing::Static(bytes) => bytes,
             Backing::Owned(bytes) => bytes,
             Backing::Lazy(bytes) => &bytes[..],
+            Backing::Rows(rows) => rows.made.get_or_init(|| (rows.fill)(rows.range.clone())),
             Backing::Header(header) => {
                 return &header[self.range.start.min(header.len())..self.range.end.min(header.len())];
             }

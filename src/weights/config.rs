@@ -89,9 +89,10 @@ impl<'a> Config<'a> {
         let head_dim = settings.integer(format.pick(HEAD_DIM), 1..=limits::WIDTH)?.unwrap_or(self.hidden / heads);
         settings.only("attention.value_length", &[head_dim.into()])?;
         let mut shape = AttentionShape::new(heads, kv_heads, head_dim)?;
-        shape.rope = match format {
-            Format::HuggingFace => Rope::of_json(settings, head_dim, share)?,
-            Format::Gguf => Rope::of_gguf(settings, head_dim, share)?,
+        let rope_statement;
+        (shape.rope, rope_statement) = match format {
+            Format::HuggingFace => Rope::of_json(settings, head_dim, share).map(|(rope, it)| (rope, Some(it)))?,
+            Format::Gguf => (Rope::of_gguf(settings, head_dim, share)?, None),
         };
         if let Some(divisors) = self.rope_divisors {
             let pairs = shape.rope.frequencies.len();
@@ -99,12 +100,13 @@ impl<'a> Config<'a> {
             ensure!(count == pairs, Load, "the tensor rope_freqs has {count} entries for {pairs} pairs");
             shape.rope.divide(|pair, _| divisors[pair])?;
         }
-        Ok(AttentionSpec { input_biases: self.attention_bias, output_bias: self.attention_bias, ..shape.into() })
+        let biases = self.attention_bias;
+        Ok(AttentionSpec { input_biases: biases, output_bias: biases, rope_statement, ..shape.into() })
     }
 
     /// Llama's attention. llama.cpp's converter puts the two elements of each of its rotated pairs side by side.
     pub fn llama_attention(&self, share: Share) -> Result<AttentionSpec> {
-        let mut attention = self.attention(share)?;
+        let mut attention = AttentionSpec { pairs_in_gguf: true, ..self.attention(share)? };
         attention.shape.rope.adjacent_pairs = self.format == Format::Gguf;
         Ok(attention)
     }

@@ -109,7 +109,7 @@ pub(super) fn assemble(name: String, shape: DrafterShape, mut tensors: Tensors) 
     let rows = vocabulary.unwrap_or(1);
     ensure!((1..=limits::VOCABULARY).contains(&rows), Unsupported, "a vocabulary of {rows} tokens is not supported");
 
-    let mut scope = Scope { tensors: &mut tensors, format, prefix: String::new(), hidden, norm_offset: 0.0 };
+    let mut scope = Scope::new(&mut tensors, format, "", hidden, 0.0);
     let (tokens, head_rows) = (draft_heads::tokens(&mut scope)?, reduced.unwrap_or(rows));
     let mut own = |names, rows| scope.has(names).then(|| scope.matrix(names, rows, hidden)).transpose();
     let (embedding, head) = (own(EMBEDDING, rows)?, own(HEAD, head_rows)?);

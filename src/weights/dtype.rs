@@ -105,6 +105,11 @@ impl DType {
         self.block().0 > 1
     }
 
+    /// Whether each element is a float that needs no scale.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
     pub const fn row_bytes(self, cols: usize) -> usize {
         let (elements, bytes) = self.block();
         cols / elements * bytes

@@ -53,7 +53,7 @@ pub(super) fn map(path: &Path) -> Result<Option<Bytes>> {
             ensure!(found.map_err(unreadable)?.is_file(), Load, "it is not a regular file");
         }
     }
-    let bytes = File::open(path).and_then(|file| Bytes::map(&file)).map_err(unreadable)?;
+    let bytes = File::open(path).and_then(|file| Bytes::map(&file, path)).map_err(unreadable)?;
     refuse_impostor(&bytes)?;
     Ok(Some(bytes))
 }

@@ -9,7 +9,7 @@ use super::huggingface::{self, CONFIG, INDEX, WEIGHTS};
 use super::opened::{Opened, one_line};
 use crate::error::{Result, ensure, error};
 
-const ADAPTER: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
+pub(super) const ADAPTER: [&str; 3] = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"];
 
 /// What a folder or a repository holds.
 pub(super) enum Content<'a> {
@@ -52,7 +52,7 @@ pub(super) fn refuse_adapter(given: Option<&str>, has: impl Fn(&str) -> bool) ->
     };
     Err(error!(
         Unsupported,
-        "it holds a PEFT adapter ({file}), which is not supported: merge it into its model with merge_and_unload{without}"
+        "it holds a PEFT adapter ({file}), which is not supported as a model: name its base model, and the adapter with --lora{without}"
     ))
 }
 

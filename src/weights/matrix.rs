@@ -2,10 +2,14 @@
 
 use std::ops::Range;
 
+use super::parallel::make_rows;
+use super::quantize::store;
 use super::{Bytes, DType, dequantize};
 
 /// The edge of the square that shares one FP8 scale.
 pub(crate) const FP8_BLOCK: usize = 128;
+/// About how many weights a slab has: enough work for many threads, in little memory.
+const SLAB_WEIGHTS: usize = 1 << 24;
 
 /// `rows` outputs by `cols` inputs, row after row. `cols` is a multiple of 32 and of the type's block.
 #[derive(Clone)]
@@ -53,9 +57,22 @@ impl Matrix {
 
     /// A view of the first `rows` rows.
     pub fn first_rows(&self, rows: usize) -> Self {
-        let scales = self.scales.iter().copied().take(Self::scale_count(self.dtype, rows, self.cols));
-        let data = self.data.slice(0..rows * self.dtype.row_bytes(self.cols));
-        Self { name: self.name.clone(), dtype: self.dtype, rows, cols: self.cols, data, scales: scales.collect() }
+        self.rows_in(0..rows)
+    }
+
+    /// A view of some rows, of which the first is a multiple of [`FP8_BLOCK`].
+    fn rows_in(&self, range: Range<usize>) -> Self {
+        let Self { dtype, cols, .. } = *self;
+        let skipped = if dtype == DType::FP8 { Self::scale_count(dtype, range.start, cols) } else { 0 };
+        let scales = self.scales.iter().copied().skip(skipped).take(Self::scale_count(dtype, range.len(), cols));
+        let data = self.data.slice(range.start * dtype.row_bytes(cols)..range.end * dtype.row_bytes(cols));
+        Self { name: self.name.clone(), dtype, rows: range.len(), cols, data, scales: scales.collect() }
+    }
+
+    /// Views of all rows, top to bottom. Each but the last has a multiple of [`FP8_BLOCK`] rows.
+    pub(super) fn slabs(&self) -> impl Iterator<Item = Self> {
+        let height = SLAB_WEIGHTS.div_ceil(self.cols).next_multiple_of(FP8_BLOCK);
+        (0..self.rows).step_by(height).map(move |first| self.rows_in(first..self.rows.min(first + height)))
     }
 
     /// The `runs` of rows, one below the other. They are copied when the data is first read.
@@ -75,10 +92,13 @@ impl Matrix {
             DType::FP8 => (DType::F32, Vec::new()),
             dtype => (dtype, self.scales.clone()),
         };
-        let len = rows * dtype.row_bytes(self.cols);
-        let data = Bytes::lazy(len, move || {
-            let (mut bytes, mut values) = (Vec::with_capacity(len), vec![0.0; source.cols]);
-            for row in runs.into_iter().flatten() {
+        let (order, row_bytes) = (runs.into_iter().flatten().collect::<Vec<_>>(), dtype.row_bytes(self.cols));
+        let data = Bytes::by_rows(rows, row_bytes, move |range| {
+            let wanted = &order[range];
+            let first = wanted.iter().min().map_or(0, |row| row - row % FP8_BLOCK);
+            let source = source.rows_in(first..wanted.iter().max().map_or(0, |row| row + 1));
+            let (mut bytes, mut values) = (Vec::with_capacity(wanted.len() * row_bytes), vec![0.0; source.cols]);
+            for row in wanted.iter().map(|row| row - first) {
                 if dtype == source.dtype {
                     bytes.extend_from_slice(source.row(row));
                 } else {
@@ -90,6 +110,23 @@ impl Matrix {
             bytes
         });
         Self { dtype, rows, data, scales, ..self.clone() }
+    }
+
+    /// Column i of the result is column `order[i]`. Floats keep their type, and any other type becomes F32.
+    pub(super) fn gather_columns(&self, order: Vec<usize>) -> Self {
+        let (source, cols) = (self.clone(), self.cols);
+        let dtype = if self.dtype.is_float() { self.dtype } else { DType::F32 };
+        let data = Bytes::by_rows(self.rows, dtype.row_bytes(cols), move |range| {
+            let skipped = range.start % FP8_BLOCK;
+            let source = source.rows_in(range.start - skipped..range.end);
+            let bytes = make_rows([range.len(), cols], dtype.row_bytes(cols), 1, |row, values, out| {
+                source.dequantize_row(skipped + row, values);
+                store(dtype, &order.iter().map(|&col| values[col]).collect::<Vec<_>>(), out);
+            });
+            source.data.release();
+            bytes
+        });
+        Self { dtype, data, scales: Vec::new(), ..self.clone() }
     }
 
     pub fn fp8_scale(&self, row: usize, col: usize) -> f32 {

@@ -1,6 +1,7 @@
 //! The multi-token prediction head of Qwen3.5 and Qwen3-Next: one more attention layer, which drafts from the target's
 //! hidden state.
 
+use super::ledger::Ledger;
 use super::scope::{Format, Names, Scope};
 use super::shape::TargetShape;
 use super::tensors::Tensors;
@@ -33,16 +34,22 @@ pub(crate) struct MtpWeights {
 }
 
 /// `tensors` are the head's alone. Of several layers, only the first is used.
-pub(super) fn assemble(name: String, shape: &TargetShape, format: Format, mut tensors: Tensors) -> Result<MtpWeights> {
+pub(super) fn assemble(
+    name: String,
+    shape: &TargetShape,
+    format: Format,
+    mut tensors: Tensors,
+    ledger: &Ledger,
+) -> Result<MtpWeights> {
     let TargetShape { family, hidden, vocabulary, .. } = *shape;
     let unsupported = || error!(Unsupported, "the MTP head of a {} model is not supported", family.name);
     let (layer, target_layers) =
         (shape.network.mtp_layer.as_ref().ok_or_else(unsupported)?, shape.network.layers.len());
+    let (block, in_block) = (format!("blk.{target_layers}."), format!("blk.{target_layers}.nextn."));
     let (prefix, layer_prefix) = match format {
         Format::Gguf => {
-            let block = format!("blk.{target_layers}.");
             tensors.skip(|name| !name.starts_with(&block));
-            (format!("{block}nextn."), block)
+            (in_block.clone(), block.clone())
         }
         Format::HuggingFace => {
             let prefix = PREFIXES[usize::from(tensors.contains(&format!("{}{}", PREFIXES[1], FUSION[0])))];
@@ -51,10 +58,10 @@ pub(super) fn assemble(name: String, shape: &TargetShape, format: Format, mut te
             (prefix.into(), layer)
         }
     };
-    let norm_offset = family.norm_offset(format);
-    let mut scope = Scope { tensors: &mut tensors, format, prefix: layer_prefix, hidden, norm_offset };
+    let mut scope = Scope::new(&mut tensors, format, &layer_prefix, hidden, family.norm_offset(format));
+    scope.ledger = ledger.under([format!("{}layers.0.", PREFIXES[0]), block]);
     let layer = layer.read(&mut scope)?;
-    scope.prefix = prefix;
+    (scope.prefix, scope.ledger) = (prefix, ledger.under([PREFIXES[0].into(), in_block]));
     let mut own = |names| scope.has(names).then(|| scope.matrix(names, vocabulary, hidden)).transpose();
     let (embedding, head) = (own(["embed_tokens.weight"; 2])?, own(["lm_head.weight", "shared_head_head.weight"])?);
     let weights = MtpWeights {

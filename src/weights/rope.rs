@@ -2,6 +2,7 @@
 
 use std::f64::consts::TAU;
 
+use super::gguf::fields::Section;
 use super::limits;
 use super::settings::{Settings, unsupported};
 use crate::error::{Result, ensure};
@@ -33,7 +34,7 @@ pub(crate) struct Temperature {
 
 /// YaRN keeps the pairs that turn `fast_turns` times or more in the original `context`, slows by `factor` those that
 /// turn `slow_turns` times or less, and blends between them.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Yarn {
     factor: f64,
     context: f64,
@@ -43,6 +44,23 @@ struct Yarn {
     truncate: Option<bool>,
     /// The gain is that of the first strength over that of the second.
     strengths: Option<[f64; 2]>,
+}
+
+/// What a `config.json` says of RoPE, as far as a GGUF file must say it too.
+#[derive(Clone, Debug)]
+pub(super) struct RopeStatement {
+    pub base: f64,
+    pub rotated: usize,
+    scaling: Scaling,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Scaling {
+    None,
+    Linear(f64),
+    Yarn(Yarn),
+    /// GGUF has no setting for it, but a tensor with a divisor for each pair.
+    ByPair,
 }
 
 impl Rope {
@@ -72,7 +90,7 @@ impl Rope {
     }
 
     /// As a `config.json` states it. `share` of a head is rotated, unless the config says otherwise and may.
-    pub(super) fn of_json(config: &Settings, head_dim: usize, share: Share) -> Result<Self> {
+    pub(super) fn of_json(config: &Settings, head_dim: usize, share: Share) -> Result<(Self, RopeStatement)> {
         let (sections, rope) = (JSON_SECTIONS.map(|key| config.get(key).unwrap_or_default()), json_settings(config));
         let kind = sections.iter().find_map(|section| section.get("rope_type").or(section.get("type")));
         let share = match share {
@@ -83,18 +101,20 @@ impl Rope {
         let (base, rotated) = (rope.positive("rope_theta")?.unwrap_or(10_000.0), (head_dim as f64 * share) as usize);
         let is_proportional = kind.is_some_and(|kind| kind == "proportional");
         let mut this = Self::new(head_dim, if is_proportional { head_dim } else { rotated }, base)?;
-        match kind.map(|kind| (kind, kind.as_str())) {
-            None | Some((_, Some("default"))) => {}
+        let scaling = match kind.map(|kind| (kind, kind.as_str())) {
+            None | Some((_, Some("default"))) => Scaling::None,
             Some((_, Some("linear"))) => {
                 let factor = rope.required_positive("factor")?;
                 this.divide(|_, _| factor as f32)?;
+                Scaling::Linear(factor)
             }
             // The frequencies are those of a whole head, and the slow pairs stand still.
             Some((_, Some("proportional"))) => {
                 let factor = rope.positive("factor")?.unwrap_or(1.0) as f32;
                 this.divide(|pair, _| if pair < rotated / 2 { factor } else { f32::INFINITY })?;
+                Scaling::ByPair
             }
-            Some((_, Some("llama3"))) => this.scale_like_llama3(&rope)?,
+            Some((_, Some("llama3"))) => this.scale_like_llama3(&rope).map(|()| Scaling::ByPair)?,
             Some((_, Some("yarn"))) => {
                 let context = rope.positive("original_max_position_embeddings")?;
                 let yarn = Yarn {
@@ -107,10 +127,12 @@ impl Rope {
                 };
                 this.apply_yarn(base, yarn)?;
                 this.gain = rope.positive("attention_factor")?.map_or(this.gain, |gain| gain as f32);
+                Scaling::Yarn(yarn)
             }
             Some((kind, _)) => return Err(unsupported("rope_type", kind)),
-        }
-        Ok(this)
+        };
+        let statement = RopeStatement { base, rotated: 2 * this.frequencies.len(), scaling };
+        Ok((this, statement))
     }
 
     /// As GGUF metadata states it.
@@ -177,6 +199,44 @@ impl Rope {
         self.gain = (above / below) as f32;
         self.yarn_context = ((context * factor) as usize).min(limits::CONTEXT);
         self.divide(|pair, _| blend(factor, 1.0 - (pair as f64 - first) / (last - first).max(1e-3)))
+    }
+}
+
+impl RopeStatement {
+    /// Writes the settings from which [`Rope::of_gguf`] makes `rope`, but for the [`divisors`](Self::divisors).
+    pub fn write(&self, rope: &Rope, section: &mut Section) -> Result<()> {
+        section.set("rope.freq_base", self.base as f32);
+        section.set("rope.dimension_count", self.rotated);
+        match self.scaling {
+            Scaling::None | Scaling::ByPair => {}
+            Scaling::Linear(factor) => {
+                section.set("rope.scaling.type", "linear");
+                section.set("rope.scaling.factor", factor as f32);
+            }
+            Scaling::Yarn(Yarn { factor, context, fast_turns, slow_turns, truncate, strengths }) => {
+                section.set("rope.scaling.type", "yarn");
+                section.set("rope.scaling.factor", factor as f32);
+                section.set("rope.scaling.original_context_length", context as usize);
+                section.set("rope.scaling.yarn_truncate", truncate.unwrap_or(true));
+                section.set_some("rope.scaling.yarn_beta_fast", fast_turns.map(|turns| turns as f32));
+                section.set_some("rope.scaling.yarn_beta_slow", slow_turns.map(|turns| turns as f32));
+                // llama.cpp reads this key only for the family that has a temperature.
+                let strength = strengths.filter(|_| rope.temperature.is_some()).map(|[_, second]| second as f32);
+                section.set_some("rope.scaling.yarn_log_multiplier", strength);
+                let rest = rope.gain / Rope::of_gguf(&section.settings(), self.rotated, Share::WholeHeads)?.gain;
+                section.set_some("rope.scaling.attn_factor", Some(rest).filter(|rest| (rest - 1.0).abs() > 1e-6));
+            }
+        }
+        Ok(())
+    }
+
+    /// What the plain frequencies are divided by to give those of `rope`, if no setting says it.
+    pub fn divisors(&self, rope: &Rope) -> Option<Vec<f32>> {
+        // A pair that stands still has this divisor in llama.cpp's files.
+        const LARGEST: f32 = 1e30;
+        let plain = Rope::new(self.rotated, self.rotated, self.base).ok()?.frequencies;
+        let divisors = plain.iter().zip(&rope.frequencies).map(|(plain, scaled)| (plain / scaled).min(LARGEST));
+        (matches!(self.scaling, Scaling::ByPair) && !rope.frequencies.is_empty()).then(|| divisors.collect())
     }
 }
 

@@ -14,6 +14,8 @@ pub(super) struct TargetShape {
     pub norm_eps: f32,
     pub tied_head: bool,
     pub network: Description,
+    /// What a GGUF file divides the rotary frequencies by.
+    pub rope_divisors: Option<Vec<f32>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -117,6 +117,12 @@ pub(crate) fn pull(name: &str, progress: Progress) -> Result<PathBuf> {
     pulled.map_err(|error| about(&Source::Path(name.into()), error))
 }
 
+/// Takes a model out of the hub's cache.
+#[cfg(feature = "hub")]
+pub(crate) fn remove(name: &str) -> Result<hub::Removed> {
+    Hub::from_environment().and_then(|hub| hub.remove(name)).map_err(|error| about(&Source::Path(name.into()), error))
+}
+
 pub(super) fn hub_name(path: &Path) -> Option<&str> {
     path.to_str()?.strip_prefix("hf:")
 }
@@ -140,6 +146,6 @@ fn open_path(path: &Path, reach: DownloadScope, progress: Progress) -> Result<Op
 }
 
 /// Every error leaves through here, so no message can carry a file's control characters, or pages of its text.
-fn about(source: &Source, error: Error) -> Error {
+pub(super) fn about(source: &Source, error: Error) -> Error {
     error.reworded(|message| one_line(&shorten(format!("{source}: {message}"), 2000)))
 }

@@ -1,6 +1,10 @@
 //! From a target's shape and tensors to its canonical weights.
 
-use super::scope::{EMBEDDING, FINAL_NORM, Format, HEAD, Scope};
+use std::sync::Arc;
+
+use super::checkpoint::Checkpoint;
+use super::ledger::Ledger;
+use super::scope::{EMBEDDING, FINAL_NORM, HEAD, Scope};
 use super::settings::Advice;
 use super::shape::TargetShape;
 use super::tensors::Tensors;
@@ -25,7 +29,7 @@ const UNUSED: [&str; 11] = [
 ];
 const MULTIMODAL_PREFIX: &str = "model.language_model.";
 
-fn is_unused(name: &str) -> bool {
+pub(super) fn is_unused(name: &str) -> bool {
     let name = name.strip_prefix("model.").unwrap_or(name);
     UNUSED.iter().any(|prefix| name.starts_with(prefix)) || name.ends_with(".rotary_emb.inv_freq")
 }
@@ -43,35 +47,39 @@ pub(super) fn unnested_name(name: &str) -> Option<String> {
     }
 }
 
-/// The second set of tensors is the multi-token head's.
+/// What stands before the names of the embedding, the layers and the last norm in a Hugging Face folder.
+pub(super) fn trunk_prefix(tensors: &Tensors) -> &'static str {
+    if tensors.contains(&format!("{MULTIMODAL_PREFIX}{}", EMBEDDING[0])) { MULTIMODAL_PREFIX } else { "model." }
+}
+
+/// A tensor's usual name, without any such prefix.
+pub(super) fn name_in_trunk(name: &str) -> &str {
+    name.strip_prefix(MULTIMODAL_PREFIX).or(name.strip_prefix("model.")).unwrap_or(name)
+}
+
 pub(super) fn assemble(
     name: String,
-    shape: TargetShape,
-    format: Format,
-    (mut tensors, mtp_tensors): (Tensors, Tensors),
+    checkpoint: Arc<Checkpoint>,
     text: TextSpec,
     (sampling, notes): Advice,
+    ledger: &Ledger,
 ) -> Result<TargetWeights> {
-    let TargetShape { family, hidden, vocabulary, ref network, .. } = shape;
+    let (shape, format, mut tensors) = (&checkpoint.shape, checkpoint.format(), checkpoint.trunk().clone());
+    let TargetShape { family, hidden, vocabulary, ref network, .. } = *shape;
     let yarn_context = network.layers.iter().filter_map(|layer| Some(layer.attention()?.shape.rope.yarn_context)).max();
     ensure!(yarn_context.is_some(), Unsupported, "a model without any attention layer is not supported");
     let head_name = format.pick(HEAD);
     tensors.skip(is_unused);
-    let prefix = match format {
-        Format::Gguf => "",
-        Format::HuggingFace if tensors.contains(&format!("{MULTIMODAL_PREFIX}{}", EMBEDDING[0])) => MULTIMODAL_PREFIX,
-        Format::HuggingFace => "model.",
-    };
-    let norm_offset = family.norm_offset(format);
-    let mut scope = Scope { tensors: &mut tensors, format, prefix: prefix.into(), hidden, norm_offset };
+    let prefix = format.pick([trunk_prefix(&tensors), ""]);
+    let scope = Scope::new(&mut tensors, format, prefix, hidden, family.norm_offset(format));
+    let mut scope = Scope { ledger: ledger.clone(), ..scope };
 
     let embedding = scope.matrix(EMBEDDING, vocabulary, hidden)?;
     // The head is linear, so what divides the logits may divide its input.
     let final_norm = scope.norm(FINAL_NORM, hidden)?.iter().map(|weight| weight / network.logit_divisor).collect();
     let layers = network.layers.iter().enumerate().map(|(index, layer)| layer.read(&mut scope.layer(index)));
     let layers = layers.collect::<Result<_>>()?;
-    let layer_inputs =
-        network.layers[0].input_width.map(|width| layer_inputs(&mut scope, &shape, width)).transpose()?;
+    let layer_inputs = network.layers[0].input_width.map(|width| layer_inputs(&mut scope, shape, width)).transpose()?;
     ensure!(
         shape.tied_head || tensors.contains(head_name),
         Load,
@@ -80,8 +88,10 @@ pub(super) fn assemble(
     let head = tensors.contains(head_name).then(|| tensors.matrix(head_name, vocabulary, hidden)).transpose()?;
     // A fine-tune may have trained its head and kept the setting. transformers then uses the head too.
     let head = head.filter(|head| !(shape.tied_head && head.may_equal(&embedding)));
+    head.iter().for_each(|head| ledger.matrix(HEAD, head));
     tensors.finish()?;
-    let mtp = (mtp_tensors.len() > 0).then(|| mtp::assemble("mtp".into(), &shape, format, mtp_tensors));
+    let mtp_tensors = Some(checkpoint.mtp_tensors.clone()).filter(|tensors| tensors.len() > 0);
+    let mtp = mtp_tensors.map(|tensors| mtp::assemble("mtp".into(), shape, format, tensors, ledger));
     Ok(TargetWeights {
         name,
         architecture: family.name,
@@ -99,6 +109,8 @@ pub(super) fn assemble(
         text,
         sampling,
         notes,
+        checkpoint: Some(checkpoint.clone()),
+        keeper: None,
     })
 }
 

@@ -13,6 +13,12 @@ pub(super) struct Tensor {
     pub content: Result<(DType, Bytes), OtherType>,
 }
 
+impl Tensor {
+    pub fn data(&self) -> &Bytes {
+        self.content.as_ref().map_or_else(|other| &other.data, |(_, data)| data)
+    }
+}
+
 /// A type that weights cannot have.
 #[derive(Clone)]
 pub(super) struct OtherType {
@@ -41,7 +47,7 @@ impl From<&str> for OtherType {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Tensors(BTreeMap<String, Tensor>);
 
 impl Tensors {
@@ -55,6 +61,19 @@ impl Tensors {
     #[cfg(test)]
     pub fn into_map(self) -> BTreeMap<String, Tensor> {
         self.0
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &Tensor)> {
+        self.0.iter()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.0.get(name)
+    }
+
+    /// Adds a tensor, or replaces the one of that name.
+    pub fn set(&mut self, name: &str, tensor: Tensor) {
+        self.0.insert(name.into(), tensor);
     }
 
     pub fn len(&self) -> usize {
@@ -141,8 +160,7 @@ impl Tensors {
     /// A tensor of F32, F16 or BF16, as it is stored.
     pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<(DType, Bytes)> {
         let (dtype, data) = self.take(name, shape)?;
-        let is_plain = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
-        if is_plain { Ok((dtype, data)) } else { Err(unsupported_type(name, &dtype)) }
+        if dtype.is_float() { Ok((dtype, data)) } else { Err(unsupported_type(name, &dtype)) }
     }
 
     /// A tensor of U8.

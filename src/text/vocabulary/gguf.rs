@@ -1,5 +1,7 @@
 //! Tokenizers from GGUF metadata, which names its rules and does not hold them.
 
+mod from_json;
+
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{self, NFC, Prepend, Replace};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;

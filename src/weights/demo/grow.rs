@@ -117,6 +117,7 @@ pub(in crate::weights) fn grown_target(shape: &str, vocabulary: Option<usize>) -
         head: (!size.tied).then(|| table(Q6_K)),
         final_norm: pick(&small.final_norm, &plan.hidden).iter().map(|weight| weight / copies).collect(),
         layers: (0..layers).map(layer).collect(),
+        checkpoint: None,
         ..small
     })
 }
@@ -260,7 +261,7 @@ impl Plan {
         let routed = self.dense(small, &inner, Recipe { gain: recipe.gain / 2.0, ..recipe });
         let floats = |rows: usize, value: fn(usize) -> f32| {
             let values = (0..rows * hidden).map(move |index| value(layer * rows * hidden + index));
-            let data = Bytes::lazy(4 * rows * hidden, || values.flat_map(f32::to_le_bytes).collect());
+            let data = Bytes::lazy(4 * rows * hidden, || values.flat_map(f32::to_le_bytes).collect::<Vec<_>>());
             Matrix { name: "router".into(), dtype: DType::F32, rows, cols: hidden, data, ..small.gate.clone() }
         };
         ExpertWeights {

@@ -5,13 +5,14 @@ use serde_json::{Value, json};
 use super::{Description, Family};
 use crate::error::{Result, ensure};
 use crate::weights::config::{Config, FFN_WIDTH, ends_period};
+use crate::weights::export::Statement;
 use crate::weights::layer::{AttentionSpec, FfnSpec, LayerSpec, Norms};
 use crate::weights::rope::Share;
 use crate::weights::scope::Format;
 use crate::weights::{Activation, Mask, limits};
 
 pub(super) const FAMILY: Family =
-    Family { defaults, zero_centred_norms: true, ..Family::new("gemma3", &["gemma3_text", "gemma3"], describe) };
+    Family { defaults, state, zero_centred_norms: true, ..Family::new("gemma3", &["gemma3_text", "gemma3"], describe) };
 
 pub(super) const GLOBAL_PERIOD: usize = 6;
 const LAYER_KINDS: [&str; 2] = ["full_attention", "sliding_attention"];
@@ -90,4 +91,10 @@ pub(super) fn attention(config: &Config, mask: Mask) -> Result<AttentionSpec> {
     let mut attention = AttentionSpec { head_norms: true, ..own.attention(Share::ByDefault(1.0))? };
     attention.shape.mask = mask;
     Ok(attention)
+}
+
+pub(super) fn state(file: &mut Statement) {
+    file.section.set("final_logit_softcapping", file.shape.network.logit_cap.unwrap_or(0.0));
+    let sliding_rope = file.sliding.and_then(|it| it.rope_statement.as_ref());
+    file.section.set_some("rope.freq_base_swa", sliding_rope.map(|rope| rope.base as f32));
 }

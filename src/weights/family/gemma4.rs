@@ -9,12 +9,13 @@ use super::gemma3::{self, GLOBAL_PERIOD};
 use super::{Description, Family};
 use crate::error::{Result, ensure, error};
 use crate::weights::config::{Config, FFN_WIDTH, KV_HEADS, ends_period};
+use crate::weights::export::Statement;
 use crate::weights::layer::{self, AttentionSpec, ExpertsShape, FfnSpec, KvSpec, LayerSpec};
 use crate::weights::scope::{Format, Scope};
 use crate::weights::{FfnWeights, Join, Mask, SharedExpertWeights, limits};
 
 pub(super) const FAMILY: Family =
-    Family { defaults, ..Family::new("gemma4", &["gemma4_text", "gemma4", "gemma4_unified_text"], describe) };
+    Family { defaults, state, ..Family::new("gemma4", &["gemma4_text", "gemma4", "gemma4_unified_text"], describe) };
 
 /// The settings that a layer may have of its own.
 const OWN_SIZES: [&str; 4] = ["head_dim", "num_attention_heads", "num_key_value_heads", "intermediate_size"];
@@ -139,6 +140,8 @@ fn mixture(scope: &mut Scope, spec: &FfnSpec) -> Result<FfnWeights> {
     let scales = ["router.per_expert_scale", "ffn_down_exps.scale"];
     if scope.has(scales) || experts.down[0].scales.is_empty() {
         experts.scales = Some(scope.values(scales, &[count])?);
+    } else {
+        scope.ledger.values(scales[1], &[count], &vec![1.0; count]);
     }
     let router_scales = scope.values(["router.scale", "ffn_gate_inp.scale"], &[hidden])?;
     let join = Join::Normed {
@@ -149,4 +152,18 @@ fn mixture(scope: &mut Scope, spec: &FfnSpec) -> Result<FfnWeights> {
     };
     experts.shared = Some(SharedExpertWeights { ffn: layer::dense(scope, ["mlp", ""], spec)?, join });
     Ok(FfnWeights::Experts(experts))
+}
+
+fn state(file: &mut Statement) {
+    gemma3::state(file);
+    let sliding = &file.sliding.unwrap_or(file.attention).shape;
+    let sharing = file.attentions().filter(|it| matches!(it.kv, KvSpec::Of(_))).count();
+    file.section.set("attention.shared_kv_layers", sharing);
+    file.section.set("embedding_length_per_layer_input", file.shape.network.layers[0].input_width.unwrap_or(0));
+    file.section.set("attention.key_length_swa", sliding.head_dim);
+    file.section.set("attention.value_length_swa", sliding.head_dim);
+    file.section.set("rope.dimension_count_swa", 2 * sliding.rope.frequencies.len());
+    file.state_rope_divisors();
+    // llama.cpp needs that tensor, whatever the kind of RoPE.
+    file.rope_divisors.get_or_insert_with(|| vec![1.0; file.attention.shape.rope.frequencies.len()]);
 }

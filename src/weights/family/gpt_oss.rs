@@ -14,6 +14,8 @@ use crate::weights::{Activation, Bytes, DType, FfnWeights, Matrix, limits};
 
 pub(super) const FAMILY: Family = Family { defaults, ..Family::new("gpt-oss", &["gpt_oss"], describe) };
 
+const INPUT_BIASES: [&str; 2] = ["ffn_gate_exps.bias", "ffn_up_exps.bias"];
+
 fn defaults(config: &Value) -> Value {
     let yarn =
         json!({ "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096 });
@@ -51,17 +53,23 @@ fn read(scope: &mut Scope, spec: &FfnSpec) -> Result<FfnWeights> {
     let down_bias = scope.values(["mlp.experts.down_proj_bias", "ffn_down_exps.bias"], &[count, hidden])?;
     let (matrices, biases) = match scope.format {
         Format::Gguf => {
-            let [gate, up] =
-                ["ffn_gate_exps.bias", "ffn_up_exps.bias"].map(|it| scope.values([it; 2], &[count, width]));
+            let [gate, up] = INPUT_BIASES.map(|it| scope.values([it; 2], &[count, width]));
             (layer::experts(scope, "", spec.experts)?, [gate?, up?, down_bias])
         }
         // The rows of gate and up take turns.
         Format::HuggingFace => {
-            let biases = scope.values(["mlp.experts.gate_up_proj_bias"; 2], &[count, 2 * width])?;
-            let [gate_bias, up_bias] = [0, 1].map(|first| biases[first..].iter().copied().step_by(2).collect());
+            let biases =
+                scope.tensors.values(&scope.name(["mlp.experts.gate_up_proj_bias"; 2]), &[count, 2 * width])?;
+            let [gate_bias, up_bias]: [Vec<f32>; 2] =
+                [0, 1].map(|first| biases[first..].iter().copied().step_by(2).collect());
             let both = Stored::take(scope, "gate_up_proj", [count, 2 * width, hidden])?;
             let down = Stored::take(scope, "down_proj", [count, hidden, width])?;
-            ([both.every(2, 0), both.every(2, 1), down.every(1, 0)], [gate_bias, up_bias, down_bias])
+            let matrices = [both.every(2, 0), both.every(2, 1), down.every(1, 0)];
+            layer::note_experts(scope, &matrices);
+            for (name, bias) in INPUT_BIASES.into_iter().zip([&gate_bias, &up_bias]) {
+                scope.ledger.values(name, &[count, width], bias);
+            }
+            (matrices, [gate_bias, up_bias, down_bias])
         }
     };
     let mut experts = spec.routed(scope.projection(["mlp.router", "ffn_gate_inp"], count, hidden, true)?, matrices)?;
@@ -101,11 +109,11 @@ impl Stored {
         let (rows, row_bytes) = (all_rows / step, dtype.row_bytes(cols));
         let matrix = |expert: usize| {
             let stored = self.clone();
-            let data = Bytes::lazy(rows * row_bytes, move || {
+            let data = Bytes::by_rows(rows, row_bytes, move |range| {
                 let own = |all: &Bytes| all.slice(expert * (all.len() / count)..(expert + 1) * (all.len() / count));
                 let (data, scales) = (own(&stored.data), stored.scales.as_ref().map(own));
-                let mut bytes = Vec::with_capacity(rows * row_bytes);
-                for row in (first..all_rows).step_by(step) {
+                let mut bytes = Vec::with_capacity(range.len() * row_bytes);
+                for row in range.map(|row| first + row * step) {
                     match &scales {
                         Some(scales) => {
                             push_blocks(&mut bytes, &data[row * cols / 2..], &scales[row * cols / 32..][..cols / 32])
@@ -113,7 +121,7 @@ impl Stored {
                         None => bytes.extend(data.chunks(row_bytes / cols).skip(row).step_by(all_rows).flatten()),
                     }
                 }
-                data.release();
+                [Some(data), scales].iter().flatten().for_each(Bytes::release);
                 bytes
             });
             Matrix { name: self.name.clone(), dtype, rows, cols, data, scales: Vec::new() }

@@ -5,6 +5,7 @@ use serde_json::json;
 use super::{Description, Family};
 use crate::error::Result;
 use crate::weights::config::Config;
+use crate::weights::export::Statement;
 use crate::weights::layer::{FfnSpec, LayerSpec};
 use crate::weights::rope::Share;
 use crate::weights::scope::{Format, Scope};
@@ -12,6 +13,7 @@ use crate::weights::{DenseWeights, FfnWeights, Rope, limits};
 
 pub(super) const FAMILY: Family = Family {
     defaults: |_| json!({ "attention_multiplier": 1.0 }),
+    state,
     ..Family::new("granite", &["granite", HYBRID_CLASS], describe)
 };
 
@@ -57,5 +59,18 @@ fn fused_ffn(scope: &mut Scope, &FfnSpec { width, activation, .. }: &FfnSpec) ->
     let (input, output) = (name("input"), name("output"));
     let [gate, up] = scope.tensors.fused(&input, [width; 2], scope.hidden)?;
     let down = scope.tensors.matrix(&output, scope.hidden, width)?;
+    for (part, matrix) in [("gate", &gate), ("up", &up), ("down", &down)] {
+        scope.ledger.matrix([&format!("mlp.{part}_proj.weight"), &format!("ffn_{part}.weight")], matrix);
+    }
     Ok(FfnWeights::Dense(DenseWeights { gate, up, activation, down }))
+}
+
+fn state(file: &mut Statement) {
+    let (network, attention) = (&file.shape.network, &file.attention.shape);
+    file.section.set("attention.scale", attention.scale);
+    file.section.set("embedding_scale", network.embedding_scale);
+    file.section.set("residual_scale", network.layers[0].branch_scale);
+    file.section.set("logit_scale", network.logit_divisor);
+    file.section.set("rope.scaling.finetuned", !attention.rope.frequencies.is_empty());
+    file.state_rope_divisors();
 }

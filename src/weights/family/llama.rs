@@ -6,7 +6,8 @@ use crate::weights::config::Config;
 use crate::weights::layer::LayerSpec;
 use crate::weights::rope::Share;
 
-pub(super) const FAMILY: Family = Family::new("llama", &["llama"], describe);
+pub(super) const FAMILY: Family =
+    Family { state: |file| file.state_rope_divisors(), ..Family::new("llama", &["llama"], describe) };
 
 fn describe(config: &Config) -> Result<Description> {
     config

@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use super::{Description, Family, default_window, states_no_rope};
 use crate::error::Result;
 use crate::weights::config::Config;
+use crate::weights::export::Statement;
 use crate::weights::layer::LayerSpec;
 use crate::weights::limits;
 use crate::weights::rope::{Share, Temperature, json_settings};
 use crate::weights::scope::Format;
 
 pub(super) const FAMILY: Family =
-    Family { defaults, ..Family::new("mistral3", &["mistral", "ministral", "ministral3"], describe) };
+    Family { defaults, state, ..Family::new("mistral3", &["mistral", "ministral", "ministral3"], describe) };
 
 fn defaults(config: &Value) -> Value {
     if config["model_type"] != "ministral3" {
@@ -41,4 +42,13 @@ fn temperature(config: &Config) -> Result<Option<Temperature>> {
     };
     let Some(slope) = rope.unless_zero(slope)? else { return Ok(None) };
     Ok(Some(Temperature { slope, interval: rope.count(interval, limits::CONTEXT)? }))
+}
+
+fn state(file: &mut Statement) {
+    if let Some(Temperature { slope, interval }) = file.attention.shape.rope.temperature {
+        file.section.set("attention.temperature_scale", slope as f32);
+        file.section.set("rope.scaling.original_context_length", interval);
+    }
+    file.state_rope_divisors();
+    file.warn_of_window();
 }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::config::Config;
+use super::export::Statement;
 use super::layer::LayerSpec;
 use super::scope::Format;
 use crate::error::Result;
@@ -47,6 +48,8 @@ pub(super) struct Family {
     pub defaults: fn(&Value) -> Value,
     /// Safetensors hold each norm's weights less one.
     pub zero_centred_norms: bool,
+    /// Adds the family's own settings to those that every GGUF file gets.
+    pub state: fn(&mut Statement),
 }
 
 /// What a family makes of a config.
@@ -74,7 +77,7 @@ impl Family {
         model_types: &'static [&'static str],
         describe: fn(&Config) -> Result<Description>,
     ) -> Self {
-        Self { name, model_types, describe, defaults: |_| Value::Null, zero_centred_norms: false }
+        Self { name, model_types, describe, defaults: |_| Value::Null, zero_centred_norms: false, state: |_| {} }
     }
 
     pub fn of_model_type(kind: &str) -> Option<&'static Self> {

@@ -11,6 +11,7 @@ use crate::weights::rope::Share;
 
 pub(super) const FAMILY: Family = Family {
     defaults: |config| json!({ "use_sliding_window": false, "sliding_window": default_window(config) }),
+    state: |file| file.warn_of_window(),
     ..Family::new("qwen2", &["qwen2"], describe)
 };
 

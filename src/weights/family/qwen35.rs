@@ -3,24 +3,27 @@
 use super::{Description, Family, qwen3_moe};
 use crate::error::{Result, ensure};
 use crate::weights::config::{Config, KV_HEADS, ends_period};
+use crate::weights::export::Statement;
 use crate::weights::layer::{AttentionSpec, DeltaSpec, FfnSpec, LayerSpec, MixerSpec, Norms, Projections};
-use crate::weights::rope::Share;
+use crate::weights::rope::{Share, json_settings};
 use crate::weights::scope::{Format, Names, Scope};
 use crate::weights::settings::truth;
-use crate::weights::{DeltaShape, Matrix, limits};
+use crate::weights::{CONV_TAPS, DeltaShape, Matrix, limits};
 
 pub(super) const DENSE: Family = Family {
     zero_centred_norms: true,
+    state,
     ..Family::new("qwen35", &["qwen3_5", "qwen3_5_text"], |config| describe(config, config.dense_ffn()?))
 };
 
 pub(super) const MIXTURE: Family = Family {
     zero_centred_norms: true,
+    state,
     ..Family::new("qwen35moe", &["qwen3_5_moe", "qwen3_5_moe_text"], |config| describe(config, experts(config)?))
 };
 
 fn describe(config: &Config, ffn: FfnSpec) -> Result<Description> {
-    hybrid(config, DeltaSpec { shape: delta_shape(config, true)?, projections }, ffn)
+    hybrid(config, delta(config, true, projections)?, ffn)
 }
 
 pub(super) fn experts(config: &Config) -> Result<FfnSpec> {
@@ -42,7 +45,11 @@ pub(super) fn hybrid(config: &Config, delta: DeltaSpec, ffn: FfnSpec) -> Result<
 }
 
 /// With `tiled_in_gguf`, llama.cpp's converter reorders the value heads; see [`DeltaShape::tiled_heads`].
-pub(super) fn delta_shape(config: &Config, tiled_in_gguf: bool) -> Result<DeltaShape> {
+pub(super) fn delta(
+    config: &Config,
+    tiled_in_gguf: bool,
+    projections: fn(&mut Scope, DeltaShape) -> Result<Projections>,
+) -> Result<DeltaSpec> {
     let key_heads = config.count(["linear_num_key_heads", "ssm.group_count"], limits::HEADS)?;
     let value_heads = config.count(["linear_num_value_heads", "ssm.time_step_rank"], limits::HEADS)?;
     let reordered = config.settings.flag("ssm.v_head_reordered")?;
@@ -54,12 +61,14 @@ pub(super) fn delta_shape(config: &Config, tiled_in_gguf: bool) -> Result<DeltaS
     );
     let head_dim = config.count(["linear_key_head_dim", "ssm.state_size"], limits::WIDTH)?;
     let values = config.count(["linear_value_head_dim", "ssm.inner_size"], limits::WIDTH)?;
+    let tiled_in_gguf = reordered.unwrap_or(tiled_in_gguf);
     let (value_dim, tiled_heads) = match config.format {
         Format::HuggingFace => (values, false),
-        Format::Gguf => (values / value_heads, reordered.unwrap_or(tiled_in_gguf)),
+        Format::Gguf => (values / value_heads, tiled_in_gguf),
     };
-    DeltaShape { key_heads, value_heads, head_dim, tiled_heads }
-        .checked(value_dim, config.count(["linear_conv_kernel_dim", "ssm.conv_kernel"], limits::WIDTH)?)
+    let shape = DeltaShape { key_heads, value_heads, head_dim, tiled_heads }
+        .checked(value_dim, config.count(["linear_conv_kernel_dim", "ssm.conv_kernel"], limits::WIDTH)?)?;
+    Ok(DeltaSpec { shape, tiled_in_gguf, projections })
 }
 
 fn recurrent_layers(config: &Config) -> Result<Vec<bool>> {
@@ -79,15 +88,13 @@ fn recurrent_layers(config: &Config) -> Result<Vec<bool>> {
 
 fn projections(scope: &mut Scope, shape: DeltaShape) -> Result<Projections> {
     let [qkv, gate] = qkv_and_gate(scope, shape)?;
-    let beta = (["linear_attn.in_proj_b.weight", "ssm_beta.weight"], shape.value_heads);
-    let alpha = (["linear_attn.in_proj_a.weight", "ssm_alpha.weight"], shape.value_heads);
+    let (beta, alpha) = ((Projections::BETA, shape.value_heads), (Projections::ALPHA, shape.value_heads));
     let [beta, alpha] = merged_or_apart(scope, "ssm_beta_alpha.weight", [beta, alpha])?;
     Ok(Projections { qkv, gate, beta, alpha })
 }
 
 pub(super) fn qkv_and_gate(scope: &mut Scope, shape: DeltaShape) -> Result<[Matrix; 2]> {
-    let qkv = (["linear_attn.in_proj_qkv.weight", "attn_qkv.weight"], shape.channels());
-    let gate = (["linear_attn.in_proj_z.weight", "attn_gate.weight"], shape.value_width());
+    let (qkv, gate) = ((Projections::QKV, shape.channels()), (Projections::GATE, shape.value_width()));
     merged_or_apart(scope, "attn_qkv_gate.weight", [qkv, gate])
 }
 
@@ -95,7 +102,34 @@ pub(super) fn qkv_and_gate(scope: &mut Scope, shape: DeltaShape) -> Result<[Matr
 fn merged_or_apart(scope: &mut Scope, merged: &str, [first, second]: [(Names, usize); 2]) -> Result<[Matrix; 2]> {
     let (merged, hidden) = (format!("{}{merged}", scope.prefix), scope.hidden);
     if scope.format == Format::Gguf && scope.tensors.contains(&merged) {
-        return scope.tensors.fused(&merged, [first.1, second.1], hidden);
+        let parts = scope.tensors.fused(&merged, [first.1, second.1], hidden)?;
+        [first.0, second.0].into_iter().zip(&parts).for_each(|(names, part)| scope.ledger.matrix(names, part));
+        return Ok(parts);
     }
     Ok([scope.matrix(first.0, first.1, hidden)?, scope.matrix(second.0, second.1, hidden)?])
+}
+
+fn state(file: &mut Statement) {
+    state_hybrid(file);
+    // The sections share RoPE out among the axes of an image. Text has one position on all of them.
+    let stated = json_settings(&file.config).integers("mrope_section").ok().flatten();
+    let sections = stated.unwrap_or(vec![11, 11, 10]).into_iter().chain([0; 4]).take(4);
+    file.section.set("rope.dimension_sections", &sections.map(|pairs| pairs as i32).collect::<Vec<_>>()[..]);
+}
+
+pub(super) fn state_hybrid(file: &mut Statement) {
+    let recurrent: Vec<bool> = file.blocks.iter().map(|layer| layer.attention().is_none()).collect();
+    file.section.set("attention.recurrent_layers", &recurrent[..]);
+    file.section.set("full_attention_interval", recurrent.iter().take_while(|&&it| it).count() + 1);
+    if let Some(ffn) = Some(file.blocks[0].ffn).filter(|ffn| ffn.experts.count > 0) {
+        file.section.set("expert_shared_feed_forward_length", ffn.width);
+    }
+    let net = file.blocks.iter().find_map(|it| if let MixerSpec::Delta(net) = it.mixer { Some(net) } else { None });
+    if let Some(DeltaSpec { shape, .. }) = net {
+        file.section.set("ssm.conv_kernel", CONV_TAPS);
+        file.section.set("ssm.state_size", shape.head_dim);
+        file.section.set("ssm.group_count", shape.key_heads);
+        file.section.set("ssm.time_step_rank", shape.value_heads);
+        file.section.set("ssm.inner_size", shape.value_width());
+    }
 }

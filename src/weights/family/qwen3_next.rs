@@ -6,11 +6,14 @@ use super::{Description, Family, qwen35};
 use crate::error::Result;
 use crate::weights::DeltaShape;
 use crate::weights::config::Config;
-use crate::weights::layer::{DeltaSpec, Projections};
+use crate::weights::layer::Projections;
 use crate::weights::scope::{Format, Names, Scope};
 
-pub(super) const FAMILY: Family =
-    Family { zero_centred_norms: true, ..Family::new("qwen3next", &["qwen3_next"], describe) };
+pub(super) const FAMILY: Family = Family {
+    zero_centred_norms: true,
+    state: qwen35::state_hybrid,
+    ..Family::new("qwen3next", &["qwen3_next"], describe)
+};
 
 /// For each key head: its query, its key, its value heads, and their gates. Only early GGUF files keep it whole.
 const QKVZ: Names = ["linear_attn.in_proj_qkvz.weight", "ssm_in.weight"];
@@ -18,17 +21,19 @@ const QKVZ: Names = ["linear_attn.in_proj_qkvz.weight", "ssm_in.weight"];
 const BA: Names = ["linear_attn.in_proj_ba.weight", "ssm_ba.weight"];
 
 fn describe(config: &Config) -> Result<Description> {
-    let delta = DeltaSpec { shape: qwen35::delta_shape(config, false)?, projections };
-    qwen35::hybrid(config, delta, qwen35::experts(config)?)
+    qwen35::hybrid(config, qwen35::delta(config, false, projections)?, qwen35::experts(config)?)
 }
 
 fn projections(scope: &mut Scope, shape: DeltaShape) -> Result<Projections> {
     let DeltaShape { key_heads, value_heads, head_dim, .. } = shape;
     let group = value_heads / key_heads;
     let [qkv, gate] = if scope.format == Format::HuggingFace || scope.has(QKVZ) {
-        let whole = scope.matrix(QKVZ, shape.channels() + shape.value_width(), scope.hidden)?;
+        let whole = scope.tensors.matrix(&scope.name(QKVZ), shape.channels() + shape.value_width(), scope.hidden)?;
         let [query, key, value, gate] = runs(key_heads, [head_dim, head_dim, group * head_dim, group * head_dim]);
-        [whole.gather_rows([query, key, value].concat()), whole.gather_rows(gate)]
+        let [qkv, gate] = [[query, key, value].concat(), gate].map(|runs| whole.gather_rows(runs));
+        scope.ledger.matrix(Projections::QKV, &qkv);
+        scope.ledger.matrix(Projections::GATE, &gate);
+        [qkv, gate]
     } else {
         qwen35::qkv_and_gate(scope, shape)?
     };

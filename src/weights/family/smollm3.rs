@@ -5,6 +5,7 @@ use serde_json::json;
 use super::{Description, Family};
 use crate::error::Result;
 use crate::weights::config::{Config, ends_period};
+use crate::weights::export::Statement;
 use crate::weights::layer::LayerSpec;
 use crate::weights::rope::Share;
 use crate::weights::settings::truth;
@@ -12,6 +13,7 @@ use crate::weights::{Rope, limits};
 
 pub(super) const FAMILY: Family = Family {
     defaults: |_| json!({ "rope_theta": 2e6, "tie_word_embeddings": true, "use_sliding_window": false }),
+    state,
     ..Family::new("smollm3", &["smollm3"], describe)
 };
 
@@ -32,4 +34,10 @@ fn describe(config: &Config) -> Result<Description> {
         LayerSpec::new(attention, ffn).with_mask(mask)
     });
     Ok(Description::of(layers))
+}
+
+fn state(file: &mut Statement) {
+    let rotates: Vec<bool> = file.attentions().map(|it| !it.shape.rope.frequencies.is_empty()).collect();
+    file.section.set("attention.rope_pattern", &rotates[..]);
+    file.warn_of_window();
 }

@@ -21,11 +21,16 @@ pub(in crate::weights) const TYPE_NAMES: [&str; 44] = [
 ];
 
 /// Each key's value as it lies in the file, from its type on. All have been walked once, so they are whole.
-pub(in crate::weights) struct Metadata(BTreeMap<String, Bytes>);
+#[derive(Clone, Default)]
+pub(in crate::weights) struct Metadata(pub(super) BTreeMap<String, Bytes>);
 
 impl Metadata {
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Bytes> {
+        self.0.values()
     }
 
     pub fn settings(&self, prefix: &str) -> Settings<'_> {

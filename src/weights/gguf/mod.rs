@@ -1,14 +1,19 @@
 //! GGUF files, whole or split.
 
+pub(super) mod fields;
 pub(super) mod header;
 mod shape;
 mod text;
+pub(super) mod writer;
 
 use std::path::Path;
 
 use self::header::Metadata;
+pub(super) use self::shape::ROPE_DIVISORS;
+use super::checkpoint::{Checkpoint, Stated};
 use super::family::{self, Family};
 use super::files::{self, Folder};
+use super::ledger::Ledger;
 use super::scope::Format;
 use super::settings::refuse_rotated_weights;
 use super::shape::Dialect;
@@ -92,10 +97,12 @@ pub(super) fn assemble(name: String, metadata: &Metadata, mut tensors: Tensors) 
                 Unsupported,
                 "an MTP head with a reduced vocabulary (d2t) is not supported"
             );
-            return mtp::assemble(name, &shape, Format::Gguf, head).map(Opened::Mtp);
+            return mtp::assemble(name, &shape, Format::Gguf, head, &Ledger::default()).map(Opened::Mtp);
         }
         let (text, sampling) = (text::spec(metadata, shape.vocabulary)?, text::sampling(metadata));
-        return target::assemble(name, shape, Format::Gguf, (tensors, head), text, sampling).map(Opened::Target);
+        let checkpoint =
+            Checkpoint { shape, stated: Stated::Gguf(metadata.clone()), tensors, mtp_tensors: head, merged: None };
+        return target::assemble(name, checkpoint.into(), text, sampling, &Ledger::default()).map(Opened::Target);
     }
     if declared == assistant::ARCHITECTURE {
         let shape = shape::assistant(metadata, &mut tensors)?;

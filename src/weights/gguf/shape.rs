@@ -12,7 +12,7 @@ use crate::weights::shape::{Dflash2Shape, Dialect, DrafterShape, DsparkSettings,
 use crate::weights::tensors::Tensors;
 use crate::weights::{DrafterScales, Mask, limits};
 
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
+pub(in crate::weights) const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// Whether a file has the tensors of a target's first layer, which one with only a multi-token head has not.
 pub(super) fn has_trunk(tensors: &Tensors) -> bool {
@@ -51,6 +51,7 @@ pub(super) fn target(
         norm_eps: config.norm_eps()?,
         tied_head: !tensors.contains(HEAD[1]),
         network,
+        rope_divisors: divisors.clone(),
     };
     Ok((shape, mtp))
 }

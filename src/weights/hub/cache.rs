@@ -58,10 +58,22 @@ impl Repository {
         self.blob(&format!("{hash}.partial"))
     }
 
-    /// The bytes of downloads that were begun and can be resumed.
+    /// The hashes of downloads that were begun and can be resumed.
+    pub fn unfinished(&self) -> Vec<String> {
+        entries(&self.blob("")).iter().filter_map(|name| Some(name.strip_suffix(".partial")?.into())).collect()
+    }
+
     pub fn unfinished_bytes(&self) -> u64 {
-        let partial = entries(&self.blob("")).into_iter().filter(|name| name.ends_with(".partial"));
-        partial.filter_map(|name| Some(self.blob(&name).metadata().ok()?.len())).sum()
+        self.unfinished().iter().filter_map(|hash| Some(self.partial_blob(hash).metadata().ok()?.len())).sum()
+    }
+
+    /// Removes the folder, if it has only notes and names of branches left.
+    pub fn forget_if_empty(&self) {
+        let is_empty = |name: &String| self.folder.join(name).read_dir().is_ok_and(|mut all| all.next().is_none());
+        let is_note = |name: &String| ["refs", "redraft", ".no_exist"].contains(&name.as_str());
+        if !self.folder.is_symlink() && entries(&self.folder).iter().all(|name| is_note(name) || is_empty(name)) {
+            let _ = fs::remove_dir_all(&self.folder);
+        }
     }
 
     /// The file that the Python client, too, locks while it fetches a blob.
@@ -106,13 +118,6 @@ impl Snapshot {
 
     /// The files that are here.
     pub fn files(&self) -> Vec<String> {
-        fn walk(folder: &Path, prefix: &str, depth: usize) -> Vec<String> {
-            let inner = |name: String| match folder.join(&name) {
-                path if path.is_dir() && depth > 0 => walk(&path, &format!("{prefix}{name}/"), depth - 1),
-                _ => vec![format!("{prefix}{name}")],
-            };
-            entries(folder).into_iter().flat_map(inner).collect()
-        }
         walk(&self.folder, "", DEEPEST_FOLDER)
     }
 
@@ -173,11 +178,38 @@ impl Snapshot {
         }))
     }
 
+    /// The name of the blob that a file links to, or that was noted for it.
+    fn hash_of(&self, file: &str) -> Option<String> {
+        let linked = || fs::read_link(self.folder.join(file)).ok()?.file_name()?.to_str().map(String::from);
+        linked().or_else(|| Some(fs::read_to_string(self.stamp_file(file)).ok()?.split_once(' ')?.0.into()))
+    }
+
+    pub fn blob_of(&self, file: &str) -> Option<PathBuf> {
+        self.hash_of(file).filter(|hash| is_id(hash)).map(|hash| self.repository.blob(&hash))
+    }
+
+    /// Removes the note on a file that is gone, and the folders that it has left empty.
+    pub fn forget(&self, file: &str) {
+        let _ = fs::remove_file(self.stamp_file(file));
+        let mut folders = Path::new(file).ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
+        let _ = folders.try_for_each(|folder| fs::remove_dir(self.folder.join(folder)));
+    }
+
+    /// Removes a snapshot that has no files, with its notes. The Python client takes a branch that leads to no snapshot
+    /// for damage, so those go too.
+    pub fn forget_if_empty(&self) {
+        if fs::remove_dir(&self.folder).is_ok() {
+            let _ = fs::remove_dir_all(self.repository.own(&self.commit, ""));
+            let refs = self.repository.folder.join("refs");
+            let is_own = |path: &PathBuf| fs::read_to_string(path).is_ok_and(|commit| commit.trim() == self.commit);
+            let own = walk(&refs, "", DEEPEST_FOLDER).into_iter().map(|name| refs.join(name)).filter(is_own);
+            own.for_each(|path| drop(fs::remove_file(path)));
+        }
+    }
+
     /// The hash that a file should have, if the file has changed since it was last checked, or never was.
     fn hash_to_check(&self, file: &str) -> Option<String> {
-        let linked = || fs::read_link(self.folder.join(file)).ok()?.file_name()?.to_str().map(String::from);
-        let noted = || Some(fs::read_to_string(self.stamp_file(file)).ok()?.split_once(' ')?.0.into());
-        let hash = linked().or_else(noted).filter(|hash| Checksum::is_sha256(hash))?;
+        let hash = self.hash_of(file).filter(|hash| Checksum::is_sha256(hash))?;
         // In a cache that cannot be written, it would be read at every start, and could not be mended.
         (!self.is_checked(file, &hash) && open_for_writing(&self.stamp_file(file)).is_ok()).then_some(hash)
     }
@@ -247,6 +279,15 @@ fn entries(folder: &Path) -> Vec<String> {
     let mut names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     names.sort_unstable();
     names
+}
+
+/// The files in a folder and in those within it, each with `prefix` in front.
+fn walk(folder: &Path, prefix: &str, depth: usize) -> Vec<String> {
+    let inner = |name: String| match folder.join(&name) {
+        path if path.is_dir() && depth > 0 => walk(&path, &format!("{prefix}{name}/"), depth - 1),
+        _ => vec![format!("{prefix}{name}")],
+    };
+    entries(folder).into_iter().flat_map(inner).collect()
 }
 
 fn create_parent(path: &Path) -> io::Result<()> {

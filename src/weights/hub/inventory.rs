@@ -48,7 +48,7 @@ fn full_name(repository: &str, revision: &str, pick: Pick) -> String {
 }
 
 /// Each model of a repository, with what opens it. Commits that share their weights count once.
-fn held(repository_name: &str, repository: &Repository) -> Vec<(Stored, Rc<Snapshot>, Selection)> {
+pub(super) fn held(repository_name: &str, repository: &Repository) -> Vec<(Stored, Rc<Snapshot>, Selection)> {
     let main = repository.snapshot(MAIN).map(|snapshot| (MAIN.into(), snapshot));
     let others = repository.snapshots().into_iter().map(|snapshot| (snapshot.commit.clone(), snapshot));
     let (mut all, mut seen) = (Vec::new(), HashSet::new());

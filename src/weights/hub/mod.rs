@@ -7,6 +7,7 @@ mod environment;
 mod inventory;
 mod name;
 mod remote;
+mod removal;
 mod transfer;
 
 use std::ffi::OsString;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use inventory::Cached;
+pub use removal::Removed;
 
 pub(super) use self::cache::Link;
 use self::cache::{Found, Repository, Snapshot};
@@ -100,10 +102,7 @@ impl Hub {
 
     /// Fetches the newest copy of a model, or mends the cached one, and gives its path.
     pub(super) fn pull(&self, name: &str, progress: Progress) -> Result<PathBuf> {
-        let name = match name.strip_prefix("hf:") {
-            Some(name) => Name::parse(name)?,
-            None => Name::guess(name).map_or_else(|| Name::parse(name), Ok)?,
-        };
+        let name = Name::typed(name)?;
         ensure!(!self.client.environment.offline, Load, "HF_HUB_OFFLINE is set; unset it to download");
         let repository = self.repository(&name.repository);
         let remote = self.client.retry(|| Remote::list(self, &name, &repository, progress))?;

@@ -41,6 +41,14 @@ impl Name {
         Self::split(text.trim_matches('/')).ok_or_else(|| error!(Load, "a hub name has the form {forms}"))
     }
 
+    /// A name with or without `hf:`, or an address on the hub.
+    pub fn typed(text: &str) -> Result<Self> {
+        match text.strip_prefix("hf:") {
+            Some(name) => Self::parse(name),
+            None => Self::guess(text).map_or_else(|| Self::parse(text), Ok),
+        }
+    }
+
     fn split(text: &str) -> Option<Self> {
         let (owner, rest) = text.split_once('/')?;
         let (repository, rest) = rest.split_at(rest.find(['@', ':', '/']).unwrap_or(rest.len()));

@@ -11,7 +11,7 @@ use super::transfer::Transfer;
 use crate::error::{Result, ensure, error};
 use crate::weights::files::{self, Folder};
 use crate::weights::huggingface::shards::{self, Shards};
-use crate::weights::huggingface::{self, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER, TOKENIZER_CONFIG};
+use crate::weights::huggingface::{self, SMALL_FILES};
 use crate::weights::opened::{Opened, Progress, one_line};
 use crate::weights::{Bytes, gguf, limits};
 
@@ -87,9 +87,7 @@ impl<'a> Remote<'a> {
             Selection::Safetensors { prefix, given } => {
                 let full = |name: &str| format!("{prefix}{name}");
                 // The weights come last, so that a copy that loads has its optional files too.
-                let small = [CONFIG, TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE, INDEX].map(full);
-                let small = small.into_iter().chain([full(huggingface::TOOL_TEMPLATE)]);
-                small.filter(|file| self.lists(file)).try_for_each(fetch)?;
+                SMALL_FILES.map(full).into_iter().filter(|file| self.lists(file)).try_for_each(fetch)?;
                 let given = given.as_deref().filter(|given| is_weights(given));
                 let shards = Shards::find(&Folder::Disk(self.snapshot.folder.join(prefix)), given)?;
                 shards.files.iter().map(|shard| full(shard)).try_for_each(fetch)?;

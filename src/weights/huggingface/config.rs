@@ -43,6 +43,7 @@ pub(super) fn target(config: &Value) -> Result<TargetShape> {
         norm_eps: config.norm_eps()?,
         tied_head: config.settings.flag("tie_word_embeddings")? == Some(true) || is_tied_outside,
         network: (family.describe)(&config)?,
+        rope_divisors: None,
     })
 }
 

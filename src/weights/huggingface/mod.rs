@@ -9,7 +9,9 @@ use serde_json::Value;
 
 use self::shards::Shards;
 use super::assistant::{self, AssistantShape};
+use super::checkpoint::{Checkpoint, Stated};
 use super::files::Folder;
+use super::ledger::Ledger;
 use super::scope::Format;
 use super::settings::refuse_rotated_weights;
 use super::shape::{DrafterShape, TargetShape};
@@ -24,6 +26,10 @@ pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+/// All that is read beside the weights.
+#[cfg(feature = "hub")]
+pub(super) const SMALL_FILES: [&str; 7] =
+    [CONFIG, TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE, INDEX, TOOL_TEMPLATE];
 
 #[allow(clippy::large_enum_variant)]
 pub(super) enum Shape {
@@ -60,10 +66,12 @@ pub(super) fn open(folder: &Folder, given: Option<&str>, name: String) -> Result
             assistant::assemble(name, shape, Format::HuggingFace, tensors).map(Opened::Assistant)
         }
         Shape::Target(shape) => {
-            let (text, sampling) = text::read(folder, &config, shape.vocabulary)?;
+            let (text, sampling, named_tokens) = text::read(folder, &config, shape.vocabulary)?;
             tensors.rename(target::unnested_name)?;
-            let head = tensors.split_off(|name| mtp::PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
-            target::assemble(name, shape, Format::HuggingFace, (tensors, head), text, sampling).map(Opened::Target)
+            let mtp_tensors = tensors.split_off(|name| mtp::PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+            let stated = Stated::Folder { config, named_tokens };
+            let checkpoint = Checkpoint { shape, stated, tensors, mtp_tensors, merged: None };
+            target::assemble(name, checkpoint.into(), text, sampling, &Ledger::default()).map(Opened::Target)
         }
     }
 }

@@ -5,11 +5,12 @@ use serde_json::Value;
 use super::{CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TOOL_TEMPLATE};
 use crate::error::{Result, error};
 use crate::text::{TOOL_USE, TextSpec, VocabularySpec, named_template};
+use crate::weights::checkpoint::NamedTokens;
 use crate::weights::files::{self, Folder};
 use crate::weights::limits;
 use crate::weights::settings::{Advice, Settings};
 
-pub(super) fn read(folder: &Folder, config: &Value, vocabulary: usize) -> Result<(TextSpec, Advice)> {
+pub(super) fn read(folder: &Folder, config: &Value, vocabulary: usize) -> Result<(TextSpec, Advice, NamedTokens)> {
     let json = folder.read(TOKENIZER, |bytes| files::text(&bytes, limits::TABLE_BYTES))?;
     let json = json.ok_or_else(|| error!(Load, "{TOKENIZER} is missing from the folder"))?;
     let tokenizer = folder.json(TOKENIZER_CONFIG)?.unwrap_or_default();
@@ -36,7 +37,9 @@ pub(super) fn read(folder: &Folder, config: &Value, vocabulary: usize) -> Result
         eos_token: token_text(&tokenizer["eos_token"]),
         end_ids,
     };
-    Ok((text, Settings::json(&[&generation]).sampling("temperature", "repetition_penalty")))
+    let named =
+        NamedTokens { unknown: token_text(&tokenizer["unk_token"]), padding: token_text(&tokenizer["pad_token"]) };
+    Ok((text, Settings::json(&[&generation]).sampling("temperature", "repetition_penalty"), named))
 }
 
 /// A token is given as its text, or as an object that holds it.

@@ -1,6 +1,8 @@
 //! The tensors of an attention sublayer.
 
 use crate::error::Result;
+use crate::weights::ledger::Order;
+use crate::weights::rope::RopeStatement;
 use crate::weights::scope::{Names, Scope};
 use crate::weights::{AttentionShape, AttentionWeights, KvWeights, Matrix, OwnKvWeights, Projection};
 
@@ -22,6 +24,10 @@ pub(in crate::weights) struct AttentionSpec {
     pub input_biases: bool,
     pub output_bias: bool,
     pub sinks: bool,
+    /// llama.cpp's converter puts the two elements of each rotated pair side by side, in layers without RoPE too.
+    pub pairs_in_gguf: bool,
+    /// What a `config.json` says of RoPE.
+    pub rope_statement: Option<RopeStatement>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,8 +41,9 @@ pub(in crate::weights) enum KvSpec {
 
 impl From<AttentionShape> for AttentionSpec {
     fn from(shape: AttentionShape) -> Self {
-        let [head_norms, value_norm, input_biases, output_bias, sinks] = [false; 5];
-        Self { shape, kv: KvSpec::Own, head_norms, value_norm, input_biases, output_bias, sinks }
+        let [head_norms, value_norm, input_biases, output_bias, sinks, pairs_in_gguf] = [false; 6];
+        let (kv, rope_statement) = (KvSpec::Own, None);
+        Self { shape, kv, head_norms, value_norm, input_biases, output_bias, sinks, pairs_in_gguf, rope_statement }
     }
 }
 
@@ -68,6 +75,9 @@ impl AttentionSpec {
             }
             _ if scope.tensors.contains(&scope.part(FUSED, "weight")) => {
                 let [query, key, value] = self.fused(scope, [query_rows, kv_width, kv_width])?;
+                for (module, projection) in [(QUERY, &query), (KEY, &key), (VALUE, &value)] {
+                    scope.ledger.projection(module, projection);
+                }
                 (query, own(scope, key, Some(value))?)
             }
             kv => {
@@ -77,6 +87,12 @@ impl AttentionSpec {
                 (query, own(scope, key, value)?)
             }
         };
+        for (module, heads) in [(QUERY, shape.heads), (KEY, shape.kv_heads)].into_iter().filter(|_| self.pairs_in_gguf)
+        {
+            for part in ["weight", "bias"] {
+                scope.ledger.reorder(&format!("{}.{part}", module[1]), || Order::Rows(self.paired_rows(heads)));
+            }
+        }
         Ok(AttentionWeights {
             query,
             kv,
@@ -86,6 +102,14 @@ impl AttentionSpec {
                 .transpose()?,
             shape,
         })
+    }
+
+    /// The rows of `heads` heads, with each pair (i, i + pairs) at (2i, 2i + 1).
+    fn paired_rows(&self, heads: usize) -> Vec<usize> {
+        let (head_dim, rotated_pairs) = (self.shape.head_dim, self.shape.rope.frequencies.len());
+        let pairs = if rotated_pairs == 0 { head_dim / 2 } else { rotated_pairs };
+        let in_head = |at: usize| if at < 2 * pairs { at / 2 + at % 2 * pairs } else { at };
+        (0..heads * head_dim).map(|row| row - row % head_dim + in_head(row % head_dim)).collect()
     }
 
     /// The query, key and value projections, of these `rows`, from one tensor.

@@ -68,7 +68,20 @@ pub(in crate::weights) fn experts(scope: &mut Scope, module: &str, shape: Expert
     } else {
         [part(scope, "gate", width, hidden)?, part(scope, "up", width, hidden)?]
     };
-    Ok([gate, up, part(scope, "down", hidden, width)?])
+    let matrices = [gate, up, part(scope, "down", hidden, width)?];
+    note_experts(scope, &matrices);
+    Ok(matrices)
+}
+
+/// Tells the ledger of the gate, up and down matrices of every expert.
+pub(in crate::weights) fn note_experts(scope: &Scope, matrices: &[Vec<Matrix>; 3]) {
+    for (part, stack) in ["gate", "up", "down"].into_iter().zip(matrices) {
+        scope.ledger.stack(&stacked_name(part), stack);
+    }
+}
+
+fn stacked_name(part: &str) -> String {
+    format!("ffn_{part}_exps.weight")
 }
 
 /// One matrix of every expert, from one stacked tensor or from a tensor each.
@@ -79,7 +92,7 @@ fn expert_part(
     rows: usize,
     cols: usize,
 ) -> Result<Vec<Matrix>> {
-    let stacked = scope.name([&format!("{module}.{part}_proj"), &format!("ffn_{part}_exps.weight")]);
+    let stacked = scope.name([&format!("{module}.{part}_proj"), &stacked_name(part)]);
     if scope.format == Format::Gguf || scope.tensors.contains(&stacked) {
         return scope.tensors.stacked(&stacked, count, [rows], cols).map(|[list]| list);
     }

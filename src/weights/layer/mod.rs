@@ -6,7 +6,7 @@ mod ffn;
 
 pub(super) use self::attention::{AttentionSpec, KvSpec};
 pub(super) use self::delta::{DeltaSpec, Projections};
-pub(super) use self::ffn::{ExpertsShape, FfnSpec, dense, experts, shared_expert};
+pub(super) use self::ffn::{ExpertsShape, FfnSpec, dense, experts, note_experts, shared_expert};
 use super::scope::{Names, Scope};
 use super::{FrameWeights, InputGateWeights, LayerWeights, Mask, MixerWeights};
 use crate::error::Result;

@@ -69,6 +69,14 @@ impl DenseWeights {
     }
 }
 
+impl ExpertWeights {
+    /// The matrices that weigh the experts: the router, and any gate of the shared one.
+    pub(in crate::weights) fn routers(&self) -> impl Iterator<Item = &Matrix> {
+        let gate = self.shared.iter().filter_map(|it| if let Join::Gated(gate) = &it.join { Some(gate) } else { None });
+        [&self.router.matrix].into_iter().chain(gate)
+    }
+}
+
 impl FfnWeights {
     pub fn experts(&self) -> Option<&ExpertWeights> {
         match self {

@@ -7,10 +7,14 @@ mod drafter;
 mod ffn;
 mod layer;
 
+use std::sync::Arc;
+
 pub(crate) use self::attention::*;
 pub(crate) use self::drafter::*;
 pub(crate) use self::ffn::*;
 pub(crate) use self::layer::*;
+use super::checkpoint::Checkpoint;
+use super::kept::Keeper;
 use super::{Matrix, MtpWeights};
 use crate::error::Result;
 use crate::text::TextSpec;
@@ -41,6 +45,10 @@ pub(crate) struct TargetWeights {
     pub sampling: SamplingDefaults,
     /// What a user should know about its files.
     pub notes: Vec<String>,
+    /// What it was assembled from. A grown model has none.
+    pub(super) checkpoint: Option<Arc<Checkpoint>>,
+    /// Keeps its quantised matrices on disk.
+    pub keeper: Option<Arc<Keeper>>,
 }
 
 /// Gives each layer's [`InputGateWeights`] an input of its own, from the token alone:

@@ -6,14 +6,11 @@ mod blocks;
 mod fit;
 
 pub(super) use blocks::encode;
-use rayon::ThreadPoolBuilder;
-use rayon::prelude::*;
+use half::{bf16, f16};
 
+use super::parallel::{make_rows, threads_or_all};
 use super::{Bytes, DType, DenseWeights, FfnWeights, KvWeights, LayerWeights, Matrix, MixerWeights, TargetWeights};
 use crate::error::{Result, ensure};
-
-/// About how many weights a thread takes at a time.
-const TASK_WEIGHTS: usize = 1 << 18;
 
 /// A choice of type for every matrix, named as llama.cpp names its files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +22,13 @@ pub(crate) enum Recipe {
 }
 
 impl Recipe {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Q8_0 => "q8_0",
+            Self::Q4_K_M => "q4_k_m",
+        }
+    }
+
     /// Rows that are not whole blocks of 256 take the next finer type with blocks of 32.
     fn dtype(self, cols: usize, sensitive: bool) -> DType {
         match (self, sensitive, cols.is_multiple_of(256)) {
@@ -51,20 +55,25 @@ pub(crate) fn quantize_target(
     recipe: Recipe,
     threads: Option<usize>,
 ) -> Result<TargetWeights> {
-    let (name, matrices) = (target.name.clone(), quantizable(&mut target));
-    for (matrix, _) in &matrices {
-        ensure!(
-            !matrix.dtype.is_integer(),
-            InvalidInput,
-            "{name} is already quantised: its tensor {} has the type {}",
-            matrix.name,
-            matrix.dtype
-        );
-    }
-    for (matrix, sensitive) in matrices {
-        *matrix = matrix.quantized(recipe.dtype(matrix.cols, sensitive), threads);
+    for (matrix, dtype) in choose_types(&mut target, recipe)? {
+        *matrix = matrix.quantized(dtype, threads);
     }
     Ok(target)
+}
+
+/// Each matrix that `recipe` changes, with its new type. A target that is quantised already is refused.
+pub(super) fn choose_types(target: &mut TargetWeights, recipe: Recipe) -> Result<Vec<(&mut Matrix, DType)>> {
+    let name = target.name.clone();
+    let choose = |(matrix, sensitive): (_, bool)| {
+        let &mut Matrix { name: ref tensor, dtype, cols, .. } = matrix;
+        ensure!(
+            !dtype.is_integer(),
+            InvalidInput,
+            "{name} is already quantised: its tensor {tensor} has the type {dtype}"
+        );
+        Ok((matrix, recipe.dtype(cols, sensitive)))
+    };
+    quantizable(target).into_iter().map(choose).collect()
 }
 
 /// Each matrix that a recipe changes, and whether it is one of those that the output is most sensitive to.
@@ -112,55 +121,46 @@ fn quantizable_in_layer(layer: &mut LayerWeights, sensitive_layer: bool) -> Vec<
 impl Matrix {
     /// This matrix in another type, by default on a thread for each processor.
     pub fn quantized(&self, dtype: DType, threads: Option<usize>) -> Matrix {
-        quantized(self, dtype, threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)))
+        quantized(self, dtype, threads_or_all(threads))
     }
 }
 
 /// `source` in Q8_0, Q5_0, Q4_K or Q6_K. The work is done when the data is first read.
 pub(super) fn quantized(source: &Matrix, dtype: DType, threads: usize) -> Matrix {
     let (name, rows, cols, source) = (source.name.clone(), source.rows, source.cols, source.clone());
-    let data = Bytes::lazy(rows * dtype.row_bytes(cols), move || {
-        let bytes = encode_rows(&source, dtype, threads);
-        source.data.release();
+    let len = rows * dtype.row_bytes(cols);
+    let data = Bytes::lazy(len, move || {
+        let mut bytes = Vec::with_capacity(len);
+        converted_slabs(&source, dtype, threads).for_each(|slab| bytes.extend_from_slice(&slab));
         bytes
     });
     Matrix { name, dtype, rows, cols, data, scales: Vec::new() }
 }
 
-fn encode_rows(source: &Matrix, dtype: DType, threads: usize) -> Vec<u8> {
-    let (row_bytes, task_rows) = (dtype.row_bytes(source.cols), TASK_WEIGHTS.div_ceil(source.cols));
-    let mut bytes = vec![0; source.rows * row_bytes];
-    let encode_task = |(task, rows): (usize, &mut [u8])| {
-        let mut values = vec![0.0; source.cols];
-        for (row, out) in rows.chunks_mut(row_bytes).enumerate() {
-            source.dequantize_row(task * task_rows + row, &mut values);
-            encode(dtype, &values, out);
-        }
-    };
-    let (threads, task_bytes) = (threads.min(source.rows.div_ceil(task_rows)), task_rows * row_bytes);
-    if !in_pool(threads, || bytes.par_chunks_mut(task_bytes).enumerate().for_each(encode_task)) {
-        bytes.chunks_mut(task_bytes).enumerate().for_each(encode_task);
+/// The bytes of `source` in `dtype`, a [slab](Matrix::slabs) at a time. The source's pages are given back on the way.
+pub(super) fn converted_slabs(source: &Matrix, dtype: DType, threads: usize) -> impl Iterator<Item = Vec<u8>> {
+    source.slabs().map(move |slab| {
+        let bytes = match dtype == slab.dtype {
+            true => slab.data.to_vec(),
+            false => make_rows([slab.rows, slab.cols], dtype.row_bytes(slab.cols), threads, |row, values, out| {
+                slab.dequantize_row(row, values);
+                store(dtype, values, out);
+            }),
+        };
+        slab.data.release();
+        bytes
+    })
+}
+
+/// Writes `values` as floats, rounded to the nearest, or in one of the types that [`encode`] makes.
+pub(super) fn store(dtype: DType, values: &[f32], out: &mut [u8]) {
+    fn each<const N: usize>(values: &[f32], out: &mut [u8], bytes: impl Fn(f32) -> [u8; N]) {
+        out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(out, &value)| *out = bytes(value));
     }
-    bytes
-}
-
-/// Runs `work` on a pool of `threads`. Returns false, with nothing done, if there is only one or they cannot start.
-fn in_pool(threads: usize, work: impl FnOnce() + Send) -> bool {
-    let pool = (threads > 1).then(|| ThreadPoolBuilder::new().num_threads(threads).build());
-    let Some(Ok(pool)) = pool else { return false };
-    // A plain thread waits for the pool. The caller may be another pool's worker, which would take that pool's tasks
-    // while it waits, and hang in one that reads the very bytes being made.
-    std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, || pool.install(work)).is_ok())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_pool_has_the_threads_that_were_asked_for() {
-        let mut threads = 0;
-        assert!(in_pool(3, || threads = rayon::current_num_threads()));
-        assert!(threads == 3 && !in_pool(1, || unreachable!()));
+    match dtype {
+        DType::F32 => each(values, out, f32::to_le_bytes),
+        DType::F16 => each(values, out, |value| f16::from_f32(value).to_le_bytes()),
+        DType::BF16 => each(values, out, |value| bf16::from_f32(value).to_le_bytes()),
+        _ => encode(dtype, values, out),
     }
 }

@@ -78,5 +78,5 @@ fn released_pages_read_the_same() {
 
 #[test]
 fn lazy_bytes_are_not_made_for_their_length() {
-    assert_eq!(Bytes::lazy(100, || panic!("they were made")).slice(10..40).len(), 30);
+    assert_eq!(Bytes::lazy(100, || -> Bytes { panic!("they were made") }).slice(10..40).len(), 30);
 }
