@@ -40,7 +40,13 @@ impl User {
             command.env_remove(name);
         }
         command.env("HF_ENDPOINT", self.hub.endpoint()).env("HF_HOME", self.home.path());
+        command.env("REDRAFT_QUANTIZED_DIR", self.quantized());
         command
+    }
+
+    /// Where `--quantize` keeps its results.
+    pub fn quantized(&self) -> std::path::PathBuf {
+        self.home.path().join("quantized")
     }
 }
 

@@ -9,6 +9,7 @@ mod fixtures;
 mod generate;
 mod hub;
 mod public_api;
+mod quantize;
 mod search;
 // The terminal's tests need util-linux's `script`.
 #[cfg(target_os = "linux")]
@@ -32,6 +33,7 @@ fn redraft(arguments: &str) -> Command {
     for variable in ["NO_COLOR", "CLICOLOR_FORCE", "REDRAFT_API_KEY", "REDRAFT_API_KEYS"] {
         command.env_remove(variable);
     }
+    command.env("REDRAFT_QUANTIZED_DIR", concat!(env!("CARGO_TARGET_TMPDIR"), "/quantized"));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

@@ -5,12 +5,15 @@ mod blocks;
 mod copies;
 mod drafters;
 mod edit;
+mod export;
 mod families;
 mod fp8;
 mod grown;
 #[cfg(feature = "hub")]
 mod hub;
+mod kept;
 mod layouts;
+mod lora;
 mod merged;
 mod mtp;
 mod pairing;

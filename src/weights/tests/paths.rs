@@ -128,7 +128,7 @@ fn a_peft_adapter_is_refused_by_name_unless_other_weights_are_named() {
     }
     assert_eq!(digest(&target(folder.join("model.safetensors"))), digest(&target(fixture("models/llama"))));
     let alone = refusal(folder.remove("config.json").remove("model.safetensors"));
-    assert!(alone.contains("PEFT adapter") && alone.ends_with("merge_and_unload"), "{alone}");
+    assert!(alone.contains("PEFT adapter") && alone.ends_with("with --lora"), "{alone}");
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod cache;
 mod mock;
 mod names;
 mod network;
+mod removal;
 
 use std::fs;
 use std::sync::Arc;
