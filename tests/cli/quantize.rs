@@ -74,7 +74,7 @@ fn a_hub_model_becomes_a_file_that_drafts_with_its_own_head() {
     let file = user.path("tiny.gguf");
     let finished = user.isolate(redraft("quantize -m hf:me/tiny --type q4_k_m -o")).arg(&file).run().exits(0);
     assert!(finished.stdout.is_empty() && finished.stderr.contains("tiny.gguf, 2."), "{finished:#?}");
-    let reply = on_cpu("generate --json -n 16 --draft 3 -d mtp -m").arg(&file).arg(STORY).run().exits(0).json();
+    let reply = on_cpu("generate --json -n 16 --draft 3 -d mtp").arg("-m").arg(&file).arg(STORY).run().exits(0).json();
     assert!(reply["text"].as_str().unwrap().starts_with(OPENING));
     assert!(reply["rounds"][0]["drafter"] == "mtp" && reply["rounds"][0]["accepted"].as_u64() > Some(0));
 }

@@ -20,9 +20,12 @@ pub(super) fn state_vocabulary(
         return Err(error!(Internal, "its folder gave no tokenizer.json"));
     };
     let text = spec.build()?;
-    let GgufVocabulary { model, pre, tokens, token_types, scores, merges, bos_id, add_bos, add_space } =
-        GgufVocabulary::of_json(json, &text, size, target.architecture == "gemma4")?;
+    let vocabulary = GgufVocabulary::of_json(json, &text, size, target.architecture == "gemma4")?;
     let mut section = metadata.section("tokenizer.ggml");
+    section.set_some("normalizer.nfc", vocabulary.composes_accents().then_some(true));
+    // For some kinds of tokenizer, llama.cpp would otherwise drop the spaces before punctuation when it decodes.
+    section.set("clean_spaces", false);
+    let GgufVocabulary { model, pre, tokens, token_types, scores, merges, bos_id, add_bos, add_space } = vocabulary;
     section.set("model", model);
     section.set("pre", pre);
     section.set("tokens", &tokens[..]);

@@ -14,13 +14,13 @@ use std::sync::{Arc, Once, OnceLock};
 use std::time::SystemTime;
 
 use self::file::{Contents, Label, Stored};
-pub use self::store::Kept;
 pub(crate) use self::store::Store;
 use super::parallel::threads_or_all;
 use super::quantize::{choose_types, quantized};
 use super::unfinished::{Unfinished, file_name};
 use super::{Bytes, Matrix, Recipe, TargetWeights, quantize_target};
 use crate::error::Result;
+pub use store::Kept;
 
 pub(crate) struct Keeper {
     store: Store,

@@ -82,7 +82,7 @@ impl Floats {
     /// A vector counts as a column.
     fn rows_and_cols(&self) -> [usize; 2] {
         let rows = self.shape.first().copied().unwrap_or(1);
-        [rows, self.len() / rows]
+        [rows, self.len() / rows.max(1)]
     }
 }
 

@@ -81,7 +81,6 @@ fn assert_same_settings(ours: &Path, theirs: &Path) {
     let architecture = their_file.metadata["general.architecture"].as_str().unwrap();
     let is_idle = |key: &str| match key.split_once('.').unwrap() {
         ("general", key) => !["architecture", "type", "quantization_version"].contains(&key),
-        ("tokenizer", key) => key.contains("normalizer") || key.contains("add_") || key.contains("clean_spaces"),
         ("granite", key) => key.starts_with("ssm.") || key.starts_with("expert") || key.ends_with("head_count_kv"),
         ("qwen3moe" | "qwen3next", "feed_forward_length" | "full_attention_interval") => true,
         _ => false,

@@ -2,11 +2,12 @@
 
 use serde_json::Value;
 use tokenizers::{
-    ModelWrapper, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
+    ModelWrapper, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizedString,
+    PreTokenizer,
 };
 
 use super::{CONTROL, NORMAL, PRE_TOKENIZERS, SPACE, Spelling, UNKNOWN, UNUSED, USER_DEFINED, Vocabulary};
-use super::{build, guarded};
+use super::{Family, build, guarded};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::text::{GgufVocabulary, Text};
 
@@ -51,6 +52,12 @@ impl GgufVocabulary {
             tracing::warn!("GGUF cannot state all rules of this tokenizer, so some unusual texts get other tokens");
         }
         Ok(this)
+    }
+
+    /// Whether texts are brought into Unicode's composed form, which llama.cpp does only when a file says so.
+    pub fn composes_accents(&self) -> bool {
+        let normalizer = Family::named(&self.model, &self.pre).ok().and_then(|family| family.normalizer(None).ok()?);
+        matches!(normalizer, Some(NormalizerWrapper::NFC(_)))
     }
 }
 
