@@ -48,11 +48,14 @@ impl Matrix {
 
     /// Whether `other` has the same bytes, as far as they are at hand.
     pub(super) fn may_equal(&self, other: &Self) -> bool {
-        let is_equal = (self.dtype, &self.scales) == (other.dtype, &other.scales)
-            && (!self.data.is_at_hand() || !other.data.is_at_hand() || self.data[..] == other.data[..]);
-        self.data.release();
-        other.data.release();
-        is_equal
+        let are_equal = |(own, other): (Self, Self)| {
+            let is_equal = own.data[..] == other.data[..];
+            own.data.release();
+            other.data.release();
+            is_equal
+        };
+        (self.dtype, self.rows, &self.scales) == (other.dtype, other.rows, &other.scales)
+            && (!self.data.is_at_hand() || !other.data.is_at_hand() || self.slabs().zip(other.slabs()).all(are_equal))
     }
 
     /// A view of the first `rows` rows.

@@ -149,10 +149,14 @@ fn what_cannot_be_merged_is_refused_by_name() {
     ];
     let models = [
         ("gguf/target-q4_k_m.gguf", "hybrid", "only be merged into unquantised weights"),
-        ("models/moe-fp8", "hybrid", "only be merged into unquantised weights"),
         ("gguf/qwen2-bf16.gguf", "biases", "no matrix of its own in this GGUF file"),
     ];
     let models = models.map(|(model, name, cause)| (model, Scratch::copy(&format!("adapters/{name}")), cause));
+    let of_fp8_layer = edited(&|table| {
+        table.retain(|name, _| name.starts_with(QUERY));
+        *table = rename(table.clone(), &[("layers.0.", "layers.3.")]);
+    });
+    let models = models.into_iter().chain([("models/moe-fp8", of_fp8_layer, "q_proj.weight of moe-fp8 is quantised")]);
     for (model, adapter, cause) in adapters.map(|(it, cause)| ("models/llama", it, cause)).into_iter().chain(models) {
         let error = merge_adapter(target(fixture(model)), adapter.as_ref(), None).err().expect(cause).to_string();
         assert!(error.starts_with("the adapter: ") && error.contains(cause), "{cause}: {error}");
