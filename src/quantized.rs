@@ -1,4 +1,4 @@
-//! The quantised matrices that [`keep_quantized`](crate::EngineBuilder::keep_quantized) keeps from one start to the next.
+//! The quantised matrices that [`keep_quantized`](crate::EngineBuilder::keep_quantized) keeps between starts.
 //!
 //! They lie in `redraft/quantized` in the user's cache folder, or in the folder that `REDRAFT_QUANTIZED_DIR` names.
 //!

@@ -56,7 +56,8 @@ pub fn list(args: ListArgs) -> Outcome {
         let kept_entry = |Kept { name, path, bytes, source, lora, is_stale, .. }: &Kept| {
             json!({
                 "name": name, "path": path.to_string_lossy(), "bytes": bytes, "stale": is_stale,
-                "source": source.as_deref().map(Path::to_string_lossy), "lora": lora.as_deref().map(Path::to_string_lossy),
+                "source": source.as_deref().map(Path::to_string_lossy),
+                "lora": lora.as_deref().map(Path::to_string_lossy),
             })
         };
         let (models, kept): (Vec<_>, Vec<_>) =

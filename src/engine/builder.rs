@@ -184,8 +184,8 @@ impl EngineBuilder {
         Self { quantization: Some(quantization), ..self }
     }
 
-    /// Keeps what [`quantize`](Self::quantize) makes [on disk](crate::quantized), so that later starts need only load it.
-    /// It cannot change the output. The command line does this by default, and a builder does not.
+    /// Keeps what [`quantize`](Self::quantize) makes [on disk](crate::quantized), so that later starts need only load
+    /// it. It cannot change the output. The command line does this by default, and a builder does not.
     pub fn keep_quantized(self, keeps_quantized: bool) -> Self {
         Self { keeps_quantized, ..self }
     }

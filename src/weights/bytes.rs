@@ -72,8 +72,8 @@ impl Bytes {
         Self::whole(Backing::Lazy(LazyLock::new(Box::new(|| fill().into()))), len)
     }
 
-    /// Like [`lazy`](Self::lazy), but a slice makes and holds only its own rows. So a tensor that is read slice by slice
-    /// is never in memory as a whole.
+    /// Like [`lazy`](Self::lazy), but a slice makes and holds only its own rows. So a tensor that is read slice by
+    /// slice is never in memory as a whole.
     pub(super) fn by_rows(
         rows: usize,
         row_bytes: usize,

@@ -52,7 +52,8 @@ pub(super) fn refuse_adapter(given: Option<&str>, has: impl Fn(&str) -> bool) ->
     };
     Err(error!(
         Unsupported,
-        "it holds a PEFT adapter ({file}), which is not supported as a model: name its base model, and the adapter with --lora{without}"
+        "it holds a PEFT adapter ({file}), which is not supported as a model: \
+         name its base model, and the adapter with --lora{without}"
     ))
 }
 

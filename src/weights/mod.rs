@@ -4,8 +4,8 @@
 //! config into a description of each `layer`. `target` and `drafter` then take each tensor that those call for, so both
 //! formats pass the same checks.
 //!
-//! A target keeps the `checkpoint` that it was assembled from. `lora` merges an adapter into that, and `export` writes it
-//! as GGUF, by the names that the reader enters in a `ledger`. `kept` holds quantised matrices from one start to the next.
+//! A target keeps the `checkpoint` that it was assembled from. `lora` merges an adapter into that, and `export` writes
+//! it as GGUF, by the names that the reader enters in a `ledger`. `kept` holds quantised matrices between starts.
 
 mod assistant;
 mod bytes;

@@ -1,4 +1,5 @@
-//! Whether a GGUF file describes the network that it was written from. GGUF has no key for some of what a config can say.
+//! Whether a GGUF file describes the network that it was written from.
+//! GGUF has no key for some of what a config can say.
 
 use crate::error::{Result, ensure};
 use crate::weights::{AttentionWeights, LayerWeights, Rope, TargetWeights};

@@ -22,7 +22,7 @@ const PREFIX: &str = "base_model.model.";
 pub(super) struct Adapter {
     pub folder: PathBuf,
     pub config: AdapterConfig,
-    /// Each with its tensor's [name in the trunk](name_in_trunk). Replacements come first, as PEFT loads before it merges.
+    /// Each with its tensor's [name in the trunk](name_in_trunk). Replacements come first, as in PEFT.
     pub changes: Vec<(String, Change)>,
     pub fingerprint: u128,
 }

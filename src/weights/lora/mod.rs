@@ -41,31 +41,39 @@ fn places(target: &TargetWeights, checkpoint: &Checkpoint) -> Result<Places> {
     Ok(whole.filter_map(|entry| Some((entry.name_in_trunk?, (entry.name, entry.order)))).collect())
 }
 
+/// Whether a tensor is the embedding or the head.
+fn is_end(name_in_trunk: &str) -> bool {
+    [EMBEDDING[0], HEAD[0]].contains(&name_in_trunk)
+}
+
+/// Whether the head is still the embedding after the merge. PEFT's copy of either parts the two, and any other change
+/// goes into the matrix that they share.
+fn stays_tied(target: &mut TargetWeights, Adapter { config, changes, .. }: &Adapter) -> Result<bool> {
+    let is_copied = |module: &String| is_end(&format!("{}.weight", module.rsplit('.').next().unwrap_or_default()));
+    let is_tied = target.head.is_none() && (config.keeps_ties || !config.copied.iter().any(is_copied));
+    if is_tied && changes.iter().any(|(name, change)| is_end(name) && matches!(change, Change::Add(_))) {
+        ensure!(!config.keeps_ties, Unsupported, "LoRA on a tied embedding with ensure_weight_tying is not supported");
+        let note = "the head is tied to the embedding, so, as in PEFT, the adapter's change to one goes into both";
+        target.notes.push(note.into());
+    }
+    Ok(is_tied)
+}
+
 fn merge(mut target: TargetWeights, adapter: Adapter, threads: usize) -> Result<TargetWeights> {
     let mut checkpoint = Checkpoint::clone(target.checkpoint()?);
     let (mut places, mut tensors) = (places(&target, &checkpoint)?, checkpoint.tensors.clone());
     let (embedding, head) = (places.get(EMBEDDING[0]).cloned().unwrap_or_default(), checkpoint.format().pick(HEAD));
-    let is_end = |name: &str| [EMBEDDING[0], HEAD[0]].contains(&name);
-    let Adapter { folder, config, changes, fingerprint } = adapter;
-
-    // PEFT's copy of a tied embedding or head parts the two. Any other change goes into the matrix that they share.
-    let is_copied = |module: &String| is_end(&format!("{}.weight", module.rsplit('.').next().unwrap_or_default()));
-    let is_tied = target.head.is_none() && (config.keeps_ties || !config.copied.iter().any(is_copied));
-    if target.head.is_none() {
+    let is_tied = stays_tied(&mut target, &adapter)?;
+    if is_tied {
+        // A stored copy of the embedding would miss the embedding's changes.
         tensors.skip(|name| name == head);
-    }
-    if let Some(copy) = tensors.get(&embedding.0).filter(|_| target.head.is_none() && !is_tied).cloned() {
+    } else if let Some(copy) = tensors.get(&embedding.0).filter(|_| target.head.is_none()).cloned() {
         tensors.set(head, copy);
     }
     checkpoint.shape.tied_head = is_tied;
     places.insert(HEAD[0].into(), if is_tied { embedding } else { (head.into(), None) });
-    if is_tied && changes.iter().any(|(name, change)| is_end(name) && matches!(change, Change::Add(_))) {
-        ensure!(!config.keeps_ties, Unsupported, "LoRA on a tied embedding with ensure_weight_tying is not supported");
-        let note =
-            "the model ties its head to its embedding, so, as in PEFT, the adapter's change to one goes into both";
-        target.notes.push(note.into());
-    }
 
+    let Adapter { folder, changes, fingerprint, .. } = adapter;
     for (name, change) in changes {
         let place = places.get(&name).and_then(|(own, order)| Some((own, tensors.get(own)?, order.clone())));
         let (own, tensor, order) = place.ok_or_else(|| match checkpoint.format() {
@@ -76,10 +84,8 @@ fn merge(mut target: TargetWeights, adapter: Adapter, threads: usize) -> Result<
             ),
         })?;
         let base = Floats::of(tensor).ok_or_else(|| {
-            error!(
-                InvalidInput,
-                "it can only be merged into unquantised weights, and {own} of {} is quantised", target.name
-            )
+            let model = &target.name;
+            error!(InvalidInput, "it can only be merged into unquantised weights, and {own} of {model} is quantised")
         })?;
         tensors.set(own, change.applied(base, order, threads).map_err(|error| error.context(&name))?);
     }

@@ -248,7 +248,8 @@ fn sentencepiece_vocabularies_keep_their_ids() {
         "added_tokens": [added(0), added(1), added(2)],
         "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
-        "model": {"type": "BPE", "byte_fallback": true, "vocab": Value::from_iter(tokens.iter().cloned().zip(0..)), "merges": merges},
+        "model": {"type": "BPE", "byte_fallback": true, "vocab": Value::from_iter(tokens.iter().cloned().zip(0..)),
+                  "merges": merges},
     });
     for (model, kind) in [("models/gemma3", "llama"), ("models/gemma4", "gemma4")] {
         let folder = with_tokenizer(model, |json| *json = tokenizer.clone());
@@ -269,7 +270,8 @@ fn what_gguf_cannot_hold_is_refused_by_name() {
     let unknown = with_tokenizer("models/qwen2", |json| {
         json["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = r"\w+".into()
     });
-    let llama3 = json!({"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64});
+    let llama3 = json!({"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+                        "original_max_position_embeddings": 64});
     let damaged_head =
         Scratch::copy("pair/target").tensors(|table| drop(table.insert("mtp.norm.weight".into(), floats(&[256], 1.0))));
     for (folder, cause) in [

@@ -15,7 +15,8 @@ const BYTE: i32 = 6;
 const PLAIN_TEXT: &str = "The fox that has 12 cats, and eats the best peaches.";
 /// Each pair of the known pre-tokenizers cuts this differently.
 const AWKWARD_TEXT: &str = "I'm HelloWorld's USA'S camelCase don't\n\n\n 1234567 12 3.14159\t\tx  y     z \r\n\
-                            a/b;\n/c !!!\n\n  ... नमस्ते สวัสดี cafe\u{301} 東京 🦊 Привет <b>\n        end  ";
+                            a/b;\n/c !!!\n\n  ... नमस्ते สวัสดี cafe\u{301} \
+                            東京 🦊 Привет <b>\n        end  ";
 /// llama.cpp's chat parser must see these tokens of Gemma 4 in the text, so they may not be control tokens.
 const VISIBLE: [&str; 7] =
     ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"];
