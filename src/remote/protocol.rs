@@ -18,7 +18,7 @@ use crate::weights::{Matrix, TargetWeights};
 
 /// Builds may differ in their bits, so both ends must have one release and the same kernels, which `build.rs`
 /// fingerprints. The last number counts changes to the messages.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("REDRAFT_KERNELS"), "/2");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("REDRAFT_KERNELS"), "/3");
 pub(crate) const SERVICE: &str = "redraft.Worker";
 pub(crate) const METHOD: &str = "/redraft.Worker/Run";
 pub(crate) const VERSION_HEADER: &str = "redraft-protocol";
