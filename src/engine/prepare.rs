@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::request::Prompt;
 use super::{Info, Request};
 use crate::Result;
-use crate::constraint::{Compiled, Compiler, Constraint, Guide, Setting};
+use crate::constraint::{Compiled, Compiler, Constraint, Guide, Setting, ToolChoice};
 use crate::draft::Brief;
 use crate::error::{ensure, error};
 use crate::sampling::Sampling;
-use crate::text::{Binding, Ending, Infill, Parsing, ReasoningBudget, ReplyText, Section, Text};
+use crate::text::{Binding, Chat, Ending, Infill, Parsing, ReasoningBudget, ReplyText, Section, Text};
 use crate::weights::SamplingDefaults;
 
 /// Far above any token, so that a longer prompt can be refused without tokenizing it.
@@ -68,9 +68,18 @@ impl Preparer {
         Ok(match &request.prompt {
             Prompt::Tokens(ids) => self.text.decode(ids),
             Prompt::Text(prompt) => prompt.clone(),
-            Prompt::Chat => self.text.prompt(request.chat.clone())?.into_text(),
+            Prompt::Chat => self.text.prompt(self.shown_chat(request))?.into_text(),
             Prompt::Infill(_) => self.text.decode(&self.tokenize(request)?),
         })
+    }
+
+    /// Tools that may not be called are no reason to refuse a chat, where the template has no way to show them.
+    fn shown_chat(&self, request: &Request) -> Chat {
+        let mut chat = request.chat.clone();
+        if request.rules.tool_choice == ToolChoice::None && !self.text.shows_tools() {
+            chat.tools.clear();
+        }
+        chat
     }
 
     pub fn tokenize(&self, request: &Request) -> Result<Vec<u32>> {
@@ -98,7 +107,7 @@ impl Preparer {
             Prompt::Tokens(ids) => Ok((ids.clone(), None)),
             Prompt::Text(prompt) => check_size(prompt.len()).and_then(|()| Ok((self.text.encode(prompt, true)?, None))),
             Prompt::Chat => {
-                let prompt = self.text.prompt(request.chat.clone())?;
+                let prompt = self.text.prompt(self.shown_chat(request))?;
                 check_size(prompt.len())?;
                 let constraint = if prompt.skips_reasoning { Section::Answer } else { prompt.section };
                 Ok((self.text.encode_prompt(&prompt)?, Some(Start { parser: prompt.section, constraint })))

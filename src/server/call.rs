@@ -49,6 +49,11 @@ pub(super) trait Writer: Send {
     /// `index` counts the replies of a [`Call`].
     fn event(&mut self, index: usize, event: Event, out: &mut Frames);
 
+    /// Whether its stream can tell a client not to run a call that it has begun.
+    fn can_take_a_call_back(&self) -> bool {
+        false
+    }
+
     /// The stream has been silent. Clients that give up on one without events need more than a comment.
     fn keep_alive(&mut self, out: &mut Frames) {
         out.0.extend(b":\n\n");

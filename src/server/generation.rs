@@ -17,8 +17,9 @@ use super::call::{Frames, Writer};
 use super::error::{ApiError, ApiResult};
 use super::metrics::Metrics;
 use super::openai::finish_reason;
-use crate::{Event, Reply, Result};
+use crate::{Event, FinishReason, Reply, Result};
 
+const ABANDONED_CALL: &str = "a tool call that was being streamed turned out unfinished or malformed, and must not be run; try again, or unstreamed";
 /// The most events that are written before other connections get their turn.
 const EVENTS_AT_ONCE: usize = 16;
 
@@ -107,7 +108,7 @@ impl Generation {
         let Self { events, mut writer, backlog, mut record } = self;
         let (mut batches, mut out, mut failure) = (events.ready_chunks(EVENTS_AT_ONCE), Frames::default(), None);
         writer.open(&mut out);
-        let mut last_sent = Instant::now();
+        let (mut last_sent, mut has_a_false_call) = (Instant::now(), vec![false; record.unfinished]);
         while failure.is_none() && record.unfinished > 0 {
             if out.0.is_empty() && last_sent.elapsed() >= keep_alive {
                 writer.keep_alive(&mut out);
@@ -126,7 +127,16 @@ impl Generation {
             yield_now().await;
             let batch = tokio::time::timeout(keep_alive.saturating_sub(last_sent.elapsed()), batches.next()).await;
             for (index, event) in batch.ok().flatten().unwrap_or_default() {
+                has_a_false_call[index] |=
+                    matches!(event, Ok(Event::ToolCallAbandoned)) && !writer.can_take_a_call_back();
                 match record.observe(index, event) {
+                    // Clients run every call of a reply that ends well, and some mend unfinished JSON to do so.
+                    Ok(Event::Done(reply))
+                        if has_a_false_call[index] && reply.finish_reason != FinishReason::Length =>
+                    {
+                        record.fail(failure.insert(ApiError::internal(ABANDONED_CALL)));
+                        break;
+                    }
                     // The only event that can be large.
                     Ok(event @ Event::PromptLogprobs(_)) => {
                         let written = spawn_blocking(move || {

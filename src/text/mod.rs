@@ -176,6 +176,11 @@ impl Text {
         self.template(true).is_ok_and(Template::has_plain_tools)
     }
 
+    /// Whether a chat may have tools.
+    pub fn shows_tools(&self) -> bool {
+        self.template(true).is_ok_and(Template::shows_tools)
+    }
+
     /// Refuses tools whose calls would come back as text, when the model is free to write them in its own way.
     pub fn check_calls_are_read(&self) -> Result<()> {
         let template = self.template(true)?;

@@ -34,8 +34,9 @@ pub(super) fn write_as_text(format: &dyn ChatFormat, chat: &mut Chat) {
 
 fn results(run: &[Message]) -> Message {
     // These tags are seldom tokens, so a result that held the closer could go on as if it were the user.
+    let closer = END_RESULT.trim_end_matches('>');
     let wrapped = |result: &Message| {
-        format!("{RESULT}\n{}\n{END_RESULT}", result.content.replace(END_RESULT, &END_RESULT.replace('/', "\\/")))
+        format!("{RESULT}\n{}\n{END_RESULT}", result.content.replace(closer, &closer.replace('/', "\\/")))
     };
     Message::user(run.iter().map(wrapped).collect::<Vec<_>>().join("\n"))
 }

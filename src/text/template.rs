@@ -89,6 +89,11 @@ impl Template {
         Self { format, ..self }
     }
 
+    /// Whether a chat may have tools, in the template's way or as plain text.
+    pub fn shows_tools(&self) -> bool {
+        self.reads_tools || self.has_plain_tools()
+    }
+
     /// Whether tools reach the model as [`plain_tools`](super::plain_tools) writes them.
     pub fn has_plain_tools(&self) -> bool {
         !self.reads_tools && self.format.reads_plain_calls()

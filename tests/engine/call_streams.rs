@@ -141,6 +141,25 @@ fn nothing_is_streamed_that_the_schema_may_yet_change() {
 }
 
 #[test]
+fn a_schema_that_is_dear_to_type_is_looked_at_less_often() {
+    let engine = with_marks(TAGS.template, TAGS.tokens);
+    let doubling = |level: usize| match level {
+        0 => json!({"type": "string"}),
+        _ => json!({"anyOf": vec![json!({"$ref": format!("#/$defs/{}", level - 1)}); 2]}),
+    };
+    let definitions: Value = (0..=20).map(|level| (level.to_string(), doubling(level))).collect();
+    let arguments = json!({"text": "word ".repeat(150)});
+    let pieces = [0, 20].map(|level| {
+        let parameters = json!({"properties": {"text": {"$ref": format!("#/$defs/{level}")}}, "$defs": definitions});
+        let request = ask("?").tools([json!({"name": "save", "parameters": parameters})]);
+        let pieces = stream(&engine, request, &in_tags(&arguments.to_string())).pieces;
+        assert_eq!(pieces.concat(), arguments.to_string());
+        pieces.len()
+    });
+    assert!(pieces[0] > 50 && pieces[1] == 2, "{pieces:?}");
+}
+
+#[test]
 fn a_call_that_is_short_or_may_not_count_is_not_begun() {
     let engine = with_marks(TAGS.template, TAGS.tokens);
     let (short, long) = (in_tags(r#"{"text": "a"}"#), in_tags(&json!({"text": "word ".repeat(60)}).to_string()));

@@ -103,6 +103,16 @@ fn a_long_call_that_is_cut_off_is_not_reported_as_whole() {
 }
 
 #[test]
+fn a_stream_with_a_false_call_does_not_end_well() {
+    let server = saver();
+    let [chat, _, messages] = bodies(json!({"stream": true}));
+    let stream = server.client.post(CHAT, &with(chat, json!({"stop": "Line 9"}))).body;
+    assert!(stream.contains("must not be run") && !stream.contains("\"finish_reason\":\""), "{stream}");
+    let stream = server.client.post(MESSAGES, &with(messages, json!({"stop_sequences": ["Line 9"]}))).body;
+    assert!(stream.contains("event: error") && !stream.contains("message_delta"), "{stream}");
+}
+
+#[test]
 fn a_narrower_choice_of_tools_hits_the_cache_and_makes_no_other_call() {
     let (server, [chat, responses, messages]) = (saver(), bodies(json!({"max_tokens": 20})));
     let allowed = |tool| json!({"mode": "auto", "tools": [tool]});

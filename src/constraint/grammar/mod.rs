@@ -66,7 +66,8 @@ impl Compiler {
         let (lexicon, tools) = (lexicon.clone()?, setting.tools);
         let source = GrammarSource { rules: rules.clone(), tools: tools.into() };
         let Built { parser, triggers, quoted, bytes } = self.build(Arc::new(source), lexicon.clone())?;
-        let enforced = tools.iter().filter(|tool| rules.forces_a_call() || is_strict(tool));
+        let enforced =
+            tools.iter().filter(|tool| rules.forces_a_call() || self.text.has_plain_tools() || is_strict(tool));
         let enforced = enforced.filter_map(|tool| Some(name_of(tool)?.into()));
         // Without triggers, all of the answer is bound.
         let openers =

@@ -184,6 +184,10 @@ impl Writer for ItemWriter {
         &self.id
     }
 
+    fn can_take_a_call_back(&self) -> bool {
+        true
+    }
+
     /// Builds the items as a stream would, and drops its events.
     fn whole(&mut self, replies: &[Reply], out: &mut dyn Write) -> serde_json::Result<()> {
         let (reply, unsent) = (&replies[0], &mut Frames::default());

@@ -157,8 +157,8 @@ impl Reader for GemmaReader {
         self.call.as_ref().map_or(0, Vec::len)
     }
 
-    fn begun_call(&self) -> Option<ToolCall> {
-        parse_call(self.call.as_ref()?, self.tools.as_ref()?, lenient::parse_begun)
+    fn begun_call(&self, tools: &Schemas) -> Option<ToolCall> {
+        parse_call(self.call.as_ref()?, tools, lenient::parse_begun)
     }
 
     fn pieces(&mut self) -> &mut Vec<Piece> {

@@ -282,9 +282,9 @@ impl Reader for HarmonyReader {
         if let State::Call(symbols, ..) = &self.state { symbols.len() } else { 0 }
     }
 
-    fn begun_call(&self) -> Option<ToolCall> {
+    fn begun_call(&self, tools: &Schemas) -> Option<ToolCall> {
         let State::Call(symbols, header, _) = &self.state else { return None };
-        parse_call(&symbols[..*header], &symbols[*header..], self.tools.as_ref()?, lenient::parse_begun)
+        parse_call(&symbols[..*header], &symbols[*header..], tools, lenient::parse_begun)
     }
 
     fn pieces(&mut self) -> &mut Vec<Piece> {

@@ -213,8 +213,8 @@ impl Reader for MistralReader {
     }
 
     /// The calls of a list are given out together, so only its first can be begun before its end.
-    fn begun_call(&self) -> Option<ToolCall> {
-        self.call.as_ref()?.parse(self.tools.as_ref()?, lenient::parse_begun)?.into_iter().next()
+    fn begun_call(&self, tools: &Schemas) -> Option<ToolCall> {
+        self.call.as_ref()?.parse(tools, lenient::parse_begun)?.into_iter().next()
     }
 
     fn pieces(&mut self) -> &mut Vec<Piece> {

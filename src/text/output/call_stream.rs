@@ -3,7 +3,9 @@
 //! Now and then the unfinished call is read by the parser that will read the finished one, with [`REST`] for what is
 //! missing. The JSON before that is the start of the final arguments, so no format needs a second parser.
 
-use super::{Piece, Reader};
+use std::sync::Arc;
+
+use super::{Piece, Reader, Schemas};
 use crate::text::ToolCall;
 use crate::text::lenient::REST;
 
@@ -12,16 +14,24 @@ const LONG_CALL: usize = 128;
 /// A look reads all of the call, so the steps between looks grow with it, and the work stays linear.
 const LEAST_STEP: usize = 8;
 const STEPS_PER_LENGTH: usize = 256;
+/// A look also types all arguments, on the engine's thread. The next waits until new characters have paid for that work.
+const WORK_PER_CHARACTER: usize = 256;
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct CallStream {
+    tools: Option<Arc<Schemas>>,
     /// The name of the call that has been begun, and the arguments that have been given out.
     begun: Option<(String, String)>,
-    /// The call's length at the last look.
+    /// The call's length at the last look, and the work that that took.
     seen: usize,
+    work: usize,
 }
 
 impl CallStream {
+    pub fn new(tools: Option<Arc<Schemas>>) -> Self {
+        Self { tools, begun: None, seen: 0, work: 0 }
+    }
+
     /// Passes on what the reader has `found`, and adds what is new of the call that it is in.
     pub fn follow(&mut self, reader: &dyn Reader, found: Vec<Piece>, pieces: &mut Vec<Piece>) {
         for piece in found {
@@ -29,10 +39,14 @@ impl CallStream {
             pieces.push(piece);
         }
         let length = reader.call_length();
-        self.seen = self.seen.min(length);
-        if length >= LONG_CALL && length - self.seen >= LEAST_STEP.max(length / STEPS_PER_LENGTH) {
-            self.seen = length;
-            reader.begun_call().into_iter().for_each(|call| self.go_on(&call, pieces));
+        if length < self.seen {
+            (self.seen, self.work) = (0, 0);
+        }
+        let step = LEAST_STEP.max(length / STEPS_PER_LENGTH).max(self.work / WORK_PER_CHARACTER);
+        if let Some(tools) = self.tools.as_ref().filter(|_| length >= LONG_CALL.max(self.seen + step)) {
+            let (call, work) = tools.metered(|tools| reader.begun_call(tools));
+            (self.seen, self.work) = (length, work);
+            call.into_iter().for_each(|call| self.go_on(&call, pieces));
         }
     }
 

@@ -94,7 +94,7 @@ pub(crate) trait Reader: CloneReader + Send {
     }
 
     /// That call so far, if it would count. Its arguments end with [`REST`](crate::text::lenient::REST).
-    fn begun_call(&self) -> Option<ToolCall> {
+    fn begun_call(&self, _tools: &Schemas) -> Option<ToolCall> {
         None
     }
 

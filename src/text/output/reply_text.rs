@@ -37,9 +37,10 @@ pub(crate) struct ReplyText {
 
 impl ReplyText {
     pub fn new(parsing: Parsing, ending: Ending, budget: Option<ReasoningBudget>) -> Self {
+        let calls = CallStream::new(parsing.expected.tools.clone());
         let mut output = Output::new(&ending.stops, parsing);
         output.stops.min_indent = ending.min_indent;
-        Self { ending, output, budget, calls: CallStream::default(), tokens: 0 }
+        Self { ending, output, budget, calls, tokens: 0 }
     }
 
     /// Takes a token and appends what is now certain. Returns whether the reply ends with it.

@@ -1,6 +1,8 @@
 //! Gives a tool's arguments, which the model may write as bare text, the types that the tool's schema asks for.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Map, Value};
 
@@ -14,8 +16,10 @@ const MAX_NESTING: usize = 64;
 /// The tools that were offered.
 #[derive(Debug)]
 pub(crate) struct Schemas {
-    parameters: HashMap<String, Value>,
-    binding: Binding,
+    parameters: Arc<HashMap<String, Value>>,
+    binding: Arc<Binding>,
+    /// Of all calls that have been typed through this copy.
+    work: AtomicUsize,
 }
 
 /// What a grammar does to the calls of a reply.
@@ -37,7 +41,13 @@ impl Schemas {
             let function = tool.get("function").unwrap_or(tool);
             Some((function["name"].as_str()?.to_owned(), function["parameters"].clone()))
         };
-        Self { parameters: tools.iter().filter_map(read).collect(), binding }
+        Self { parameters: Arc::new(tools.iter().filter_map(read).collect()), binding: binding.into(), work: 0.into() }
+    }
+
+    /// What `read` gives, and the work that it took to type its calls.
+    pub(super) fn metered<T>(&self, read: impl FnOnce(&Self) -> T) -> (T, usize) {
+        let copy = Self { parameters: self.parameters.clone(), binding: self.binding.clone(), work: 0.into() };
+        (read(&copy), copy.work.into_inner())
     }
 
     pub fn offers(&self, tool: &str) -> bool {
@@ -119,6 +129,12 @@ pub(crate) struct Typing<'a> {
     visiting: Vec<(*const Value, usize)>,
     /// The arguments that are text. One of them may tell which of several alternatives is meant.
     words: HashMap<String, String>,
+}
+
+impl Drop for Typing<'_> {
+    fn drop(&mut self) {
+        self.schemas.work.fetch_add(self.work, Ordering::Relaxed);
+    }
 }
 
 impl<'a> Typing<'a> {

@@ -300,10 +300,9 @@ impl Reader for Sections {
         self.call.as_ref().map_or(0, |call| call.text().len())
     }
 
-    fn begun_call(&self) -> Option<ToolCall> {
+    fn begun_call(&self, tools: &Schemas) -> Option<ToolCall> {
         let may_be_quoted = self.quote.is_some() || self.code.is_open() && self.strays_left > 0;
         let reader = self.call.as_ref().filter(|_| self.section != Section::Reasoning && !may_be_quoted)?;
-        let tools = self.tools.as_ref()?;
         reader.begun(tools).filter(|call| tools.admits(&call.name, reader.text(), false))
     }
 
