@@ -1,4 +1,5 @@
-//! Fingerprints the kernels, so that a worker and a client of different builds do not pair.
+//! Fingerprints the kernels and the reading of weights, so that one build neither pairs with a worker of another, nor
+//! uses what that has computed and saved.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -17,15 +18,20 @@ fn read_all(path: &Path) -> io::Result<Vec<u8>> {
     Ok(paths.iter().map(|path| read_all(path)).collect::<io::Result<Vec<_>>>()?.concat())
 }
 
-fn main() -> io::Result<()> {
+fn fingerprint(variable: &str, paths: &[&str]) -> io::Result<()> {
     // FNV-1a, since the standard hasher may differ between compilers. Line ends differ between checkouts.
     let mut hash = 0xcbf2_9ce4_8422_2325_u64;
-    for path in KERNELS {
+    for path in paths {
         println!("cargo::rerun-if-changed={path}");
         for byte in read_all(Path::new(path))?.into_iter().filter(|&byte| byte != b'\r') {
             hash = (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         }
     }
-    println!("cargo::rustc-env=REDRAFT_KERNELS={hash:016x}");
+    println!("cargo::rustc-env={variable}={hash:016x}");
     Ok(())
+}
+
+fn main() -> io::Result<()> {
+    fingerprint("REDRAFT_KERNELS", &KERNELS)?;
+    fingerprint("REDRAFT_WEIGHTS", &["src/weights"])
 }

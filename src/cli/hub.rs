@@ -109,7 +109,10 @@ pub fn remove(args: RmArgs) -> Outcome {
             continue;
         }
         let removed = hub::remove(name)?;
-        tell(name, removed.bytes);
+        tell(
+            &if removed.was_unfinished { format!("the unfinished download of {name}") } else { name.clone() },
+            removed.bytes,
+        );
         if !removed.shared_with.is_empty() {
             remark(&format!("Its weights stay until you remove {} too.", removed.shared_with.join(" and ")));
         }

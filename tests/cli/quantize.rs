@@ -136,6 +136,37 @@ fn an_adapter_gives_the_same_logits_at_load_kept_and_from_a_file() {
     assert!(fs::read(user.path("plain")).unwrap() != fs::read(user.path("expected")).unwrap());
 }
 
+#[cfg(unix)]
+#[test]
+fn neither_a_link_nor_a_read_only_file_is_replaced() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    let user = User::new();
+    fs::write(user.path("kept.gguf"), "GGUF").unwrap();
+    fs::set_permissions(user.path("kept.gguf"), fs::Permissions::from_mode(0o400)).unwrap();
+    symlink("kept.gguf", user.path("link.gguf")).unwrap();
+    for (output, cause) in [("link.gguf", "is a link"), ("kept.gguf", "is read-only")] {
+        let finished = redraft("quantize -o").arg(user.path(output)).run().exits(2);
+        assert!(finished.error().contains(cause), "{finished:#?}");
+    }
+    assert!(user.path("link.gguf").is_symlink() && fs::read(user.path("kept.gguf")).unwrap() == b"GGUF");
+}
+
+#[test]
+fn an_adapters_own_chat_template_is_mentioned() {
+    let user = User::new();
+    for file in ["adapter_config.json", "adapter_model.safetensors"] {
+        fs::copy(format!("fixtures/adapters/dora/{file}"), user.path(file)).unwrap();
+    }
+    let mentions = |template: Vec<u8>| {
+        fs::write(user.path("chat_template.jinja"), template).unwrap();
+        let mut command = redraft("quantize -m fixtures/models/qwen2 --lora");
+        command.arg(user.path("")).arg("-o").arg(user.path("out.gguf")).run().exits(0).stderr.contains("another chat_")
+    };
+    let own = fs::read("fixtures/pair/target/chat_template.jinja").unwrap();
+    assert_eq!([own, b"{{ messages }}".into()].map(mentions), [false, true]);
+}
+
 #[test]
 fn starts_at_once_and_later_ones_have_the_same_bits() {
     let user = User::with_expected_logits();

@@ -21,12 +21,16 @@ impl Destination {
         let (shown, name) = (path.display(), file_name(path));
         let is_folder = path.is_dir() || name.is_empty() || !path.to_string_lossy().ends_with(&name);
         ensure!(!is_folder, InvalidInput, "{shown} is a folder; name the file to write");
+        // A rename would replace the link, and following it could overwrite a blob in the hub's cache.
+        ensure!(!path.is_symlink(), InvalidInput, "{shown} is a link; name a file to write");
+        let is_protected = path.metadata().is_ok_and(|file| file.permissions().readonly());
+        ensure!(!is_protected, InvalidInput, "{shown} is read-only, so it is not replaced");
         ensure!(
             !path.exists() || is_replaceable(path),
             InvalidInput,
             "{shown} exists and is no GGUF file, so it is not replaced"
         );
-        unfinished::sweep(folder_of(path), |other| other == name);
+        unfinished::sweep(folder_of(path), |_| true);
         let file = Unfinished::begin(path, false).map_err(|cause| unwritable(path, cause))?;
         Ok(Self { path: path.into(), file })
     }

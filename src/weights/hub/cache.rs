@@ -70,7 +70,7 @@ impl Repository {
     /// Removes the folder, if it has only notes and names of branches left.
     pub fn forget_if_empty(&self) {
         let is_empty = |name: &String| self.folder.join(name).read_dir().is_ok_and(|mut all| all.next().is_none());
-        let is_note = |name: &String| ["refs", "redraft", ".no_exist"].contains(&name.as_str());
+        let is_note = |name: &String| ["refs", "redraft", "trees", ".no_exist"].contains(&name.as_str());
         if !self.folder.is_symlink() && entries(&self.folder).iter().all(|name| is_note(name) || is_empty(name)) {
             let _ = fs::remove_dir_all(&self.folder);
         }

@@ -8,6 +8,7 @@ mod inventory;
 mod name;
 mod remote;
 mod removal;
+mod shared_blobs;
 mod transfer;
 
 use std::ffi::OsString;

@@ -8,6 +8,7 @@ use super::Hub;
 use super::cache::{Repository, Snapshot};
 use super::inventory::held;
 use super::name::{self, MAIN, Name, Pick, Selection, is_weights};
+use super::shared_blobs::SharedBlob;
 use crate::error::{Error, Result, ensure, error};
 use crate::weights::files::Folder;
 use crate::weights::huggingface::SMALL_FILES;
@@ -19,6 +20,8 @@ use crate::weights::huggingface::shards::Shards;
 pub struct Removed {
     /// The bytes that were freed.
     pub bytes: u64,
+    /// Whether the name stood for unfinished downloads. A whole model of that name then stays.
+    pub was_unfinished: bool,
     /// The names of the models that stay, and have some of the same weights, which therefore stay too.
     pub shared_with: Vec<String>,
 }
@@ -29,14 +32,13 @@ impl Hub {
         let name = Name::typed(name)?;
         let repository = self.repository(&name.repository);
         let listed = held(&name.repository, &repository);
-        let is_listed = listed.iter().any(|(stored, ..)| stored.name == name.to_string());
         // `list` shows unfinished downloads under the repository's bare name, which then stands for no other model.
         let names_downloads = name.pick == Pick::Only && name.revision == MAIN && repository.unfinished_bytes() > 0;
         let mut removed = Removed::default();
         if names_downloads {
             removed.bytes += remove_downloads(&repository)?;
-        }
-        if is_listed || !names_downloads {
+            removed.was_unfinished = true;
+        } else {
             let exact = listed.iter().find(|(stored, ..)| stored.name == name.to_string()).map(|it| it.2.clone());
             let Some((snapshot, selection)) = cached(&repository, &name, exact) else {
                 let names: Vec<&str> = listed.iter().map(|(stored, ..)| &*stored.name).collect();
@@ -115,7 +117,8 @@ fn remove_files(snapshot: &Snapshot, files: &[String]) -> Result<u64> {
     let in_use = |other: &Snapshot| other.files().iter().filter_map(|file| other.blob_of(file)).collect::<Vec<_>>();
     let in_use: Vec<PathBuf> = repository.snapshots().iter().flat_map(in_use).collect();
     for blob in blobs.iter().filter(|blob| !in_use.contains(blob)) {
-        bytes += remove(blob)?;
+        let shared = repository.folder.parent().and_then(|cache| SharedBlob::behind(blob, cache));
+        bytes += remove(blob)? + shared.and_then(|shared| shared.remove_if_unused()).unwrap_or(0);
     }
     Ok(bytes)
 }

@@ -19,19 +19,7 @@ const SAMPLE_BYTES: usize = 1024;
 
 /// Tells this release from any other, and from a build of it whose arithmetic may differ.
 pub(super) fn quantizer() -> u64 {
-    let sources = [
-        env!("CARGO_PKG_VERSION"),
-        include_str!("../dequantize.rs"),
-        include_str!("../matrix.rs"),
-        include_str!("../quantize/mod.rs"),
-        include_str!("../quantize/blocks.rs"),
-        include_str!("../quantize/fit.rs"),
-        include_str!("../lora/mod.rs"),
-        include_str!("../lora/adapter.rs"),
-        include_str!("../lora/change.rs"),
-        include_str!("../lora/config.rs"),
-    ];
-    xxh3_64(sources.concat().as_bytes())
+    xxh3_64(concat!(env!("CARGO_PKG_VERSION"), "+", env!("REDRAFT_WEIGHTS")).as_bytes())
 }
 
 /// One spelling of a file's path. A link is not followed: in the hub's cache it leads to another blob after an update.

@@ -8,7 +8,7 @@ use crate::weights::limits;
 use crate::weights::settings::{Settings, unsupported};
 
 /// Any other key must be unset, since PEFT's variants of LoRA save the usual tensors and mean something else by them.
-const KNOWN: [&str; 27] = [
+const KNOWN: [&str; 29] = [
     // Read here.
     "peft_type",
     "task_type",
@@ -38,6 +38,8 @@ const KNOWN: [&str; 27] = [
     "fan_in_fan_out",
     "eva_config",
     "megatron_core",
+    "merge_weights",
+    "model_type",
     "qalora_group_size",
 ];
 

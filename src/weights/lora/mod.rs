@@ -18,6 +18,8 @@ use super::target::{name_in_trunk, trunk_prefix};
 use super::{Source, TargetWeights};
 use crate::error::{Result, ensure, error};
 
+const TEMPLATE: &str = "chat_template.jinja";
+
 /// Returns at once: the rows of a merged matrix are made when they are read, on `threads` threads, whose number changes
 /// no byte. An outline is only checked against the adapter.
 pub(crate) fn merge_adapter(target: TargetWeights, path: &Path, threads: Option<usize>) -> Result<TargetWeights> {
@@ -74,6 +76,12 @@ fn merge(mut target: TargetWeights, adapter: Adapter, threads: usize) -> Result<
     places.insert(HEAD[0].into(), if is_tied { embedding } else { (head.into(), None) });
 
     let Adapter { folder, changes, fingerprint, .. } = adapter;
+    let template = std::fs::read_to_string(folder.join(TEMPLATE)).ok();
+    if template.is_some_and(|own| Some(own.trim()) != target.text.chat_template.as_deref().map(str::trim)) {
+        target
+            .notes
+            .push(format!("the adapter has another {TEMPLATE} than the model, which --chat-template-file would use"));
+    }
     for (name, change) in changes {
         let place = places.get(&name).and_then(|(own, order)| Some((own, tensors.get(own)?, order.clone())));
         let (own, tensor, order) = place.ok_or_else(|| match checkpoint.format() {

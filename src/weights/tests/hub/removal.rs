@@ -80,6 +80,38 @@ fn the_name_of_an_unfinished_download_removes_only_that() {
     assert_eq!(setup.listed(), ["hf:me/tiny/a.gguf"]);
 }
 
+#[test]
+fn a_whole_model_outlasts_an_unfinished_download_of_its_name() {
+    let setup = Setup::new(with_folder(Files::new()));
+    setup.pull("me/tiny").unwrap();
+    fs::write(setup.cached("blobs/abc.partial"), "12345").unwrap();
+    let removed = setup.remove("hf:me/tiny").unwrap();
+    assert!(removed.was_unfinished && removed.bytes == 5 && setup.listed() == ["hf:me/tiny"]);
+    assert!(!setup.remove("hf:me/tiny").unwrap().was_unfinished && setup.listed().is_empty());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_blob_in_the_python_clients_store_goes_with_its_last_link() {
+    use std::os::unix::fs::symlink;
+
+    for is_shared in [true, false] {
+        let setup = Setup::new(files([("a.gguf", QWEN3)]));
+        setup.pull("me/tiny").unwrap();
+        let (blob, hash) = (setup.snapshot(0, "a.gguf").canonicalize().unwrap(), "ab".repeat(32));
+        let own = format!("models--me--tiny/blobs/{}", blob.file_name().unwrap().display());
+        let links = setup.home.write(format!("hub/blobs/ab/{hash}.refs"), format!("{own}\nmodels--me--other/link\n"));
+        let (stored, other) = (links.with_extension(""), setup.home.write("hub/models--me--other/refs/main", ""));
+        setup.home.write("hub/blobs/.huggingface-shared-blobs", "1\n");
+        fs::rename(&blob, &stored).and_then(|()| symlink(&stored, &blob)).unwrap();
+        if is_shared {
+            symlink(&stored, other.ancestors().nth(2).unwrap().join("link")).unwrap();
+        }
+        let freed = if is_shared { 0 } else { size(QWEN3) as u64 };
+        assert_eq!((setup.remove("me/tiny").unwrap().bytes, stored.exists()), (freed, is_shared));
+    }
+}
+
 #[cfg(unix)]
 #[test]
 fn links_out_of_the_cache_are_not_followed() {
