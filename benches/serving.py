@@ -57,7 +57,9 @@ def serving(command: list[str]) -> Iterator[Server]:
 
 
 def chat(url: str, messages: Messages, tokens: int) -> Reply:
-    body = json.dumps({"messages": messages, "max_tokens": tokens, "temperature": 0}).encode()
+    body = json.dumps(
+        {"messages": messages, "max_tokens": tokens, "temperature": 0, "timings_per_token": True}
+    ).encode()
     request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
     began = time.perf_counter()
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=600) as response:

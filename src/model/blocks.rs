@@ -93,9 +93,15 @@ impl Model {
         })
     }
 
-    pub fn read_block(&mut self, devices: &mut Devices, checkpoint: &Checkpoint, block: Block) -> Result<Vec<u32>> {
+    /// Appends a checkpoint's block to `words`.
+    pub fn read_block(
+        &mut self,
+        devices: &mut Devices,
+        checkpoint: &Checkpoint,
+        block: Block,
+        words: &mut Vec<u32>,
+    ) -> Result<()> {
         let index = block.index(checkpoint.state, &checkpoint.pages, &checkpoint.window_pages);
-        let mut words = Vec::with_capacity(self.store.bytes(block.entry) as usize / 4);
         for pass in self.passes(devices, block.entry, index) {
             for Run { region, part, offset, len } in pass {
                 self.program.switch(region.side, None);
@@ -103,7 +109,7 @@ impl Model {
             }
             words.extend(&self.run(devices)?.words);
         }
-        Ok(words)
+        Ok(())
     }
 
     /// Gives a sequence empty pages for the [blocks](BlockLayout::blocks) from `start`, up to which it keeps its own, to

@@ -90,12 +90,12 @@ impl PrefixCache {
 
     /// Reads from the devices what the disk's thread wants next, if it asks within `patience`.
     pub fn help_saving(&mut self, decoder: &mut Decoder, patience: Duration) -> Result<()> {
-        let Some(order) = self.disk.as_ref().and_then(|disk| disk.next_order(patience)) else { return Ok(()) };
+        let Some(mut order) = self.disk.as_ref().and_then(|disk| disk.next_order(patience)) else { return Ok(()) };
         let Some((_, _, checkpoint)) = self.memory.get(order.checkpoint) else { return Ok(()) };
-        let blocks =
-            order.blocks.iter().map(|&block| decoder.model.read_block(&mut decoder.devices, checkpoint, block));
-        let blocks = blocks.collect::<Result<_>>()?;
-        order.deliver(blocks);
+        for &block in &order.blocks {
+            decoder.model.read_block(&mut decoder.devices, checkpoint, block, &mut order.words)?;
+        }
+        order.deliver();
         Ok(())
     }
 

@@ -54,13 +54,15 @@ pub(super) enum Task {
 pub(in crate::engine) struct Order {
     pub checkpoint: u64,
     pub blocks: Vec<Block>,
-    delivery: Sender<Vec<Vec<u32>>>,
+    /// Takes the blocks, one after the other.
+    pub words: Vec<u32>,
+    delivery: Sender<Vec<u32>>,
 }
 
 impl Order {
-    pub fn deliver(self, blocks: Vec<Vec<u32>>) {
+    pub fn deliver(self) {
         // The thread outlives its orders, unless it has panicked.
-        let _ = self.delivery.send(blocks);
+        let _ = self.delivery.send(self.words);
     }
 }
 
@@ -84,8 +86,10 @@ impl Saver {
     pub fn start(folder: Folder, limit: u64, model: &str, layout: BlockLayout) -> Result<Self> {
         let ((tasks, inbox), (outbox, orders)) = (channel(), channel());
         let unfinished = Arc::new(AtomicUsize::new(0));
-        let (writer, counter) =
-            (Writer { folder, limit, room: 0, model: model.into(), layout, outbox }, unfinished.clone());
+        let (writer, counter) = (
+            Writer { folder, limit, room: 0, model: model.into(), layout, outbox, spare: Vec::new() },
+            unfinished.clone(),
+        );
         let thread =
             std::thread::Builder::new().name("redraft-saver".into()).spawn(move || writer.run(inbox, &counter));
         let thread = thread.map_err(|cause| error!(Internal, "the cache folder's thread did not start: {cause}"))?;
@@ -117,6 +121,8 @@ struct Writer {
     model: String,
     layout: BlockLayout,
     outbox: Sender<Order>,
+    /// The memory of the last order. Fresh pages would cost the engine's thread more than the copy into them.
+    spare: Vec<u32>,
 }
 
 impl Writer {
@@ -157,9 +163,13 @@ impl Writer {
             (blocks, missing) = missing.split_at(count.unwrap_or(missing.len()));
             let Some(delivered) = self.order(checkpoint, blocks) else { return Ok(()) };
             self.make_room(self.bytes_of(blocks))?;
-            for (&block, words) in blocks.iter().zip(delivered) {
-                self.folder.write(partition, names.name(block), (&self.model, bytemuck::cast_slice(&words)), now)?;
+            let mut rest: &[u8] = bytemuck::cast_slice(&delivered);
+            for &block in blocks {
+                let payload;
+                (payload, rest) = rest.split_at(self.layout.bytes(block.entry) as usize);
+                self.folder.write(partition, names.name(block), (&self.model, payload), now)?;
             }
+            self.spare = delivered;
         }
         Ok(())
     }
@@ -183,9 +193,11 @@ impl Writer {
         blocks.into_iter().rev().all(|block| self.folder.touch(partition, names.name(block), now).is_ok())
     }
 
-    fn order(&self, checkpoint: u64, blocks: &[Block]) -> Option<Vec<Vec<u32>>> {
-        let (delivery, delivered) = channel();
-        self.outbox.send(Order { checkpoint, blocks: blocks.into(), delivery }).ok()?;
+    fn order(&mut self, checkpoint: u64, blocks: &[Block]) -> Option<Vec<u32>> {
+        let ((delivery, delivered), mut words) = (channel(), std::mem::take(&mut self.spare));
+        words.clear();
+        words.reserve_exact(self.bytes_of(blocks) as usize / 4);
+        self.outbox.send(Order { checkpoint, blocks: blocks.into(), words, delivery }).ok()?;
         delivered.recv().ok()
     }
 
