@@ -317,8 +317,9 @@ impl Scheduler {
                 self.cache.forget(&mut self.decoder.model, (job, sequence), error);
                 None
             }
-            Some(Ok(_)) => job.cache.then_some(Kind::Reply(job.reply.prompt_ids.len())),
-            None => job.reading.reach(sequence.state.position()),
+            _ if !job.cache => None,
+            Some(Ok(_)) => Some(Kind::Reply(job.reply.prompt_ids.len())),
+            None => job.reading.reach(&self.decoder.model, sequence),
         };
         kind.map_or(Ok(()), |kind| self.cache.save(&mut self.decoder, sequence, kind, job))
     }

@@ -47,6 +47,11 @@ impl Model {
         !self.store.has_states()
     }
 
+    /// Whether sliding layers limit how far a checkpoint can be trimmed.
+    pub fn trims_only_an_interval(&self) -> bool {
+        self.can_trim() && self.capacity.window.is_some()
+    }
+
     /// Whether a checkpoint holds all that a sequence needs at `position`, which is at most its own.
     pub fn can_resume(&self, checkpoint: &Checkpoint, position: usize) -> bool {
         let holds_window = checkpoint.window_start() <= self.block_layout().window_start(position);

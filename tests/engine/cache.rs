@@ -104,6 +104,16 @@ fn a_model_without_recurrent_layers_resumes_from_any_token(backend: Backend) {
     }
 }
 
+#[test]
+fn sliding_layers_resume_from_any_token_of_a_long_reply() {
+    let builder = target(Backend::Cpu, "models/gemma4").drafter(fixture("models/gemma4-dflash"));
+    let engine = builder.prefix_cache_bytes(64 << 20).build().unwrap();
+    let text = whole(&as_cold(&engine, exactly(Request::tokens(Rng(6).tokens(20)), 700)));
+    for shared in [30, 200, 230, 420, 700] {
+        assert_eq!(cached_of(&engine, &text, shared), shared);
+    }
+}
+
 /// The tokens that each reply to these requests has read, when they start together.
 fn read_together(engine: &Engine, requests: &[Request], choices: u64) -> Vec<usize> {
     let sampled = |request: &Request, seed| exactly(request.clone(), 12).temperature(1.0).seed(seed).logits(true);

@@ -1,7 +1,8 @@
-//! Where in a prompt to save checkpoints.
+//! Where in a prompt and its reply to save checkpoints.
 
 use std::collections::BTreeMap;
 
+use crate::backend::MAX_TREE_ROWS;
 use crate::model::CHECKPOINT_INTERVAL;
 
 /// A checkpoint cuts the prefill into one more pass, which is not worth it for fewer tokens than this.
@@ -82,5 +83,11 @@ impl CheckpointPlan {
 
     pub fn reach(&mut self, position: usize) -> Option<Kind> {
         self.places.remove(&position).inspect(|_| self.reached = position)
+    }
+
+    /// The checkpoint that a reply needs at `position`, if another round could take it past an interval.
+    pub fn reach_in_reply(&mut self, position: usize) -> Option<Kind> {
+        let is_due = position + MAX_TREE_ROWS > self.reached + CHECKPOINT_INTERVAL;
+        is_due.then_some(Kind::Interval).inspect(|_| self.reached = position)
     }
 }

@@ -14,6 +14,7 @@ use crate::Result;
 use crate::backend::PAGE;
 use crate::engine::Event;
 use crate::engine::job::Job;
+use crate::model::Model;
 use crate::speculate::{Decoder, Sequence};
 
 #[derive(Default)]
@@ -66,9 +67,12 @@ impl Reading {
         self.plan.next()
     }
 
-    /// The checkpoint that is planned at `position`, if one is.
-    pub fn reach(&mut self, position: usize) -> Option<Kind> {
-        self.plan.reach(position)
+    /// The checkpoint that is due where the sequence stands, if one is.
+    pub fn reach(&mut self, model: &Model, sequence: &Sequence) -> Option<Kind> {
+        match sequence.is_decoding() {
+            true if model.trims_only_an_interval() => self.plan.reach_in_reply(sequence.state.position()),
+            _ => self.plan.reach(sequence.state.position()),
+        }
     }
 }
 
