@@ -128,6 +128,11 @@ impl Ask<'_> {
     }
 }
 
+/// How many tokens two texts start with alike.
+pub(crate) fn shared_start(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
 /// The end of `tokens` that lies within a window.
 fn last(tokens: &[u32], window: Option<usize>) -> &[u32] {
     &tokens[window.map_or(0, |window| tokens.len().saturating_sub(window))..]

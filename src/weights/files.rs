@@ -102,3 +102,11 @@ pub(super) fn ensure_complete(len: usize, needed: usize) -> Result<()> {
 pub(super) fn is_plain_name(name: &str) -> bool {
     !name.trim_matches(['.', ' ']).is_empty() && !name.contains(['/', '\\', ':', '\0'])
 }
+
+pub(super) fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub(super) fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}

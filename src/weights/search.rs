@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
+use super::files::file_name;
 use super::huggingface::CONFIG;
 use super::opened::one_line;
 use super::source::open_any_drafter;
@@ -169,10 +170,6 @@ fn open(source: Source, place: &'static str) -> crate::Result<Found> {
 
 fn warn_of_skipped(error: &crate::Error) {
     tracing::warn!("{}", one_line(&format!("left out of the search for a drafter: {error}")));
-}
-
-fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
 /// The name decides among drafters that fit. The least is the best.

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
+use super::files::{file_name, folder_of};
+
 const SUFFIX: &str = ".redraft-partial";
 
 /// Dropping it removes the file.
@@ -57,12 +59,4 @@ pub(super) fn sweep(folder: &Path, wanted: impl Fn(&str) -> bool) -> Vec<String>
         }
     }
     busy
-}
-
-pub(super) fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-pub(super) fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

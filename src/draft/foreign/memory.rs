@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::backend::Devices;
-use crate::draft::Scope;
+use crate::draft::{Scope, shared_start};
 use crate::model::{Annex, Batch, Logits, Model, Network, Tokens};
 
 /// A recurrent state is saved once it can be moved on by so many tokens. Saving takes a pass of its own.
@@ -39,10 +39,6 @@ pub(super) struct Memory {
     annex: Annex,
     places: Vec<Place>,
     requests: u64,
-}
-
-fn shared_start(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
 impl Memory {

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::plan::{Kind, LEAST_GAIN};
-use super::shared_start;
 use crate::Result;
-use crate::draft::Scope;
+use crate::draft::{Scope, shared_start};
 use crate::engine::job::Job;
 use crate::model::{Checkpoint, Model, SequenceState};
 use crate::speculate::{Decoder, Sequence};

@@ -30,10 +30,6 @@ pub(super) struct PrefixCache {
     turn_ids: Vec<u32>,
 }
 
-fn shared_start(a: &[u32], b: &[u32]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
-}
-
 impl PrefixCache {
     pub fn new(places: usize, turn_ids: &[u32], disk: Option<Disk>) -> Self {
         Self { memory: Checkpoints::new(places), disk, turn_ids: turn_ids.into() }

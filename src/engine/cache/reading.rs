@@ -7,11 +7,12 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
+use super::PrefixCache;
 use super::disk::{Fetch, Fetched};
 use super::plan::{CheckpointPlan, Kind, LEAST_GAIN};
-use super::{PrefixCache, shared_start};
 use crate::Result;
 use crate::backend::PAGE;
+use crate::draft::shared_start;
 use crate::engine::Event;
 use crate::engine::job::Job;
 use crate::model::Model;

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use super::Export;
 use crate::error::{Error, Result, ensure, error};
 use crate::weights::TargetWeights;
-use crate::weights::unfinished::{self, Unfinished, file_name, folder_of};
+use crate::weights::files::{file_name, folder_of};
+use crate::weights::unfinished::{self, Unfinished};
 
 pub(crate) struct Destination {
     path: PathBuf,

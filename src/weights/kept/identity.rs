@@ -8,8 +8,8 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use super::file::Label;
 use crate::weights::bytes::MappedFile;
 use crate::weights::checkpoint::{Checkpoint, Stated};
+use crate::weights::files::{file_name, folder_of};
 use crate::weights::stamp::Stamp;
-use crate::weights::unfinished::{file_name, folder_of};
 use crate::weights::{DType, Matrix, Recipe};
 
 /// Reading all weights would take as long as loading them, so their files are known by their stamps. These samples

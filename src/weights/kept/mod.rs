@@ -15,9 +15,10 @@ use std::time::SystemTime;
 
 use self::file::{Contents, Label, Stored};
 pub(crate) use self::store::Store;
+use super::files::file_name;
 use super::parallel::threads_or_all;
 use super::quantize::{choose_types, quantized};
-use super::unfinished::{Unfinished, file_name};
+use super::unfinished::Unfinished;
 use super::{Bytes, Matrix, Recipe, TargetWeights, quantize_target};
 use crate::error::Result;
 pub use store::Kept;

@@ -8,8 +8,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::file::Label;
 use crate::error::{Result, error};
+use crate::weights::files::file_name;
 use crate::weights::opened::one_line;
-use crate::weights::unfinished::{self, file_name};
+use crate::weights::unfinished;
 
 const VARIABLE: &str = "REDRAFT_QUANTIZED_DIR";
 const NAME_PREFIX: &str = "quantized:";

@@ -180,11 +180,13 @@ impl Writer {
             return false;
         }
         let least_gain = if kind == Kind::Interval { STATE_INTERVAL } else { LEAST_GAIN };
-        let is_near = |end: &usize| (1..least_gain).contains(&names.tokens().saturating_sub(*end));
-        let states =
-            self.folder.names_of(partition).into_iter().filter(|name| name.content == Content::Block(Entry::State));
-        let mut near = states.filter_map(|name| Some(names.block(name)?.end)).filter(is_near);
-        is_near(&0) || near.any(|end| self.touch_checkpoint(partition, names, end))
+        let is_near = |end: usize| (1..least_gain).contains(&names.tokens().saturating_sub(end));
+        if is_near(0) {
+            return true;
+        }
+        let is_near_state = |name: &FileName| name.content == Content::Block(Entry::State) && is_near(name.tokens);
+        let near = self.folder.names_of(partition).into_iter().filter(is_near_state);
+        near.filter_map(|name| names.block(name)).any(|state| self.touch_checkpoint(partition, names, state.end))
     }
 
     /// Notes that the text's checkpoint at `position` is in use, from its end back. `false` if a block is missing.
