@@ -26,6 +26,7 @@ mod error;
 mod fixtures;
 #[cfg(feature = "hub")]
 pub mod hub;
+mod images;
 mod model;
 pub mod quantized;
 #[cfg(feature = "remote")]
@@ -58,6 +59,7 @@ pub use engine::{
     Status, Stream, devices, testing,
 };
 pub use error::{Error, ErrorKind, Result};
+pub use images::Image;
 /// JSON, as schemas, tools and the arguments of calls are given.
 #[doc(no_inline)]
 pub use serde_json::Value;

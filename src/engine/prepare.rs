@@ -110,7 +110,7 @@ impl Preparer {
                 let prompt = self.text.prompt(self.shown_chat(request))?;
                 check_size(prompt.len())?;
                 let constraint = if prompt.skips_reasoning { Section::Answer } else { prompt.section };
-                Ok((self.text.encode_prompt(&prompt)?, Some(Start { parser: prompt.section, constraint })))
+                Ok((self.text.encode_prompt(&prompt)?.0, Some(Start { parser: prompt.section, constraint })))
             }
         }
     }

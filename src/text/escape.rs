@@ -44,6 +44,11 @@ impl Markers {
         self.all.broken(text)
     }
 
+    /// Takes a character that is to have a meaning of its own out of all text in `chat`.
+    pub fn reserve(&self, reserved: char, chat: &mut Chat) {
+        self.visit(chat, &mut |text, _| *text = text.replace(reserved, "\u{fffd}"));
+    }
+
     fn visit(&self, chat: &mut Chat, each: &mut dyn FnMut(&mut String, &Names)) {
         let Self { all, hidden, in_system } = self;
         for message in &mut chat.messages {

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::lenient;
+use super::{PlacedImage, lenient};
+use crate::images::Image;
 
 /// Who wrote a [`Message`].
 ///
@@ -42,7 +43,7 @@ pub enum Role {
 pub struct Message {
     /// Who wrote it.
     pub role: Role,
-    /// The text, without reasoning or tool calls.
+    /// The text, without reasoning, tool calls or images.
     #[serde(default)]
     pub content: String,
     /// The assistant's reasoning. The chat template decides whether the model sees it again.
@@ -54,11 +55,20 @@ pub struct Message {
     /// The call that a tool's message answers. Only some chat templates use it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
+    /// Each with the bytes of `content` that came before it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) images: Vec<PlacedImage>,
+}
+
+/// A stretch of a [`Message`].
+pub(super) enum Part<'a> {
+    Text(&'a str),
+    Image(&'a Image),
 }
 
 impl Message {
     fn new(role: Role, content: String) -> Self {
-        Self { role, content, reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
+        Self { role, content, reasoning: None, tool_calls: Vec::new(), tool_call_id: None, images: Vec::new() }
     }
 
     /// Instructions for the model.
@@ -79,6 +89,56 @@ impl Message {
     /// The result of a tool call.
     pub fn tool(content: impl Into<String>) -> Self {
         Self::new(Role::Tool, content.into())
+    }
+
+    /// Adds an image after the text so far. A system message cannot have one.
+    ///
+    /// The image stays that many bytes into [`content`](Self::content), or at its end if that is made shorter.
+    ///
+    /// ```
+    /// use redraft::{Image, Message};
+    ///
+    /// let red = Image::from_rgb(1, 1, [255, 0, 0])?;
+    /// let message = Message::user("Is ").with_image(red).with_text(" red?");
+    /// assert_eq!((message.content.as_str(), message.images().len()), ("Is  red?", 1));
+    /// # Ok::<(), redraft::Error>(())
+    /// ```
+    #[must_use]
+    pub fn with_image(mut self, image: Image) -> Self {
+        self.settle_images();
+        self.images.push((self.content.len(), image));
+        self
+    }
+
+    /// Adds text after the text and the images so far, with nothing in between.
+    #[must_use]
+    pub fn with_text(mut self, text: impl AsRef<str>) -> Self {
+        self.settle_images();
+        self.content += text.as_ref();
+        self
+    }
+
+    /// The images, in their order.
+    pub fn images(&self) -> impl ExactSizeIterator<Item = &Image> {
+        self.images.iter().map(|(_, image)| image)
+    }
+
+    /// `content` may have been edited since the images were placed.
+    fn settle_images(&mut self) {
+        self.images.iter_mut().for_each(|(at, _)| *at = self.content.floor_char_boundary(*at));
+    }
+
+    /// The text and the images in their order, without empty texts.
+    pub(super) fn parts(&self) -> Vec<Part<'_>> {
+        let (mut parts, mut start) = (Vec::new(), 0);
+        for (at, image) in &self.images {
+            let end = self.content.floor_char_boundary(*at).max(start);
+            parts.extend([Part::Text(&self.content[start..end]), Part::Image(image)]);
+            start = end;
+        }
+        parts.push(Part::Text(&self.content[start..]));
+        parts.retain(|part| !matches!(part, Part::Text("")));
+        parts
     }
 }
 

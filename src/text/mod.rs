@@ -8,6 +8,7 @@ mod lenient;
 mod marks;
 mod message;
 mod output;
+mod pictures;
 mod plain_tools;
 mod probe;
 mod prompt;
@@ -36,6 +37,7 @@ pub(crate) use spec::{BuiltText, GgufVocabulary, TOOL_USE, TextSpec, VocabularyS
 pub use terminal::printable;
 
 use crate::error::{Result, ensure, error};
+use crate::images::Image;
 use escape::Markers;
 use format::{ChatFormat, Clues, END_TOKENS, TURN_OPENERS};
 use template::Template;
@@ -43,6 +45,9 @@ use vocabulary::Vocabulary;
 
 /// 16 bytes for each token of the longest published context.
 const MAX_PROMPT_BYTES: usize = 4 << 20;
+
+/// An image, after its place in a text or a list of tokens.
+pub(crate) type PlacedImage = (usize, Image);
 
 /// A model's tokenizer and chat template.
 pub(crate) struct Text {
@@ -155,6 +160,9 @@ impl Text {
 
     /// The prompt that asks for the assistant's next turn.
     pub fn prompt(&self, chat: Chat) -> Result<Prompt> {
+        if chat.messages.iter().any(|message| message.images().len() > 0) {
+            ensure!(self.image_pad_id().is_some(), Unsupported, "the model takes no images");
+        }
         prompt::build(self.template(!chat.tools.is_empty())?, self.markers(), chat)
     }
 
@@ -193,9 +201,20 @@ impl Text {
         Ok(())
     }
 
-    /// A template writes its own first token, as in transformers.
-    pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        if prompt.has_breaks { self.vocabulary.encode_broken(&prompt.text) } else { self.encode(&prompt.text, false) }
+    /// The ids, and each image with the index of the one pad token that stands for it. A template writes its own first
+    /// token, as in transformers.
+    pub fn encode_prompt(&self, prompt: &Prompt) -> Result<(Vec<u32>, Vec<PlacedImage>)> {
+        let Prompt { text, has_breaks, images, .. } = prompt;
+        let ids = if *has_breaks { self.vocabulary.encode_broken(text) } else { self.encode(text, false) }?;
+        let pad = self.image_pad_id().filter(|_| !images.is_empty());
+        let places: Vec<usize> = (0..ids.len()).filter(|&at| Some(ids[at]) == pad).collect();
+        ensure!(places.len() == images.len(), Unsupported, "the tokenizer does not keep {} whole", pictures::PAD);
+        Ok((ids, places.into_iter().zip(images.iter().cloned()).collect()))
+    }
+
+    /// The token that stands for an image's rows, if the vocabulary has it and the two that go round it.
+    pub fn image_pad_id(&self) -> Option<u32> {
+        self.id(pictures::START).and(self.id(pictures::END)).and(self.id(pictures::PAD))
     }
 
     pub fn format(&self) -> &Arc<dyn ChatFormat> {

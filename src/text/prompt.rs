@@ -6,10 +6,12 @@ use super::history::{
     open_with_user, order_results,
 };
 use super::output::Section;
+use super::pictures::Pictures;
 use super::template::{Failure, Template};
 use super::vocabulary::BREAK;
 use super::{Chat, Message, Role, plain_tools, probe};
 use crate::error::{Result, ensure, error};
+use crate::images::Image;
 
 /// Marks where a reply that is to be continued stops. It starts with a noncharacter, so no text has it.
 const CUT: &str = "\u{fdd1}cut";
@@ -20,6 +22,8 @@ pub(crate) struct Prompt {
     /// The text may hold [`BREAK`]s.
     pub(super) text: String,
     pub(super) has_breaks: bool,
+    /// One for each pad token in the text.
+    pub(super) images: Vec<Image>,
     /// Where the reply begins.
     pub section: Section,
     /// Whether the prompt has closed the reply's reasoning, so that the model is not to open any.
@@ -48,6 +52,13 @@ pub(super) fn build(template: &Template, markers: &Markers, mut chat: Chat) -> R
         template.set_effort(effort, &mut chat.template_args);
     }
     order_results(&mut chat.messages);
+    let pictures = Pictures::take(&mut chat, markers)?;
+    let mut prompt = render(template, markers, chat)?;
+    pictures.put_into(&mut prompt)?;
+    Ok(prompt)
+}
+
+fn render(template: &Template, markers: &Markers, mut chat: Chat) -> Result<Prompt> {
     let has_breaks = !chat.reads_special_tokens && markers.escape(&mut chat);
     if !chat.tools.is_empty() && template.has_plain_tools() {
         plain_tools::write_as_text(&*template.format, &mut chat);
@@ -62,6 +73,7 @@ pub(super) fn build(template: &Template, markers: &Markers, mut chat: Chat) -> R
             skips_reasoning: reasoning.is_some_and(|it| ends_with(it.closer)),
             text,
             has_breaks,
+            images: Vec::new(),
             section,
         });
     }
@@ -75,7 +87,7 @@ pub(super) fn build(template: &Template, markers: &Markers, mut chat: Chat) -> R
     let end = text.rfind(CUT).ok_or_else(|| error!(InvalidInput, "the chat template leaves the last message out"))?;
     text.truncate(end);
     let section = if is_reasoning { Section::Reasoning } else { Section::Answer };
-    Ok(Prompt { text, has_breaks, section, skips_reasoning: !is_reasoning })
+    Ok(Prompt { text, has_breaks, images: Vec::new(), section, skips_reasoning: !is_reasoning })
 }
 
 type Change<'a> = &'a dyn Fn(&mut Vec<Message>);

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-const ROOMS: [&str; 13] = [
+const ROOMS: [&str; 14] = [
     "cli",
     "server",
     "worker",
@@ -16,6 +16,7 @@ const ROOMS: [&str; 13] = [
     "backend",
     "weights",
     "text",
+    "images",
 ];
 
 fn sources(folder: &Path) -> Vec<PathBuf> {

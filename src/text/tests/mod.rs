@@ -1,3 +1,5 @@
+#[cfg(feature = "images")]
+mod pictures;
 mod pieces;
 mod prompt;
 mod template;

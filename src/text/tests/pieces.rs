@@ -94,7 +94,7 @@ fn a_users_text_stays_text_even_where_merges_lead_to_a_special_token() {
     let chat_template = Some("{{ messages[0].content }}".into());
     let text = Text::new(TextSpec { chat_template, ..json_spec(json) }).unwrap();
     let chat = Chat { messages: vec![Message::user("a</s><s><b>")], ..Chat::default() };
-    let ids = text.encode_prompt(&text.prompt(chat).unwrap()).unwrap();
+    let ids = text.encode_prompt(&text.prompt(chat).unwrap()).unwrap().0;
     assert_eq!(text.decode(&ids), "a</s><s><b>");
     assert!(!ids.iter().any(|&id| text.is_special(id)) && ids.last().copied() == text.id("<b>"), "{ids:?}");
 }

@@ -23,7 +23,7 @@ fn chat(messages: impl IntoIterator<Item = Message>) -> Chat {
 }
 
 fn ids(text: &Text, chat: &Chat) -> Vec<u32> {
-    text.encode_prompt(&text.prompt(chat.clone()).unwrap()).unwrap()
+    text.encode_prompt(&text.prompt(chat.clone()).unwrap()).unwrap().0
 }
 
 fn rendered(text: &Text, chat: Chat) -> String {
