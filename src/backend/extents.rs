@@ -50,6 +50,11 @@ impl Op {
                 all.reads(&mut op.weight, op.width);
                 all.output(&mut op.output, op.rows, op.width);
             }
+            Self::LayerNorm(op) => {
+                all.reads([&mut op.input], op.rows * op.width);
+                all.reads([&mut op.weight, &mut op.bias], op.width);
+                all.output(&mut op.output, op.rows, op.width);
+            }
             Self::Scatter(op) => {
                 let last = end_of(first_words(1).filter(|&target| target != u32::MAX)).checked_sub(1);
                 all.reads([&mut op.input], table.len() * op.width);

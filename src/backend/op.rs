@@ -90,6 +90,7 @@ pub(crate) enum Op {
     Forbid(Forbid),
     Rank(Rank),
     Select(Select),
+    LayerNorm(LayerNorm),
 }
 
 impl Op {
@@ -142,6 +143,20 @@ pub(crate) struct Norm {
     pub eps: f32,
     pub rows: usize,
     pub width: usize,
+    pub output: Activations,
+}
+
+/// `output[r] = weight * (x - mean(x)) / sqrt(variance(x) + eps) + bias`, where x is the start of `input[r]`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LayerNorm {
+    pub input: Buffer,
+    pub weight: Buffer,
+    pub bias: Buffer,
+    pub eps: f32,
+    pub rows: usize,
+    pub width: usize,
+    /// The length of x. The rest of a row is padding, whose output is the bias.
+    pub counted: usize,
     pub output: Activations,
 }
 
@@ -200,12 +215,20 @@ pub(crate) enum Formula {
     GeGlu,
     /// `g * sigmoid(steepness * g) * (clamp(y, -limit, limit) + 1)`, where g is `min(x, limit)`.
     ClampedSwiGlu { steepness: f32, limit: f32 },
+    /// The tanh form of GELU.
+    Gelu,
+    /// `x * P(X < x)`, for a standard normal X.
+    ExactGelu,
 }
 
 impl Formula {
     pub const ADD: Self = Self::Sum { of_x: 1.0, of_y: 1.0 };
     /// GELU's tanh form is `x * sigmoid(x * (a + b * x^2))`, with these a and b.
     pub const GELU_TERMS: [f32; 2] = [1.595_769_2, 0.071_354_814];
+    /// For x of 0 or more, `P(X > x)` is `exp(-x^2 / 2)` times a polynomial of `1 / (1 + p * x)` without a constant term.
+    /// These are p, and the terms from the highest (Abramowitz and Stegun, 26.2.17).
+    pub const NORMAL_TAIL_TERMS: (f32, [f32; 5]) =
+        (0.231_641_9, [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_36, 0.127_414_8]);
 }
 
 /// Row r's elements start at `offset + r * stride`, so with a stride of 0 all rows have the same.

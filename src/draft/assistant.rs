@@ -71,7 +71,7 @@ impl Stepper for Assistant {
         }
         let (before, spares) = steps::state_entries(model, asks, index);
         let (anchors, batch) = (anchors.finish(&mut model.program), batch.finish(&mut model.program));
-        let mut recorder = self.stack.begin(&mut model.program, &model.scratch, anchors.full);
+        let mut recorder = self.stack.begin(&mut model.program, &model.scratch, anchors);
         self.fusion.record(&mut recorder, previous, self.last_hidden, before);
         self.stack.forward(&mut recorder, batch);
         let (hidden, state) =

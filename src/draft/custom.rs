@@ -1,5 +1,6 @@
 //! The public interface for drafters that see tokens only, and its adapter.
 
+use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::tree::probability;
@@ -188,6 +189,8 @@ impl Proposer for Custom {
     fn propose(&mut self, model: &mut Model, _: &mut Devices, asks: &mut [Ask]) -> Result<Vec<Tree>> {
         let propose = |ask: &Ask| {
             let (request, context) = (self.requests[ask.state.slot()], last(ask.tokens, self.window));
+            let images = &ask.state.images;
+            let context = &*if images.all.is_empty() { Cow::Borrowed(context) } else { images.tokens(context).into() };
             let mut draft =
                 Draft { request, branch_room: ask.branches, ..Draft::new(ask.depth, model.logits.vocabulary) };
             if self.call(|drafter| drafter.propose(context, &mut draft)) { draft.tree } else { Tree::default() }

@@ -11,7 +11,7 @@ use std::ops::Range;
 use super::{Ask, last};
 use crate::Result;
 use crate::backend::{Activations, Buffer, Embed, Op, Program, Score, Side, Spread, Weights};
-use crate::model::{Loader, Recorder, Use};
+use crate::model::{Loader, Recorder, Use, is_image_row};
 use crate::sampling::Sampling;
 use crate::text::BuiltText;
 
@@ -169,7 +169,7 @@ impl<'a> Shortlist<'a> {
 
 /// Whether the head's first `rows` hold nearly all of the recent text. Special tokens say nothing of its words.
 fn suits(rows: usize, specials: &[u32], tokens: &[u32], sampling: &Sampling) -> bool {
-    let is_missed = |id: &&u32| **id as usize >= rows && !specials.contains(id);
+    let is_missed = |id: &&u32| **id as usize >= rows && !is_image_row(**id) && !specials.contains(id);
     let missed: BTreeSet<_> = last(tokens, Some(RECENT_TOKENS)).iter().filter(is_missed).collect();
     missed.len() <= MOST_MISSES && !sampling.logit_bias.range(rows as u32..).any(|(_, &bias)| bias > 0.0)
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::copy::LONGEST_MATCH;
 use super::successors::end_of;
+use crate::model::is_image_row;
 
 /// Only so many of a reply's last rows are kept, which take about a megabyte.
 const MOST_ROWS: usize = 16 << 10;
@@ -47,6 +48,6 @@ impl Lesson {
     /// pad it differently.
     pub fn fits(&self, vocabulary: usize) -> bool {
         let leading = self.rows.iter().flat_map(|row| &row.leading).map(|(token, _)| token);
-        self.tokens.iter().chain(leading).all(|&token| (token as usize) < vocabulary)
+        self.tokens.iter().filter(|&&id| !is_image_row(id)).chain(leading).all(|&token| (token as usize) < vocabulary)
     }
 }

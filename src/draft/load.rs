@@ -13,7 +13,7 @@ use crate::Result;
 use crate::backend::Side;
 use crate::model::{Capacity, Embedding, Loader, Model};
 use crate::text::{BuiltText, Text};
-use crate::weights::{self, DType, Matrix, MixerWeights, Opened, TargetWeights};
+use crate::weights::{self, DType, Matrix, MixerWeights, Opened, TargetWeights, TowerSource};
 
 /// A model of the target's vocabulary reads each prompt beside it, which delays the first token by about twice its share
 /// of the weights. Beyond this share, one that nobody has named drafts through text, and so reads the prompt later.
@@ -73,6 +73,12 @@ impl DraftNetwork {
 
     pub fn name(&self) -> &str {
         self.weights.name()
+    }
+
+    /// Where its own tower may be, if it is a model that reads the target's tokens.
+    pub fn tower(&self) -> Option<TowerSource> {
+        let Opened::Target(model) = &self.weights else { return None };
+        (self.texts.is_none() && model.takes_images()).then(|| TowerSource::of(model, None, None))
     }
 
     pub fn load(self, loader: &mut Loader, model: &mut Model) -> Result<Box<dyn Proposer>> {

@@ -1,7 +1,8 @@
 //! The target's multi-token prediction head.
 //!
 //! The head's row at p pairs token p with the hidden state at p - 1 (zeros at 0), and predicts token p + 1. The
-//! hidden state is the target's where that is known, and the head's own along a chain of drafts.
+//! hidden state is the target's where that is known, and the head's own along a chain of drafts. The tokens of an image
+//! are the tower's rows, as for the target.
 
 use super::fusion::Fusion;
 use super::head::Head;
@@ -9,10 +10,14 @@ use super::steps::{self, Step, Stepper};
 use super::{Ask, Proposer, Tree, rehearsal};
 use crate::Result;
 use crate::backend::{Buffer, Devices, Op, Side};
-use crate::model::{Batch, Embedding, Loader, Model, Recorder, Ring, Scratch, Spans, Stack, Tapped, Tokens, floats};
+use crate::model::{
+    Batch, Embedding, Inputs, Loader, Model, Owner, Placing, Recorder, Ring, Scratch, Spans, Stack, Tapped, Tokens,
+    floats,
+};
 use crate::weights::MtpWeights;
 
 const SIDE: Side = Side::MAIN;
+const PLACING: Placing = Placing::AfterPrevious;
 /// In a list of target rows: this row goes nowhere.
 const SKIP: u32 = u32::MAX;
 
@@ -51,12 +56,12 @@ impl Mtp {
 
     fn begin<'a>(&self, model: &'a mut Model, batch: Batch) -> (Recorder<'a>, Spans) {
         let batch = batch.finish(&mut model.program);
-        (self.stack.begin(&mut model.program, &model.scratch, batch.full), batch)
+        (self.stack.begin(&mut model.program, &model.scratch, batch), batch)
     }
 
     /// Records one batch that caches the keys and values of these sequences' backlogs.
     fn record_context(&self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
-        let (mut batch, mut tokens, mut ring_rows) = (Batch::default(), Vec::new(), Vec::new());
+        let (mut batch, mut tokens, mut ring_rows) = (Batch::placing(PLACING), Inputs::default(), Vec::new());
         // Each hidden state goes to the row after its own, and a sequence's last to its entry in `last_hidden`.
         let (mut next_rows, mut entries) = (Vec::new(), Vec::new());
         // The first row takes what that entry held before.
@@ -66,14 +71,14 @@ impl Mtp {
                 (ask.state.drafter_backlog(), ask.state.slot() as u32, batch.rows() as u32);
             slots.push(slot);
             first_rows.push(if backlog.start == 0 { SKIP } else { first_row });
-            tokens.extend_from_slice(&ask.tokens[backlog.clone()]);
+            tokens.add(&ask.state.images, Owner::Target, backlog.start, &ask.tokens[backlog.clone()]);
             ring_rows.extend(backlog.clone().map(|position| self.ring.row(ask.state, position)));
             batch.add(model, ask.state, backlog, 0)?;
             next_rows.extend((first_row + 1..batch.rows() as u32).chain([SKIP]));
             entries.resize(batch.rows() - 1, SKIP);
             entries.push(slot);
         }
-        if tokens.is_empty() {
+        if batch.rows() == 0 {
             return Ok(());
         }
         let target_norm = model.target.final_norm;
@@ -88,7 +93,7 @@ impl Mtp {
         recorder.gather(self.ring.buffer, ring_rows, Some(target_norm), width, gathered);
         recorder.scatter(gathered.values, width, next_rows, before);
         recorder.scatter(gathered.values, width, entries, self.last_hidden);
-        self.fusion.record(&mut recorder, Tokens::Listed(tokens), before, (0..rows).collect());
+        self.fusion.record(&mut recorder, Tokens::WithImages(tokens), before, (0..rows).collect());
         self.stack.remember(&mut recorder, batch, None);
         asks.iter_mut().for_each(|ask| model.drafter_caught_up(ask.state));
         Ok(())
@@ -102,7 +107,7 @@ impl Stepper for Mtp {
         asks: &mut [&mut Ask],
         Step { index, previous, head }: Step,
     ) -> Result<()> {
-        let mut batch = Batch::default();
+        let mut batch = Batch::placing(PLACING);
         for ask in asks.iter_mut() {
             // These keys lie past the context, where those from the target's own hidden states will replace them.
             let position = ask.state.position() + index;

@@ -10,13 +10,14 @@ use super::steps::{self, Step, Stepper};
 use super::{Ask, Brief, Proposer, Tree, rehearsal};
 use crate::Result;
 use crate::backend::Devices;
-use crate::model::{Batch, Loader, MAX_BLOCK, Model, Network, Placement, Recorder, Tokens};
+use crate::model::{Batch, Inputs, Loader, MAX_BLOCK, Model, Network, Owner, Placement, Placing, Recorder, Tokens};
 use crate::weights::TargetWeights;
 
 pub(super) struct SmallModel {
     name: String,
     network: Network,
     head: Head,
+    placing: Placing,
     /// For each slot, the tokens past the drafter's position that its memory has taken in while drafting.
     ahead: Vec<Vec<u32>>,
 }
@@ -29,10 +30,11 @@ impl SmallModel {
         weights.head = weights.head.map(|head| head.first_rows(vocabulary));
         let placement = Placement::on_main(weights.layers.len());
         let name = weights.name.clone();
+        let placing = if weights.takes_images() { Placing::ByPlace } else { Placing::ByPosition };
         let network = Network::load(loader, weights, &placement)?;
         // Its head is a small part of its work, so a shortlist gains nothing.
         let head = Head::whole(network.head);
-        Ok(Self { name, network, head, ahead: vec![Vec::new(); loader.capacity.slots] })
+        Ok(Self { name, network, head, placing, ahead: vec![Vec::new(); loader.capacity.slots] })
     }
 
     /// The positions that it still has to take in: the backlog, less the drafts that have come true.
@@ -44,7 +46,7 @@ impl SmallModel {
 
     fn record_layers<'a>(&self, model: &'a mut Model, batch: Batch, tokens: Tokens) -> Recorder<'a> {
         let batch = batch.finish(&mut model.program);
-        let mut recorder = self.network.begin(&mut model.program, &model.scratch, batch.full, tokens);
+        let mut recorder = self.network.begin(&mut model.program, &model.scratch, batch, tokens);
         self.network.stack.forward(&mut recorder, batch);
         recorder
     }
@@ -57,23 +59,23 @@ impl SmallModel {
         asks: impl Iterator<Item = &'a mut Ask<'b>>,
         more: usize,
     ) -> Result<(Tokens, Vec<u32>)> {
-        let (mut tokens, mut last_rows) = (Vec::new(), Vec::new());
+        let (mut tokens, mut last_rows) = (Inputs::default(), Vec::new());
         for ask in asks {
             let (unseen, slot) = (self.unseen(ask), ask.state.slot() as u32);
             let positions = unseen.start..unseen.end + more;
             if !positions.is_empty() {
-                tokens.extend_from_slice(&ask.tokens[positions.clone()]);
+                tokens.add(&ask.state.images, Owner::Drafter, positions.start, &ask.tokens[positions.clone()]);
                 batch.add(model, ask.state, positions, slot)?;
                 last_rows.push(batch.rows() as u32 - 1);
             }
         }
-        Ok((Tokens::Listed(tokens), last_rows))
+        Ok((Tokens::WithImages(tokens), last_rows))
     }
 }
 
 impl Stepper for SmallModel {
     fn record_step(&self, model: &mut Model, asks: &mut [&mut Ask], Step { index, previous, .. }: Step) -> Result<()> {
-        let mut batch = Batch::default();
+        let mut batch = Batch::placing(self.placing);
         let (tokens, last_rows) = if index == 0 {
             // The anchor is certain, so the slot's own state may take it in.
             self.add_unseen(model, &mut batch, asks.iter_mut().map(|ask| &mut **ask), 1)?
@@ -125,7 +127,7 @@ impl Proposer for SmallModel {
 
     fn catch_up(&mut self, model: &mut Model, asks: &mut [Ask]) -> Result<()> {
         for asks in super::backlog_batches(asks, model.capacity.rows) {
-            let mut batch = Batch::default();
+            let mut batch = Batch::placing(self.placing);
             let (tokens, _) = self.add_unseen(model, &mut batch, asks.iter_mut(), 0)?;
             if batch.rows() > 0 {
                 self.record_layers(model, batch, tokens);

@@ -112,6 +112,8 @@ pub struct EngineBuilder {
     pub(super) keeps_quantized: bool,
     pub(super) lora: Option<PathBuf>,
     pub(super) chat_template_file: Option<PathBuf>,
+    pub(super) mmproj: Option<PathBuf>,
+    pub(super) image_tokens: usize,
     pub(super) drafter: DrafterChoice,
     pub(super) drafter_type: DrafterType,
     pub(super) draft_window: Option<usize>,
@@ -150,6 +152,8 @@ impl EngineBuilder {
             keeps_quantized: false,
             lora: None,
             chat_template_file: None,
+            mmproj: None,
+            image_tokens: 4096,
             drafter: drafter.map_or(DrafterChoice::Builtin, DrafterChoice::Files),
             drafter_type: DrafterType::default(),
             draft_window: None,
@@ -194,6 +198,18 @@ impl EngineBuilder {
     /// [`quantize`](Self::quantize).
     pub fn lora(self, folder: impl AsRef<Path>) -> Self {
         Self { lora: Some(folder.as_ref().into()), ..self }
+    }
+
+    /// Takes the tower for images from this `mmproj` file of llama.cpp's, or `hf:OWNER/REPO/FILE`. Without it, the tower
+    /// is looked for in the model's folder or repository when the first image comes.
+    pub fn mmproj(self, path: impl AsRef<Path>) -> Self {
+        Self { mmproj: Some(path.as_ref().into()), ..self }
+    }
+
+    /// Scales each image down to at most so many tokens of 32 x 32 pixels, from 16 to 16,384. The default is 4,096, or
+    /// the model's own limit if that is lower.
+    pub fn image_tokens(self, most: usize) -> Self {
+        Self { image_tokens: most, ..self }
     }
 
     /// Takes the Jinja chat template from this file, in place of the model's own. It may be a `tokenizer_config.json`.

@@ -1,13 +1,19 @@
 //! Listing devices, and choosing one.
 
+use std::sync::Arc;
+
+use super::vision::OpenDevice;
 use super::{Backend, EngineBuilder};
 use crate::Result;
 use crate::backend::cpu::{self, CpuBackend};
 use crate::backend::vulkan::{self, DeviceKind, VulkanBackend};
-use crate::backend::{self};
+use crate::backend::{self, Devices};
 use crate::error::ensure;
 
 const MAX_THREADS: usize = 1024;
+/// The patches in one step of the tower, which is as long as a round has to wait for it.
+const CPU_TILE_ROWS: usize = 128;
+const GPU_TILE_ROWS: usize = 512;
 
 /// A Vulkan device. See [`devices`].
 #[derive(Clone, Debug)]
@@ -72,7 +78,7 @@ pub(super) struct Started {
 pub(super) fn open(options: &EngineBuilder) -> Result<Started> {
     let on_vulkan =
         |note| Ok(Started { backend: Box::new(VulkanBackend::new(&options.vulkan)?), kind: Backend::Vulkan, note });
-    let on_cpu = |note| Ok(Started { backend: open_cpu(options)?, kind: Backend::Cpu, note });
+    let on_cpu = |note| Ok(Started { backend: open_cpu(options.threads)?, kind: Backend::Cpu, note });
     let is_gpu = |device: &vulkan::Device| device.kind != DeviceKind::Software;
     let why_not = match options.backend {
         Backend::Cpu => return on_cpu(None),
@@ -95,8 +101,16 @@ pub(super) fn open(options: &EngineBuilder) -> Result<Started> {
     on_cpu(Some(format!("using the CPU: {why_not}")))
 }
 
-pub(super) fn open_cpu(options: &EngineBuilder) -> Result<Box<dyn backend::Backend>> {
-    let threads = options.threads;
+/// For the tower: opens another backend on the device that [`open`] has found to be of this `kind`.
+pub(super) fn opener(options: &EngineBuilder, kind: Backend) -> OpenDevice {
+    let (vulkan, threads) = (options.vulkan.clone(), options.threads);
+    Arc::new(move || match kind {
+        Backend::Vulkan => Ok((Devices::new(Box::new(VulkanBackend::new(&vulkan)?)), GPU_TILE_ROWS)),
+        _ => Ok((Devices::new(open_cpu(threads)?), CPU_TILE_ROWS)),
+    })
+}
+
+pub(super) fn open_cpu(threads: Option<usize>) -> Result<Box<dyn backend::Backend>> {
     let is_valid = threads.is_none_or(|threads| (1..=MAX_THREADS).contains(&threads));
     ensure!(is_valid, InvalidInput, "threads must be from 1 to {MAX_THREADS}");
     Ok(Box::new(CpuBackend::new(&cpu::Options { threads, ..Default::default() })?))

@@ -11,6 +11,7 @@ use super::job::Job;
 use super::prepare::Preparer;
 use super::queue::Queue;
 use super::scheduler::Scheduler;
+use super::vision::Vision;
 use super::{Backend, EngineBuilder, MemoryPlan, Reply, Request, Stream};
 use crate::Result;
 use crate::error::{ensure, error};
@@ -111,17 +112,17 @@ impl Engine {
 
     pub(super) fn start(
         info: Info,
-        text: Arc<Text>,
+        (text, vision): (Arc<Text>, Vision),
         sampling: SamplingDefaults,
         (decoder, cache): (Decoder, PrefixCache),
         waiting: usize,
         recalls: bool,
     ) -> Result<Self> {
         let queue = Arc::new(Queue::new(info.slots.saturating_add(waiting)));
-        let scheduler = Scheduler::new(decoder, cache, text.clone(), queue.clone(), recalls);
+        let scheduler = Scheduler::new(decoder, cache, text.clone(), queue.clone(), vision.turns.clone(), recalls);
         let thread = std::thread::Builder::new().name("redraft".into()).spawn(move || scheduler.run());
         let thread = thread.map_err(|cause| error!(Internal, "the engine's thread did not start: {cause}"))?;
-        let preparer = Preparer::new(text.clone(), sampling, &info);
+        let preparer = Preparer::new(text.clone(), vision, sampling, &info);
         Ok(Self(Arc::new(Inner { info, text, preparer, queue, thread: Mutex::new(Some(thread)) })))
     }
 
@@ -206,6 +207,12 @@ impl Engine {
         self.0.text.has_plain_tools()
     }
 
+    /// Whether the model has a tower for [`Image`](crate::Image)s. Until the first has come, this looks at the model's
+    /// files, and perhaps asks the hub for their names.
+    pub fn sees_images(&self) -> bool {
+        self.0.text.image_pad_id().is_some() && self.0.preparer.vision.has_tower()
+    }
+
     /// What is loaded, and where.
     pub fn info(&self) -> &Info {
         &self.0.info
@@ -240,6 +247,11 @@ impl Engine {
         self.0.queue.fail(&error!(ShutDown, "the engine has shut down"));
     }
 
+    #[cfg(all(test, feature = "images"))]
+    pub(super) fn preparer(&self) -> &Preparer {
+        &self.0.preparer
+    }
+
     pub(super) fn queue(&self) -> &Arc<Queue> {
         &self.0.queue
     }
@@ -268,6 +280,7 @@ impl Inner {
         if let Some(thread) = thread.take().filter(|thread| thread.thread().id() != std::thread::current().id()) {
             // A panic there has already been reported to every request.
             let _ = thread.join();
+            self.preparer.vision.stop();
         }
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::cache::Reading;
 use super::prepare::PreparedRequest;
 use super::stream::Sender;
+use super::vision::Viewing;
 use super::{Event, FinishReason, Reply};
 use crate::Error;
 use crate::constraint::{Constraint, Matcher};
@@ -39,6 +40,8 @@ pub(super) struct Job {
     /// Tells its checkpoints from those of other requests.
     pub number: u64,
     pub reading: Reading,
+    /// `None` without images.
+    pub viewing: Option<Viewing>,
     pub reply: Reply,
     pub sender: Sender,
     one_call: bool,
@@ -49,6 +52,7 @@ impl Job {
     /// Each `choice` of one request has a seed of its own.
     pub fn new(prepared: &PreparedRequest, choice: usize, sender: Sender) -> Self {
         let PreparedRequest { request, ids, sampling, output, limit, .. } = prepared;
+        let scope = Scope::of(request.cache_salt.as_deref());
         Self {
             speculation: request.speculation,
             sampling: Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() },
@@ -57,7 +61,7 @@ impl Job {
             constraint: prepared.constraint.clone(),
             matcher: None,
             cache: request.cache && !request.prompt_logprobs,
-            scope: Scope::of(request.cache_salt.as_deref()),
+            scope,
             brief: prepared.brief.clone(),
             limit: *limit,
             batch: 0,
@@ -69,6 +73,7 @@ impl Job {
             since: Instant::now(),
             number: 0,
             reading: Reading::default(),
+            viewing: prepared.viewing.clone().map(|viewing| viewing.within(request.cache.then_some(scope))),
             reply: Reply { prompt_ids: ids.clone(), ..Reply::default() },
             sender,
             one_call: request.rules.one_call,

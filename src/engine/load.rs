@@ -7,6 +7,7 @@ use super::cache::{Disk, PrefixCache};
 use super::drafter::{Candidate, DrafterChoice};
 use super::plan::{self, Planned};
 use super::sides::{self, Sides};
+use super::vision::Vision;
 use super::{Backend, DrafterType, Engine, EngineBuilder, Info, MemoryPlan, Progress};
 use crate::Result;
 use crate::backend::Devices;
@@ -14,7 +15,7 @@ use crate::draft::{Copier, Custom, DraftNetwork, Proposer, Successors};
 use crate::error::{ensure, error};
 use crate::model::Loader;
 use crate::speculate::{Decoder, Proposers};
-use crate::weights::{self, DownloadScope, Opened, TargetWeights};
+use crate::weights::{self, DownloadScope, IMAGE_TOKENS, Opened, TargetWeights, TowerSource};
 
 /// Everything short of touching the weights.
 struct PreparedModel {
@@ -27,8 +28,11 @@ struct PreparedModel {
 
 fn prepare(options: &EngineBuilder, reach: DownloadScope) -> Result<PreparedModel> {
     ensure!(options.draft_window != Some(0), InvalidInput, "the draft window must be at least 1 token");
+    let (least, most) = IMAGE_TOKENS.into_inner();
+    ensure!(IMAGE_TOKENS.contains(&options.image_tokens), InvalidInput, "image_tokens must be from {least} to {most}");
     let report = |file: &str, done, total| (options.progress)(Progress::of_download(file, done, total));
     let target = options.open_as_asked(reach)?;
+    options.tower(&target).check_named()?;
     let (notes, target_is_outline) = (target.notes.clone(), target.is_outline());
     let named = options.drafter.open_named(&target, reach, &report)?;
     let target = options.quantized(target)?;
@@ -108,6 +112,10 @@ fn check_reach(drafter: &Opened, target: &TargetWeights, sides: &Sides) -> Resul
 }
 
 impl EngineBuilder {
+    fn tower(&self, target: &TargetWeights) -> TowerSource {
+        TowerSource::of(target, Some(&self.model), self.mmproj.as_deref())
+    }
+
     /// For a worker: the target as its files have it, and the threads to quantise it with.
     #[cfg(feature = "remote")]
     pub(crate) fn open_target(&self) -> Result<(TargetWeights, Option<usize>)> {
@@ -169,6 +177,15 @@ fn load(options: &mut EngineBuilder, prepared: PreparedModel) -> Result<Engine> 
     let target = &blueprint.target;
     let (name, spec, sampling, vocabulary) =
         (target.name.clone(), target.text.clone(), target.sampling, target.embedding.rows);
+    let vision = Vision {
+        target: options.tower(target),
+        drafter: blueprint.drafter.as_ref().and_then(DraftNetwork::tower),
+        most_tokens: options.image_tokens,
+        open_device: super::devices::opener(options, plan.backend),
+        progress: options.progress.clone(),
+        turns: Default::default(),
+        encoder: Default::default(),
+    };
     let (window, choice) = (options.draft_window, std::mem::replace(&mut options.drafter, DrafterChoice::None));
     let (custom, drafter_name) = match (choice, &blueprint.drafter) {
         (DrafterChoice::None, _) => (None, None),
@@ -222,7 +239,7 @@ fn load(options: &mut EngineBuilder, prepared: PreparedModel) -> Result<Engine> 
         memory: plan,
     };
     tracing::debug!(max_drafts = info.max_drafts, "loaded {total} bytes of weights in {:.2?}", began.elapsed());
-    Engine::start(info, text, sampling, (decoder, cache), options.queue, options.recalls)
+    Engine::start(info, (text, vision), sampling, (decoder, cache), options.queue, options.recalls)
 }
 
 fn boxed(drafter: impl Proposer + 'static) -> Box<dyn Proposer> {

@@ -26,6 +26,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod turns;
+mod vision;
 
 pub use builder::{Backend, DrafterType, EngineBuilder, KvType, Progress, Quantization};
 pub use cache::{CacheDir, CacheDirEntry};

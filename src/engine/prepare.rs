@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::request::Prompt;
+use super::vision::{Viewing, Vision};
 use super::{Info, Request};
 use crate::Result;
 use crate::constraint::{Compiled, Compiler, Constraint, Guide, Setting, ToolChoice};
@@ -25,6 +26,7 @@ const MOST_RESERVED_SHARE: usize = 4;
 
 pub(super) struct Preparer {
     text: Arc<Text>,
+    pub vision: Vision,
     compiler: Compiler,
     sampling: SamplingDefaults,
     vocabulary: usize,
@@ -35,6 +37,8 @@ pub(super) struct Preparer {
 pub(super) struct PreparedRequest {
     pub request: Request,
     pub ids: Vec<u32>,
+    /// `None` without images.
+    pub viewing: Option<Viewing>,
     pub sampling: Sampling,
     /// At the start of a reply.
     pub output: ReplyText,
@@ -43,6 +47,14 @@ pub(super) struct PreparedRequest {
     pub constraint: Option<Constraint>,
     /// What the proposers are told of it, as far as that is known before it has a slot.
     pub brief: Brief,
+}
+
+#[derive(Default)]
+struct Encoded {
+    ids: Vec<u32>,
+    viewing: Option<Viewing>,
+    /// `None` unless it is a chat.
+    start: Option<Start>,
 }
 
 /// Where a chat's reply begins, for its parser and for its constraint.
@@ -60,8 +72,13 @@ struct Form {
 }
 
 impl Preparer {
-    pub fn new(text: Arc<Text>, sampling: SamplingDefaults, &Info { vocabulary, context, .. }: &Info) -> Self {
-        Self { compiler: Compiler::new(text.clone(), vocabulary), text, sampling, vocabulary, context }
+    pub fn new(
+        text: Arc<Text>,
+        vision: Vision,
+        sampling: SamplingDefaults,
+        &Info { vocabulary, context, .. }: &Info,
+    ) -> Self {
+        Self { compiler: Compiler::new(text.clone(), vocabulary), text, vision, sampling, vocabulary, context }
     }
 
     pub fn render(&self, request: &Request) -> Result<String> {
@@ -83,10 +100,10 @@ impl Preparer {
     }
 
     pub fn tokenize(&self, request: &Request) -> Result<Vec<u32>> {
-        Ok(self.encode(request, usize::MAX)?.0)
+        Ok(self.encode(request, usize::MAX)?.ids)
     }
 
-    fn encode(&self, request: &Request, context: usize) -> Result<(Vec<u32>, Option<Start>)> {
+    fn encode(&self, request: &Request, context: usize) -> Result<Encoded> {
         let check_size = |bytes: usize| {
             ensure!(
                 bytes / MAX_BYTES_PER_TOKEN < context,
@@ -97,22 +114,25 @@ impl Preparer {
         };
         let takes_files = matches!(request.prompt, Prompt::Infill(_));
         ensure!(takes_files || request.related_files.is_empty(), InvalidInput, "only an infill can have related files");
-        match &request.prompt {
+        let ids = match &request.prompt {
             Prompt::Infill(gap) => {
                 let infill = Infill::new(&self.text, request.chat.reads_special_tokens)?;
                 check_size(gap.prefix.len() + gap.suffix.len())?;
                 let room = self.context - request.max_tokens.min(self.context / MOST_RESERVED_SHARE).max(1);
-                Ok((infill.prompt(gap, &request.related_files, room)?, None))
+                infill.prompt(gap, &request.related_files, room)?
             }
-            Prompt::Tokens(ids) => Ok((ids.clone(), None)),
-            Prompt::Text(prompt) => check_size(prompt.len()).and_then(|()| Ok((self.text.encode(prompt, true)?, None))),
+            Prompt::Tokens(ids) => ids.clone(),
+            Prompt::Text(prompt) => check_size(prompt.len()).and_then(|()| self.text.encode(prompt, true))?,
             Prompt::Chat => {
                 let prompt = self.text.prompt(self.shown_chat(request))?;
                 check_size(prompt.len())?;
                 let constraint = if prompt.skips_reasoning { Section::Answer } else { prompt.section };
-                Ok((self.text.encode_prompt(&prompt)?.0, Some(Start { parser: prompt.section, constraint })))
+                let (mut ids, images) = self.text.encode_prompt(&prompt)?;
+                let viewing = self.vision.place(&mut ids, images)?;
+                return Ok(Encoded { ids, viewing, start: Some(Start { parser: prompt.section, constraint }) });
             }
-        }
+        };
+        Ok(Encoded { ids, ..Encoded::default() })
     }
 
     pub fn prepare(&self, request: Request) -> Result<PreparedRequest> {
@@ -121,7 +141,7 @@ impl Preparer {
         sampling.validate(*vocabulary)?;
         let ending = self.ending(&request)?;
 
-        let (ids, start) = self.encode(&request, *context)?;
+        let Encoded { ids, viewing, start } = self.encode(&request, *context)?;
         ensure!(!ids.is_empty(), InvalidInput, "the prompt is empty");
         ensure!(
             ids.len() < *context,
@@ -152,7 +172,7 @@ impl Preparer {
         let prediction = request.prediction.as_deref().map(|text| self.predicted_tokens(text, limit - ids.len()));
         let chat = start.map(|start| (Arc::new(std::mem::take(&mut request.chat)), start.parser == Section::Reasoning));
         let brief = Brief { prediction, chat, ..Brief::default() };
-        Ok(PreparedRequest { request, ids, sampling, output, limit, constraint, brief })
+        Ok(PreparedRequest { request, ids, viewing, sampling, output, limit, constraint, brief })
     }
 
     fn ending(&self, request: &Request) -> Result<Ending> {

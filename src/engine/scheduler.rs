@@ -8,6 +8,7 @@ use super::cache::{Kind, PrefixCache, Running};
 use super::job::Job;
 use super::queue::Queue;
 use super::turns::{MOST_STALLED, TimeShare, has_room_for_a_matcher, next_to_pause, next_to_run, slots_of};
+use super::vision::DeviceTurns;
 use super::{Event, FinishReason};
 use crate::constraint::{Matcher, Patience};
 use crate::draft::Brief;
@@ -36,12 +37,20 @@ pub(super) struct Scheduler {
     cache: PrefixCache,
     last_pass: Duration,
     time_share: TimeShare,
+    device_turns: Arc<DeviceTurns>,
     /// Whether a request may draft from earlier ones of its scope.
     recalls: bool,
 }
 
 impl Scheduler {
-    pub fn new(decoder: Decoder, cache: PrefixCache, text: Arc<Text>, queue: Arc<Queue>, recalls: bool) -> Self {
+    pub fn new(
+        decoder: Decoder,
+        cache: PrefixCache,
+        text: Arc<Text>,
+        queue: Arc<Queue>,
+        device_turns: Arc<DeviceTurns>,
+        recalls: bool,
+    ) -> Self {
         Self {
             decoder,
             text,
@@ -51,6 +60,7 @@ impl Scheduler {
             cache,
             last_pass: Duration::ZERO,
             time_share: TimeShare::default(),
+            device_turns,
             recalls,
         }
     }
@@ -122,7 +132,13 @@ impl Scheduler {
         // So does one whose prefix is on its way, from another request or from the disk.
         let running = Running { jobs: &mut self.jobs, sequences: &mut self.sequences };
         self.cache.take_up_prefixes(&mut self.decoder, running, with_masks, span)?;
-        let ready = self.move_to_the_front(with_masks, |this, index| this.jobs[index].reading.goes_on());
+        let going_on = self.move_to_the_front(with_masks, |this, index| this.jobs[index].reading.goes_on());
+        // And one whose next rows are of an image that the tower has yet to encode.
+        if let Some((index, error)) = self.supply_images(going_on) {
+            self.release(index, Err(error));
+            return Ok(true);
+        }
+        let ready = self.move_to_the_front(going_on, |this, index| this.sequences[index].state.rows_at_hand() > 0);
         let single = self.move_to_the_front(ready, |this, index| slots_of(&this.jobs[index], &this.jobs) == 1);
         let mut endings = Vec::new();
         if (1..ready).contains(&single) {
@@ -134,6 +150,8 @@ impl Scheduler {
         } else if let Some(Sequence { matcher: Some(matcher), .. }) = self.sequences.get_mut(with_masks) {
             // Not for long, since another mask or a new request may come first.
             matcher.wait(LEAST_PATIENCE);
+        } else if going_on > 0 {
+            self.queue.changed.wait_for(&mut self.queue.state.lock(), LEAST_PATIENCE);
         }
         self.count_stalls(with_masks, began.elapsed());
 
@@ -147,9 +165,17 @@ impl Scheduler {
         Ok(true)
     }
 
+    /// Gives the first `count` requests the images that are done. Returns one that cannot have its own, and why.
+    fn supply_images(&mut self, count: usize) -> Option<(usize, Error)> {
+        self.jobs.iter_mut().zip(&mut self.sequences[..count]).enumerate().find_map(|(index, (job, sequence))| {
+            Some((index, job.viewing.as_mut()?.supply(sequence, job.batch).err()?))
+        })
+    }
+
     /// Runs a round for the first `ready` requests, and returns how each has ended, if it has.
     fn round(&mut self, ready: usize, span: Duration) -> Result<Vec<Option<Result<FinishReason>>>> {
         self.share_prefill(ready);
+        let _turn = self.device_turns.for_a_round();
         let (sequences, model) = (&mut self.sequences[..ready], &mut self.decoder.model);
         let wanted = sequences.iter().map(|it| model.pages_wanted(&it.state, it.most_rows(&model.capacity))).sum();
         self.cache.free_pages(model, wanted);
@@ -258,7 +284,8 @@ impl Scheduler {
     /// A reply that was paused goes on from a prompt that ends with its own tokens, which gives the same bits.
     fn seat(&mut self, slot: usize, mut job: Job) {
         job.cache &= self.decoder.model.capacity.checkpoints > 0;
-        let prompt = [&job.reply.prompt_ids[..], &job.reply.tokens].concat();
+        let mut prompt = [&job.reply.prompt_ids[..], &job.reply.tokens].concat();
+        let images = job.viewing.as_ref().map(|viewing| viewing.name_rows(&mut prompt)).unwrap_or_default();
         let is_auto = job.speculation.draft_len == DraftLen::Auto;
         let brief = Brief {
             scope: job.cache.then_some(job.scope),
@@ -267,7 +294,8 @@ impl Scheduler {
             written: job.reply.tokens.len(),
             ..job.brief.clone()
         };
-        let mut sequence = self.decoder.open(slot, prompt, job.limit, (job.speculation, job.sampling.clone()), &brief);
+        let mut sequence =
+            self.decoder.open(slot, (prompt, images), job.limit, (job.speculation, job.sampling.clone()), &brief);
         sequence.count_as_reply(&job.reply.tokens);
         job.scores_prompt &= job.reply.tokens.is_empty();
         (sequence.wants_logits, sequence.scores_prompt) = (job.wants_logits, job.scores_prompt);
@@ -303,6 +331,7 @@ impl Scheduler {
                 .next_checkpoint()
                 .map_or_else(to_end, |at| at - position)
                 .min(capacity.prefill_chunk)
+                .min(sequence.state.rows_at_hand())
                 .min(if job.scores_prompt { most_scored } else { usize::MAX })
         });
         let shares = spread(wanted, capacity.prefill_chunk.min(most).max(prefilling.len()));

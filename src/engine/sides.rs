@@ -114,7 +114,7 @@ impl Sides {
     fn host(&mut self, options: &EngineBuilder) -> Result<Side> {
         match self.host {
             Some(host) => Ok(host),
-            None => Ok(*self.host.insert(self.devices.add(devices::open_cpu(options)?))),
+            None => Ok(*self.host.insert(self.devices.add(devices::open_cpu(options.threads)?))),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{Model, SequenceState};
+use super::{Model, Placing, SequenceState};
 use crate::Result;
 use crate::backend::{PAGE, Pass, Segment, Span};
 
@@ -14,16 +14,24 @@ pub(crate) struct Batch {
     full: SmallVec<[Segment; 8]>,
     sliding: SmallVec<[Segment; 8]>,
     rows: usize,
+    placing: Placing,
+    places: Vec<u32>,
 }
 
-/// A finished [`Batch`]. The two differ only in their pages, and `sliding` is empty if no layer has a window.
+/// A finished [`Batch`]. The two batches differ only in their pages, and `sliding` is empty if no layer has a window.
 #[derive(Clone, Copy)]
 pub(crate) struct Spans {
     pub full: Span,
     pub(super) sliding: Span,
+    /// In the pass's words, four for each row of a sequence that has images: the row, and its place for RoPE.
+    pub(super) places: Span,
 }
 
 impl Batch {
+    pub fn placing(placing: Placing) -> Self {
+        Self { placing, ..Self::default() }
+    }
+
     pub fn rows(&self) -> usize {
         self.rows
     }
@@ -54,10 +62,18 @@ impl Batch {
             |pages: &[u32]| Segment { first_row, pages: pass.add_words(pages.iter().copied().take(used)), ..segment };
         self.full.push(over(full));
         self.sliding.extend((!sliding.is_empty()).then(|| over(sliding)));
+        if let Some(images) = state.map(|state| &state.images).filter(|images| !images.all.is_empty()) {
+            let lineage = pass.lineage(&segment);
+            for row in 0..segment.rows as usize {
+                let place = images.place_by(self.placing, segment.position as usize + lineage.depth(row));
+                self.places.extend([self.rows + row].into_iter().chain(place).map(|word| word as u32));
+            }
+        }
         self.rows += segment.rows as usize;
     }
 
     pub fn finish(self, pass: &mut Pass) -> Spans {
-        Spans { full: pass.add_segments(self.full), sliding: pass.add_segments(self.sliding) }
+        let places = pass.add_words(self.places);
+        Spans { full: pass.add_segments(self.full), sliding: pass.add_segments(self.sliding), places }
     }
 }

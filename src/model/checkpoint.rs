@@ -58,9 +58,10 @@ impl Model {
         position == checkpoint.position || self.can_trim() && holds_window
     }
 
-    /// Empties a sequence.
+    /// Takes a sequence back to the start of its prompt.
     pub fn restart(&mut self, state: &mut SequenceState) {
-        let empty = self.open(state.slot(), state.drafter_position.is_some());
+        let images = std::mem::take(&mut state.images);
+        let empty = SequenceState { images, ..self.open(state.slot(), state.drafter_position.is_some()) };
         self.close(std::mem::replace(state, empty));
     }
 

@@ -48,19 +48,19 @@ impl GatedFfn {
             Activation::Gelu => Formula::GeGlu,
             Activation::ClampedSilu { steepness, limit } => Formula::ClampedSwiGlu { steepness, limit },
         };
-        activate(recorder, formula, (gate, Operand::rows(up, width)), rows, self.down)
+        activate(recorder, formula, (gate, Some(Operand::rows(up, width))), rows, self.down)
     }
 }
 
-/// Joins so many rows of a gate and its operand by `formula`, as the input of `reader`.
+/// Joins so many rows of a gate and any operand by `formula`, as the input of `reader`.
 pub(super) fn activate(
     recorder: &mut Recorder,
     formula: Formula,
-    (gate, operand): (Buffer, Operand),
+    (gate, operand): (Buffer, Option<Operand>),
     rows: usize,
     reader: Weights,
 ) -> Activations {
     let width = reader.shape.cols;
-    recorder.push(Op::RowWise(RowWise { values: gate, rows, width, formula, operand: Some(operand) }));
+    recorder.push(Op::RowWise(RowWise { values: gate, rows, width, formula, operand }));
     recorder.copy(gate, rows, width, input_for(recorder.scratch().inner, &[reader]))
 }

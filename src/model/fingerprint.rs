@@ -4,9 +4,10 @@
 use std::hash::{Hash, Hasher};
 
 use super::pages::PageTable;
-use super::{Input, MAX_BLOCK, Model, SequenceState};
+use super::{Input, MAX_BLOCK, Model, PlacedImage, SequenceState};
 use crate::Result;
 use crate::backend::{Op, PAGE};
+use crate::weights::Grid;
 
 /// So far in that every scaling by position applies.
 const FAR_POSITION: usize = 1 << 20;
@@ -22,6 +23,9 @@ impl Model {
             state.move_to(position);
             state
         });
+        // The far row lies in an image, at a row and a column that differ.
+        let grid = Grid { rows: 1 << 10, cols: 1 << 11 };
+        far.images.all.push(PlacedImage { start: FAR_POSITION - grid.cols * 100 - 900, grid, embeddings: None });
         for state in [&mut far, &mut near] {
             self.record_forward(&mut [Input::certain(state, &[0], 1)])?;
         }

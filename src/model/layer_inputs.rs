@@ -93,7 +93,7 @@ impl InputGate {
         recorder.project(self.gate, input, gate);
         let width = self.gate.shape.rows;
         let own_input = Operand { offset: index * width, ..Operand::rows(layer_inputs, layers * width) };
-        let gated = activate(recorder, Formula::GeGlu, (gate, own_input), recorder.rows, self.output);
+        let gated = activate(recorder, Formula::GeGlu, (gate, Some(own_input)), recorder.rows, self.output);
         recorder.project(self.output, gated, update);
         let update = recorder.norm_floats(update, self.post_norm);
         recorder.add(residual, 1.0, update);

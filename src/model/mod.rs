@@ -17,6 +17,7 @@ mod delta;
 mod experts;
 mod ffn;
 mod fingerprint;
+mod images;
 #[cfg(test)]
 mod inspection;
 mod layer;
@@ -35,6 +36,7 @@ mod scratch;
 mod sequence;
 mod stack;
 mod store;
+mod tower;
 
 pub(crate) use annex::Annex;
 pub(crate) use batch::{Batch, Spans};
@@ -43,6 +45,7 @@ pub(crate) use blocks::{Block, BlockLayout};
 pub(crate) use capacity::MAX_PASS_ROWS;
 pub(crate) use capacity::{CHECKPOINT_INTERVAL, Capacity, Footprint, MAX_BLOCK, MAX_SLOTS, Requested};
 pub(crate) use checkpoint::Checkpoint;
+pub(crate) use images::{Embeddings, IMAGE_ROW, Images, Inputs, PlacedImage, Placing, is_image_row, unnamed_rows};
 pub(crate) use loader::{Loader, Tally, Use};
 pub(crate) use logits::{Candidates, LEARNT_TOKENS, Logits, Query, TopK, TopKTicket};
 pub(crate) use network::Network;
@@ -53,6 +56,7 @@ pub(crate) use scratch::Scratch;
 pub(crate) use sequence::{Input, Kept, SequenceState};
 pub(crate) use stack::Stack;
 pub(crate) use store::{Entry, Owner};
+pub(crate) use tower::Tower;
 
 use self::pages::PagePool;
 use self::store::SequenceStore;

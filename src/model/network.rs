@@ -4,7 +4,7 @@ use super::layer_inputs::LayerInputs;
 use super::loader::Loader;
 use super::recorder::{Embedding, Recorder, Tokens};
 use super::scratch::Scratch;
-use super::{Placement, Stack};
+use super::{Placement, Spans, Stack};
 use crate::Result;
 use crate::backend::{Buffer, Program, Side, Span, Weights};
 use crate::weights::TargetWeights;
@@ -44,7 +44,7 @@ impl Network {
         &self,
         program: &'a mut Program,
         sides: &'a [Scratch],
-        batch: Span,
+        batch: Spans,
         tokens: Tokens,
     ) -> Recorder<'a> {
         let mut recorder = self.stack.begin(program, sides, batch);

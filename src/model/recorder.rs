@@ -1,5 +1,6 @@
 //! The small steps that all layers are made of.
 
+use super::Inputs;
 use super::scratch::Scratch;
 use crate::backend::{
     Activations, Buffer, Carry, Embed, Formula, MatMul, Norm, Op, Operand, Program, RowWise, Scatter, Side, Span,
@@ -47,6 +48,8 @@ impl Destination {
 #[derive(Clone)]
 pub(crate) enum Tokens {
     Listed(Vec<u32>),
+    /// Tokens, among which there may be rows of images.
+    WithImages(Inputs),
     /// Ids that an earlier operation has left on the device.
     Chosen(Buffer),
 }
@@ -77,18 +80,27 @@ impl<'a> Recorder<'a> {
     }
 
     /// Starts the residual stream from the tokens' embeddings.
-    pub fn embed(&mut self, Embedding { table, side, scale }: Embedding, tokens: Tokens) {
+    pub fn embed(&mut self, Embedding { table, side, scale }: Embedding, mut tokens: Tokens) {
         self.program.switch(side, None);
+        let image_rows = match &mut tokens {
+            Tokens::WithImages(inputs) => std::mem::take(&mut inputs.image_rows),
+            _ => Vec::new(),
+        };
         let ids = self.ids(tokens);
         self.push(Op::Embed(Embed { table, ids, rows: self.rows, output: self.scratch().residual }));
         self.scale(self.scratch().residual, table.shape.cols, scale);
+        for rows in image_rows {
+            let (buffer, offset) = (self.scratch().residual, rows.first_row * table.shape.cols);
+            let data = self.program.add_words(rows.values().iter().map(|value| value.to_bits()));
+            self.push(Op::Write { buffer, part: 0, offset, data });
+        }
     }
 
     /// The buffer that holds these tokens.
     pub fn ids(&mut self, tokens: Tokens) -> Buffer {
         let ids = self.scratch().ids;
         match tokens {
-            Tokens::Listed(tokens) => self.program.write(ids, tokens),
+            Tokens::Listed(tokens) | Tokens::WithImages(Inputs { ids: tokens, .. }) => self.program.write(ids, tokens),
             Tokens::Chosen(chosen) => return chosen,
         }
         ids

@@ -1,8 +1,9 @@
 //! The tables of rotary angles that a network's layers read. Layers with the same RoPE share one.
 
+use super::Spans;
 use super::loader::Loader;
 use super::scratch::Scratch;
-use crate::backend::{Buffer, Program, Side, Span};
+use crate::backend::{Buffer, Program, Side};
 use crate::weights::Rope;
 
 /// Each table's RoPE, with the sides that read it.
@@ -34,11 +35,14 @@ impl Rotations {
         Rotation(index)
     }
 
-    /// Writes the angles of the batch's positions to each side that reads them, and ends on the main side.
-    pub fn write(&self, program: &mut Program, scratch: &[Scratch], batch: Span) {
-        let positions = program.positions(batch);
+    /// Writes the angles of the batch's rows to each side that reads them, and ends on the main side.
+    pub fn write(&self, program: &mut Program, scratch: &[Scratch], batch: Spans) {
+        let mut places: Vec<_> = program.positions(batch.full).into_iter().map(|position| [position; 3]).collect();
+        for [row, place @ ..] in program.words(batch.places).as_chunks::<4>().0 {
+            places[*row as usize] = place.map(|word| word as usize);
+        }
         for (index, (rope, sides)) in self.0.iter().enumerate() {
-            let angles = positions.iter().flat_map(|&position| rope.rotation(position)).flatten();
+            let angles = places.iter().flat_map(|&place| rope.rotation(place)).flatten();
             let words: Vec<u32> = angles.map(f32::to_bits).collect();
             for &side in sides {
                 program.switch(side, None);

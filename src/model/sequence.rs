@@ -2,7 +2,7 @@
 
 use super::pages::PageTable;
 use super::store::Entry;
-use super::{Batch, MAX_BLOCK, Model, Ring, Tokens};
+use super::{Batch, Images, Inputs, MAX_BLOCK, Model, Owner, Placing, Ring, Tokens};
 use crate::Result;
 use crate::backend::{PAGE, Segment, Side, Span};
 
@@ -17,12 +17,13 @@ pub(crate) struct SequenceState {
     pub(super) drafter_position: Option<usize>,
     /// The rows of the last forward pass, until they are committed.
     pub(super) pending: Option<Segment>,
+    pub images: Images,
 }
 
 impl SequenceState {
     pub(super) fn empty(slot: usize) -> Self {
-        let (pages, window_pages) = Default::default();
-        Self { slot: slot as u32, position: 0, pages, window_pages, drafter_position: None, pending: None }
+        let (pages, window_pages, images) = Default::default();
+        Self { slot: slot as u32, position: 0, pages, window_pages, drafter_position: None, pending: None, images }
     }
 
     pub fn slot(&self) -> usize {
@@ -31,6 +32,11 @@ impl SequenceState {
 
     pub fn position(&self) -> usize {
         self.position
+    }
+
+    /// How many more rows it can take before it comes to an image that has yet to be encoded.
+    pub fn rows_at_hand(&self) -> usize {
+        self.images.rows_at_hand(self.position)
     }
 
     /// The positions that the drafter has yet to take in.
@@ -132,7 +138,7 @@ impl Model {
 
     /// Records one pass of the target. The logits land in the order of the inputs.
     pub fn record_forward(&mut self, inputs: &mut [Input]) -> Result<()> {
-        let (mut batch, mut recorded) = (Batch::default(), 0);
+        let (mut batch, mut embedded, mut recorded) = (Batch::placing(Placing::ByPlace), Inputs::default(), 0);
         let (mut ring_rows, mut logit_rows) = (Vec::new(), Vec::new());
         for Input { state, tokens, parents, tentative, logits } in inputs.iter_mut() {
             let (position, rows) = (state.position, tokens.len());
@@ -148,6 +154,7 @@ impl Model {
                 ..Segment::default()
             };
             batch.add_segment(&mut self.program, Some(state), segment);
+            embedded.add(&state.images, Owner::Target, position, tokens);
             state.pending = Some(segment);
             logit_rows.extend((batch.rows() - *logits) as u32..batch.rows() as u32);
             let ring = self.ring.as_ref().filter(|_| state.drafter_position.is_some());
@@ -159,8 +166,8 @@ impl Model {
         let logit_rows = self.program.add_words(logit_rows);
 
         let layers = if logit_rows.len > 0 { self.target.stack.len() } else { self.layers_without_logits() };
-        let tokens = Tokens::Listed(inputs.iter().flat_map(|input| input.tokens).copied().collect());
-        let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch.full, tokens);
+        let tokens = Tokens::WithImages(embedded);
+        let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch, tokens);
         self.target.stack.forward_first(&mut recorder, batch, layers, |recorder, layer| {
             if let Some(ring) = ring {
                 ring.capture(recorder, layer, ring_rows);
@@ -177,7 +184,8 @@ impl Model {
     /// Rejected rows need no undoing in the KV cache or the ring: nothing reads past the position.
     pub fn commit(&mut self, kept: &mut [Kept]) {
         let recurrent = self.target.stack.is_recurrent();
-        let (mut replayed, mut redecoded, mut redecoded_tokens) = (Batch::default(), Batch::default(), Vec::new());
+        let (mut replayed, mut redecoded, mut redecoded_tokens) =
+            (Batch::default(), Batch::placing(Placing::ByPlace), Vec::new());
         let mut moved = Batch::default();
         for Kept { state, tokens, path, redecode } in kept.iter_mut() {
             let Some(pending) = state.pending.take() else { continue };
@@ -210,7 +218,7 @@ impl Model {
         if redecoded.rows() > 0 {
             let batch = redecoded.finish(&mut self.program);
             let tokens = Tokens::Listed(redecoded_tokens);
-            let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch.full, tokens);
+            let mut recorder = self.target.begin(&mut self.program, &self.scratch, batch, tokens);
             self.target.stack.forward(&mut recorder, batch);
         }
         self.program.switch(Side::MAIN, None);

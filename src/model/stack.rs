@@ -62,9 +62,9 @@ impl Stack {
     }
 
     /// Starts a pass over rows at the positions of `batch`. The caller starts the residual stream next.
-    pub fn begin<'a>(&self, program: &'a mut Program, sides: &'a [Scratch], batch: Span) -> Recorder<'a> {
+    pub fn begin<'a>(&self, program: &'a mut Program, sides: &'a [Scratch], batch: Spans) -> Recorder<'a> {
         self.rotations.write(program, sides, batch);
-        let rows = program.rows(batch);
+        let rows = program.rows(batch.full);
         self.recorder(program, sides, rows)
     }
 

@@ -16,7 +16,7 @@ use crate::backend::{Devices, Op};
 use crate::constraint::Patience;
 use crate::draft::Brief;
 use crate::error::error;
-use crate::model::{Checkpoint, Input, Kept, Model};
+use crate::model::{Checkpoint, Images, Input, Kept, Model};
 use crate::sampling::Sampling;
 use crate::{Error, Result};
 
@@ -218,13 +218,15 @@ impl Decoder {
     pub fn open(
         &mut self,
         slot: usize,
-        prompt: Vec<u32>,
+        (prompt, images): (Vec<u32>, Images),
         limit: usize,
         (config, sampling): (SpeculativeConfig, Sampling),
         brief: &Brief,
     ) -> Sequence {
-        let state = self.model.open(slot, brief.scope.is_some() || !config.draft_len.is_plain());
-        self.proposers.iter_mut().for_each(|(_, proposer)| proposer.begin(slot, &prompt, brief));
+        let mut state = self.model.open(slot, brief.scope.is_some() || !config.draft_len.is_plain());
+        let tokens = images.tokens(&prompt);
+        state.images = images;
+        self.proposers.iter_mut().for_each(|(_, proposer)| proposer.begin(slot, &tokens, brief));
         // A tree of a fixed size takes no shape from earlier requests, so that its rounds can be repeated.
         let records = if config.draft_len == DraftLen::Auto {
             self.policy.begin_reply();

@@ -18,6 +18,7 @@ pub(super) fn record(model: &mut Model, sequences: &[Sequence]) -> Tickets {
     for sequence in sequences {
         let next_tokens = &sequence.tokens[sequence.state.position() + 1..][..sequence.scored_rows()];
         for (row, &token) in (first_row..).zip(next_tokens) {
+            let token = sequence.state.images.token(token);
             queries.push(Query::greedy(row));
             actual.push(program.read(logits.buffer, 0, row * logits.vocabulary + token as usize, 1));
         }

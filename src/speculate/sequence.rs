@@ -11,6 +11,7 @@ use crate::sampling::{Penalties, Sampling};
 pub(crate) struct Sequence {
     pub state: SequenceState,
     /// The prompt and the reply so far. Once the prompt is in, the target has taken in all but the last: the anchor.
+    /// The rows of an image have ids of their own, past the vocabulary.
     pub tokens: Vec<u32>,
     pub prompt_len: usize,
     /// The most tokens, prompt included.
@@ -48,6 +49,7 @@ impl Sequence {
         sampling: Sampling,
         records: Records,
     ) -> Self {
+        let penalties = Penalties::new(&sampling, &state.images.tokens(&prompt));
         Self {
             state,
             prompt_len: prompt.len(),
@@ -60,7 +62,7 @@ impl Sequence {
             stats: Stats::default(),
             lesson: None,
             config,
-            penalties: Penalties::new(&sampling, &prompt),
+            penalties,
             sampling,
             records,
             tokens: prompt,
@@ -73,7 +75,8 @@ impl Sequence {
 
     /// For a reply that goes on after a pause, and whose prompt therefore ends with these tokens of its own.
     pub fn count_as_reply(&mut self, reply: &[u32]) {
-        self.penalties = Penalties::new(&self.sampling, &self.tokens[..self.prompt_len - reply.len()]);
+        self.penalties =
+            Penalties::new(&self.sampling, &self.state.images.tokens(&self.tokens[..self.prompt_len - reply.len()]));
         reply.iter().for_each(|&token| self.penalties.count(token));
     }
 

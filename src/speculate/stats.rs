@@ -166,6 +166,12 @@ pub struct Stats {
     pub rollback_time: Duration,
     /// Finding the tokens that a constraint allows, on the reply's own thread.
     pub mask_time: Duration,
+    /// The images that the tower encoded for this reply. The prompt's others were in a cache.
+    #[serde(default)]
+    pub encoded_images: usize,
+    /// From the start of each of those to its end. It is mostly a part of `prefill_time`.
+    #[serde(default)]
+    pub image_time: Duration,
 }
 
 impl Stats {

@@ -53,6 +53,7 @@ mod target;
 mod tensors;
 #[cfg(test)]
 mod tests;
+mod tower;
 mod unfinished;
 
 pub(crate) use assistant::AssistantWeights;
@@ -80,3 +81,4 @@ pub(crate) use source::open_whole_target;
 pub(crate) use source::{DownloadScope, Source, open_any, open_drafter, open_target, read_chat_template};
 #[cfg(feature = "hub")]
 pub(crate) use source::{pull, remove};
+pub(crate) use tower::*;

@@ -92,6 +92,11 @@ impl TargetWeights {
         !self.embedding.data.is_at_hand()
     }
 
+    /// Whether it is of a family that has a tower, whether or not its files have one.
+    pub fn takes_images(&self) -> bool {
+        self.layers.iter().filter_map(LayerWeights::attention).any(|attention| attention.shape.rope.sections.is_some())
+    }
+
     /// The weights that one token is multiplied by, which is what a step costs.
     pub fn weights_per_token(&self) -> usize {
         let of_layer = |layer: &LayerWeights| {

@@ -23,6 +23,9 @@ pub(crate) struct Rope {
     pub temperature: Option<Temperature>,
     /// The positions that YaRN stretches the model to, or 0.
     pub yarn_context: usize,
+    /// In a model that takes images, the pairs take turns by a token's time, row and column, and these are the most
+    /// that go by its row and by its column. The others go by its time.
+    pub sections: Option<[usize; 2]>,
 }
 
 /// The gain `1 + slope * ln(1 + floor(position / interval))`.
@@ -64,8 +67,14 @@ enum Scaling {
 }
 
 impl Rope {
-    pub const NONE: Self =
-        Self { frequencies: Vec::new(), adjacent_pairs: false, gain: 1.0, temperature: None, yarn_context: 0 };
+    pub const NONE: Self = Self {
+        frequencies: Vec::new(),
+        adjacent_pairs: false,
+        gain: 1.0,
+        temperature: None,
+        yarn_context: 0,
+        sections: None,
+    };
 
     /// Rotates the first `rotated` elements of each head.
     pub(super) fn new(head_dim: usize, rotated: usize, base: f64) -> Result<Self> {
@@ -79,11 +88,13 @@ impl Rope {
         Ok(Self { frequencies, ..Self::NONE })
     }
 
-    /// The cosine and sine of each pair's angle, times the gains.
-    pub fn rotation(&self, position: usize) -> impl Iterator<Item = [f32; 2]> {
-        let warmth = self.temperature.map_or(0.0, |it| it.slope * ((position / it.interval) as f64).ln_1p());
+    /// The cosine and sine of each pair's angle, times the gains. A text token's time, row and column are equal.
+    pub fn rotation(&self, place @ [time, ..]: [usize; 3]) -> impl Iterator<Item = [f32; 2]> {
+        let warmth = self.temperature.map_or(0.0, |it| it.slope * ((time / it.interval) as f64).ln_1p());
         let gain = f64::from(self.gain) * (1.0 + warmth);
-        self.frequencies.iter().map(move |frequency| {
+        let [rows, cols] = self.sections.unwrap_or_default();
+        self.frequencies.iter().enumerate().map(move |(pair, frequency)| {
+            let position = if pair / 3 < [0, rows, cols][pair % 3] { place[pair % 3] } else { time };
             let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
             [(gain * cos) as f32, (gain * sin) as f32]
         })

@@ -5,7 +5,7 @@ use super::tensors::Tensors;
 use super::{Matrix, Projection};
 use crate::error::Result;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Format {
     HuggingFace,
     Gguf,

@@ -163,6 +163,12 @@ impl Tensors {
         if dtype.is_float() { Ok((dtype, data)) } else { Err(unsupported_type(name, &dtype)) }
     }
 
+    /// A tensor of any type that has no scales apart from it, as it is stored.
+    pub fn unscaled(&mut self, name: &str, shape: &[usize]) -> Result<(DType, Bytes)> {
+        let (dtype, data) = self.take(name, shape)?;
+        if Matrix::scale_count(dtype, 1, 1) == 0 { Ok((dtype, data)) } else { Err(unsupported_type(name, &dtype)) }
+    }
+
     /// A tensor of U8.
     pub fn bytes(&mut self, name: &str, shape: &[usize]) -> Result<Bytes> {
         let other = self.remove(name, shape)?.content.err().filter(|other| other.name == "U8");

@@ -124,3 +124,32 @@ fn list_says_why_a_model_does_not_load() {
     let listed = user.isolate(redraft("list")).run().exits(0).stdout;
     assert!(listed.contains("does not load") && listed.contains("Other-BF16.gguf: it is an HTML page"), "{listed}");
 }
+
+#[test]
+fn a_tower_is_fetched_for_the_first_image_and_then_serves_offline() {
+    let files =
+        [("Tiny-BF16.gguf", "vision"), ("mmproj-F32.gguf", "mmproj-vision"), ("mmproj-F16.gguf", "mmproj-vision")];
+    let read = |stem| std::fs::read(format!("fixtures/gguf/vision/{stem}-bf16.gguf")).unwrap();
+    let user = User { hub: Mock::new(files.map(|(name, stem)| (name.into(), read(stem))).into()), ..User::new() };
+    let generate =
+        |more: &str| user.isolate(redraft(&format!("generate -m hf:me/tiny --backend cpu -n 8 {more} Hello")));
+    let (image, offline) = ("--image fixtures/pictures/plain.png", |mut command: Command| {
+        command.env("HF_HUB_OFFLINE", "1");
+        command.run()
+    });
+    generate("").run().exits(0);
+    assert_eq!(user.hub.requests("mmproj"), 0);
+    assert!(offline(generate(image)).stderr.contains("HF_HUB_OFFLINE"));
+
+    let online = generate(image).run().exits(0);
+    assert!(user.hub.requests("mmproj-F16") > 0 && user.hub.requests("mmproj-F32") == 0);
+    assert_eq!(offline(generate(image)).exits(0).stdout, online.stdout);
+    assert_eq!(generate(&format!("{image} --mmproj hf:me/tiny/mmproj-F32.gguf")).run().exits(0).stdout, online.stdout);
+
+    let is_listed = || user.isolate(redraft("list")).run().exits(0).stdout.contains("hf:me/tiny/mmproj-F16.gguf");
+    assert!(is_listed());
+    user.isolate(redraft("rm hf:me/tiny/mmproj-F16.gguf")).run().exits(0);
+    assert!(!is_listed());
+    user.isolate(redraft("pull hf:me/tiny/mmproj-F16.gguf")).run().exits(0);
+    assert!(is_listed());
+}

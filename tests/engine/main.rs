@@ -20,6 +20,8 @@ mod fixtures;
 mod formats;
 #[cfg(feature = "grammar")]
 mod grammars;
+#[cfg(feature = "images")]
+mod images;
 mod infill;
 mod layers;
 mod lookups;

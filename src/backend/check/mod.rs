@@ -60,6 +60,7 @@ macro_rules! with_checks {
             memory: memory::transfers(),
             scatter: memory::scatter(),
             norm: rowwise::norm(),
+            layer_norm: rowwise::layer_norm(),
             swiglu: rowwise::swiglu(),
             formulas: rowwise::formulas(),
             weights_f32: matmul::weights(F32),

@@ -1,10 +1,12 @@
-//! The norm, the gated activation and the formulas.
+//! The norms, the gated activation and the formulas.
+
+use std::f64::consts::PI;
 
 use super::Depth;
 use super::compare::{EPS, close, pick, rms_norm, same_bits, sigmoid, silu, widen, within};
 use super::rig::{Produced, Rig};
 use crate::Result;
-use crate::backend::{Formula, Norm, Op, Operand, RowWise, SwiGlu};
+use crate::backend::{Formula, LayerNorm, Norm, Op, Operand, RowWise, SwiGlu};
 use crate::weights::DType;
 
 const TOLERANCE: f64 = 1e-5;
@@ -55,6 +57,36 @@ fn codes_round_to_even(rig: &mut Rig) -> Result<()> {
     close(&rig.case, &got, &table.product(0, &rounded), 8)
 }
 
+pub fn layer_norm(rig: &mut Rig) -> Result<()> {
+    for &(width, counted) in rig.depth.take(2, &[(160, 141), (1152, 1152), (32, 32), (4608, 4600)]) {
+        rig.begin(format!("LayerNorm of {counted} in {width}"));
+        let values: Vec<f32> = rig.random.activations(ROWS, width).iter().map(|value| value + 3.0).collect();
+        let (weights, biases) = (rig.random.norm_weights(width), rig.random.values(width, 1.0));
+        let run = |rig: &mut Rig, rows: &[usize], quantized: bool| -> Result<Produced> {
+            let input = rig.input(&pick(&values, width, rows))?;
+            let (weight, bias, rows) = (rig.input(&weights)?, rig.input(&biases)?, rows.len());
+            let destination = rig.destination(rows, width, quantized)?;
+            let output = destination.activations();
+            rig.pass.push(Op::LayerNorm(LayerNorm { input, weight, bias, eps: EPS, rows, width, counted, output }));
+            rig.produced(destination)
+        };
+        let normed = |row: &[f32]| {
+            let row = widen(&row[..counted]);
+            let mean = row.iter().sum::<f64>() / counted as f64;
+            let mut normed = rms_norm(&row.iter().map(|value| value - mean).collect::<Vec<_>>(), &weights[..counted]);
+            normed.resize(width, 0.0);
+            normed.into_iter().zip(widen(&biases)).map(|(value, bias)| value + bias)
+        };
+        let expected: Vec<f64> = values.chunks(width).flat_map(normed).collect();
+        for quantized in [false, true] {
+            let got = run(rig, &Vec::from_iter(0..ROWS), quantized)?.values;
+            close(&rig.case, &got, &within(TOLERANCE, &expected, width), width)?;
+        }
+        rig.rows_are_independent(rig.depth.take(1, &[3, 70]), ROWS, |rig, rows| Ok(run(rig, rows, true)?.observed))?;
+    }
+    Ok(())
+}
+
 pub fn swiglu(rig: &mut Rig) -> Result<()> {
     for &width in rig.depth.take(2, &WIDTHS) {
         rig.begin(format!("SwiGlu of width {width}"));
@@ -86,14 +118,20 @@ fn apply(formula: Formula, x: f64, y: f64) -> f64 {
         Formula::Sum { of_x, of_y } => f64::from(of_x) * x + f64::from(of_y) * y,
         Formula::Product => x * y,
         Formula::SoftCap { cap } => f64::from(cap) * (x / f64::from(cap)).tanh(),
-        Formula::GeGlu => {
-            0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()) * y
-        }
+        Formula::GeGlu => apply(Formula::Gelu, x, 0.0) * y,
+        Formula::Gelu => 0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+        Formula::ExactGelu => x * normal_distribution(x.clamp(-8.0, 8.0)),
         Formula::ClampedSwiGlu { steepness, limit } => {
             let (gate, up) = (x.min(limit.into()), y.clamp((-limit).into(), limit.into()));
             gate * sigmoid(f64::from(steepness) * gate) * (up + 1.0)
         }
     }
+}
+
+/// By the series `1/2 + density(x) * (x + x^3 / 3 + x^5 / 15 + ...)`.
+fn normal_distribution(x: f64) -> f64 {
+    let terms = (1..200).scan(x, |term, n| Some(std::mem::replace(term, *term * x * x / f64::from(2 * n + 1))));
+    0.5 + terms.sum::<f64>() * (-x * x / 2.0).exp() / (2.0 * PI).sqrt()
 }
 
 pub fn formulas(rig: &mut Rig) -> Result<()> {
@@ -106,6 +144,8 @@ pub fn formulas(rig: &mut Rig) -> Result<()> {
         (Formula::SoftCap { cap: 4.0 }, None),
         (Formula::GeGlu, Some((64, Some(96)))),
         (Formula::ClampedSwiGlu { steepness: 1.702, limit: 3.0 }, Some((0, Some(0)))),
+        (Formula::Gelu, None),
+        (Formula::ExactGelu, None),
     ];
     for &width in rig.depth.take(1, &[171, 5, 32, 17408]) {
         for (formula, place) in cases {

@@ -76,6 +76,8 @@ fn assert_caught(name: &str, message: &str, fault: Fault) {
 #[test]
 fn wrong_maths_is_caught() {
     caught!("norm", "row 3, column", |_| Op::Norm(norm) => norm.eps *= 1.01);
+    caught!("layer_norm", "141 in 160", |_| Op::LayerNorm(norm) => norm.counted = norm.width);
+    caught!("formulas", "ExactGelu", |_| Op::RowWise(op) if op.formula == crate::backend::Formula::ExactGelu => op.formula = crate::backend::Formula::Gelu);
     caught!("swiglu", "SwiGlu of width", |_| Op::SwiGlu(op) => std::mem::swap(&mut op.gate, &mut op.up));
     caught!("formulas", "SoftCap", |_| Op::RowWise(op) if op.formula == crate::backend::Formula::SoftCap { cap: 4.0 } => op.formula = crate::backend::Formula::SoftCap { cap: 4.01 });
     caught!("attention_f16", "has_sinks: true", |_| Op::Attention(op) => op.sinks = None);

@@ -226,6 +226,7 @@ fn run(cx: &Context, op: &Op, results: &mut Results, marked: &mut Instant) -> Re
         }
         Op::Embed(op) => ("embed", matmul::embed(cx, op)),
         Op::Norm(op) => ("norm", rows::norm(cx, op)),
+        Op::LayerNorm(op) => ("layer_norm", rows::layer_norm(cx, op)),
         Op::Scatter(op) => ("scatter", rows::scatter(cx, op)),
         Op::MatMul(op) => ("matmul", matmul::matmul(cx, op)),
         Op::SwiGlu(op) => ("swiglu", rows::swiglu(cx, op)),

@@ -38,13 +38,29 @@ fn apply<S: Simd>(s: S, formula: Formula, x: S::F, y: S::F) -> S::F {
         Formula::Sum { of_x, of_y } => y.mul_add(s.splat(of_y), x * s.splat(of_x)),
         Formula::Product => x * y,
         Formula::SoftCap { cap } => s.times_sigmoid(s.splat(2.0 * cap), x * s.splat(2.0 / cap)) - s.splat(cap),
-        Formula::GeGlu => {
-            let [linear, cubic] = Formula::GELU_TERMS;
-            s.times_sigmoid(x, x * (x * x).mul_add(s.splat(cubic), s.splat(linear))) * y
-        }
+        Formula::GeGlu => gelu(s, x) * y,
+        Formula::Gelu => gelu(s, x),
+        Formula::ExactGelu => exact_gelu(s, x),
         Formula::ClampedSwiGlu { steepness, limit } => {
             let (gate, up) = (s.splat(limit).min(x), s.splat(limit).min(s.splat(-limit).max(y)));
             s.times_sigmoid(gate, gate * s.splat(steepness)) * (up + s.splat(1.0))
         }
     }
+}
+
+#[inline(always)]
+fn gelu<S: Simd>(s: S, x: S::F) -> S::F {
+    let [linear, cubic] = Formula::GELU_TERMS;
+    s.times_sigmoid(x, x * (x * x).mul_add(s.splat(cubic), s.splat(linear)))
+}
+
+#[inline(always)]
+fn exact_gelu<S: Simd>(s: S, x: S::F) -> S::F {
+    let ((factor, terms), zero, one) = (Formula::NORMAL_TAIL_TERMS, s.splat(0.0), s.splat(1.0));
+    let magnitude = (zero - x).max(x);
+    let (t, mut series) = (one / magnitude.mul_add(s.splat(factor), one), zero);
+    for term in terms {
+        series = (series + s.splat(term)) * t;
+    }
+    zero.max(x) - magnitude * series * s.exp(x * x * s.splat(-0.5))
 }

@@ -4,7 +4,7 @@ use super::activations::{Output, blocks};
 use super::context::Context;
 use super::simd::{Floats, Path, Simd, lanes, lanes_mut, vectorized};
 use crate::Result;
-use crate::backend::{Activations, BlockConv, Norm, Scatter, SwiGlu};
+use crate::backend::{Activations, BlockConv, LayerNorm, Norm, Scatter, SwiGlu};
 use crate::error::ensure;
 
 /// Lets `fill(row, values)` compute each row of `output`.
@@ -57,6 +57,29 @@ pub(super) fn norm(cx: &Context, op: &Norm) -> Result<()> {
             Some(weight) => rms_norm(path, input, weight, op.eps, output),
             None => output.copy_from_slice(input),
         }
+    })
+}
+
+pub(super) fn layer_norm(cx: &Context, op: &LayerNorm) -> Result<()> {
+    let (path, LayerNorm { width, counted, eps, .. }) = (cx.path, *op);
+    ensure!((1..=width).contains(&counted), Internal, "a layer norm counts {counted} of {width} elements");
+    let input = &*cx.read::<f32>(op.input)?;
+    let (weight, bias) = (&*cx.read::<f32>(op.weight)?, &*cx.read::<f32>(op.bias)?);
+    fill_rows(cx, op.output, (op.rows, width), &|row, output| {
+        output[..counted].copy_from_slice(&input[row * width..][..counted]);
+        output[counted..].fill(0.0);
+        vectorized!(path, |s| {
+            let mut sums = s.splat(0.0);
+            for x in lanes(output) {
+                sums = sums + s.load(x);
+            }
+            let mean = sums.sum() / counted as f32;
+            output[..counted].iter_mut().for_each(|x| *x -= mean);
+            let factor = s.splat(1.0 / (sum_of_squares(s, output) / counted as f32 + eps).sqrt());
+            for ((x, weight), bias) in lanes_mut(output).iter_mut().zip(lanes(weight)).zip(lanes(bias)) {
+                *x = (s.load(x) * factor).mul_add(s.load(weight), s.load(bias)).to_array();
+            }
+        });
     })
 }
 

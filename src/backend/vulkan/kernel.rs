@@ -55,6 +55,7 @@ kernels! {
     LadderProduct: "ladder_product",
     LadderStrideZero: "ladder_stride_zero",
     LadderSubgroupBarrier: "ladder_subgroup_barrier",
+    LayerNorm: "layer_norm",
     Mask: "mask",
     MatMul: "matmul",
     MatMulCooperative: "matmul_cooperative",

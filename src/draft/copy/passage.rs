@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::model::is_image_row;
+
 /// A longer match says no more, and the bound keeps the search linear.
 pub(in crate::draft) const LONGEST_MATCH: usize = 24;
 /// A copy that has run for so many tokens is taken up again after it breaks.
@@ -57,11 +59,12 @@ impl Passage {
         (run > 0).then_some(Self { source, next, run })
     }
 
-    /// The tokens with their confidences. A copy from the context goes on with what it has copied.
+    /// The tokens with their confidences. A copy from the context goes on with what it has copied, and
+    /// none goes into an image.
     pub fn guesses<'a>(&'a self, context: &'a [u32]) -> impl Iterator<Item = (u32, f32)> {
         let rest = &self.source.text(context)[self.next..];
         let count = if matches!(self.source, Source::Context) { usize::MAX } else { rest.len() };
-        rest.iter().cycle().take(count).zip(self.run..).map(|(&token, run)| {
+        rest.iter().cycle().take(count).take_while(|&&id| !is_image_row(id)).zip(self.run..).map(|(&token, run)| {
             // The longer a copy has run, the likelier it is to go on: about even after three tokens.
             let odds = (run as f32).powf(1.5) / 5.0;
             (token, odds / (1.0 + odds))

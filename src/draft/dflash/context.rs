@@ -18,7 +18,7 @@ impl DFlash {
             return Ok(());
         }
         let batch = batch.finish(&mut model.program);
-        let mut recorder = self.stack.begin(&mut model.program, &model.scratch, batch.full);
+        let mut recorder = self.stack.begin(&mut model.program, &model.scratch, batch);
 
         let output = input_for(recorder.scratch().inner, &[self.fusion]);
         recorder.gather(self.ring.buffer, ring_rows, None, self.fusion.shape.cols, output);

@@ -97,7 +97,7 @@ impl DFlash {
         let (batch, draft_rows) = (batch.finish(&mut model.program), model.program.add_words(draft_rows));
         let vocabulary = self.spreader.as_ref().map_or(head.shape.rows, |spreader| spreader.vocabulary(head));
         let logits = model.logits.narrowed(vocabulary);
-        let mut recorder = self.stack.begin(&mut model.program, &model.scratch, batch.full);
+        let mut recorder = self.stack.begin(&mut model.program, &model.scratch, batch);
 
         recorder.embed(self.embedding, Tokens::Listed(tokens));
         self.stack.forward(&mut recorder, batch);

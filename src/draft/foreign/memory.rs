@@ -142,7 +142,7 @@ impl Memory {
             return;
         }
         let (batch, logit_rows) = (batch.finish(&mut model.program), model.program.add_words(logit_rows));
-        let mut recorder = self.network.begin(&mut model.program, &model.scratch, batch.full, Tokens::Listed(ids));
+        let mut recorder = self.network.begin(&mut model.program, &model.scratch, batch, Tokens::Listed(ids));
         self.network.stack.forward(&mut recorder, batch);
         if logit_rows.len > 0 {
             self.network.logits(&mut recorder, logit_rows, self.logits.buffer);

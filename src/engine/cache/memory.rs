@@ -6,7 +6,7 @@ use super::plan::{Kind, LEAST_GAIN};
 use crate::Result;
 use crate::draft::{Scope, shared_start};
 use crate::engine::job::Job;
-use crate::model::{Checkpoint, Model, SequenceState};
+use crate::model::{Checkpoint, Model, SequenceState, unnamed_rows};
 use crate::speculate::{Decoder, Sequence};
 
 /// The weight of an entry that is likely to be wanted, where one that is there just in case has 1.
@@ -73,6 +73,7 @@ impl Checkpoints {
     pub fn best(&self, model: &Model, scope: Scope, tokens: &[u32]) -> Option<(usize, u64)> {
         let hits = self.entries.iter().filter(|(_, entry)| entry.scope == scope).filter_map(|(&id, entry)| {
             let shared = shared_start(&entry.tokens, tokens);
+            let shared = shared - unnamed_rows(&tokens[..shared]);
             (shared > 0 && model.can_resume(entry.checkpoint.as_ref()?, shared)).then_some((shared, id))
         });
         hits.max_by_key(|&(shared, id)| (shared, std::cmp::Reverse(self.entries[&id].tokens.len())))

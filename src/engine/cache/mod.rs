@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use super::job::Job;
 use crate::draft::Lesson;
-use crate::model::Model;
+use crate::model::{Model, unnamed_rows};
 use crate::speculate::{Decoder, Sequence};
 use crate::{Error, ErrorKind, Result};
 pub(super) use disk::Disk;
@@ -61,7 +61,11 @@ impl PrefixCache {
     }
 
     /// Keeps the sequence's present state. One that neither the disk nor a follower waits for may go again at once.
+    /// One from just after the start of an image is not kept, since another image could start alike.
     pub fn save(&mut self, decoder: &mut Decoder, sequence: &mut Sequence, kind: Kind, job: &Job) -> Result<()> {
+        if unnamed_rows(&sequence.tokens[..sequence.state.position()]) > 0 {
+            return Ok(());
+        }
         if self.memory.is_full() {
             // The checkpoint that gives way may be one that the disk has ordered.
             self.help_saving(decoder, Duration::ZERO)?;

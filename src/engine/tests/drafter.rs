@@ -33,10 +33,7 @@ fn drafter_logits(engine: &Engine, case: &Value, anchor: usize, depths: Vec<usiz
         assert!(tokens.starts_with(&sequence.tokens[prompt.len()..]));
         let mut logits = Vec::new();
         for depth in depths {
-            let Decoder { model, devices, proposers, .. } = decoder;
-            proposers.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)])?;
-            let rows = model.logits.read(&mut model.program, 0, rows);
-            logits.extend(bytemuck::cast_slice::<u32, f32>(&model.run(devices)?[rows]));
+            logits.extend(logits_of_drafts(decoder, &mut sequence, depth, rows)?);
         }
         decoder.close(sequence);
         Ok(logits)
@@ -44,12 +41,24 @@ fn drafter_logits(engine: &Engine, case: &Value, anchor: usize, depths: Vec<usiz
     engine.with_decoder(task).unwrap()
 }
 
+pub(super) fn logits_of_drafts(
+    decoder: &mut Decoder,
+    sequence: &mut Sequence,
+    depth: usize,
+    rows: usize,
+) -> crate::Result<Vec<f32>> {
+    let Decoder { model, devices, proposers, .. } = decoder;
+    proposers.drafter.as_mut().unwrap().propose(model, devices, &mut [sequence.ask(depth)])?;
+    let rows = model.logits.read(&mut model.program, 0, rows);
+    Ok(bytemuck::cast_slice(&model.run(devices)?[rows]).to_vec())
+}
+
 /// The tensor with the expected logits of a drafter, in either format, for one case.
 fn first_logits(case: usize, drafter: &str) -> String {
     format!("{case}.{}.first_logits", drafter.rsplit('/').next().unwrap().trim_end_matches("-bf16.gguf"))
 }
 
-fn row_errors(actual: &[f32], tensors: &[u8], name: &str) -> Vec<f32> {
+pub(super) fn row_errors(actual: &[f32], tensors: &[u8], name: &str) -> Vec<f32> {
     let tensor = SafeTensors::deserialize(tensors).unwrap().tensor(name).unwrap();
     let (expected, width) = (bytemuck::pod_collect_to_vec::<u8, f32>(tensor.data()), tensor.shape()[1]);
     assert_eq!(actual.len(), expected.len());
@@ -62,7 +71,7 @@ fn row_errors(actual: &[f32], tensors: &[u8], name: &str) -> Vec<f32> {
 }
 
 #[track_caller]
-fn assert_worst_row_is_within_the_limit(errors: Vec<f32>, what: &str) {
+pub(super) fn assert_worst_row_is_within_the_limit(errors: Vec<f32>, what: &str) {
     println!("{errors:.4?}");
     let worst = errors.into_iter().max_by(f32::total_cmp).unwrap();
     println!("{what}: {worst:.5}");
@@ -165,7 +174,8 @@ fn speculators_logits_are_within_the_limit(backend: Backend) {
             let prompt = prompt.clone();
             let propose = move |decoder: &mut Decoder| {
                 let (sampling, rows) = (Sampling { presence_penalty, ..Sampling::default() }, prompt.len());
-                let mut sequence = decoder.open(0, prompt, 200, (drafts(depth), sampling), &super::cached());
+                let mut sequence =
+                    decoder.open(0, (prompt, Default::default()), 200, (drafts(depth), sampling), &super::cached());
                 sequence.prefill_rows = rows;
                 round(decoder, std::slice::from_mut(&mut sequence));
                 let Decoder { model, devices, proposers, .. } = decoder;

@@ -4,6 +4,8 @@ mod choice;
 mod devices;
 mod drafter;
 mod faults;
+#[cfg(feature = "images")]
+mod images;
 mod mixed;
 mod shortlists;
 mod state;
@@ -30,7 +32,8 @@ fn cached() -> Brief {
 
 /// A sequence in `slot` whose whole prompt goes in with the next round.
 fn sequence(decoder: &mut Decoder, slot: usize, prompt: &[u32], limit: usize, config: SpeculativeConfig) -> Sequence {
-    let mut sequence = decoder.open(slot, prompt.to_vec(), limit, (config, Sampling::default()), &cached());
+    let mut sequence =
+        decoder.open(slot, (prompt.to_vec(), Default::default()), limit, (config, Sampling::default()), &cached());
     sequence.prefill_rows = prompt.len();
     sequence
 }

@@ -7,8 +7,10 @@ use crate::weights::export::Statement;
 use crate::weights::layer::{AttentionSpec, DeltaSpec, FfnSpec, LayerSpec, MixerSpec, Norms, Projections};
 use crate::weights::rope::{Share, json_settings};
 use crate::weights::scope::{Format, Names, Scope};
-use crate::weights::settings::truth;
+use crate::weights::settings::{Settings, truth};
 use crate::weights::{CONV_TAPS, DeltaShape, Matrix, limits};
+
+const SECTIONS: &str = "rope.dimension_sections";
 
 pub(super) const DENSE: Family = Family {
     zero_centred_norms: true,
@@ -23,7 +25,21 @@ pub(super) const MIXTURE: Family = Family {
 };
 
 fn describe(config: &Config, ffn: FfnSpec) -> Result<Description> {
-    hybrid(config, delta(config, true, projections)?, ffn)
+    let mut description = hybrid(config, delta(config, true, projections)?, ffn)?;
+    let [_, rows, cols, _] = sections(&config.settings)?;
+    for layer in description.layers.iter_mut().chain(&mut description.mtp_layer) {
+        if let MixerSpec::Attention(attention) = &mut layer.mixer {
+            attention.shape.rope.sections = Some([rows, cols]);
+        }
+    }
+    Ok(description)
+}
+
+/// How RoPE's pairs are shared out among a token's time, row and column, and a fourth axis that GGUF has.
+fn sections(settings: &Settings) -> Result<[usize; 4]> {
+    let stated = json_settings(settings).integers("mrope_section")?.or(settings.integers(SECTIONS)?);
+    let stated = stated.unwrap_or(vec![11, 11, 10]);
+    Ok(std::array::from_fn(|axis| stated.get(axis).copied().unwrap_or(0)))
 }
 
 pub(super) fn experts(config: &Config) -> Result<FfnSpec> {
@@ -111,10 +127,10 @@ fn merged_or_apart(scope: &mut Scope, merged: &str, [first, second]: [(Names, us
 
 fn state(file: &mut Statement) {
     state_hybrid(file);
-    // The sections share RoPE out among the axes of an image. Text has one position on all of them.
-    let stated = json_settings(&file.config).integers("mrope_section").ok().flatten();
-    let sections = stated.unwrap_or(vec![11, 11, 10]).into_iter().chain([0; 4]).take(4);
-    file.section.set("rope.dimension_sections", &sections.map(|pairs| pairs as i32).collect::<Vec<_>>()[..]);
+    file.section.set_some(
+        SECTIONS,
+        sections(&file.config).ok().map(|all| all.map(|pairs| pairs as i32)).as_ref().map(|all| &all[..]),
+    );
 }
 
 pub(super) fn state_hybrid(file: &mut Statement) {

@@ -7,9 +7,10 @@ use std::rc::Rc;
 use super::Hub;
 use super::cache::{Repository, Snapshot};
 use super::name::{self, MAIN, Name, Pick, Selection};
+use crate::weights::locate;
 use crate::weights::opened::one_line;
 use crate::weights::search::Stored;
-use crate::weights::{Opened, locate};
+use crate::weights::tower::is_mmproj;
 
 /// A model or a drafter in the cache. See [`list`](crate::hub::list).
 #[derive(Clone, Debug)]
@@ -21,7 +22,7 @@ pub struct Cached {
     pub path: PathBuf,
     /// The size of its weights.
     pub bytes: u64,
-    /// The model's architecture, if it opens: a family's name in GGUF, `dflash`, `gemma4-assistant` or `mtp`.
+    /// The model's architecture, if it opens: a family's name in GGUF, `dflash`, `gemma4-assistant`, `mtp` or `mmproj`.
     pub architecture: Option<&'static str>,
     /// Why it does not open, if it does not.
     pub problem: Option<String>,
@@ -35,7 +36,7 @@ impl Hub {
     /// All models in the cache, none of them opened.
     pub(in crate::weights) fn stored(&self) -> Vec<Stored> {
         let held = self.repository_names().into_iter().flat_map(|name| held(&name, &self.repository(&name)));
-        held.map(|(stored, ..)| stored).collect()
+        held.filter(|(.., selection)| !is_mmproj(&selection.path())).map(|(stored, ..)| stored).collect()
     }
 
     fn repository_names(&self) -> BTreeSet<String> {
@@ -75,8 +76,11 @@ pub(super) fn held(repository_name: &str, repository: &Repository) -> Vec<(Store
 
 fn models(repository_name: &str, repository: &Repository) -> Vec<Cached> {
     let open = |(Stored { path, name, bytes }, snapshot, selection): (Stored, Rc<Snapshot>, Selection)| {
-        let opened = snapshot.load(&selection);
-        let architecture = opened.as_ref().ok().map(Opened::architecture);
+        let opened = match is_mmproj(&selection.path()) {
+            true => Ok("mmproj"),
+            false => snapshot.load(&selection).map(|opened| opened.architecture()),
+        };
+        let architecture = opened.as_ref().ok().copied();
         Cached { name, path, bytes, architecture, problem: opened.err().map(|error| one_line(&error.to_string())) }
     };
     let mut all: Vec<_> = held(repository_name, repository).into_iter().map(open).collect();
@@ -94,13 +98,14 @@ fn models(repository_name: &str, repository: &Repository) -> Vec<Cached> {
     all
 }
 
-/// Each GGUF network, and each folder with safetensors.
+/// Each GGUF network or tower, and each folder with safetensors.
 fn selections(snapshot: &Snapshot) -> Vec<Selection> {
     let selection = |file: String| match file.rfind('/').map_or(0, |slash| slash + 1) {
         end if file.ends_with(".safetensors") => {
             Some(Selection::Safetensors { prefix: file[..end].into(), given: None })
         }
-        _ => locate::is_gguf_network(&file).then(|| Selection::Gguf(name::parts(&file).swap_remove(0))),
+        _ => (locate::is_gguf_network(&file) || is_mmproj(&file))
+            .then(|| Selection::Gguf(name::parts(&file).swap_remove(0))),
     };
     let mut all: Vec<Selection> = snapshot.files().into_iter().filter_map(selection).collect();
     all.dedup();

@@ -3,6 +3,7 @@
 mod cache;
 mod checksum;
 mod client;
+mod companions;
 mod environment;
 mod inventory;
 mod name;
@@ -25,6 +26,7 @@ use self::environment::Environment;
 use self::name::{MAIN, Name, Pick, Selection};
 use self::remote::Remote;
 use super::opened::{Opened, Progress};
+use super::tower::is_mmproj;
 use super::{DownloadScope, locate};
 use crate::error::{Error, Result, ensure, error};
 
@@ -108,6 +110,9 @@ impl Hub {
         let repository = self.repository(&name.repository);
         let remote = self.client.retry(|| Remote::list(self, &name, &repository, progress))?;
         let selection = name.pick.select(&remote.files)?;
+        if is_mmproj(&selection.path()) {
+            return remote.fetch(&selection, true).map(|()| remote.snapshot.folder.join(selection.path()));
+        }
         remote.outline(&selection)?;
         fetch(&remote, &selection, true).map(|(path, _)| path)
     }
@@ -124,18 +129,8 @@ impl Hub {
                 |it: &Snapshot| it.files().into_iter().filter(is_drafter).map(|file| it.folder.join(file)).collect();
             return snapshot.as_ref().map(paths).unwrap_or_default();
         }
-        let asked = || {
-            let remote = (!self.client.environment.offline)
-                .then(|| Remote::list(self, &name, &repository, &|_, _, _| {}))?
-                .ok()?;
-            remote.snapshot.note_listing(&remote.files);
-            Some(remote.files)
-        };
-        let files = (snapshot.as_ref().and_then(|snapshot| snapshot.listing()))
-            .or_else(asked)
-            .or_else(|| Some(snapshot?.files()));
         let hub_name = |file| Name { pick: Pick::Path(file), ..name.clone() }.to_string().into();
-        files.into_iter().flatten().filter(is_drafter).map(hub_name).collect()
+        self.listing(&name, snapshot.as_ref()).into_iter().filter(is_drafter).map(hub_name).collect()
     }
 }
 

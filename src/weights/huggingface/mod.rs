@@ -26,10 +26,21 @@ pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+pub(super) const PROCESSOR_CONFIG: &str = "processor_config.json";
+pub(super) const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
 /// All that is read beside the weights.
 #[cfg(feature = "hub")]
-pub(super) const SMALL_FILES: [&str; 7] =
-    [CONFIG, TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE, INDEX, TOOL_TEMPLATE];
+pub(super) const SMALL_FILES: [&str; 9] = [
+    CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    GENERATION_CONFIG,
+    CHAT_TEMPLATE,
+    INDEX,
+    TOOL_TEMPLATE,
+    PROCESSOR_CONFIG,
+    PREPROCESSOR_CONFIG,
+];
 
 #[allow(clippy::large_enum_variant)]
 pub(super) enum Shape {

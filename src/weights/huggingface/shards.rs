@@ -48,7 +48,7 @@ impl Shards {
         }
     }
 
-    pub(super) fn read(&self, folder: &Folder) -> Result<Tensors> {
+    pub fn read(&self, folder: &Folder) -> Result<Tensors> {
         let mut tensors = Tensors::default();
         for file in &self.files {
             let found = folder.read(file, |bytes| {

@@ -171,7 +171,7 @@ fn yarn_gives_transformers_frequencies_and_scales_only_what_is_rotated() {
     let file = drafter(Gguf::read("gguf/dflash.llamacpp.gguf").set(&keys).file());
     assert_eq!(drafter_digest(&file), drafter_digest(&folder));
     let without_norms = attention_of(&target(Scratch::copy("models/llama").config(&yarn)).layers);
-    assert_relative_eq!(without_norms.rope.rotation(0).next().unwrap()[0], 1.415_888_3);
+    assert_relative_eq!(without_norms.rope.rotation([0; 3]).next().unwrap()[0], 1.415_888_3);
 }
 
 /// Stacks the separate experts' `parts` into one tensor for each layer. `end` tells weights from scales.

@@ -134,6 +134,10 @@ arguments! {
         reads weights, reads ids, writes embedded;
         cols: usize, rows: usize, last_id: usize, tile_words: usize, first_tile: usize, end_tile: usize, codebook: usize
     }
+    LayerNorm for LayerNorm {
+        writes values, writes quantized, reads inputs, reads weight, reads bias;
+        quantize: bool, width: usize, counted: usize, eps: f32
+    }
     Mask for Mask {
         writes logits;
         masks: usize, count: usize, vocabulary: usize, forbidden: f32

@@ -147,6 +147,7 @@ impl<'a> Lowering<'a> {
             Op::Mark => self.out.schedule.stamp(Stamp::Mark),
             Op::Embed(op) => self.embed(op),
             Op::Norm(op) => self.norm(op),
+            Op::LayerNorm(op) => self.layer_norm(op),
             Op::Scatter(op) => self.scatter(op),
             &Op::MatMul(op) => self.products(&Products::single(op)),
             Op::SwiGlu(op) => self.swiglu(op),

@@ -3,7 +3,7 @@
 use super::{Emitted, GROUP_ELEMENTS, Lowering, NONE, arguments, per_item, per_quad};
 use crate::backend::vulkan::kernel::Kernel;
 use crate::backend::vulkan::schedule::WORD_WORK;
-use crate::backend::{BlockConv, Formula, Norm, RowWise, Scatter, SwiGlu};
+use crate::backend::{BlockConv, Formula, LayerNorm, Norm, RowWise, Scatter, SwiGlu};
 
 impl Lowering<'_> {
     pub(super) fn norm(&mut self, op: &Norm) {
@@ -24,6 +24,15 @@ impl Lowering<'_> {
         );
     }
 
+    pub(super) fn layer_norm(&mut self, op: &LayerNorm) {
+        let &LayerNorm { rows, width, counted, eps, .. } = op;
+        self.loops("a layer norm", width / 64);
+        let Emitted { values, quantized, quantize } = self.activations(op.output);
+        let [inputs, weight, bias] = [op.input, op.weight, op.bias].map(|buffer| self.buffer(buffer));
+        let arguments = arguments::LayerNorm { values, quantized, inputs, weight, bias, quantize, width, counted, eps };
+        self.dispatch(Kernel::LayerNorm, arguments, (rows, 6 * width * WORD_WORK));
+    }
+
     pub(super) fn swiglu(&mut self, op: &SwiGlu) {
         let &SwiGlu { rows, width, .. } = op;
         let Emitted { values, quantized, quantize } = self.activations(op.output);
@@ -40,6 +49,8 @@ impl Lowering<'_> {
             Formula::SoftCap { cap } => (2, [cap, 2.0 / cap]),
             Formula::GeGlu => (3, Formula::GELU_TERMS),
             Formula::ClampedSwiGlu { steepness, limit } => (4, [steepness, limit]),
+            Formula::Gelu => (5, Formula::GELU_TERMS),
+            Formula::ExactGelu => (6, [0.0; 2]),
         };
         let (values, routing) = (self.buffer(op.values), operand.and_then(|it| it.by_expert));
         self.fits("a routing's choices", rows, routing.map_or(rows, |routing| routing.rows * routing.chosen));

@@ -5,7 +5,7 @@ use std::fmt;
 use sha2::{Digest, Sha256};
 
 use crate::backend::PAGE;
-use crate::model::{Block, Entry};
+use crate::model::{Block, Entry, unnamed_rows};
 
 /// A subfolder: one scope's blocks of one setup, or its lessons of one vocabulary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +87,10 @@ impl BlockNames {
 
     pub fn name(&self, Block { entry, end }: Block) -> FileName {
         let page = (end - 1) / PAGE;
-        let digest: [u8; 32] = extended(&self.starts[page], &self.tokens[page * PAGE..end]).finalize().into();
+        // A block that ends just after the start of an image takes in as many of its rows as tell which it is.
+        let named = (end..self.tokens.len()).find(|&at| unnamed_rows(&self.tokens[..at]) == 0);
+        let tokens = &self.tokens[page * PAGE..named.unwrap_or(self.tokens.len())];
+        let digest: [u8; 32] = extended(&self.starts[page], tokens).finalize().into();
         FileName { tokens: end, digest: u128::from_be_bytes(digest.as_chunks().0[0]), content: Content::Block(entry) }
     }
 
