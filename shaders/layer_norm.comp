@@ -20,10 +20,12 @@ layout(binding = 5) readonly buffer Bias { vec4 bias[]; };
 
 const uint LANES = gl_WorkGroupSize.x;
 
-// Four elements of the row less `mean`, and zeros for those that are not counted.
+// Four elements of the row less `mean`, and zeros for those that are not counted. All are measured from the first
+// element, so that the mean keeps its digits even where it is far larger than the deviation.
 vec4 centred(uint quad, float mean) {
     bvec4 is_counted = lessThan(4 * quad + uvec4(0, 1, 2, 3), uvec4(counted));
-    return mix(vec4(0.0), inputs[GROUP * (width / 4) + quad] - mean, is_counted);
+    uint start = GROUP * (width / 4);
+    return mix(vec4(0.0), inputs[start + quad] - inputs[start].x - mean, is_counted);
 }
 
 void main() {

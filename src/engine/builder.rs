@@ -200,8 +200,8 @@ impl EngineBuilder {
         Self { lora: Some(folder.as_ref().into()), ..self }
     }
 
-    /// Takes the tower for images from this `mmproj` file of llama.cpp's, or `hf:OWNER/REPO/FILE`. Without it, the tower
-    /// is looked for in the model's folder or repository when the first image comes.
+    /// Takes the tower for images from this `mmproj` file of llama.cpp's, `hf:OWNER/REPO/FILE` or Hugging Face folder.
+    /// Without it, the tower is looked for with the model when the first image comes.
     pub fn mmproj(self, path: impl AsRef<Path>) -> Self {
         Self { mmproj: Some(path.as_ref().into()), ..self }
     }

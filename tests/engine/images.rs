@@ -215,11 +215,23 @@ fn a_tower_is_looked_for_when_the_first_image_comes() {
 }
 
 #[test]
+fn a_written_file_takes_the_tower_of_its_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, original) = (folder.path().join("moe.gguf"), fixture("models/vision-moe"));
+    Engine::builder(&original).write_gguf(&path).unwrap();
+    let engine = on(Backend::Cpu, Engine::builder(path)).mmproj(original).build().unwrap();
+    let case = &expected_pictures("vision-moe").0["cases"]["several"];
+    let (request, tokens) = (Request::chat(chat_of(case)), ids(&case["tokens"]));
+    assert_eq!(engine.generate(exactly(request, tokens.len())).unwrap().tokens, tokens);
+}
+
+#[test]
 fn what_cannot_work_is_refused_with_the_cause_and_the_engine_goes_on() {
     let refusals = [
         (target(Backend::Cpu, "models/llama").mmproj(fixture(MMPROJ)), "only Qwen3.5"),
         (target(Backend::Cpu, "pair/target").mmproj(fixture(MMPROJ)), "a model of width 32"),
         (vision().mmproj(fixture(GGUF)), "no mmproj file"),
+        (vision().mmproj(fixture("models/llama")), "has none"),
         (vision().mmproj("nowhere.gguf"), "nowhere.gguf: there is no such file"),
         (vision().image_tokens(15), "from 16 to 16384"),
     ];

@@ -66,7 +66,9 @@ pub(super) fn layer_norm(cx: &Context, op: &LayerNorm) -> Result<()> {
     let input = &*cx.read::<f32>(op.input)?;
     let (weight, bias) = (&*cx.read::<f32>(op.weight)?, &*cx.read::<f32>(op.bias)?);
     fill_rows(cx, op.output, (op.rows, width), &|row, output| {
-        output[..counted].copy_from_slice(&input[row * width..][..counted]);
+        // Counted from the first element, the mean keeps its digits even where it is far larger than the deviation.
+        let input = &input[row * width..][..counted];
+        output.iter_mut().zip(input).for_each(|(shifted, x)| *shifted = x - input[0]);
         output[counted..].fill(0.0);
         vectorized!(path, |s| {
             let mut sums = s.splat(0.0);

@@ -119,7 +119,11 @@ impl Towers {
     ) -> Result<Self> {
         let (mut devices, tile_rows) = open()?;
         let mut load = |weights| Tower::load(&mut devices, weights, most_tokens, tile_rows);
-        let target = load(target)?;
+        let remedy = "a shorter context, fewer slots or a smaller prefix cache would leave it room";
+        let target = load(target).map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory => error.reworded(|message| format!("{message}; {remedy}")),
+            _ => error,
+        })?;
         // Whether a reply fails must not depend on its drafter.
         let blind = |cause: &Error| tracing::warn!("the drafter does not see images: {cause}");
         let drafter = drafter.and_then(|weights| load(weights).inspect_err(blind).ok());

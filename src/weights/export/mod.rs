@@ -60,6 +60,9 @@ impl Export {
                 checkpoint.shape.rope_divisors.clone()
             }
         };
+        if target.takes_images() && checkpoint.tensors.iter().any(|(name, _)| name.contains("visual.")) {
+            notes.push("the file has no tower; for images, give the model's folder to --mmproj".into());
+        }
         text::state_templates(&mut metadata, &target.text);
         rope_divisors.iter().for_each(|divisors| ledger.values(ROPE_DIVISORS, &[divisors.len()], divisors));
 

@@ -51,27 +51,28 @@ impl TowerSource {
     pub fn check_named(&self) -> Result<()> {
         let Some(path) = &self.named else { return Ok(()) };
         self.width()?;
-        if hub_name(path).is_some() { Ok(()) } else { self.read_mmproj(path).map(drop) }
+        match self.folder() {
+            Some(folder) => self.read_folder(folder).map(drop),
+            None if hub_name(path).is_some() => Ok(()),
+            None => self.read_mmproj(path).map(drop),
+        }
     }
 
     /// Whether there is a tower to be had. Nothing large is read or downloaded.
     pub fn exists(&self) -> bool {
         let fits = |path: &PathBuf| hub_name(path).is_some() || self.read_mmproj(path).is_ok();
         self.width.is_some()
-            && match (&self.named, &self.weights) {
-                (None, Some((file, Format::HuggingFace))) => self.read_folder(file).is_ok(),
-                _ => self.candidates().iter().any(fits),
-            }
+            && self.folder().map_or_else(|| self.candidates().iter().any(fits), |it| self.read_folder(it).is_ok())
     }
 
     pub fn open(&self, progress: Progress) -> Result<TowerWeights> {
         self.width()?;
-        if let (None, Some((file, Format::HuggingFace))) = (&self.named, &self.weights) {
-            let (config, tensors) = self.read_folder(file)?;
+        if let Some(place @ (folder, _)) = self.folder() {
+            let (config, tensors) = self.read_folder(place)?;
             let assembled = self
-                .processor(folder_of(file), progress)
+                .processor(folder, progress)
                 .and_then(|processor| read::assemble(self.fitting(Shape::of_json(&config, &processor)?)?, tensors));
-            return assembled.map_err(|error| about(&Source::Path(folder_of(file).into()), error.context("its tower")));
+            return assembled.map_err(|error| about(&Source::Path(folder.into()), error.context("its tower")));
         }
         let mut refusal = None;
         for candidate in self.candidates() {
@@ -84,6 +85,15 @@ impl TowerSource {
             }
         }
         Err(refusal.unwrap_or_else(|| self.lack("no mmproj file of it lies beside it")))
+    }
+
+    /// The Hugging Face folder to read, if the tower is in one, and the file of it that the model was opened by.
+    fn folder(&self) -> Option<(&Path, Option<&Path>)> {
+        match (&self.named, &self.weights) {
+            (Some(named), _) => named.is_dir().then_some((named, None)),
+            (None, Some((file, Format::HuggingFace))) => Some((folder_of(file), Some(file))),
+            _ => None,
+        }
     }
 
     fn width(&self) -> Result<usize> {
@@ -111,17 +121,18 @@ impl TowerSource {
         read().map_err(|error| about(&Source::Path(path.into()), error))
     }
 
-    /// The tower's config and tensors, from the folder that has this file of weights.
-    fn read_folder(&self, file: &Path) -> Result<(Value, Tensors)> {
-        let folder = Folder::Disk(folder_of(file).into());
-        let mut tensors = Shards::find(&folder, Some(&file_name(file)))?.read(&folder)?;
+    /// The tower's config and tensors.
+    fn read_folder(&self, (path, file): (&Path, Option<&Path>)) -> Result<(Value, Tensors)> {
+        let folder = Folder::Disk(path.into());
+        let tensors = Shards::find(&folder, file.map(file_name).as_deref()).and_then(|shards| shards.read(&folder));
+        let mut tensors = tensors.map_err(|error| about(&Source::Path(path.into()), error))?;
         tensors.rename(target::unnested_name)?;
         let own_name = |name: &str| Some(name.trim_start_matches("model.").strip_prefix("visual.")?.to_owned());
         tensors.skip(|name| own_name(name).is_none_or(|name| name.ends_with(".inv_freq")));
         tensors.rename(own_name)?;
         let config = folder.json(CONFIG)?.map(|mut config| config["vision_config"].take());
         let config = config.filter(|config| config.is_object() && tensors.len() > 0);
-        Ok((config.ok_or_else(|| self.lack("its folder has none"))?, tensors))
+        Ok((config.ok_or_else(|| self.lack(&format!("{} has none", path.display())))?, tensors))
     }
 
     /// The image processor's settings. A folder without any has those that are published.
