@@ -1,6 +1,6 @@
 //! The operations that read weights. A task is one panel, for all rows.
 
-use std::cell::Ref;
+use std::cell::{Ref, RefMut};
 
 use super::activations::{BLOCK, Block, blocks_mut};
 use super::context::Context;
@@ -17,8 +17,10 @@ use crate::weights::DType;
 
 /// The rows that share one decoding of a panel. Their sums stay in the first-level cache.
 const BATCH: usize = 64;
-/// Fewer for float rows, which lie apart and so compete for the same cache sets.
+/// Fewer for float rows that lie apart, and so compete for the same cache sets.
 const FLOAT_BATCH: usize = 16;
+/// More float rows than a cache set has ways are interleaved first, so that a batch's next blocks lie side by side.
+const CACHE_WAYS: usize = 8;
 
 /// Evaluates `$float` with the [`float::Element`] of a panel of float weights, and `$integer` for other weights.
 macro_rules! with_element {
@@ -43,6 +45,8 @@ struct Product<'a> {
     weights: Packed<'a>,
     /// Blocks for integer weights, and floats for the others.
     input: &'a [u32],
+    /// How many float rows take turns block by block. It is 1 for rows that lie one after another.
+    interleaved: usize,
     output: Disjoint<'a, f32>,
     accumulate: bool,
 }
@@ -61,13 +65,13 @@ impl Product<'_> {
     ) {
         let shape = self.weights.shape;
         let (is_integer, width) = (shape.dtype.is_integer(), PANEL.min(shape.rows - panel * PANEL));
-        let batch = if is_integer { BATCH } else { FLOAT_BATCH };
+        let batch = if is_integer || self.interleaved > 1 { BATCH } else { FLOAT_BATCH };
         let mut starts = [0; BATCH];
         for first in (0..count).step_by(batch) {
             let len = batch.min(count - first);
             for (index, start) in starts[..len].iter_mut().enumerate() {
                 let row = rows(first + index).0;
-                *start = if is_integer { Block::first_of(row, shape.cols) } else { row * shape.cols / STEP } as u32;
+                *start = if is_integer { Block::first_of(row, shape.cols) } else { self.first_step(row) } as u32;
             }
             scratch[..len * PANEL].fill(0.0);
             self.multiply(expert, panel, &starts[..len], blocks_mut(scratch));
@@ -85,9 +89,15 @@ impl Product<'_> {
         }
     }
 
+    fn first_step(&self, row: usize) -> usize {
+        let within = row % self.interleaved;
+        (row - within) * self.weights.shape.cols / STEP + within * STEPS
+    }
+
     fn multiply(&self, expert: usize, panel: usize, starts: &[u32], sums: &mut [Sums]) {
         let (path, shape, bytes) = (self.path, self.weights.shape, self.weights.panel(expert, panel));
-        let floats = || float::Rows { steps: bytemuck::cast_slice(self.input), starts, block_stride: STEPS };
+        let block_stride = self.interleaved * STEPS;
+        let floats = || float::Rows { steps: bytemuck::cast_slice(self.input), starts, block_stride };
         with_element!(
             self.weights,
             expert,
@@ -114,11 +124,44 @@ fn cycles(weights: Packed, matrices: usize, rows: usize) -> usize {
     weights.panels() * (matrices * weights.panel_bytes() / 16 + rows * per_row)
 }
 
+fn interleaved_rows(op: &MatMul) -> usize {
+    if op.weights.shape.dtype.is_integer() || op.rows <= CACHE_WAYS { 1 } else { op.rows.min(BATCH) }
+}
+
+/// The room for the interleaved rows.
+pub(super) fn workspace_words(op: &MatMul) -> usize {
+    match interleaved_rows(op) {
+        1 => 0,
+        together => op.rows.next_multiple_of(together) * op.weights.shape.cols,
+    }
+}
+
+/// Copies the rows, of which each `together` then lie as `[block][row][32]`.
+fn interleave<'a>(cx: &'a Context, op: &MatMul, input: &[u32], together: usize) -> Result<RefMut<'a, [u32]>> {
+    let (mut copy, rows) = (cx.workspace(workspace_words(op))?, op.rows);
+    let (blocks, input) = (op.weights.shape.cols / BLOCK, input.as_chunks::<BLOCK>().0);
+    cx.pool.run_chunks(copy.as_chunks_mut().0, together, rows * blocks * BLOCK / 4, &|index, copies, _| {
+        for (row, copy) in (index / blocks * together..rows).zip(copies) {
+            *copy = input[row * blocks + index % blocks];
+        }
+    })?;
+    Ok(copy)
+}
+
 pub(super) fn matmul(cx: &Context, op: &MatMul) -> Result<()> {
-    let weights = cx.weights.get(op.weights)?;
+    let (weights, interleaved) = (cx.weights.get(op.weights)?, interleaved_rows(op));
     let input = &*input(cx, weights, op.input)?;
+    let copy = (interleaved > 1).then(|| interleave(cx, op, input, interleaved)).transpose()?;
+    let input = copy.as_deref().unwrap_or(input);
     let output = &mut *cx.write(op.output)?;
-    let product = Product { path: cx.path, weights, input, output: Disjoint::new(output), accumulate: op.accumulate };
+    let product = Product {
+        path: cx.path,
+        weights,
+        input,
+        interleaved,
+        output: Disjoint::new(output),
+        accumulate: op.accumulate,
+    };
     cx.pool.run(weights.panels(), cycles(weights, 1, op.rows), &|panel, scratch| {
         // SAFETY: each task has its own panel.
         unsafe { product.run((0, panel), op.rows, |row| (row, row), scratch) }
@@ -133,7 +176,8 @@ pub(super) fn expert_matmul(cx: &Context, op: &ExpertMatMul) -> Result<()> {
     let (choices, per_row) = (routing.rows * routing.chosen, if op.input_per_choice { 1 } else { routing.chosen });
     let input = &*input(cx, weights, op.input)?;
     let output = &mut *cx.write(op.output)?;
-    let product = Product { path: cx.path, weights, input, output: Disjoint::new(output), accumulate: false };
+    let product =
+        Product { path: cx.path, weights, input, interleaved: 1, output: Disjoint::new(output), accumulate: false };
     let panels = weights.panels();
     cx.pool.run(groups.len() * panels, cycles(weights, groups.len(), choices), &|task, scratch| {
         let (expert, choices) = groups.get(task / panels);

@@ -100,6 +100,7 @@ impl CpuBackend {
     fn workspace_words(&self, pass: &Pass) -> usize {
         let words = |op: &Op| match op {
             Op::Attention(op) => attention::workspace_words(op, self.pool.threads()),
+            Op::MatMul(op) => matmul::workspace_words(op),
             Op::ExpertMatMul(op) => experts::Groups::words(op.routing),
             _ => 0,
         };
