@@ -44,10 +44,20 @@ pub fn run(args: Args) -> Outcome {
     let interrupt = Interrupt::install()?;
     let mut conversation = Conversation::new(args.chat, args.reply.drafts.speculation());
     while let Some(line) = read_turn(&mut editor)? {
-        match conversation.take(line) {
+        match conversation.take(line, &engine) {
             Ok(Next::Ask(request)) => {
                 let request = conversation.adjust(args.reply.apply(*request));
-                conversation.answered(answer(&engine, request, args.reply.show_drafts, &interrupt)?);
+                let answer = match answer(&engine, request, args.reply.show_drafts, &interrupt) {
+                    // A damaged picture should not cost the user the conversation.
+                    Err(failure)
+                        if failure.message().is_some() && conversation.has_images() && engine.health().is_ok() =>
+                    {
+                        failure.report();
+                        None
+                    }
+                    answer => answer?,
+                };
+                conversation.answered(answer);
             }
             Ok(Next::Read) => {}
             Ok(Next::Leave) => break,

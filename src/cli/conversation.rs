@@ -5,14 +5,15 @@ use std::io::Write;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use redraft::{DraftLen, Message, Request, Role, SpeculativeConfig};
+use redraft::{DraftLen, Engine, Image, Message, Request, Role, SpeculativeConfig};
 
 use super::failure::{Failure, Outcome};
 use super::input;
-use super::options::ChatOptions;
+use super::options::{ChatOptions, question};
 use super::terminal::remark;
 
 const COMMANDS: &str = "\
+/image FILE       shows the model a picture with the next message; alone, it takes those that wait away
 /system TEXT      sets the system message; alone, it removes it
 /set NAME VALUE   changes a setting for the replies to come; alone, it lists them
 /save FILE        writes the conversation as JSON
@@ -22,6 +23,8 @@ const COMMANDS: &str = "\
 //TEXT            sends a message that starts with a slash";
 const SETTINGS: &str = "temperature, top-k, top-p, min-p, seed, repetition-penalty, presence-penalty, \
                         frequency-penalty, max-tokens, draft, thinking";
+/// A saved conversation holds its pictures.
+const MAX_SAVED_BYTES: u64 = 1 << 30;
 
 pub enum Next {
     Ask(Box<Request>),
@@ -35,29 +38,32 @@ pub struct Conversation {
     options: ChatOptions,
     speculation: SpeculativeConfig,
     turns: Vec<Message>,
+    /// For the next message.
+    images: Vec<Image>,
     /// By name, each with its value as it was typed.
     settings: BTreeMap<String, (String, Change)>,
 }
 
 impl Conversation {
     pub fn new(options: ChatOptions, speculation: SpeculativeConfig) -> Self {
-        Self { options, speculation, turns: Vec::new(), settings: BTreeMap::new() }
+        Self { options, speculation, turns: Vec::new(), images: Vec::new(), settings: BTreeMap::new() }
     }
 
     /// Takes what the user typed.
-    pub fn take(&mut self, line: String) -> Outcome<Next> {
+    pub fn take(&mut self, line: String, engine: &Engine) -> Outcome<Next> {
         let (word, rest) = split(&line);
         // A path such as /etc/hosts is no command.
         match word.strip_prefix('/').filter(|name| !name.contains('/')) {
             None if word.is_empty() => {}
             None => {
                 let unescaped = line.strip_prefix('/').filter(|rest| rest.starts_with('/'));
-                self.turns.push(Message::user(unescaped.unwrap_or(&line)));
+                self.turns.push(question(self.images.drain(..), unescaped.unwrap_or(&line)));
                 return Ok(Next::Ask(Box::new(self.options.request(&self.turns))));
             }
             Some("exit" | "quit") => return Ok(Next::Leave),
             Some("help") => remark(COMMANDS),
-            Some("clear") => self.turns.clear(),
+            Some("clear") => (self.turns, self.images) = Default::default(),
+            Some("image") => self.attach(rest, engine)?,
             Some("system") => {
                 self.options.system = Some(rest.to_owned()).filter(|text| !text.is_empty());
                 remark(if rest.is_empty() { "there is no system message now" } else { "the system message is set" });
@@ -81,6 +87,29 @@ impl Conversation {
             Some(answer) => self.turns.push(answer),
             None => drop(self.turns.pop()),
         }
+    }
+
+    pub fn has_images(&self) -> bool {
+        self.turns.iter().any(|turn| turn.images().len() > 0)
+    }
+
+    fn attach(&mut self, line: &str, engine: &Engine) -> Outcome {
+        if line.is_empty() {
+            self.images.clear();
+            remark("the next message has no pictures; /image FILE adds one");
+            return Ok(());
+        }
+        if !engine.sees_images() {
+            let remedy = "if it has a tower in a file of its own, name that with --mmproj";
+            return Err(Failure::Failed(format!("the model takes no images; {remedy}")));
+        }
+        let images = input::dropped_paths(line).into_iter().map(|path| input::read_image(&path));
+        for image in images.collect::<Outcome<Vec<_>>>()? {
+            let ((width, height), number) = (image.size(), self.images.len() + 1);
+            remark(&format!("picture {number} of the next message has {width} x {height} pixels"));
+            self.images.push(image);
+        }
+        Ok(())
     }
 
     fn set(&mut self, text: &str) -> Outcome {
@@ -141,7 +170,7 @@ impl Conversation {
         if path.is_empty() {
             return Err(Failure::Usage("/load needs the name of a file".into()));
         }
-        let messages = serde_json::from_str::<Vec<Message>>(&input::read_file(path.as_ref())?);
+        let messages = serde_json::from_str::<Vec<Message>>(&input::read_file_within(path.as_ref(), MAX_SAVED_BYTES)?);
         let mut turns = messages.map_err(|error| Failure::Failed(format!("{path} is no conversation: {error}")))?;
         remark(&format!("loaded {} messages from {path}", turns.len()));
         let has_system = turns.first().is_some_and(|first| first.role == Role::System);

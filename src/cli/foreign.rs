@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use super::failure::{Failure, Outcome};
 
-const OPTIONS: [(&[&str], &str); 21] = [
+const OPTIONS: [(&[&str], &str); 23] = [
     (&["-c", "--ctx-size"], "use --context"),
     (&["-ngl", "--n-gpu-layers"], "use --gpu-layers; without it, all layers run on the GPU"),
     (&["-md", "--model-draft", "--spec-draft-model"], "use --drafter (-d)"),
@@ -25,6 +25,8 @@ const OPTIONS: [(&[&str], &str); 21] = [
     (&["-b", "-ub", "--batch-size", "--ubatch-size"], "use --prefill-chunk"),
     (&["-cmoe", "-ncmoe", "--cpu-moe", "--n-cpu-moe"], "use --cpu-experts"),
     (&["--draft-max", "--draft-n", "--spec-draft-n-max"], "use --draft"),
+    (&["-mm"], "use --mmproj"),
+    (&["--image-max-tokens"], "use --image-tokens"),
     (&["-fa", "--flash-attn"], "leave it out: there is one kind of attention"),
 ];
 

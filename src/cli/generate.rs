@@ -84,14 +84,15 @@ pub fn run(args: Args) -> Outcome {
 }
 
 fn request(args: &Args) -> Outcome<Request> {
-    let request = match (args.run.form.token_request(), &args.prompt) {
+    let (form, images) = (&args.run.form, args.run.form.images()?);
+    let request = match (form.token_request(), &args.prompt) {
         (Some(request), _) => request,
-        (None, Some(prompt)) if prompt != "-" && !args.stdin => args.run.form.text_request(prompt)?,
+        (None, Some(prompt)) if prompt != "-" && !args.stdin => form.text_request(&images, prompt)?,
         (None, Some(prompt)) if prompt != "-" => match input::read_prompt()?.trim_end_matches('\n') {
-            "" => args.run.form.text_request(prompt)?,
-            piped => args.run.form.text_request(&format!("{piped}\n\n{prompt}"))?,
+            "" => form.text_request(&images, prompt)?,
+            piped => form.text_request(&images, &format!("{piped}\n\n{prompt}"))?,
         },
-        (None, _) => args.run.form.text_request(&input::read_prompt()?)?,
+        (None, _) => form.text_request(&images, &input::read_prompt()?)?,
     };
     args.constraint.apply(args.run.reply.apply(request))
 }
@@ -145,6 +146,8 @@ fn report(engine: Option<&Engine>, reply: &Reply, error: Option<&str>) -> Value 
         "backend": info.map(|info| info.backend.to_string()),
         "device": info.map(|info| &info.device),
         "cached_tokens": stats.cached_tokens,
+        "encoded_images": stats.encoded_images,
+        "image_ms": milliseconds(stats.image_time),
         "prefill_ms": milliseconds(stats.prefill_time),
         "decode_ms": milliseconds(stats.decode_time),
         "draft_ms": milliseconds(stats.draft_time),

@@ -1,8 +1,10 @@
-//! Prompts as people save them.
+//! Prompts and pictures as people save them.
 
 use std::io::{IsTerminal, Read};
+use std::path::{Path, PathBuf};
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use redraft::Image;
 
 use super::failure::{Failure, Outcome};
 use super::terminal::remark;
@@ -30,14 +32,41 @@ pub fn is_redirected_by_hand() -> bool {
 }
 
 /// A small text file that an option names.
-pub fn read_file(path: &std::path::Path) -> Outcome<String> {
+pub fn read_file(path: &Path) -> Outcome<String> {
+    read_file_within(path, MAX_BYTES)
+}
+
+pub fn read_file_within(path: &Path, most_bytes: u64) -> Outcome<String> {
     let (mut bytes, name) = (Vec::new(), path.display());
-    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    let read = std::fs::File::open(path).and_then(|file| file.take(most_bytes + 1).read_to_end(&mut bytes));
     read.map_err(|error| Failure::Failed(format!("cannot read {name}: {error}")))?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err(Failure::Failed(format!("{name} is larger than the limit of {} MiB", MAX_BYTES >> 20)));
+    if bytes.len() as u64 > most_bytes {
+        return Err(Failure::Failed(format!("{name} is larger than the limit of {} MiB", most_bytes >> 20)));
     }
     decode(&bytes).map_err(|cause| Failure::Failed(format!("{name} {cause}; save it as UTF-8")))
+}
+
+pub fn read_image(path: &Path) -> Outcome<Image> {
+    if path.to_str().is_some_and(|name| name.starts_with("http://") || name.starts_with("https://")) {
+        return Err(Failure::Usage(format!("{} is not fetched; save the image, and name its file", path.display())));
+    }
+    Image::open(path).map_err(|error| Failure::Failed(error.to_string()))
+}
+
+/// The files on a line: one as it is typed, or several as terminals write those that are dropped on them, which is in
+/// quotes, with escaped spaces, or as `file:` URLs.
+pub fn dropped_paths(line: &str) -> Vec<PathBuf> {
+    let path = |word: &str| {
+        let in_home = word.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+        let from_url = url::Url::parse(word).ok().filter(|url| url.scheme() == "file");
+        in_home.or_else(|| from_url?.to_file_path().ok()).unwrap_or_else(|| word.into())
+    };
+    // On Windows a backslash is a part of the path.
+    let quoted = if cfg!(windows) { line.replace('\\', "/") } else { line.into() };
+    let words: Vec<PathBuf> = shlex::split(&quoted).iter().flatten().map(|word| path(word)).collect();
+    // If the first word is no file either, the error should name all that was typed.
+    let is_split = !path(line).exists() && (words.len() == 1 || words.first().is_some_and(|first| first.exists()));
+    if is_split { words } else { vec![path(line)] }
 }
 
 /// Takes UTF-8 or UTF-16, drops a byte order mark, and makes every line end in a newline alone.

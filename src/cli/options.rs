@@ -6,14 +6,14 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, ValueHint};
 use redraft::remote::Remote;
 use redraft::{
-    Backend, DraftLen, DraftSource, DrafterType, Engine, EngineBuilder, ErrorKind, KvType, Message, Quantization,
-    Request, Rollback, SpeculativeConfig, diagnostics,
+    Backend, DraftLen, DraftSource, DrafterType, Engine, EngineBuilder, ErrorKind, Image, KvType, Message,
+    Quantization, Request, Rollback, SpeculativeConfig, diagnostics,
 };
 
 use super::failure::{Failure, Outcome};
 use super::meter::Meter;
-use super::prompts;
 use super::terminal::{inline, remark};
+use super::{input, prompts};
 
 /// The options that lower the memory that a model needs.
 pub const MEMORY_REMEDIES: &str =
@@ -99,6 +99,12 @@ pub struct ModelOptions {
     /// Merge this PEFT adapter into an unquantised model as it loads
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     lora: Option<PathBuf>,
+    /// The tower for images, as llama.cpp's mmproj file or hf:OWNER/REPO/FILE [default: the one beside the model]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    mmproj: Option<PathBuf>,
+    /// Scale each image down to at most N tokens of 32 x 32 pixels [default: 4096]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    image_tokens: Option<usize>,
     /// A Jinja chat template or a tokenizer_config.json, in place of the model's own
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     chat_template_file: Option<PathBuf>,
@@ -164,6 +170,8 @@ impl ModelOptions {
         let builder = builder.copy_drafts(!self.no_copy).trees(!self.no_trees);
         let builder = self.quantize.into_iter().fold(builder, EngineBuilder::quantize).keep_quantized(!self.no_keep);
         let builder = self.lora.iter().fold(builder, EngineBuilder::lora);
+        let builder = self.mmproj.iter().fold(builder, EngineBuilder::mmproj);
+        let builder = self.image_tokens.into_iter().fold(builder, EngineBuilder::image_tokens);
         let builder = self.chat_template_file.iter().fold(builder, EngineBuilder::chat_template_file);
         let builder = self.drafter.iter().fold(builder, EngineBuilder::drafter);
         let builder = self.draft_window.into_iter().fold(builder, EngineBuilder::draft_window);
@@ -259,9 +267,17 @@ impl ChatOptions {
     }
 }
 
+/// The pictures come first, as models are trained to see them.
+pub fn question(images: impl IntoIterator<Item = Image>, text: &str) -> Message {
+    images.into_iter().fold(Message::user(""), Message::with_image).with_text(text)
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Prompt")]
 pub struct PromptOptions {
+    /// A picture to put before the prompt: PNG, JPEG, WebP or GIF; may be repeated
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, conflicts_with_all = ["raw", "prompt_ids"])]
+    image: Vec<PathBuf>,
     /// Continue the text as it is, with no chat template
     #[arg(long, conflicts_with_all = ["system", "no_thinking"])]
     raw: bool,
@@ -277,17 +293,22 @@ impl PromptOptions {
         (!self.prompt_ids.is_empty()).then(|| Request::tokens(&self.prompt_ids[..]))
     }
 
+    pub fn images(&self) -> Outcome<Vec<Image>> {
+        self.image.iter().map(|path| input::read_image(path)).collect()
+    }
+
     /// The reply's text will be all that the model writes, its reasoning included.
-    pub fn text_request(&self, prompt: &str) -> Outcome<Request> {
+    pub fn text_request(&self, images: &[Image], prompt: &str) -> Outcome<Request> {
         // A file's last newline is no part of a question, but it is part of a text to be continued.
         let prompt = if self.raw { prompt } else { prompt.trim_end_matches('\n') };
-        if prompt.is_empty() || (!self.raw && prompt.trim().is_empty()) {
+        let is_empty = prompt.is_empty() || (!self.raw && prompt.trim().is_empty());
+        if is_empty && images.is_empty() {
             return Err(Failure::Usage("the prompt is empty".into()));
         }
         Ok(if self.raw {
             Request::text(prompt)
         } else {
-            self.chat.request(&[Message::user(prompt)]).parse_reasoning(false)
+            self.chat.request(&[question(images.iter().cloned(), prompt)]).parse_reasoning(false)
         })
     }
 }

@@ -141,7 +141,13 @@ pub fn summary(reply: &Reply) -> String {
     let stats = &reply.stats;
     let cached = if stats.cached_tokens > 0 { format!(" ({} cached)", stats.cached_tokens) } else { String::new() };
     let (prompt, prefill) = (reply.prompt_ids.len(), figure(milliseconds(stats.prefill_time)));
-    let mut line = format!("prompt: {prompt} tokens{cached} in {prefill} ms; reply: {} tokens", reply.tokens.len());
+    let images = match stats.encoded_images {
+        0 => String::new(),
+        1 => format!(", 1 image in {} ms", figure(milliseconds(stats.image_time))),
+        count => format!(", {count} images in {} ms", figure(milliseconds(stats.image_time))),
+    };
+    let mut line =
+        format!("prompt: {prompt} tokens{cached} in {prefill} ms{images}; reply: {} tokens", reply.tokens.len());
     if reply.tokens.len() > 1 {
         line += &format!(" at {} tok/s", figure(decode_speed([reply])));
     }

@@ -76,8 +76,9 @@ fn cases(args: &Args) -> Outcome<Vec<Case>> {
     if let Some(request) = args.run.form.token_request() {
         return Ok(vec![case("token ids".into(), "(token ids)".into(), request)]);
     }
+    let images = args.run.form.images()?;
     let from_text = |(name, prompt): (String, String)| {
-        args.run.form.text_request(&prompt).map(|request| case(name, prompt, request))
+        args.run.form.text_request(&images, &prompt).map(|request| case(name, prompt, request))
     };
     prompts::named(&args.prompt).into_iter().map(from_text).collect()
 }

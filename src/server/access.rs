@@ -15,6 +15,8 @@ use super::error::{ApiError, ApiResult};
 
 /// Requests that are being received or tokenized, and so are not yet counted by the engine's queue.
 const MAX_ARRIVING: usize = 256;
+/// How many bodies of the largest size those requests may hold between them.
+const MAX_FULL_BODIES: usize = 64;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(5);
 /// Tokenizing takes up to 300 bytes of memory for each byte of text. Bodies over this size take turns, in a lane of
@@ -52,9 +54,16 @@ pub(super) fn discard(rest: BodyDataStream) {
     tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, rest.all(|chunk| std::future::ready(chunk.is_ok()))));
 }
 
+fn crowded(rest: BodyDataStream, message: String) -> ApiError {
+    discard(rest);
+    ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
+}
+
 pub(super) struct Intake {
     body_limit: usize,
     arriving: Semaphore,
+    /// The bytes that their bodies may still take.
+    room: Semaphore,
     /// Small and large bodies, and then the same with a grammar to compile, which so holds up no other request.
     lanes: [[Arc<Semaphore>; 2]; 2],
 }
@@ -64,6 +73,7 @@ pub(super) struct Arrival<'a> {
     intake: &'a Intake,
     is_large: bool,
     _place: SemaphorePermit<'a>,
+    _room: SemaphorePermit<'a>,
 }
 
 impl Arrival<'_> {
@@ -86,30 +96,36 @@ impl Arrival<'_> {
 impl Intake {
     pub fn new(body_limit: usize) -> Self {
         let lanes = [(); 2].map(|()| [SMALL_AT_ONCE, 1].map(|width| Arc::new(Semaphore::new(width))));
-        Self { body_limit, arriving: Semaphore::new(MAX_ARRIVING), lanes }
+        let room = Semaphore::new(body_limit.saturating_mul(MAX_FULL_BODIES).min(Semaphore::MAX_PERMITS));
+        Self { body_limit, arriving: Semaphore::new(MAX_ARRIVING), room, lanes }
     }
 
     pub async fn take(&self, body: Body) -> ApiResult<(Arrival<'_>, Vec<u8>)> {
         let Ok(place) = self.arriving.try_acquire() else {
-            discard(body.into_data_stream());
-            let message = format!("{MAX_ARRIVING} other requests are arriving");
-            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message));
+            return Err(crowded(body.into_data_stream(), format!("{MAX_ARRIVING} other requests are arriving")));
         };
-        let bytes = tokio::time::timeout(BODY_TIMEOUT, self.receive(body)).await.map_err(|_| {
+        let (bytes, room) = tokio::time::timeout(BODY_TIMEOUT, self.receive(body)).await.map_err(|_| {
             let message = format!("the body did not arrive within {BODY_TIMEOUT:?}");
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
         })??;
-        Ok((Arrival { intake: self, is_large: bytes.len() > LARGE_BODY, _place: place }, bytes))
+        Ok((Arrival { intake: self, is_large: bytes.len() > LARGE_BODY, _place: place, _room: room }, bytes))
     }
 
-    async fn receive(&self, body: Body) -> ApiResult<Vec<u8>> {
+    async fn receive(&self, body: Body) -> ApiResult<(Vec<u8>, SemaphorePermit<'_>)> {
         let announced = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
         let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+        let mut room = self.room.try_acquire_many(0).expect("it is never closed");
         while announced.max(bytes.len()) <= self.body_limit {
             match chunks.next().await {
-                Some(Ok(chunk)) => bytes.extend_from_slice(&chunk),
+                Some(Ok(chunk)) => {
+                    let Ok(more) = self.room.try_acquire_many(chunk.len().try_into().unwrap_or(u32::MAX)) else {
+                        return Err(crowded(chunks, "too many large bodies are arriving".into()));
+                    };
+                    room.merge(more);
+                    bytes.extend_from_slice(&chunk);
+                }
                 Some(Err(_)) => return Err(ApiError::new(StatusCode::BAD_REQUEST, "invalid_body", "the body was cut")),
-                None => return Ok(bytes),
+                None => return Ok((bytes, room)),
             }
         }
         discard(chunks);

@@ -15,9 +15,7 @@ use crate::{Effort, Engine, Event, Message, Reply, Request, ToolChoice};
 
 /// The switch of Qwen's templates, which its clients also send as a parameter.
 pub(super) const THINKING: &str = "enable_thinking";
-/// Stands for what is not text in a tool's result or an earlier turn. A refusal would come again with every later request.
-pub(super) const NOT_TEXT: &str = "[Here is an image or a file, which this model cannot see.]";
-pub(super) const NEEDS_SCREEN: &str = "is a tool that works from screenshots, which this model cannot see";
+pub(super) const NEEDS_SCREEN: &str = "is a tool that works a computer from screenshots, which is not supported";
 
 /// What a translation may look at.
 #[derive(Clone)]
@@ -35,6 +33,8 @@ pub(super) struct Call {
     pub stream: bool,
     /// Whether a grammar has to be compiled.
     pub is_constrained: bool,
+    /// Whether a stream's status waits for the prompt to be read. A damaged image comes to light only then.
+    pub awaits_prompt: bool,
     pub writer: Box<dyn Writer>,
 }
 
@@ -126,6 +126,10 @@ impl Conversation {
         let binds_all =
             self.tool_choice != ToolChoice::Auto || self.allowed_tools.is_some() || engine.has_plain_tools();
         self.tools.iter().any(|tool| binds_all || tool["function"]["strict"] == true)
+    }
+
+    pub fn has_images(&self) -> bool {
+        self.messages.iter().any(|message| message.images().len() > 0)
     }
 
     pub fn request(self, config: &ServerConfig) -> Request {

@@ -88,7 +88,8 @@ impl ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, code) = match error.kind() {
-            ErrorKind::InvalidInput => (StatusCode::BAD_REQUEST, "invalid_request"),
+            // Once a model is loaded, only a request can ask for what it does not have.
+            ErrorKind::InvalidInput | ErrorKind::Unsupported => (StatusCode::BAD_REQUEST, "invalid_request"),
             ErrorKind::TooLong => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
             ErrorKind::Busy => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             ErrorKind::DeviceLost => (StatusCode::SERVICE_UNAVAILABLE, "device_lost"),

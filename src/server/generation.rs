@@ -22,12 +22,16 @@ use crate::{Event, FinishReason, Reply, Result};
 const ABANDONED_CALL: &str = "a tool call that was being streamed turned out unfinished or malformed, and must not be run; try again, or unstreamed";
 /// The most events that are written before other connections get their turn.
 const EVENTS_AT_ONCE: usize = 16;
+/// Proxies give up on a response that has no status after a minute or so.
+const LONGEST_WAIT_FOR_PROMPT: Duration = Duration::from_secs(30);
 
 type Events = std::pin::Pin<Box<dyn Stream<Item = (usize, Result<Event>)> + Send>>;
 
 /// A client that leaves drops this, and with it the engine's streams.
 pub(super) struct Generation {
     events: SelectAll<Events>,
+    /// Those that came before the stream began.
+    early: Vec<(usize, Result<Event>)>,
     writer: Box<dyn Writer>,
     backlog: Backlog,
     record: Record,
@@ -67,11 +71,12 @@ impl Generation {
             outcome: "cancelled",
         };
         let number = |(index, stream): (usize, crate::Stream)| stream.into_async().map(move |it| (index, it)).boxed();
-        Self { events: stream::select_all(streams.into_iter().enumerate().map(number)), writer, backlog, record }
+        let events = stream::select_all(streams.into_iter().enumerate().map(number));
+        Self { events, early: Vec::new(), writer, backlog, record }
     }
 
     pub async fn whole(self) -> ApiResult<Response> {
-        let Self { mut events, mut writer, backlog, mut record } = self;
+        let Self { mut events, mut writer, backlog, mut record, .. } = self;
         let mut replies = vec![Reply::default(); record.unfinished];
         while let Some((index, event)) = events.next().await {
             if let Event::Done(reply) = record.observe(index, event)? {
@@ -87,6 +92,22 @@ impl Generation {
         let body = written.await.unwrap_or_else(|_| Err(ApiError::internal("the reply could not be written")));
         Ok(([(header::CONTENT_TYPE, "application/json")], body.inspect_err(|error| record.fail(error))?)
             .into_response())
+    }
+
+    /// Waits until a reply is past its prompt, so that a failure up to there can still be a stream's status. It waits no
+    /// longer than a stream may be silent.
+    pub async fn await_prompt(&mut self, keep_alive: Duration) -> ApiResult<()> {
+        let deadline = tokio::time::Instant::now() + keep_alive.min(LONGEST_WAIT_FOR_PROMPT);
+        while let Ok(Some((index, event))) = tokio::time::timeout_at(deadline, self.events.next()).await {
+            // The first event of a prompt is counted only once, however often it is observed.
+            let is_reading = matches!(event, Ok(Event::Prefill { .. }));
+            let event = if is_reading || event.is_err() { Ok(self.record.observe(index, event)?) } else { event };
+            self.early.push((index, event));
+            if !is_reading {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// A task of its own writes the events as they come, so that what the client has not read is counted.
@@ -105,7 +126,8 @@ impl Generation {
     }
 
     async fn write_events(self, sender: &UnboundedSender<Bytes>, keep_alive: Duration) {
-        let Self { events, mut writer, backlog, mut record } = self;
+        let Self { events, early, mut writer, backlog, mut record } = self;
+        let events = stream::iter(early).chain(events);
         let (mut batches, mut out, mut failure) = (events.ready_chunks(EVENTS_AT_ONCE), Frames::default(), None);
         writer.open(&mut out);
         let (mut last_sent, mut has_a_false_call) = (Instant::now(), vec![false; record.unfinished]);

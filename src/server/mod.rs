@@ -7,6 +7,7 @@ mod anthropic;
 mod backlog;
 mod body;
 mod call;
+mod content;
 mod error;
 mod fields;
 mod generation;
@@ -49,7 +50,7 @@ pub struct ServerConfig {
     /// Keys that pass as `api_key` does, beside it or in its place. Requests under one key never hit what those under
     /// another have put into the prefix cache.
     pub api_keys: Vec<String>,
-    /// The most bytes in a request's body: 8 MiB by default.
+    /// The most bytes in a request's body: 32 MiB by default. All bodies that are arriving may have 64 times as many.
     pub body_limit: usize,
     /// How long a stream may be silent before it is sent a comment: 10 s by default.
     pub keep_alive: Duration,
@@ -82,7 +83,7 @@ impl Default for ServerConfig {
             model_name: None,
             api_key: None,
             api_keys: Vec::new(),
-            body_limit: 8 << 20,
+            body_limit: 32 << 20,
             keep_alive: Duration::from_secs(10),
             drain_timeout: Duration::from_secs(300),
             speculation: SpeculativeConfig::default(),

@@ -137,15 +137,21 @@ async fn generate(server: Arc<Server>, caller: Caller, translate: Translate<Call
         server.health()?;
         let context = Context { caller, ..server.context.clone() };
         let call = arrival.run(false, move || translate(Fields::parse(&body)?, &context)).await?;
-        let (Call { requests, choices, stream, is_constrained, writer }, engine) =
+        let (Call { requests, choices, stream, is_constrained, awaits_prompt, writer }, engine) =
             (call, server.context.engine.clone());
         let streams = arrival.run(is_constrained, move || Ok(engine.stream_batch(requests, choices)?)).await?;
         let backlog = Backlog::new(server.context.config.unread_limit, server.unread_bytes.clone());
-        Ok((Generation::new(streams, writer, backlog, (server.metrics.clone(), arrived)), stream))
+        Ok((Generation::new(streams, writer, backlog, (server.metrics.clone(), arrived)), stream, awaits_prompt))
     };
     match queued.await {
-        Ok((generation, true)) => generation.streamed(server.context.config.keep_alive),
-        Ok((generation, false)) => generation.whole().await.unwrap_or_else(|error| error.respond(uri.path())),
+        Ok((mut generation, true, awaits_prompt)) => {
+            let keep_alive = server.context.config.keep_alive;
+            if awaits_prompt && let Err(error) = generation.await_prompt(keep_alive).await {
+                return error.respond(uri.path());
+            }
+            generation.streamed(keep_alive)
+        }
+        Ok((generation, false, _)) => generation.whole().await.unwrap_or_else(|error| error.respond(uri.path())),
         Err(error) => server.refuse(error, &uri),
     }
 }

@@ -12,7 +12,7 @@ pub(super) fn tokenize(mut fields: Fields, context: &Context) -> ApiResult<Value
     let engine = &context.engine;
     let adds_special = fields.optional("add_special")?.or(fields.optional("add_special_tokens")?);
     let ids = if fields.peek("messages").is_some() {
-        engine.tokenize(&openai::conversation(&mut fields)?.request(&context.config))?
+        engine.tokenize(&openai::conversation(&mut fields, context)?.request(&context.config))?
     } else {
         // vLLM adds a model's first token unless it is told not to, and llama.cpp only if it is told to.
         let is_vllms = fields.peek("prompt").is_some();
@@ -44,7 +44,7 @@ pub(super) fn detokenize(mut fields: Fields, context: &Context) -> ApiResult<Val
 
 /// Takes a whole chat request, and passes over what does not go into the prompt.
 pub(super) fn apply_template(mut fields: Fields, context: &Context) -> ApiResult<Value> {
-    let request = openai::conversation(&mut fields)?.request(&context.config);
+    let request = openai::conversation(&mut fields, context)?.request(&context.config);
     fields.only("add_generation_prompt", true.into())?;
     Ok(json!({"prompt": context.engine.render(&request)?}))
 }

@@ -18,6 +18,7 @@ use crate::images::Image;
 #[non_exhaustive]
 pub enum Role {
     /// Instructions for the model.
+    #[serde(alias = "developer")]
     System,
     /// The person or program that asks.
     User,
@@ -37,30 +38,48 @@ pub enum Role {
 /// let conversation = [Message::user("Is it cold in Oslo?"), turn, Message::tool("3 degrees")];
 /// assert_eq!(conversation[2].content, "3 degrees");
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+///
+/// With serde it has the fields below, and with images its `content` is a list of OpenAI's `text` and `image_url` parts.
+/// It also reads the messages of OpenAI's chats as they are sent and as SDKs dump them. An image must be a `data:` URL,
+/// and a field that would be lost, such as `audio`, is an error.
+///
+/// ```
+/// let message: redraft::Message = serde_json::from_str(
+///     r#"{"role": "assistant", "content": null, "refusal": null, "tool_calls":
+///         [{"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{\"days\": 2}"}}]}"#,
+/// )?;
+/// assert_eq!(message.tool_calls[0].arguments["days"], 2);
+/// # Ok::<(), serde_json::Error>(())
+/// ```
+#[derive(Clone, Debug, Eq)]
 #[non_exhaustive]
 pub struct Message {
     /// Who wrote it.
     pub role: Role,
     /// The text, without reasoning, tool calls or images.
-    #[serde(default)]
     pub content: String,
     /// The assistant's reasoning. The chat template decides whether the model sees it again.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
     /// The calls that the assistant made in this turn.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's message answers. Only some chat templates use it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
     /// Each with the bytes of `content` that came before it.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) images: Vec<PlacedImage>,
 }
 
+/// The images count by their places in the text as it is now.
+impl PartialEq for Message {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { role, content: _, reasoning, tool_calls, tool_call_id, images: _ } = self;
+        (role, reasoning, tool_calls, tool_call_id)
+            == (&other.role, &other.reasoning, &other.tool_calls, &other.tool_call_id)
+            && self.parts() == other.parts()
+    }
+}
+
 /// A stretch of a [`Message`].
+#[derive(PartialEq)]
 pub(super) enum Part<'a> {
     Text(&'a str),
     Image(&'a Image),

@@ -7,6 +7,7 @@ mod infill;
 mod lenient;
 mod marks;
 mod message;
+mod message_json;
 mod output;
 mod pictures;
 mod plain_tools;

@@ -8,6 +8,7 @@ mod first_contact;
 mod fixtures;
 mod generate;
 mod hub;
+mod images;
 mod public_api;
 mod quantize;
 mod search;

@@ -8,11 +8,11 @@ mod child;
 mod crowding;
 mod extras;
 mod faults;
-#[cfg(target_os = "linux")]
 #[path = "../../fixtures/mod.rs"]
 mod fixtures;
 mod formats;
 mod http;
+mod images;
 mod infill;
 mod origins;
 // The tests of processes need signals, and HAProxy.
@@ -97,6 +97,7 @@ fn run_python_tests(script: &str, url: &str, tests: &[&str]) {
     let output = std::process::Command::new(&python)
         .args([&format!("{}/tests/server/{script}", env!("CARGO_MANIFEST_DIR")), url, "sesame"])
         .args(tests)
+        .env("PYTHONDONTWRITEBYTECODE", "1")
         .output()
         .unwrap_or_else(|error| panic!("cannot run {python}; set REDRAFT_TEST_PYTHON: {error}"));
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

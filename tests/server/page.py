@@ -44,7 +44,10 @@ class Chat:
         self.box, self.send = page.get_by_label("Message"), page.locator("#send")
         self.answers, self.alert = page.locator(".answer"), page.get_by_role("alert")
         self.status = page.locator(".status").last
-        page.get_by_label("API key").fill(KEY)
+        self.enter_key()
+
+    def enter_key(self):
+        self.page.get_by_label("API key").fill(KEY)
 
     def pass_on(self, route):
         self.bodies.append(route.request.post_data_json)
@@ -143,7 +146,7 @@ def a_failure_names_its_cause_and_loses_nothing(chat):
         chat.ask(STORY)
         expect(chat.alert).to_contain_text(cause)
         expect(chat.box).to_have_value(STORY)
-    chat.page.get_by_label("API key").fill(KEY)
+    chat.enter_key()
     chat.page.evaluate(CUT_NEXT_REPLY, [8, True])
     chat.ask(STORY)
     expect(chat.alert).to_contain_text("connection to the server was lost")
@@ -199,7 +202,7 @@ def a_conversation_survives_a_reload_and_new_chat(chat):
     chat.page.reload()
     chat.click("Undo")
     assert chat.page.locator("#turns").inner_text() == shown
-    chat.page.get_by_label("API key").fill(KEY)
+    chat.enter_key()
     chat.ask(TABLE)
     assert len(chat.bodies[-1]["messages"]) == 3
 
@@ -227,10 +230,19 @@ def text_stays_text_and_columns_line_up(chat):
     expect(chat.page.get_by_text("Reasoning").last).to_be_visible()
 
 
-with sync_playwright() as playwright:
-    only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[only_loopback, "--no-proxy-server"])
-    for check in (
+def in_chromium(*checks):
+    with sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[only_loopback, "--no-proxy-server"])
+        for check in checks:
+            chat = Chat(browser, DESKTOP)
+            check(chat)
+            assert not chat.errors, chat.errors
+            chat.page.close()
+
+
+if __name__ == "__main__":
+    in_chromium(
         run_again_gives_the_same_text_and_both_speeds,
         the_toy_offers_its_tasks_and_drafts_are_explained,
         the_conversation_has_room_and_its_end_is_in_view,
@@ -239,8 +251,4 @@ with sync_playwright() as playwright:
         a_reply_that_is_cut_says_why,
         a_conversation_survives_a_reload_and_new_chat,
         text_stays_text_and_columns_line_up,
-    ):
-        chat = Chat(browser, DESKTOP)
-        check(chat)
-        assert not chat.errors, chat.errors
-        chat.page.close()
+    )

@@ -43,7 +43,8 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
     let neutral = json!({"n_probs": 0, "grammar": "", "post_sampling_probs": false, "return_progress": false});
     settings::finish(fields, neutral)?;
     let choices = delivery.choices;
-    Ok(Call { requests, choices, stream, is_constrained, writer: Box::new(InfillWriter::new(context, delivery)) })
+    let writer = Box::new(InfillWriter::new(context, delivery));
+    Ok(Call { requests, choices, stream, is_constrained, awaits_prompt: false, writer })
 }
 
 fn prompt(fields: &mut Fields) -> ApiResult<Request> {

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use serde_json::{Map, Value, json};
 
 use super::writer::{ChoiceWriter, Delivery, Echo};
-use crate::server::call::{Call, Context, Conversation, NOT_TEXT, THINKING};
+use crate::server::call::{Call, Context, Conversation, THINKING};
+use crate::server::content::{self, Images, NOT_TEXT, Part};
 use crate::server::error::{ApiError, ApiResult};
 use crate::server::fields::Fields;
 use crate::server::shape::Shape;
@@ -28,7 +29,9 @@ fn neutral_values() -> Value {
 }
 
 pub(in crate::server) fn chat(mut fields: Fields, context: &Context) -> ApiResult<Call> {
-    let conversation = conversation(&mut fields)?;
+    let conversation = conversation(&mut fields, context)?;
+    // A client that asks for the prompt's progress wants it as it comes.
+    let awaits_prompt = conversation.has_images() && fields.peek("return_progress").is_none_or(|it| it == false);
     let constrains_calls = conversation.constrains_calls(&context.engine);
     let request = conversation.request(&context.config);
     let request = match (fields.optional("logprobs")?, top_logprobs(&mut fields, "top_logprobs")?) {
@@ -37,7 +40,7 @@ pub(in crate::server) fn chat(mut fields: Fields, context: &Context) -> ApiResul
         _ => return Err(fields.invalid("top_logprobs", "needs `logprobs` to be true")),
     };
     let call = call(fields, context, vec![request], Delivery { is_chat: true, ..Delivery::default() })?;
-    Ok(Call { is_constrained: call.is_constrained || constrains_calls, ..call })
+    Ok(Call { is_constrained: call.is_constrained || constrains_calls, awaits_prompt, ..call })
 }
 
 pub(in crate::server) fn completion(mut fields: Fields, context: &Context) -> ApiResult<Call> {
@@ -112,6 +115,7 @@ fn call(mut fields: Fields, context: &Context, requests: Vec<Request>, mut deliv
         choices,
         stream,
         is_constrained,
+        awaits_prompt: false,
         writer: Box::new(ChoiceWriter::new(context, delivery)),
     })
 }
@@ -119,25 +123,27 @@ fn call(mut fields: Fields, context: &Context, requests: Vec<Request>, mut deliv
 fn prediction(fields: &mut Fields) -> ApiResult<Option<String>> {
     let Some(mut prediction) = fields.object("prediction")? else { return Ok(None) };
     prediction.only("type", json!("content"))?;
-    Ok(text_parts(&mut prediction, true)?.map(|parts| parts.concat()))
+    let parts = parts(&mut prediction, |part| text_part(part, true))?;
+    parts.map(|parts| Ok(content::only_texts(parts, &prediction, "content")?.concat())).transpose()
 }
 
 /// Reads `content`.
-fn text_parts(fields: &mut Fields, only_text: bool) -> ApiResult<Option<Vec<String>>> {
+fn parts(fields: &mut Fields, read: impl Fn(Fields) -> ApiResult<Part>) -> ApiResult<Option<Vec<Part>>> {
     match fields.value("content") {
         None => Ok(None),
-        Some(Value::String(text)) => Ok(Some(vec![text])),
-        Some(Value::Array(parts)) => fields.each("content", parts, |part| text_part(part, only_text)).map(Some),
+        Some(Value::String(text)) => Ok(Some(vec![Part::Text(text)])),
+        Some(Value::Array(parts)) => fields.each("content", parts, read).map(Some),
         Some(_) => Err(fields.invalid("content", "must be a string or a list of parts")),
     }
 }
 
 /// Reads all that goes into a chat's prompt.
-pub(in crate::server) fn conversation(fields: &mut Fields) -> ApiResult<Conversation> {
+pub(in crate::server) fn conversation(fields: &mut Fields, context: &Context) -> ApiResult<Conversation> {
     fields.require("messages")?;
     let turns = fields.objects("messages")?;
-    let count = turns.len();
-    let messages = turns.into_iter().zip(1..).filter_map(|(turn, number)| message(turn, number == count).transpose());
+    let (count, images) = (turns.len(), Images::new(&context.engine));
+    let messages =
+        turns.into_iter().zip(1..).filter_map(|(turn, number)| message(turn, number == count, &images).transpose());
     let messages = messages.collect::<ApiResult<_>>()?;
     let tools: Vec<Value> = fields.optional("tools")?.unwrap_or_default();
     fields.each("tools", tools.clone(), |mut fields| tool(&mut function(&mut fields)?))?;
@@ -194,15 +200,20 @@ pub(in crate::server) fn tool_choice(fields: &mut Fields, chat: &mut Conversatio
 }
 
 /// Clients send back whole replies with fields of their own, so unknown fields of a message are passed over.
-fn message(mut fields: Fields, is_last: bool) -> ApiResult<Option<Message>> {
+fn message(mut fields: Fields, is_last: bool, images: &Images) -> ApiResult<Option<Message>> {
     let role: String = fields.required("role")?;
-    let only_text = is_last && role != "tool";
-    let parts = text_parts(&mut fields, only_text)?;
+    let is_new = is_last && role != "tool";
+    let parts = parts(&mut fields, |part| match part.peek("type").and_then(Value::as_str) {
+        Some("image_url") => images.read(part, is_new, content::image_url),
+        _ => text_part(part, is_new),
+    })?;
     let mut message = match (role.as_str(), parts) {
-        ("assistant", parts) => Message::assistant(parts.unwrap_or_default().concat()),
-        ("system" | "developer", Some(parts)) => return Ok(instructions::message(&parts, "")),
-        ("user", Some(parts)) => Message::user(parts.concat()),
-        ("tool", parts) => Message::tool(parts.unwrap_or_default().concat()),
+        ("assistant", parts) => content::append(Message::assistant(""), parts.unwrap_or_default(), ""),
+        ("system" | "developer", Some(parts)) => {
+            return Ok(instructions::message(&content::only_texts(parts, &fields, "content")?, ""));
+        }
+        ("user", Some(parts)) => content::append(Message::user(""), parts, ""),
+        ("tool", parts) => content::append(Message::tool(""), parts.unwrap_or_default(), ""),
         (_, None) => return Err(fields.invalid("content", "is required")),
         _ => return Err(fields.invalid("role", "must be system, developer, user, assistant or tool")),
     };
@@ -211,19 +222,18 @@ fn message(mut fields: Fields, is_last: bool) -> ApiResult<Option<Message>> {
     let calls = fields.optional("tool_calls")?.unwrap_or_default();
     message.tool_calls = fields.each("tool_calls", calls, tool_call)?;
     fields.only("function_call", Value::Null)?;
-    if !only_text && fields.value("audio").is_some() {
+    if !is_new && fields.value("audio").is_some() {
         message.content += NOT_TEXT;
     }
     fields.only("audio", Value::Null)?;
     Ok(Some(message))
 }
 
-fn text_part(mut fields: Fields, only_text: bool) -> ApiResult<String> {
+fn text_part(mut fields: Fields, is_new: bool) -> ApiResult<Part> {
     match fields.optional::<String>("type")?.as_deref() {
-        None | Some("text") => fields.required("text"),
-        Some("refusal") => fields.required("refusal"),
-        _ if !only_text => Ok(NOT_TEXT.into()),
-        _ => Err(fields.unsupported("type", "is supported only as \"text\"")),
+        None | Some("text") => fields.required("text").map(Part::Text),
+        Some("refusal") => fields.required("refusal").map(Part::Text),
+        _ => content::unreadable(&fields, is_new, "must be \"text\", or in a message \"image_url\""),
     }
 }
 

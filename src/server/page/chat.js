@@ -40,7 +40,7 @@ function showModel(name) {
 }
 
 function save() {
-  const state = { turns, earlier, question: byId("question").value, draft: byId("draft").value };
+  const state = { turns, earlier, pictures, question: byId("question").value, draft: byId("draft").value };
   try {
     sessionStorage.setItem(STORAGE_KEY, JSON.stringify(state));
   } catch {
@@ -53,6 +53,7 @@ function restore() {
     const state = JSON.parse(sessionStorage.getItem(STORAGE_KEY));
     if (!state) return;
     [byId("question").value, byId("draft").value, earlier] = [state.question, state.draft, state.earlier];
+    setPictures(state.pictures ?? []);
     openChat(state.turns);
   } catch {
     // Storage is turned off, or holds something else.
@@ -85,11 +86,11 @@ function newChat() {
 }
 
 function messagesFor(turn) {
-  const history = turns.slice(0, turns.indexOf(turn)).flatMap(({ question, pieces }) => [
-    { role: "user", content: question },
-    { role: "assistant", content: textOf(pieces, "content"), reasoning_content: textOf(pieces, "reasoning_content") },
+  const history = turns.slice(0, turns.indexOf(turn)).flatMap((past) => [
+    { role: "user", content: contentOf(past) },
+    { role: "assistant", content: textOf(past.pieces, "content"), reasoning_content: textOf(past.pieces, "reasoning_content") },
   ]);
-  return [...history, { role: "user", content: turn.question }];
+  return [...history, { role: "user", content: contentOf(turn) }];
 }
 
 function setRunning(end) {
@@ -105,6 +106,7 @@ function settle(view, pieces, ending, figures) {
     turns.pop();
     view.element.remove();
     byId("question").value = [turn.question, byId("question").value].filter(Boolean).join("\n");
+    setPictures([...turn.pictures, ...pictures]);
     return follow(byId("contents"));
   }
   if (!isFirst && (pieces.length || isWhole)) turn.verdict = verdict(turn, pieces, ending, figures);
@@ -172,18 +174,19 @@ function progressText(prompt, timings) {
   return `Writing: ${timings.predicted_n} tokens${speed}…`;
 }
 
-function ask(question) {
+function ask(question, pictures = []) {
   const [seed] = crypto.getRandomValues(new Uint32Array(1));
-  turns.push({ question, seed, pieces: [], ending: null, runs: [], verdict: null });
+  turns.push({ question, pictures, seed, pieces: [], ending: null, runs: [], verdict: null });
   run(addView(turns.at(-1)), byId("draft").value);
 }
 
 byId("form").onsubmit = (event) => {
   event.preventDefault();
-  const question = byId("question").value;
-  if (endRun || !question.trim()) return;
+  const [question, sent] = [byId("question").value, pictures];
+  if (endRun || unreadPictures || !(question.trim() || sent.length)) return;
   byId("question").value = "";
-  ask(question);
+  setPictures([]);
+  ask(question, sent);
 };
 byId("send").onclick = (event) => {
   // The second click of a double click would stop what the first has sent, or send what it has stopped.
@@ -233,6 +236,7 @@ addEventListener("pagehide", () => {
 for (let length = 1; length <= MAX_DRAFTS; length++) add(byId("draft"), "option", "", length);
 for (const size of TREE_SIZES) add(byId("draft"), "option", "", `tree:${size}`);
 byId("toy").hidden = !IS_TOY;
+byId("attach").hidden = IS_TOY;
 restore();
 // Without the key this fails, and shows the field for it.
 const nameModel = () => describeModel().then(({ id }) => showModel(id), () => {});

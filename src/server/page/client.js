@@ -16,7 +16,7 @@ async function request(path, options = {}) {
     throw new Error(keyProblem(key));
   }
   const { error } = await response.json().catch(() => ({}));
-  const remedy = error?.code === "context_length_exceeded" ? " Shorten the message, or start a new chat." : "";
+  const remedy = ["context_length_exceeded", "request_too_large"].includes(error?.code) ? " Shorten the message, or start a new chat." : "";
   throw new Error(`The server answered ${response.status}${error?.message ? `: ${error.message}` : ""}.${remedy}`);
 }
 

@@ -1,6 +1,6 @@
 // One question with its reply, and the figures of each time that it was run.
 //
-// A turn is { question, seed, pieces, ending, runs, verdict }. A piece is [field, text, origin], and a run is
+// A turn is { question, pictures, seed, pieces, ending, runs, verdict }. A piece is [field, text, origin], and a run is
 // { draft, timings }.
 
 const MAX_DRAFTS = 15;
@@ -39,6 +39,8 @@ class TurnView {
     const question = new TextView(this.part(".user"));
     question.write(turn.question);
     question.endLine();
+    this.part(".user").hidden = !turn.question;
+    turn.pictures?.forEach((url, index) => addThumbnail(this.part(".sent"), url, index));
     this.show();
   }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::native::Native;
 use super::tools::{Address, INPUT, Tools};
-use crate::server::call::NOT_TEXT;
+use crate::server::content::{self, Images, Part};
 use crate::server::error::ApiResult;
 use crate::server::fields::Fields;
 use crate::server::{instructions, shape};
@@ -32,13 +32,13 @@ impl Input {
     }
 
     /// An assistant's turn comes as several items: its reasoning, its text and each call.
-    pub fn add(&mut self, mut item: Fields, is_last: bool) -> ApiResult<()> {
+    pub fn add(&mut self, mut item: Fields, is_last: bool, images: &Images) -> ApiResult<()> {
         let untyped =
             if item.peek("role").is_none() && item.peek("id").is_some() { "item_reference" } else { "message" };
         match item.optional::<String>("type")?.as_deref().unwrap_or(untyped) {
-            "message" => self.add_message(item, is_last)?,
+            "message" => self.add_message(item, is_last, images)?,
             "reasoning" => {
-                let texts = [text(&mut item, "content")?, text(&mut item, "summary")?];
+                let texts = [text(&mut item, "content", images)?, text(&mut item, "summary", images)?];
                 if let Some(reasoning) = texts.into_iter().find(|text| !text.is_empty()) {
                     self.assistant_turn(|turn| turn.reasoning.is_none()).reasoning = Some(reasoning);
                 }
@@ -52,7 +52,10 @@ impl Input {
                 };
                 self.add_call(call, item)?;
             }
-            "function_call_output" | "custom_tool_call_output" => self.add_result(text(&mut item, "output")?, item)?,
+            "function_call_output" | "custom_tool_call_output" => {
+                let output = parts(&mut item, "output", false, images)?;
+                self.add_result(content::append(Message::tool(""), output, "\n"), item)?;
+            }
             "additional_tools" => self.tools.add(item.objects("tools")?, None)?,
             "tool_search_output" => self.add_found_tools(item)?,
             "configuration_update" => {
@@ -69,14 +72,16 @@ impl Input {
         Ok(())
     }
 
-    fn add_message(&mut self, mut item: Fields, only_text: bool) -> ApiResult<()> {
-        let (role, parts) = (item.required::<String>("role")?, parts(&mut item, "content", only_text)?);
+    fn add_message(&mut self, mut item: Fields, is_new: bool, images: &Images) -> ApiResult<()> {
+        let (role, parts) = (item.required::<String>("role")?, parts(&mut item, "content", is_new, images)?);
         match &*role {
-            "system" | "developer" => self.messages.extend(instructions::message(&parts, "\n")),
-            "user" => self.messages.push(Message::user(parts.join("\n"))),
+            "system" | "developer" => {
+                self.messages.extend(instructions::message(&content::only_texts(parts, &item, "content")?, "\n"));
+            }
+            "user" => self.messages.push(content::append(Message::user(""), parts, "\n")),
             "assistant" => {
                 let turn = self.assistant_turn(|turn| turn.content.is_empty() || !turn.tool_calls.is_empty());
-                turn.content += &parts.join("\n");
+                *turn = content::append(std::mem::replace(turn, Message::assistant("")), parts, "\n");
             }
             _ => return Err(item.invalid("role", "must be system, developer, user or assistant")),
         }
@@ -97,7 +102,7 @@ impl Input {
                 item.set("call_id", id.unwrap_or_default());
                 let output = item.json_text(if item.peek("output").is_some() { "output" } else { "status" });
                 let has_failed = item.peek("status").is_some_and(|status| status == "failed");
-                self.add_result(if has_failed { format!("Error: {output}") } else { output }, item)
+                self.add_result(Message::tool(if has_failed { "Error: " } else { "" }).with_text(output), item)
             }
             Some((None, "" | "_output")) => Ok(()),
             _ if kind.starts_with("mcp_") => Ok(()),
@@ -110,7 +115,7 @@ impl Input {
         let names: Vec<_> = tools.iter().filter_map(|tool| tool.peek("name")).collect();
         let result = json!({"now_available": names}).to_string();
         self.tools.add(tools, None)?;
-        if Native::ToolSearch.runs_on_client(&item) { self.add_result(result, item) } else { Ok(()) }
+        if Native::ToolSearch.runs_on_client(&item) { self.add_result(Message::tool(result), item) } else { Ok(()) }
     }
 
     fn add_call(&mut self, mut call: ToolCall, mut item: Fields) -> ApiResult<()> {
@@ -119,8 +124,8 @@ impl Input {
         Ok(())
     }
 
-    fn add_result(&mut self, output: String, mut item: Fields) -> ApiResult<()> {
-        self.messages.push_mut(Message::tool(output)).tool_call_id = item.optional("call_id")?;
+    fn add_result(&mut self, result: Message, mut item: Fields) -> ApiResult<()> {
+        self.messages.push_mut(result).tool_call_id = item.optional("call_id")?;
         Ok(())
     }
 
@@ -131,20 +136,22 @@ impl Input {
     }
 }
 
-fn text(item: &mut Fields, name: &str) -> ApiResult<String> {
-    Ok(parts(item, name, false)?.join("\n"))
+fn text(item: &mut Fields, name: &str, images: &Images) -> ApiResult<String> {
+    Ok(content::only_texts(parts(item, name, false, images)?, item, name)?.join("\n"))
 }
 
-/// A field that is a string or a list of parts.
-fn parts(item: &mut Fields, name: &str, only_text: bool) -> ApiResult<Vec<String>> {
+/// A field that is a string or a list of parts. One that `is_new` is in the last message, and no tool's.
+fn parts(item: &mut Fields, name: &str, is_new: bool, images: &Images) -> ApiResult<Vec<Part>> {
     if item.peek(name).is_some_and(Value::is_string) {
-        return Ok(vec![item.required(name)?]);
+        return Ok(vec![Part::Text(item.required(name)?)]);
     }
     let read = |mut part: Fields| match part.required::<String>("type")?.as_str() {
-        "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text" => part.required("text"),
-        "refusal" => part.required("refusal"),
-        _ if !only_text => Ok(NOT_TEXT.to_owned()),
-        _ => Err(part.unsupported("type", "must be a kind of text")),
+        "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text" => {
+            part.required("text").map(Part::Text)
+        }
+        "refusal" => part.required("refusal").map(Part::Text),
+        "input_image" => images.read(part, is_new, content::image_url),
+        _ => content::unreadable(&part, is_new, "must be a kind of text, or input_image"),
     };
     item.objects(name)?.into_iter().map(read).collect()
 }

@@ -6,6 +6,7 @@ use super::input::Input;
 use super::native::Native;
 use super::writer::ItemWriter;
 use crate::server::call::{Call, Context, Conversation};
+use crate::server::content::Images;
 use crate::server::error::ApiResult;
 use crate::server::fields::Fields;
 use crate::server::{instructions, openai, settings};
@@ -31,7 +32,7 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
         fields.peek(name).into_iter().for_each(|given| *value = given.clone());
     }
 
-    let mut input = Input::default();
+    let (mut input, images) = (Input::default(), Images::new(&context.engine));
     input.tools.add(fields.objects("tools")?, None)?;
     input.configure(&mut fields)?;
     let opening = fields.optional("instructions")?;
@@ -41,7 +42,7 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
     }
     let mut items = fields.objects("input")?.into_iter().peekable();
     while let Some(item) = items.next() {
-        input.add(item, items.peek().is_none())?;
+        input.add(item, items.peek().is_none(), &images)?;
     }
     let Input { messages, tools, effort, schema } = input;
     let template_args = fields.optional("chat_template_kwargs")?.unwrap_or_default();
@@ -53,6 +54,7 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
     openai::tool_choice(&mut fields, &mut chat)?;
 
     let is_constrained = schema.is_some() || chat.constrains_calls(&context.engine);
+    let awaits_prompt = chat.has_images();
     let request = schema.into_iter().fold(chat.request(&context.config), Request::json_schema);
     let requests = vec![settings::apply(&mut fields, request, context)?];
     let stream = fields.optional("stream")? == Some(true);
@@ -67,6 +69,7 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
         choices: 1,
         stream,
         is_constrained,
+        awaits_prompt,
         writer: Box::new(ItemWriter::new(context, repeated, tools)),
     })
 }

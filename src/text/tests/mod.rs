@@ -1,3 +1,4 @@
+mod message_json;
 #[cfg(feature = "images")]
 mod pictures;
 mod pieces;
