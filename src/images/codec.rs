@@ -10,7 +10,7 @@ use image::{
     RgbImage,
 };
 
-use super::{Format, Image};
+use super::Format;
 use crate::error::{Result, ensure, error};
 
 /// What a decoder may allocate beside the pixels: for a colour profile, say, that inflates without end.
@@ -26,12 +26,12 @@ pub(super) fn upright_size(format: Format, bytes: &[u8]) -> Result<(u32, u32)> {
     })
 }
 
-/// The size must have been checked.
-pub(super) fn upright_rgb(format: Format, bytes: &[u8]) -> Result<Vec<u8>> {
+/// Takes the size that the header has given.
+pub(super) fn upright_rgb(format: Format, bytes: &[u8], (width, height): (u32, u32)) -> Result<Vec<u8>> {
     ensure!(format != Format::Jpeg || has_jpeg_end(bytes), InvalidInput, "the JPEG image is cut off");
     guarded(format, || {
         // A GIF's frame is decoded beside its canvas, with four bytes a pixel.
-        let (decoder, orientation) = open(format, bytes, MAX_EXTRA_BYTES + 4 * Image::MAX_PIXELS)?;
+        let (decoder, orientation) = open(format, bytes, MAX_EXTRA_BYTES + 4 * u64::from(width) * u64::from(height))?;
         let mut picture = DynamicImage::ImageRgb8(over_white(DynamicImage::from_decoder(decoder)?));
         picture.apply_orientation(orientation);
         Ok(picture.into_bytes())

@@ -118,10 +118,9 @@ impl Image {
     }
 
     /// Decodes the picture and resizes it, to upright rows of RGB.
-    #[allow(dead_code)]
     pub(crate) fn resized_rgb(&self, width: u32, height: u32) -> Result<Vec<u8>> {
         let File { bytes, format, size, .. } = &*self.0;
-        resize::bicubic(codec::upright_rgb(*format, bytes)?, *size, (width, height))
+        resize::bicubic(codec::upright_rgb(*format, bytes, *size)?, *size, (width, height))
     }
 }
 
@@ -197,7 +196,7 @@ mod absent {
         check_feature().map(|()| (0, 0))
     }
 
-    pub fn upright_rgb(_: Format, _: &[u8]) -> Result<Vec<u8>> {
+    pub fn upright_rgb(_: Format, _: &[u8], _: (u32, u32)) -> Result<Vec<u8>> {
         check_feature().map(|()| Vec::new())
     }
 

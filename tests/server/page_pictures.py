@@ -12,13 +12,14 @@ DROP = """(files) => {
   for (const [name, type, data] of files) {
     dataTransfer.items.add(new File([Uint8Array.from(atob(data), (it) => it.charCodeAt(0))], name, { type }));
   }
-  const isTaken = (kind) => !document.body.dispatchEvent(new DragEvent(kind, { dataTransfer, bubbles: true, cancelable: true }));
-  return ["dragover", "drop"].every(isTaken);
+  const event = (kind) => new DragEvent(kind, { dataTransfer, bubbles: true, cancelable: true });
+  return ["dragover", "drop"].every((kind) => !document.body.dispatchEvent(event(kind)));
 }"""
 COPY = """async ([url, text]) => {
   const bytes = Uint8Array.from(atob(url.split(",")[1]), (it) => it.charCodeAt(0));
   const texts = text ? { "text/plain": text, "text/html": text } : {};
-  await navigator.clipboard.write([new ClipboardItem({ "image/png": new Blob([bytes], { type: "image/png" }), ...texts })]);
+  const picture = new Blob([bytes], { type: "image/png" });
+  await navigator.clipboard.write([new ClipboardItem({ "image/png": picture, ...texts })]);
 }"""
 SIZES = "(all) => Promise.all(all.map((it) => it.decode().then(() => [it.naturalWidth, it.naturalHeight])))"
 
@@ -38,7 +39,9 @@ def data_url(data):
 
 
 def drop(chat, *files):
-    listed = [[name, "image/png" if name.endswith("png") else "", base64.b64encode(data).decode()] for name, data in files]
+    listed = [
+        [name, "image/png" if name.endswith("png") else "", base64.b64encode(data).decode()] for name, data in files
+    ]
     assert chat.page.evaluate(DROP, listed), "the browser would leave the page for the file"
 
 
@@ -93,7 +96,11 @@ def a_large_file_is_chosen_and_drawn_smaller(chat):
     chooser.value.set_files({"name": "photo.png", "mimeType": "image/png", "buffer": png(4400, 1100)})
     expect(waiting(chat)).to_have_count(1)
     [[width, height]] = waiting(chat).evaluate_all(SIZES)
-    assert 4095 <= width <= 4096 and 1023 <= height <= 1024 and waiting(chat).get_attribute("src").startswith("data:image/jpeg")
+    assert (
+        4095 <= width <= 4096
+        and 1023 <= height <= 1024
+        and waiting(chat).get_attribute("src").startswith("data:image/jpeg")
+    )
     for width, height in (SMALL_PHONE, LANDSCAPE):
         chat.page.set_viewport_size({"width": width, "height": height})
         assert not chat.page.locator("html").evaluate("(it) => it.scrollWidth > it.clientWidth")
