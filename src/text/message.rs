@@ -262,3 +262,10 @@ pub(crate) struct Chat {
     /// Whether a special token's name in the chat's text is that token.
     pub reads_special_tokens: bool,
 }
+
+impl Chat {
+    pub fn without_images(mut self) -> Self {
+        self.messages.iter_mut().for_each(|message| message.images.clear());
+        self
+    }
+}

@@ -76,3 +76,15 @@ fn a_tokens_chance_is_that_of_all_ways_to_write_it() {
     assert!(words(&tree).iter().all(|word| !word.contains('\u{fffd}')), "half a character waits for its rest");
     assert_eq!(words(&guess.tree(1, 0)), [" river"]);
 }
+
+#[test]
+#[cfg(feature = "images")]
+fn a_chat_with_images_is_read_without_them() {
+    let text = toy(|_| {});
+    let open = |message| {
+        let chat = Chat { messages: vec![message], ..Chat::default() };
+        Transcript::open(Texts { own: &text, target: &text }, &[1, 2, 3], Some((&chat, false)), 500).tokens
+    };
+    let image = crate::Image::from_rgb(1, 1, [0; 3]).unwrap();
+    assert_eq!(open(Message::user("What is this?").with_image(image)), open(Message::user("What is this?")));
+}

@@ -74,7 +74,7 @@ fn start_on_grid(len: usize, most: usize) -> usize {
 /// The reply's reasoning is text to the drafter, so its own template must open none, and the target's opener follows.
 fn render(Texts { own, target }: Texts, chat: &Chat, is_reasoning: bool) -> Result<String> {
     let opener = |text: &Text| text.format().markup().reasoning.map_or("", |reasoning| reasoning.opener);
-    let prompt = own.prompt(chat.clone())?;
+    let prompt = own.prompt(chat.clone().without_images())?;
     let opens_its_own = prompt.section == Section::Reasoning;
     let mut text = prompt.into_text();
     if !chat.continues {

@@ -28,6 +28,7 @@ pub(super) struct LayerSpec {
 }
 
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant)]
 pub(super) enum MixerSpec {
     Attention(AttentionSpec),
     Delta(DeltaSpec),

@@ -31,7 +31,6 @@ pub(crate) struct TowerSource {
     /// A file of the model's weights. A built-in model has none.
     weights: Option<(PathBuf, Format)>,
     /// The model's name on the hub, from which what is missing may be fetched.
-    #[cfg_attr(not(feature = "hub"), expect(dead_code))]
     repository: Option<String>,
     named: Option<PathBuf>,
 }
