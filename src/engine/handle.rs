@@ -213,6 +213,13 @@ impl Engine {
         self.0.text.image_pad_id().is_some() && self.0.preparer.vision.has_tower()
     }
 
+    /// Finds, downloads and checks the tower now, which the first request with an image otherwise does on its caller's
+    /// thread.
+    pub fn open_tower(&self) -> Result<()> {
+        ensure!(self.0.text.image_pad_id().is_some(), Unsupported, "the model takes no images");
+        self.0.preparer.vision.encoder().map(drop)
+    }
+
     /// What is loaded, and where.
     pub fn info(&self) -> &Info {
         &self.0.info

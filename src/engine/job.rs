@@ -34,7 +34,7 @@ pub(super) struct Job {
     pub place: usize,
     pub turn: u64,
     pub was_paused: bool,
-    /// How much longer the reply has lately waited for its masks than it has run, and whether that is too long.
+    /// How much longer the reply has lately waited for masks or images than it has run, and whether that is too long.
     pub stalled_for: Duration,
     pub is_stalled: bool,
     /// Tells its checkpoints from those of other requests.
@@ -52,7 +52,6 @@ impl Job {
     /// Each `choice` of one request has a seed of its own.
     pub fn new(prepared: &PreparedRequest, choice: usize, sender: Sender) -> Self {
         let PreparedRequest { request, ids, sampling, output, limit, .. } = prepared;
-        let scope = Scope::of(request.cache_salt.as_deref());
         Self {
             speculation: request.speculation,
             sampling: Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() },
@@ -61,7 +60,7 @@ impl Job {
             constraint: prepared.constraint.clone(),
             matcher: None,
             cache: request.cache && !request.prompt_logprobs,
-            scope,
+            scope: Scope::of(request.cache_salt.as_deref()),
             brief: prepared.brief.clone(),
             limit: *limit,
             batch: 0,
@@ -73,7 +72,7 @@ impl Job {
             since: Instant::now(),
             number: 0,
             reading: Reading::default(),
-            viewing: prepared.viewing.clone().map(|viewing| viewing.within(request.cache.then_some(scope))),
+            viewing: prepared.viewing.clone(),
             reply: Reply { prompt_ids: ids.clone(), ..Reply::default() },
             sender,
             one_call: request.rules.one_call,
@@ -81,10 +80,11 @@ impl Job {
         }
     }
 
-    /// A paused reply takes no slot until the mask of its next token is known. One that has lost its matcher waits
-    /// for room, since two such replies could otherwise undo each other's work for ever.
+    /// A paused reply takes no slot until its next image and the mask of its next token are known. One that has lost its
+    /// matcher waits for room, since two such replies could otherwise undo each other's work for ever.
     pub fn is_ready(&mut self, has_room_for_a_matcher: bool) -> bool {
         match &mut self.matcher {
+            _ if self.viewing.as_ref().is_some_and(Viewing::waits_for_the_tower) => false,
             Some(matcher) => matcher.wait(Duration::ZERO),
             None => has_room_for_a_matcher || !self.was_paused || self.constraint.is_none(),
         }

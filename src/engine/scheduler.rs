@@ -153,7 +153,7 @@ impl Scheduler {
         } else if going_on > 0 {
             self.queue.changed.wait_for(&mut self.queue.state.lock(), LEAST_PATIENCE);
         }
-        self.count_stalls(with_masks, began.elapsed());
+        self.count_stalls(|index| index >= with_masks || (ready..going_on).contains(&index), began.elapsed());
 
         // From the back, so that a release moves no request that is still to come.
         for (index, ending) in endings.into_iter().enumerate().rev() {
@@ -168,7 +168,7 @@ impl Scheduler {
     /// Gives the first `count` requests the images that are done. Returns one that cannot have its own, and why.
     fn supply_images(&mut self, count: usize) -> Option<(usize, Error)> {
         self.jobs.iter_mut().zip(&mut self.sequences[..count]).enumerate().find_map(|(index, (job, sequence))| {
-            Some((index, job.viewing.as_mut()?.supply(sequence, job.batch).err()?))
+            Some((index, job.viewing.as_mut()?.supply(sequence, job.cache.then_some(job.scope), job.batch).err()?))
         })
     }
 
@@ -222,10 +222,10 @@ impl Scheduler {
         moved
     }
 
-    /// All but the first `ready` requests have sat out a step that took this long.
-    fn count_stalls(&mut self, ready: usize, time: Duration) {
+    /// Books a step that took this long, in which some requests have `waited` for a mask or an image.
+    fn count_stalls(&mut self, waited: impl Fn(usize) -> bool, time: Duration) {
         for (index, (job, sequence)) in self.jobs.iter_mut().zip(&self.sequences).enumerate() {
-            job.stalled_for = if index < ready { job.stalled_for.saturating_sub(time) } else { job.stalled_for + time };
+            job.stalled_for = if waited(index) { job.stalled_for + time } else { job.stalled_for.saturating_sub(time) };
             // Without a checkpoint, a pause costs the reply its prefill again.
             let price = if job.cache { Duration::ZERO } else { sequence.stats.prefill_time };
             job.is_stalled = job.stalled_for > MOST_STALLED + price;
@@ -260,7 +260,7 @@ impl Scheduler {
             } else if !self.jobs.is_empty() {
                 return Ok(true);
             } else if state.batches() > 0 {
-                // Only paused replies are left, and their masks are not in yet.
+                // Only paused replies are left, and their masks or images are not in yet.
                 queue.changed.wait_for(&mut state, LEAST_PATIENCE);
             } else if self.cache.is_saving() {
                 drop(state);

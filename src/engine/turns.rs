@@ -8,7 +8,7 @@ use crate::model::Capacity;
 
 /// The matchers that may exist beyond one for each slot. Each has a thread and its grammar's caches.
 const SPARE_MATCHERS: usize = 8;
-/// A reply gives way once it has spent this much longer waiting for its masks than in rounds.
+/// A reply gives way once it has spent this much longer waiting for masks or images than in rounds.
 pub(super) const MOST_STALLED: Duration = Duration::from_millis(20);
 
 /// The first in line, unless the device's buffers cannot hold a full context for every slot and it has to wait for
@@ -32,8 +32,8 @@ pub(super) fn has_room_for_a_matcher(running: &[Job], paused_matchers: usize, ca
     running.iter().filter(|job| job.constraint.is_some()).count() + paused_matchers < capacity.slots + SPARE_MATCHERS
 }
 
-/// The running reply to pause for one whose batch has no slot: one that mostly waits for its grammar, or else the
-/// youngest of the batch with the most slots, if that has several.
+/// The running reply to pause for one whose batch has no slot: one that mostly waits for its grammar or the tower, or
+/// else the youngest of the batch with the most slots, if that has several.
 pub(super) fn next_to_pause(newcomer: &Candidate, running: &[Job], capacity: &Capacity) -> Option<usize> {
     let makes_room = |index: usize| {
         let others = running.iter().enumerate().filter(|&(other, _)| other != index);

@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::access::Caller;
 use super::error::ApiError;
+use super::sight::Sight;
 use super::{ServerConfig, instructions};
 use crate::{Effort, Engine, Event, Message, Reply, Request, ToolChoice};
 
@@ -24,6 +25,7 @@ pub(super) struct Context {
     pub config: Arc<ServerConfig>,
     pub model: String,
     pub caller: Caller,
+    pub sight: Sight,
 }
 
 pub(super) struct Call {

@@ -1,12 +1,14 @@
 //! The text and the images of a message, as all three chat routes have them.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::Cell;
 
+use axum::http::StatusCode;
 use serde_json::Value;
 
-use super::error::ApiResult;
+use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use crate::{Engine, Image, Message};
+use super::sight::{Sight, TOWER_WANTED};
+use crate::{Image, Message};
 
 /// Stands for what the model cannot take in a tool's result or an earlier turn. A refusal would come again with every
 /// later request.
@@ -18,23 +20,35 @@ pub(super) enum Part {
 }
 
 /// Reads the images of one request.
-pub(super) struct Images<'a> {
-    engine: &'a Engine,
+pub(super) struct Images {
+    sight: Sight,
     count: Cell<usize>,
-    /// Finding that out may take a look at the hub, so text alone never asks.
-    are_seen: OnceCell<bool>,
+    has_refused: Cell<bool>,
 }
 
-impl<'a> Images<'a> {
-    pub fn new(engine: &'a Engine) -> Self {
-        Self { engine, count: Cell::new(0), are_seen: OnceCell::new() }
+impl Images {
+    pub fn new(sight: Sight) -> Self {
+        Self { sight, count: Cell::new(0), has_refused: Cell::new(false) }
+    }
+
+    /// Whether an error that is on its way out is about an image.
+    pub fn has_refused(&self) -> bool {
+        self.has_refused.get()
     }
 
     /// Takes a part whose `type` says that it is an image. One that `is_new` is in the last message, and no tool's.
-    pub fn read(&self, mut part: Fields, is_new: bool, read: fn(&mut Fields) -> ApiResult<Image>) -> ApiResult<Part> {
-        if !self.are_seen.get_or_init(|| self.engine.sees_images()) {
-            return unreadable(&part, is_new, "is an image, and the model takes no images");
-        }
+    pub fn read(&self, part: Fields, is_new: bool, read: fn(&mut Fields) -> ApiResult<Image>) -> ApiResult<Part> {
+        let part = match self.sight {
+            Sight::Unknown => {
+                Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, TOWER_WANTED, "the tower is not open"))
+            }
+            Sight::Blind => unreadable(&part, is_new, "is an image, and the model takes no images"),
+            Sight::Seeing => self.counted(part, read),
+        };
+        part.inspect_err(|_| self.has_refused.set(true))
+    }
+
+    fn counted(&self, mut part: Fields, read: fn(&mut Fields) -> ApiResult<Image>) -> ApiResult<Part> {
         // The library checks this too, but only after every header has been read.
         let most = Image::MAX_PER_REQUEST;
         if self.count.replace(self.count.get() + 1) >= most {

@@ -22,6 +22,7 @@ mod responses;
 mod routes;
 mod settings;
 mod shape;
+mod sight;
 mod socket;
 mod timings;
 mod tokens;

@@ -14,7 +14,7 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 
-use super::access::{self, Caller, Intake};
+use super::access::{self, Arrival, Caller, Intake};
 use super::backlog::Backlog;
 use super::call::{Call, Context, unix_time};
 use super::error::{ApiError, ApiResult};
@@ -22,6 +22,7 @@ use super::fields::Fields;
 use super::generation::Generation;
 use super::metrics::{self, Metrics};
 use super::origin::Allowed;
+use super::sight::{Sight, TOWER_WANTED, TowerOpener};
 use super::{ServerConfig, anthropic, infill, openai, page, responses, tokens};
 use crate::Engine;
 
@@ -32,6 +33,7 @@ struct Server {
     started: u64,
     allowed: Allowed,
     intake: Intake,
+    tower: TowerOpener,
     unread_bytes: Arc<AtomicUsize>,
     metrics: Arc<Metrics>,
 }
@@ -45,8 +47,9 @@ pub(super) fn new(engine: Engine, config: ServerConfig, stands_alone: bool) -> R
     let model = config.model_name.clone().unwrap_or_else(|| engine.info().model.clone());
     let (intake, metrics, allowed) = (Intake::new(config.body_limit), Arc::new(Metrics::new()), Allowed::new(&config));
     let (cors, started) = (allowed.cors(), unix_time());
-    let context = Context { engine, config: Arc::new(config), model, caller: Caller::default() };
-    let server = Arc::new(Server { context, started, allowed, intake, unread_bytes: Arc::default(), metrics });
+    let context = Context { engine, config: Arc::new(config), model, caller: Caller::default(), sight: Sight::Unknown };
+    let (tower, unread_bytes) = Default::default();
+    let server = Arc::new(Server { context, started, allowed, intake, tower, unread_bytes, metrics });
     let generates = |route| {
         post(move |State(server): Shared, Extension(caller), uri: Uri, body: Body| {
             generate(server, caller, route, uri, body)
@@ -110,6 +113,24 @@ impl Server {
         json!({"id": id, "object": "model", "created": self.started, "owned_by": "redraft", "max_model_len": context})
     }
 
+    /// Runs `translate` on a body in the arrival's turn, and once more if that has asked for the tower.
+    async fn translate<T: Send + 'static>(
+        &self,
+        (arrival, body): (&Arrival<'_>, Vec<u8>),
+        caller: Caller,
+        translate: impl Fn(Fields, &Context) -> ApiResult<T> + Send + Sync + 'static,
+    ) -> ApiResult<T> {
+        let work = Arc::new(move |context: Context| translate(Fields::parse(&body)?, &context));
+        let run = |sight| {
+            let (work, context) = (work.clone(), Context { caller: caller.clone(), sight, ..self.context.clone() });
+            arrival.run(false, move || work(context))
+        };
+        match run(self.tower.known()).await {
+            Err(error) if error.code == TOWER_WANTED => run(self.tower.open(self.context.engine.clone()).await?).await,
+            translated => translated,
+        }
+    }
+
     /// Whatever has stopped the engine's service, it is a 503: another replica can answer.
     fn health(&self) -> ApiResult<()> {
         self.context.engine.health().map_err(|error| {
@@ -135,8 +156,7 @@ async fn generate(server: Arc<Server>, caller: Caller, translate: Translate<Call
     let queued = async {
         let (arrival, body) = server.intake.take(body).await?;
         server.health()?;
-        let context = Context { caller, ..server.context.clone() };
-        let call = arrival.run(false, move || translate(Fields::parse(&body)?, &context)).await?;
+        let call = server.translate((&arrival, body), caller, translate).await?;
         let (Call { requests, choices, stream, is_constrained, awaits_prompt, writer }, engine) =
             (call, server.context.engine.clone());
         let streams = arrival.run(is_constrained, move || Ok(engine.stream_batch(requests, choices)?)).await?;
@@ -158,11 +178,10 @@ async fn generate(server: Arc<Server>, caller: Caller, translate: Translate<Call
 
 async fn answer(server: Arc<Server>, translate: Translate<Value>, uri: Uri, body: Body) -> Response {
     let answered = async {
-        let ((arrival, body), shared) = (server.intake.take(body).await?, server.clone());
+        let (arrival, body) = server.intake.take(body).await?;
         let backlog = Backlog::new(server.context.config.unread_limit, server.unread_bytes.clone());
-        arrival
-            .run(false, move || backlog.hold(translate(Fields::parse(&body)?, &shared.context)?.to_string().into()))
-            .await
+        let held = move |fields, context: &Context| backlog.hold(translate(fields, context)?.to_string().into());
+        server.translate((&arrival, body), Caller::default(), held).await
     };
     match answered.await {
         Ok(body) => ([(header::CONTENT_TYPE, "application/json")], body).into_response(),

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{PlacedImage, lenient};
+use super::{ImageAt, lenient};
 use crate::images::Image;
 
 /// Who wrote a [`Message`].
@@ -65,7 +65,7 @@ pub struct Message {
     /// The call that a tool's message answers. Only some chat templates use it.
     pub tool_call_id: Option<String>,
     /// Each with the bytes of `content` that came before it.
-    pub(super) images: Vec<PlacedImage>,
+    pub(super) images: Vec<ImageAt>,
 }
 
 /// The images count by their places in the text as it is now.

@@ -48,7 +48,7 @@ use vocabulary::Vocabulary;
 const MAX_PROMPT_BYTES: usize = 4 << 20;
 
 /// An image, after its place in a text or a list of tokens.
-pub(crate) type PlacedImage = (usize, Image);
+pub(crate) type ImageAt = (usize, Image);
 
 /// A model's tokenizer and chat template.
 pub(crate) struct Text {
@@ -204,7 +204,7 @@ impl Text {
 
     /// The ids, and each image with the index of the one pad token that stands for it. A template writes its own first
     /// token, as in transformers.
-    pub fn encode_prompt(&self, prompt: &Prompt) -> Result<(Vec<u32>, Vec<PlacedImage>)> {
+    pub fn encode_prompt(&self, prompt: &Prompt) -> Result<(Vec<u32>, Vec<ImageAt>)> {
         let Prompt { text, has_breaks, images, .. } = prompt;
         let ids = if *has_breaks { self.vocabulary.encode_broken(text) } else { self.encode(text, false) }?;
         let pad = self.image_pad_id().filter(|_| !images.is_empty());

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use redraft::{Backend, Draft, Drafter, Engine, EngineBuilder, ErrorKind, Event, Image, Message, Request};
 use safetensors::SafeTensors;
+use serde_json::json;
 
 use self::pictures::{chat_of, expected_pictures, picture};
 use crate::cache::as_cold;
@@ -175,14 +176,42 @@ fn a_later_engine_resumes_after_the_same_image_and_tower_alone() {
 
 #[test]
 fn text_is_answered_while_the_tower_works_and_a_cancelled_image_is_given_up() {
-    let engine = target(Backend::Cpu, GGUF).context(20_000).image_tokens(16_384).slots(2).build().unwrap();
-    // Its attention alone takes minutes.
+    let engine = target(Backend::Cpu, GGUF).context(20_000).image_tokens(16_384).build().unwrap();
+    // Its attention alone takes minutes, and it has to give up the one slot.
     let mut large = engine.stream(Request::chat([about(grey(4096), "?")])).unwrap();
     while !matches!(large.next().unwrap().unwrap(), Event::Prefill { done: 1.., .. }) {}
     assert_eq!(engine.generate(exactly(ask(STORY), 40)).unwrap().tokens.len(), 40);
     large.canceller().cancel();
     assert_eq!(large.wait().unwrap().stats.encoded_images, 0);
     assert_eq!(engine.generate(show("plain.png")).unwrap().stats.encoded_images, 1);
+}
+
+#[test]
+fn a_reply_that_has_given_up_its_slot_for_the_tower_gets_the_same_bits() {
+    for uses_cache in [true, false] {
+        let engine = cached(target(Backend::Cpu, GGUF).context(4096).drafter("mtp"));
+        let message = about(picture("plain.png"), "And ").with_image(grey(1200)).with_text("?");
+        let request = exactly(Request::chat([message]), 8).cache(uses_cache);
+        let seeing = engine.stream(request.clone().logits(true)).unwrap();
+        engine.generate(exactly(ask(STORY), 4)).unwrap();
+        assert_eq!(engine.status().active + engine.status().queued, 1, "the text has passed the image");
+        assert_same(&collect(seeing), &plain(&engine, request), "after a pause");
+    }
+}
+
+#[test]
+fn a_processor_has_the_defaults_of_its_class_and_no_setting_is_passed_over() {
+    let tokens_with = |processor: serde_json::Value| {
+        let folder = folder_of(&["models/vision"]);
+        std::fs::write(folder.path().join("preprocessor_config.json"), processor.to_string()).unwrap();
+        let engine = on(Backend::Cpu, Engine::builder(folder.path())).build().unwrap();
+        let ids = engine.tokenize(&Request::chat([about(grey(2000), "?")])).map_err(|error| error.to_string())?;
+        Ok::<_, String>(ids.into_iter().filter(|&id| id == PAD).count())
+    };
+    assert_eq!(tokens_with(json!({})), Ok(31 * 31));
+    assert_eq!(tokens_with(json!({"size": {"shortest_edge": 1024, "longest_edge": 9000}})), Ok(4));
+    assert!(tokens_with(json!({"resample": 2})).unwrap_err().contains("resample"));
+    assert!(tokens_with(json!({"rescale_factor": 0.0078})).unwrap_err().contains("rescale_factor"));
 }
 
 #[test]
@@ -205,6 +234,8 @@ fn a_tower_is_looked_for_when_the_first_image_comes() {
     assert!(!engine.sees_images() && lack.kind() == ErrorKind::Unsupported && lack.to_string().contains("--mmproj"));
 
     std::fs::write(&tower, &std::fs::read(fixture(MMPROJ)).unwrap()[..50_000]).unwrap();
+    // A damaged tower is not passed over for one that may be another model's.
+    std::fs::copy(fixture(MMPROJ), folder.path().join("mmproj-Q8_0.gguf")).unwrap();
     let damage = engine.generate(show("plain.png")).unwrap_err().to_string();
     assert!(damage.contains("mmproj-F16.gguf") && damage.contains("truncated"), "{damage}");
 

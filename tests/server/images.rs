@@ -242,6 +242,27 @@ fn a_model_that_cannot_see_refuses_a_question_and_is_told_of_a_result() {
 }
 
 #[test]
+fn a_tower_that_is_missing_or_damaged_is_tried_again_and_its_path_is_not_told() {
+    let folder = tempfile::tempdir().unwrap();
+    let (model, tower) = (folder.path().join("model.gguf"), folder.path().join("mmproj-F16.gguf"));
+    std::fs::copy(fixture("gguf/vision/vision-bf16.gguf"), &model).unwrap();
+    std::fs::write(&tower, "GGUF").unwrap();
+    let server = Server::start(build(redraft::Engine::builder(model)), |config| config.max_tokens = Some(1));
+    let parts = json!([shown(MESSAGES, &picture(1))]);
+    let message = refusal(&server, MESSAGES, &asking(MESSAGES, parts.clone()));
+    assert!(message.contains("takes no images") && !message.contains("mmproj"), "{message}");
+    let tokens = |parts: &Value| {
+        let reply = server.client.post("/v1/messages/count_tokens", &after_a_call(MESSAGES, parts.clone()));
+        reply.json(200)["input_tokens"].as_u64().unwrap()
+    };
+    let as_a_sentence = tokens(&parts);
+    assert_eq!(tokens(&json!([{"type": "search_result"}])), as_a_sentence);
+
+    std::fs::copy(fixture("gguf/vision/mmproj-vision-bf16.gguf"), tower).unwrap();
+    assert!(tokens(&parts) > as_a_sentence);
+}
+
+#[test]
 fn large_bodies_share_a_bounded_room() {
     let server = Server::start(scripted_engine(|builder| builder), |config| config.body_limit = 1000);
     let begin = |_| {

@@ -25,7 +25,7 @@ fn after_prompt<T: Send + 'static>(
         let mut embeddings = vec![None; images.all.len()];
         let mut sequence = decoder.open(0, (prompt, images), limit, (drafts(4), Sampling::default()), &cached());
         while !sequence.is_decoding() {
-            viewing.supply(&mut sequence, 0)?;
+            viewing.supply(&mut sequence, None, 0)?;
             for (seen, image) in embeddings.iter_mut().zip(&sequence.state.images.all) {
                 *seen = seen.take().or(image.embeddings.clone());
             }

@@ -131,9 +131,9 @@ impl Towers {
     }
 
     fn encode(&mut self, shown: &Shown, turns: &DeviceTurns, order: &Weak<Order>) -> Result<Embeddings> {
+        let size @ (width, height) = self.target.preprocessing.size(shown.grid);
+        let rgb = shown.image.resized_rgb(width, height)?;
         let mut encode = |tower: &Tower| {
-            let (width, height) = tower.preprocessing.size(shown.grid);
-            let rgb = shown.image.resized_rgb(width, height)?;
             let mut image = tower.begin(&rgb, shown.grid);
             turns.in_steps(|| {
                 ensure!(order.strong_count() > 0, InvalidInput, "the image is no longer wanted");
@@ -145,6 +145,7 @@ impl Towers {
             Ok(Arc::from(image.embeddings))
         };
         let target = encode(&self.target)?;
-        Ok(Embeddings { target, drafter: self.drafter.as_ref().and_then(|tower| encode(tower).ok()) })
+        let drafter = self.drafter.as_ref().filter(|tower| tower.preprocessing.size(shown.grid) == size);
+        Ok(Embeddings { target, drafter: drafter.and_then(|tower| encode(tower).ok()) })
     }
 }

@@ -52,7 +52,7 @@ impl Vision {
     }
 
     /// Opens the tower, or opens it again after its device has failed.
-    fn encoder(&self) -> Result<Arc<Encoder>> {
+    pub fn encoder(&self) -> Result<Arc<Encoder>> {
         let mut encoder = self.encoder.lock();
         match encoder.as_ref().filter(|encoder| encoder.is_running()) {
             Some(running) => Ok(running.clone()),

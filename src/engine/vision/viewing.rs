@@ -19,19 +19,20 @@ pub(in crate::engine) struct Viewing {
     encoder: Arc<Encoder>,
     images: Arc<[Shown]>,
     pad: u32,
-    /// That of the request's cache, if it uses one.
-    scope: Option<Scope>,
-    /// For each image, the order that it waits for, and whether it was the first to ask.
+    /// For each image, its order, and whether it was the first to ask.
     orders: Vec<Option<(Arc<Order>, bool)>>,
+    /// The order without which it cannot take another row.
+    awaited: Option<Arc<Order>>,
 }
 
 impl Viewing {
     pub(super) fn new(encoder: Arc<Encoder>, images: Vec<Shown>, pad: u32) -> Self {
-        Self { encoder, orders: vec![None; images.len()], images: images.into(), pad, scope: None }
+        Self { encoder, orders: vec![None; images.len()], images: images.into(), pad, awaited: None }
     }
 
-    pub fn within(self, scope: Option<Scope>) -> Self {
-        Self { scope, ..self }
+    /// Whether a slot is of no use to it just now.
+    pub fn waits_for_the_tower(&self) -> bool {
+        self.awaited.as_ref().is_some_and(|order| order.get().is_none()) && self.encoder.is_running()
     }
 
     /// Puts each image's ids in place of its pad tokens.
@@ -44,9 +45,11 @@ impl Viewing {
     }
 
     /// Orders the next images, gives the sequence those that are done, and takes away those that it has passed.
-    pub fn supply(&mut self, sequence: &mut Sequence, batch: u64) -> Result<()> {
+    /// `scope` is that of the request's cache, if it uses one.
+    pub fn supply(&mut self, sequence: &mut Sequence, scope: Option<Scope>, batch: u64) -> Result<()> {
+        self.awaited = None;
         let (needed_from, position) = (sequence.state.drafter_backlog().start, sequence.state.position());
-        let (audience, mut ahead) = (self.scope.map_or(Audience::Batch(batch), Audience::Scope), 0);
+        let (audience, mut ahead) = (scope.map_or(Audience::Batch(batch), Audience::Scope), 0);
         for ((placed, shown), order) in sequence.state.images.all.iter_mut().zip(&*self.images).zip(&mut self.orders) {
             if placed.positions().end <= needed_from {
                 (placed.embeddings, *order) = (None, None);
@@ -59,11 +62,14 @@ impl Viewing {
             let is_running = self.encoder.is_running();
             let Some(done) = order.get() else {
                 ensure!(is_running, Internal, "the tower has failed on an earlier image; send the request again");
+                if placed.start <= position {
+                    self.awaited = Some(order.clone());
+                }
                 continue;
             };
             let (embeddings, time) = done.clone()?;
             placed.embeddings = Some(embeddings);
-            if self.scope.is_some() {
+            if scope.is_some() {
                 self.encoder.orders.lock().keep(order);
             }
             if std::mem::take(is_first) {

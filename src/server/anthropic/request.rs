@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::tools;
 use super::writer::BlockWriter;
 use crate::server::call::{Call, Context, Conversation};
-use crate::server::content::{self, Images, Part};
+use crate::server::content::{self, Images, NOT_TEXT, Part};
 use crate::server::error::{ApiError, ApiResult, NO_THREADS};
 use crate::server::fields::Fields;
 use crate::server::{instructions, settings, shape};
@@ -38,7 +38,7 @@ pub(in crate::server) fn count_tokens(mut fields: Fields, context: &Context) -> 
 
 /// Also the JSON schema of the answer, if it has one.
 fn conversation(fields: &mut Fields, context: &Context) -> ApiResult<(Conversation, Option<Value>)> {
-    let (mut chat, images) = (Conversation::default(), Images::new(&context.engine));
+    let (mut chat, images) = (Conversation::default(), Images::new(context.sight));
     let mut system = content::only_texts(inner_parts(fields, "system", true, &images)?, fields, "system")?;
     system.retain(|text| !text.is_empty());
     chat.messages.extend(instructions::message(&system, "\n\n").filter(|_| !system.is_empty()));
@@ -115,11 +115,19 @@ fn parts(mut block: Fields, is_new: bool, images: &Images) -> ApiResult<Vec<Part
     Ok(vec![part])
 }
 
+/// A malformed block of a tool's or of an earlier turn would fail every later request too.
+fn parts_or_sentence(block: Fields, is_new: bool, images: &Images) -> ApiResult<Vec<Part>> {
+    match parts(block, is_new, images) {
+        Err(_) if !is_new && !images.has_refused() => Ok(vec![Part::Text(NOT_TEXT.into())]),
+        read => read,
+    }
+}
+
 /// The parts of all blocks in the field `name`.
 fn inner_parts(fields: &mut Fields, name: &str, is_new: bool, images: &Images) -> ApiResult<Vec<Part>> {
     let mut all = Vec::new();
     for block in blocks(fields, name)? {
-        all.extend(parts(block, is_new, images)?);
+        all.extend(parts_or_sentence(block, is_new, images)?);
     }
     Ok(all)
 }
@@ -160,6 +168,7 @@ fn add_message(mut fields: Fields, is_last: bool, images: &Images, messages: &mu
             Some("tool_result") => messages.push(tool_result(block, images)?),
             // A tool that ran at Anthropic, in a conversation that began there.
             Some(kind) if kind.ends_with("_tool_use") || kind.ends_with("_tool_result") => {}
+            Some(kind) if kind != "text" => shown.extend(parts_or_sentence(block, is_last, images)?),
             _ => shown.extend(parts(block, is_last, images)?),
         }
     }

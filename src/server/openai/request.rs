@@ -141,7 +141,7 @@ fn parts(fields: &mut Fields, read: impl Fn(Fields) -> ApiResult<Part>) -> ApiRe
 pub(in crate::server) fn conversation(fields: &mut Fields, context: &Context) -> ApiResult<Conversation> {
     fields.require("messages")?;
     let turns = fields.objects("messages")?;
-    let (count, images) = (turns.len(), Images::new(&context.engine));
+    let (count, images) = (turns.len(), Images::new(context.sight));
     let messages =
         turns.into_iter().zip(1..).filter_map(|(turn, number)| message(turn, number == count, &images).transpose());
     let messages = messages.collect::<ApiResult<_>>()?;

@@ -32,7 +32,7 @@ pub(in crate::server) fn create(mut fields: Fields, context: &Context) -> ApiRes
         fields.peek(name).into_iter().for_each(|given| *value = given.clone());
     }
 
-    let (mut input, images) = (Input::default(), Images::new(&context.engine));
+    let (mut input, images) = (Input::default(), Images::new(context.sight));
     input.tools.add(fields.objects("tools")?, None)?;
     input.configure(&mut fields)?;
     let opening = fields.optional("instructions")?;

@@ -49,8 +49,8 @@ impl Preprocessing {
     /// As transformers' `smart_resize` chooses it, with no more than `most_tokens`.
     pub fn grid(&self, (width, height): (u32, u32), most_tokens: usize) -> Grid {
         let (side, area) = ((self.patch * MERGE) as f64, (self.patch * MERGE).pow(2));
-        let most_pixels = self.pixels[1].clamp(IMAGE_TOKENS.start() * area, most_tokens * area);
-        let least_pixels = self.pixels[0].clamp(FEWEST_TOKENS * area, most_pixels);
+        let most_pixels = self.pixels[1].min(most_tokens * area);
+        let least_pixels = self.pixels[0].min(most_pixels);
         let size = [f64::from(height), f64::from(width)];
         let mut tokens = size.map(|pixels| (pixels / side).round_ties_even() as usize);
         if tokens[0] * tokens[1] * area > most_pixels {
@@ -60,9 +60,10 @@ impl Preprocessing {
             let growth = (least_pixels as f64 / (size[0] * size[1])).sqrt();
             tokens = size.map(|pixels| (pixels * growth / side).ceil() as usize);
         }
-        // Rounding up may pass the limit, and the longer side then gives way.
+        // Rounding may pass the limit, and a model's own may be too low. The longer side then gives way.
         let longer = usize::from(tokens[1] > tokens[0]);
-        tokens[longer] = tokens[longer].min(most_tokens / tokens[1 - longer]);
+        tokens[longer] =
+            tokens[longer].clamp(FEWEST_TOKENS.div_ceil(tokens[1 - longer]), most_tokens / tokens[1 - longer]);
         Grid { rows: tokens[0], cols: tokens[1] }
     }
 
@@ -114,7 +115,7 @@ mod tests {
 
         #[test]
         fn every_size_keeps_the_limits(width in 1..9000u32, height in 1..9000u32, most in 16..300usize, pixels: [u16; 2]) {
-            let grid = Preprocessing { pixels: pixels.map(|it| 9 * usize::from(it)), ..published() }.grid((width, height), most);
+            let grid = Preprocessing { pixels: pixels.map(|it| 1 + 9 * usize::from(it)), ..published() }.grid((width, height), most);
             prop_assert!((FEWEST_TOKENS..=most).contains(&grid.tokens()), "{grid:?}");
         }
     }

@@ -10,7 +10,7 @@ use super::{TowerLayerWeights, TowerWeights};
 use crate::error::{Result, ensure, error};
 use crate::weights::gguf::header::Metadata;
 use crate::weights::scope::{Format, Names};
-use crate::weights::settings::Settings;
+use crate::weights::settings::{Settings, unsupported};
 use crate::weights::tensors::Tensors;
 use crate::weights::{MAX_HEAD_DIM, Matrix, Projection, limits};
 
@@ -18,6 +18,8 @@ use crate::weights::{MAX_HEAD_DIM, Matrix, Projection, limits};
 const PUBLISHED_PIXELS: [usize; 2] = [1 << 16, 1 << 24];
 const LARGEST_PATCH: usize = 64;
 const MOST_POSITIONS: usize = 1 << 16;
+/// Pillow's number for the filter.
+const BICUBIC: usize = 3;
 const PROJECTOR: &str = "qwen3vl_merger";
 
 /// What a tower's settings say, once they are known to be supported.
@@ -49,7 +51,15 @@ impl Shape {
         settings.only("deepstack_visual_indexes", &[json!([])])?;
         let patch = settings.count("patch_size", LARGEST_PATCH)?;
 
-        let stated = Settings::json(&[processor, &processor["size"]]);
+        // A processor's file that leaves a setting out means the default of its class, which Qwen2-VL has given it.
+        let class = json!({"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280,
+            "image_mean": [0.481_454_66, 0.457_827_5, 0.408_210_73], "image_std": [0.268_629_54, 0.261_302_58, 0.275_777_11]});
+        let stated =
+            Settings::json(&[processor, &processor["size"], if processor.is_null() { processor } else { &class }]);
+        stated.only("resample", &[BICUBIC.into()])?;
+        if let Some(factor) = stated.positive("rescale_factor")?.filter(|factor| (factor * 255.0 - 1.0).abs() > 1e-5) {
+            return Err(unsupported("rescale_factor", &factor.into()));
+        }
         ["do_resize", "do_rescale", "do_normalize"].into_iter().try_for_each(|key| stated.only(key, &[true.into()]))?;
         stated.only("patch_size", &[patch.into()])?;
         let pixels = [["min_pixels", "shortest_edge"], ["max_pixels", "longest_edge"]];

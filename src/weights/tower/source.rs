@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::TowerWeights;
 use super::read::{self, Shape};
-use crate::error::{Result, ensure, error};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::weights::files::{self, Folder, file_name, folder_of};
 use crate::weights::gguf::{PartName, header};
 #[cfg(feature = "hub")]
@@ -78,9 +78,12 @@ impl TowerSource {
             let opened = fetched(&candidate, progress).and_then(|path| self.read_mmproj(&path));
             match opened {
                 Ok((shape, tensors)) => {
+                    tracing::info!("the tower for images is {}", candidate.display());
                     return read::assemble(shape, tensors).map_err(|error| about(&Source::Path(candidate), error));
                 }
-                Err(error) => _ = refusal.get_or_insert(error),
+                Err(error) if error.kind() == ErrorKind::Unsupported => _ = refusal.get_or_insert(error),
+                // The next one may be another model's, or a far larger download.
+                Err(error) => return Err(error),
             }
         }
         Err(refusal.unwrap_or_else(|| self.lack("no mmproj file of it lies beside it")))
@@ -106,7 +109,12 @@ impl TowerSource {
 
     fn fitting(&self, shape: Shape) -> Result<Shape> {
         let (output, width) = (shape.output, self.width()?);
-        ensure!(output == width, Load, "it is the tower of a model of width {output}, and {} has {width}", self.model);
+        ensure!(
+            output == width,
+            Unsupported,
+            "it is the tower of a model of width {output}, and {} has {width}",
+            self.model
+        );
         Ok(shape)
     }
 
