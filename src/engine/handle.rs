@@ -107,7 +107,7 @@ impl Engine {
     /// Starts from the built-in toy model and its drafter.
     #[cfg(any(test, feature = "demo"))]
     pub fn demo() -> EngineBuilder {
-        EngineBuilder::new(Source::Demo, Some(Source::Demo))
+        EngineBuilder::new(Source::DEMO, Some(Source::DEMO))
     }
 
     pub(super) fn start(

@@ -20,11 +20,11 @@ pub(crate) enum Source {
     Outline(PathBuf),
     /// The small trained pair that is built in.
     #[cfg(any(test, feature = "demo"))]
-    Demo,
+    Demo(demo::Pair),
     /// The built-in pair at a published model's shape, such as `4b`. Each matrix is made when its data is first read,
     /// so opening costs next to nothing.
     #[cfg(any(test, feature = "demo"))]
-    Grown { shape: String, vocabulary: Option<usize> },
+    Grown { pair: demo::Pair, shape: String, vocabulary: Option<usize> },
 }
 
 /// How much to download of a model that is not cached.
@@ -35,6 +35,14 @@ pub(crate) enum DownloadScope {
 }
 
 impl Source {
+    #[cfg(any(test, feature = "demo"))]
+    pub const DEMO: Self = Self::Demo(demo::PAIR);
+
+    #[cfg(any(test, feature = "demo"))]
+    pub fn grown(shape: &str, vocabulary: Option<usize>) -> Self {
+        Self::Grown { pair: demo::PAIR, shape: shape.into(), vocabulary }
+    }
+
     pub fn reaching(&self, reach: DownloadScope) -> Self {
         match self {
             Self::Path(path) if reach == DownloadScope::Headers => Self::Outline(path.clone()),
@@ -48,7 +56,7 @@ impl fmt::Display for Source {
         match self {
             Self::Path(path) | Self::Outline(path) => path.display().fmt(f),
             #[cfg(any(test, feature = "demo"))]
-            Self::Demo => f.write_str("demo"),
+            Self::Demo(_) => f.write_str("demo"),
             #[cfg(any(test, feature = "demo"))]
             Self::Grown { shape, .. } => write!(f, "demo-{shape}"),
         }
@@ -61,9 +69,9 @@ pub(crate) fn open_any(source: &Source, progress: Progress) -> Result<Opened> {
         Source::Path(path) => open_path(path, DownloadScope::Weights, progress),
         Source::Outline(path) => open_path(path, DownloadScope::Headers, progress),
         #[cfg(any(test, feature = "demo"))]
-        Source::Demo => demo::target().map(Opened::Target),
+        Source::Demo(pair) => (pair.target)().map(Opened::Target),
         #[cfg(any(test, feature = "demo"))]
-        Source::Grown { shape, vocabulary } => demo::grown_target(shape, *vocabulary).map(Opened::Target),
+        Source::Grown { pair, shape, vocabulary } => demo::grown_target(*pair, shape, *vocabulary).map(Opened::Target),
     };
     opened.inspect(log).map_err(|error| about(source, error))
 }
@@ -88,11 +96,12 @@ pub(super) fn open_any_drafter(source: &Source, progress: Progress) -> Result<Op
     match source {
         Source::Path(_) | Source::Outline(_) => open_any(source, progress),
         #[cfg(any(test, feature = "demo"))]
-        Source::Demo => demo::drafter().map(Opened::Drafter).inspect(log),
+        Source::Demo(pair) => (pair.drafter)().map(Opened::Drafter).inspect(log),
         #[cfg(any(test, feature = "demo"))]
-        Source::Grown { shape, vocabulary } => {
-            demo::grown_drafter(shape, *vocabulary).map(Opened::Drafter).inspect(log).map_err(|it| about(source, it))
-        }
+        Source::Grown { pair, shape, vocabulary } => demo::grown_drafter(*pair, shape, *vocabulary)
+            .map(Opened::Drafter)
+            .inspect(log)
+            .map_err(|it| about(source, it)),
     }
 }
 

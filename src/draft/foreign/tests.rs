@@ -8,7 +8,7 @@ use crate::weights::{self, Source};
 const STORY: &str = "Ada the fox lived in the forest.\n\n    Zoë is a judge in 東京, 12 x 7 = 84.<|im_end|>\n";
 
 fn toy(change: impl FnOnce(&mut TextSpec)) -> Text {
-    let mut spec = weights::open_target(&Source::Demo, &|_, _, _| {}).unwrap().text;
+    let mut spec = weights::open_target(&Source::DEMO, &|_, _, _| {}).unwrap().text;
     change(&mut spec);
     Text::new(spec).unwrap()
 }

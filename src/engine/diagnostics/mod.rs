@@ -21,7 +21,7 @@ pub use crate::text::printable;
 /// layers of that, `35b-a3b`.
 #[cfg(any(test, feature = "demo"))]
 pub fn grown(shape: &str, vocabulary: Option<usize>) -> EngineBuilder {
-    let source = crate::weights::Source::Grown { shape: shape.into(), vocabulary };
+    let source = crate::weights::Source::grown(shape, vocabulary);
     EngineBuilder::new(source.clone(), Some(source))
 }
 

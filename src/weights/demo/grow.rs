@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::Pair;
 use crate::error::{Result, ensure, error};
 use crate::weights::DType::{self, Q4_K, Q6_K, Q8_0};
 use crate::weights::{
@@ -74,8 +75,8 @@ fn size(shape: &str, vocabulary: Option<usize>, least: usize) -> Result<(Size, u
     Ok((size.1, vocabulary))
 }
 
-pub(in crate::weights) fn grown_target(shape: &str, vocabulary: Option<usize>) -> Result<TargetWeights> {
-    let small = super::target()?;
+pub(in crate::weights) fn grown_target(pair: Pair, shape: &str, vocabulary: Option<usize>) -> Result<TargetWeights> {
+    let small = (pair.target)()?;
     let tokens = small.embedding.rows;
     let (size, vocabulary) = size(shape, vocabulary, tokens)?;
     let [layers, heads, kv_heads] = size.target;
@@ -122,8 +123,8 @@ pub(in crate::weights) fn grown_target(shape: &str, vocabulary: Option<usize>) -
     })
 }
 
-pub(in crate::weights) fn grown_drafter(shape: &str, vocabulary: Option<usize>) -> Result<DrafterWeights> {
-    let small = super::drafter()?;
+pub(in crate::weights) fn grown_drafter(pair: Pair, shape: &str, vocabulary: Option<usize>) -> Result<DrafterWeights> {
+    let small = (pair.drafter)()?;
     let (size, vocabulary) = size(shape, vocabulary, small.vocabulary.unwrap_or(1))?;
     let ([layers, heads, kv_heads], target_layers) = (size.drafter, size.target[0]);
     let attention =

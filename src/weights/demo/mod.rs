@@ -25,10 +25,20 @@ fn folder(files: &Files) -> Folder<'static> {
     Folder::Memory(files.iter().map(|&(name, bytes)| (name, Bytes::embedded(bytes))).collect())
 }
 
-pub(super) fn target() -> Result<TargetWeights> {
+/// Opens the pair's two halves. Code that takes this as a value does not refer to their weights, so the linker drops
+/// those from a program that never asks for [`PAIR`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pair {
+    pub(super) target: fn() -> Result<TargetWeights>,
+    pub(super) drafter: fn() -> Result<DrafterWeights>,
+}
+
+pub(super) const PAIR: Pair = Pair { target, drafter };
+
+fn target() -> Result<TargetWeights> {
     huggingface::open(&folder(TARGET), None, "demo".into())?.target()
 }
 
-pub(super) fn drafter() -> Result<DrafterWeights> {
+fn drafter() -> Result<DrafterWeights> {
     huggingface::open(&folder(DRAFTER), None, "demo-dflash".into())?.drafter()
 }

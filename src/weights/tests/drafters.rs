@@ -12,7 +12,7 @@ fn all_dialects_give_the_same_drafter() {
     assert_eq!([z_lab.dialect, llama_cpp.dialect, beellama.dialect], ["z-lab", "llama.cpp", "beellama"]);
     assert_eq!(z_lab.taps, [1, 3, 6]);
     assert!(z_lab.embedding.is_none() && z_lab.head.is_none());
-    let built_in = open_drafter(&Source::Demo, &open_target(&Source::Demo, &quiet).unwrap(), &quiet)
+    let built_in = open_drafter(&Source::DEMO, &open_target(&Source::DEMO, &quiet).unwrap(), &quiet)
         .and_then(Opened::drafter)
         .unwrap();
     for other in [llama_cpp, beellama, built_in] {

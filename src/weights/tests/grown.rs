@@ -3,14 +3,14 @@
 use super::*;
 
 fn pair(shape: &str, vocabulary: Option<usize>) -> Result<(TargetWeights, DrafterWeights)> {
-    let source = Source::Grown { shape: shape.into(), vocabulary };
+    let source = Source::grown(shape, vocabulary);
     let target = open_target(&source, &quiet)?;
     open_drafter(&source, &target, &quiet).and_then(Opened::drafter).map(|drafter| (target, drafter))
 }
 
 #[test]
 fn the_built_in_model_is_the_fixture() {
-    assert_eq!(digest(&open_target(&Source::Demo, &quiet).unwrap()), digest(&target(fixture("pair/target"))));
+    assert_eq!(digest(&open_target(&Source::DEMO, &quiet).unwrap()), digest(&target(fixture("pair/target"))));
 }
 
 #[test]

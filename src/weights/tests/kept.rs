@@ -61,7 +61,7 @@ fn nothing_is_written_for_a_plan_or_a_built_in_model() {
     let user = User::new();
     let planned = quantize_and_keep(target(fixture("models/qwen2")), Recipe::Q8_0, None, user.store()).unwrap();
     let demo =
-        quantize_and_keep(open_target(&Source::Demo, &quiet).unwrap(), Recipe::Q8_0, None, user.store()).unwrap();
+        quantize_and_keep(open_target(&Source::DEMO, &quiet).unwrap(), Recipe::Q8_0, None, user.store()).unwrap();
     assert!(planned.keeper.is_some() && demo.keeper.is_none() && !user.home.join("kept").exists());
 }
 
