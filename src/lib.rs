@@ -16,7 +16,14 @@
 // Each item that needs a feature gets a badge that names it.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+// The command line names the library as its users do.
+#[cfg(all(feature = "cli", not(test)))]
+extern crate self as redraft;
+
 mod backend;
+#[cfg(all(feature = "cli", not(test)))]
+#[doc(hidden)]
+pub mod cli;
 mod constraint;
 mod draft;
 mod engine;
@@ -55,8 +62,8 @@ pub use draft::{Draft, Drafter};
 pub use engine::diagnostics;
 pub use engine::{
     AsyncStream, Backend, CacheDir, CacheDirEntry, Canceller, Device, DevicePlan, DraftSource, DrafterType, Engine,
-    EngineBuilder, Event, FinishReason, Info, KvType, MemoryItem, MemoryPlan, Progress, Quantization, Reply, Request,
-    Status, Stream, devices, testing,
+    EngineBuilder, Event, FinishReason, Info, KvType, MemoryItem, MemoryPlan, Progress, Quantization,
+    Reply, Request, Status, Stream, devices, testing,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use images::Image;

@@ -1,7 +1,6 @@
-//! The `redraft` command. It is a crate of its own, so it sees only the library's public API.
-
-mod cli;
+//! The `redraft` command. Its code is in the library, so that the Python package can run it too.
 
 fn main() -> std::process::ExitCode {
-    cli::run()
+    let commit = git_version::git_version!(args = ["--always", "--dirty", "--exclude=*"], fallback = "unknown");
+    redraft::cli::run(std::env::args_os().collect(), commit).into()
 }

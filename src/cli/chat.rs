@@ -61,7 +61,7 @@ pub fn run(args: Args) -> Outcome {
             }
             Ok(Next::Read) => {}
             Ok(Next::Leave) => break,
-            Err(failure) => drop(failure.report()),
+            Err(failure) => _ = failure.report(),
         }
     }
     Ok(())

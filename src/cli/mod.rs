@@ -24,7 +24,7 @@ mod transcript;
 mod verify;
 mod worker;
 
-use std::process::ExitCode;
+use std::ffi::OsString;
 
 use clap::{ColorChoice, CommandFactory, Parser, Subcommand};
 use tracing::Level;
@@ -93,8 +93,10 @@ enum Command {
     },
 }
 
-pub fn run() -> ExitCode {
-    let arguments: Vec<_> = std::env::args_os().collect();
+/// Runs a command line, whose first word is the program's name, and gives its exit code. A process may do so once.
+///
+/// The caller names the `commit` for bug reports, since the library would otherwise be compiled again after each.
+pub fn run(arguments: Vec<OsString>, commit: &str) -> u8 {
     if let Err(failure) = foreign::refuse(&arguments) {
         return failure.report();
     }
@@ -133,11 +135,11 @@ pub fn run() -> ExitCode {
         Command::Rm(args) => hub::remove(args),
         Command::Cache(args) => cache::run(args),
         Command::Devices(args) => devices::run(args),
-        Command::Doctor(args) => doctor::run(args),
+        Command::Doctor(args) => doctor::run(args, commit),
         Command::Measure(args) => measure::run(args),
         Command::Completions { shell } => completions(shell),
     };
-    outcome.map_or_else(|failure| failure.report(), |()| ExitCode::SUCCESS)
+    outcome.map_or_else(|failure| failure.report(), |()| 0)
 }
 
 fn completions(shell: clap_complete::Shell) -> Outcome {

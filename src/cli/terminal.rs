@@ -1,7 +1,6 @@
 //! Writing to stdout and stderr without panics, and without passing on anyone's control sequences.
 
 use std::io::{ErrorKind, Write};
-use std::process::ExitCode;
 
 use console::style;
 use redraft::diagnostics::printable;
@@ -92,9 +91,9 @@ impl Failure {
     }
 
     /// Tells the user, and gives the exit code.
-    pub fn report(&self) -> ExitCode {
-        let Some(message) = self.message() else { return ExitCode::SUCCESS };
+    pub fn report(&self) -> u8 {
+        let Some(message) = self.message() else { return 0 };
         note!("{} {}", style("error:").red().bold().for_stderr(), printable(message));
-        ExitCode::from(if matches!(self, Self::Usage(_)) { 2 } else { 1 })
+        if matches!(self, Self::Usage(_)) { 2 } else { 1 }
     }
 }

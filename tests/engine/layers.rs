@@ -68,13 +68,17 @@ fn imports_point_down() {
             // The command line and the server use only what the library exports.
             forbidden.extend(&ROOMS[2..]);
         }
+        if *room == "cli" {
+            forbidden.retain(|name| !names_after("pub mod ", &library).contains(name));
+        }
         let files = sources(&root.join(room));
         assert!(!files.is_empty());
         // A room's tests may drive the whole engine.
         let is_test =
             |file: &PathBuf| file.strip_prefix(&root).unwrap().with_extension("").iter().any(|part| part == "tests");
         for file in files.into_iter().filter(|file| !is_test(file)) {
-            let code = code(&file);
+            // The command line knows the crate by its name.
+            let code = code(&file).replace("redraft::", "crate::");
             let upward = names_after("crate::", &code).into_iter().find(|name| forbidden.contains(name));
             assert_eq!(upward, None, "{} imports from a room that it must not", file.display());
         }

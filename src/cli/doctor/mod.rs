@@ -24,9 +24,9 @@ pub struct Args {
     device: DeviceOptions,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: Args, commit: &str) -> Outcome {
     if args.report {
-        return report::print(&args.device);
+        return report::print(&args.device, commit);
     }
     let (began, meter) = (Instant::now(), Meter::new());
     say!("redraft {} on {OS} {ARCH}", env!("CARGO_PKG_VERSION"))?;

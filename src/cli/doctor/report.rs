@@ -18,7 +18,6 @@ use crate::cli::prompts::STORY;
 use crate::cli::terminal::{figure, inline, milliseconds, say};
 use crate::cli::transcript::decode_speed;
 
-const COMMIT: &str = git_version::git_version!(args = ["--always", "--dirty", "--exclude=*"], fallback = "unknown");
 /// The two limits keep the page within 80 lines.
 const MOST_FAILURES: usize = 12;
 const MOST_MATRICES: usize = 10;
@@ -43,11 +42,11 @@ struct Page<'a> {
     has_faults: bool,
 }
 
-pub fn print(options: &DeviceOptions) -> Outcome {
+pub fn print(options: &DeviceOptions, commit: &str) -> Outcome {
     let survey = Survey::take(options)?;
     let mut page = Page { options, meter: Meter::new(), has_faults: false };
     page.line(&format!("## Redraft {} on {OS} {ARCH}\n", env!("CARGO_PKG_VERSION")))?;
-    page.line(&format!("- Commit {COMMIT}, shaders {}", SHADERS_HASH.trim()))?;
+    page.line(&format!("- Commit {commit}, shaders {}", SHADERS_HASH.trim()))?;
     page.line(&format!("- Device: {}", code(&survey.chosen.device)))?;
     let device = survey.chosen_vulkan_device();
     if let Some(device) = device {
