@@ -7,7 +7,8 @@ use std::sync::Arc;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for a program to act on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A model or drafter is missing or damaged, or does not match its partner.
@@ -45,6 +46,7 @@ pub enum ErrorKind {
 ///
 /// Its message is complete. Where a file could not be read or written, or the hub not be reached,
 /// [`source`](std::error::Error::source) has the underlying error too, such as a [`std::io::Error`].
+/// `serde` writes its `kind`, `message`, `tokens` and `text`.
 ///
 /// ```
 /// use redraft::{Engine, ErrorKind};
@@ -53,13 +55,14 @@ pub enum ErrorKind {
 /// assert_eq!(error.kind(), ErrorKind::Load);
 /// assert!(error.tokens().is_empty());
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
     tokens: Vec<u32>,
     text: String,
     /// Nothing changes a cause, so a panic cannot leave one half-changed.
+    #[serde(skip)]
     cause: Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>,
 }
 

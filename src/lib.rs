@@ -62,7 +62,7 @@ pub use draft::{Draft, Drafter};
 pub use engine::diagnostics;
 pub use engine::{
     AsyncStream, Backend, CacheDir, CacheDirEntry, Canceller, Device, DevicePlan, DraftSource, DrafterType, Engine,
-    EngineBuilder, Event, FinishReason, Info, KvType, MemoryItem, MemoryPlan, Progress, Quantization,
+    EngineBuilder, EngineOptions, Event, FinishReason, Info, KvType, MemoryItem, MemoryPlan, Progress, Quantization,
     Reply, Request, Status, Stream, devices, testing,
 };
 pub use error::{Error, ErrorKind, Result};

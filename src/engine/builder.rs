@@ -9,7 +9,8 @@ use crate::draft::Drafter;
 use crate::weights::Source;
 
 /// Where the model runs. See [`EngineBuilder`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Backend {
     /// A hardware GPU if one starts, and otherwise the CPU. [`Info::notes`](crate::Info::notes) says which and why.
@@ -32,7 +33,8 @@ impl std::fmt::Display for Backend {
 }
 
 /// How a drafter's matrices are held. It cannot change the output. See [`EngineBuilder`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DrafterType {
     /// Quantised to 8 bits at load, which halves the drafter's cost. A trained drafter also leaves out the rarer
@@ -48,7 +50,8 @@ pub enum DrafterType {
 }
 
 /// What a target in floats or FP8 is quantised to at load. It does change the output. See [`EngineBuilder`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 #[allow(non_camel_case_types)]
 pub enum Quantization {
@@ -59,7 +62,8 @@ pub enum Quantization {
 }
 
 /// How keys and values are cached. The two types give slightly different logits. See [`EngineBuilder`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum KvType {
     /// 16-bit floats.
@@ -70,7 +74,7 @@ pub enum KvType {
 }
 
 /// How far a download or the loading has come. See [`EngineBuilder`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Progress<'a> {
     /// The file being downloaded or checked against its hash, or `None` while the weights are being loaded.

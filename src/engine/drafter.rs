@@ -19,7 +19,8 @@ use crate::weights::{self, DownloadScope, Found, Opened, Search, Source, TargetW
 /// assert_eq!(engine.info().drafter.as_deref(), Some("copy"));
 /// # Ok::<(), redraft::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum DraftSource {
     /// Nowhere: every request decodes plain.

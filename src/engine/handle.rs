@@ -53,7 +53,7 @@ struct Inner {
 /// assert_eq!((engine.info().context, engine.info().max_drafts), (512, 15));
 /// # Ok::<(), redraft::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Info {
     /// The target's name.
@@ -87,7 +87,7 @@ pub struct Info {
 /// assert_eq!((engine.status().active, engine.status().queued), (0, 0));
 /// # Ok::<(), redraft::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Status {
     /// Replies that have a slot.

@@ -25,7 +25,7 @@ const LEAST_DEFAULT_CACHE_BYTES: u64 = 64 << 20;
 /// println!("{plan}");
 /// # Ok::<(), redraft::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct MemoryPlan {
     /// [`Backend::Vulkan`] or [`Backend::Cpu`].
@@ -51,7 +51,7 @@ pub struct MemoryPlan {
 }
 
 /// One device's part in a [`MemoryPlan`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct DevicePlan {
     /// The device's name; a worker's includes its address.
@@ -65,7 +65,7 @@ pub struct DevicePlan {
 }
 
 /// One line of a [`MemoryPlan`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct MemoryItem {
     /// What it is for.

@@ -39,7 +39,8 @@ pub struct Reply {
     pub stop: Option<String>,
     /// Why it ended.
     pub finish_reason: FinishReason,
-    /// Rounds, acceptance and times.
+    /// Rounds, acceptance and times. `serde` also writes what its methods give, under their names.
+    #[serde(serialize_with = "super::forms::with_figures")]
     pub stats: Stats,
 }
 

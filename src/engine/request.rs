@@ -30,7 +30,7 @@ use crate::weights::SamplingDefaults;
 ///
 /// With `serde`, a request is an object whose fields have the names of the methods: one of `chat`, `text`, `tokens` and
 /// `infill`, and any of the settings. `infill` has a `prefix` and a `suffix`, and each of `related_files` a `name` and
-/// a `text`. `stop` is a list, and `logit_bias` and `template_args` are maps. An unknown field is an error, at any
+/// a `text`. `stop` is a string or a list, and `logit_bias` and `template_args` are maps. An unknown field is an error, at any
 /// depth. So is writing a request that has a [`token_mask`](Self::token_mask): set that after reading.
 ///
 /// ```

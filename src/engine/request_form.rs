@@ -38,6 +38,7 @@ struct Form {
     choice: Option<Vec<String>>,
     max_tokens: Option<usize>,
     min_tokens: usize,
+    #[serde(deserialize_with = "super::forms::one_or_more")]
     stop: Vec<String>,
     stop_token_ids: Vec<u32>,
     min_indent: usize,
@@ -193,6 +194,18 @@ impl Form {
                 ..Sampling::default()
             },
         })
+    }
+}
+
+impl Request {
+    /// Reads a request's `serde` form from JSON. An error names the field at fault.
+    ///
+    /// ```
+    /// let error = redraft::Request::from_json(r#"{"text": "Hello", "max_tokens": -1}"#).unwrap_err();
+    /// assert!(error.to_string().starts_with("the request: max_tokens: invalid value"));
+    /// ```
+    pub fn from_json(json: &str) -> crate::Result<Self> {
+        super::forms::from_json("the request", json)
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -110,6 +111,22 @@ impl Stream {
     /// A handle that ends the reply from another thread.
     pub fn canceller(&self) -> Canceller {
         Canceller { channel: Arc::downgrade(&self.channel), queue: Arc::downgrade(self.engine.queue()) }
+    }
+
+    /// Waits until [`next`](Iterator::next) would return at once, or gives `false` after `timeout`.
+    pub fn is_ready_within(&self, timeout: Duration) -> bool {
+        let is_pending = |state: &mut State| state.events.is_empty() && !state.finished;
+        let mut state = self.channel.state.lock();
+        self.channel.changed.wait_while_for(&mut state, is_pending, timeout);
+        !is_pending(&mut state)
+    }
+
+    /// The next event if there is one, for an event loop of your own. Otherwise `waker` is woken when there is.
+    pub fn poll_event(&mut self, waker: &Waker) -> Poll<Option<Result<Event>>> {
+        let mut state = self.channel.state.lock();
+        let event = state.next();
+        state.waker = event.is_pending().then(|| waker.clone());
+        event
     }
 
     /// Waits for the rest, and returns the whole reply.
@@ -236,9 +253,7 @@ impl AsyncStream {
 impl futures_core::Stream for AsyncStream {
     type Item = Result<Event>;
 
-    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let mut state = self.0.channel.state.lock();
-        state.waker = Some(context.waker().clone());
-        state.next()
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_event(context.waker())
     }
 }

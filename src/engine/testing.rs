@@ -26,7 +26,7 @@ use crate::error::{ensure, error};
 use crate::speculate::{DraftLen, SpeculativeConfig, Token};
 
 /// A request's plain and drafted replies.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
     /// With no drafts.
@@ -38,7 +38,7 @@ pub struct Comparison {
 }
 
 /// The first place where drafted decoding differs from plain decoding.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Difference {
     /// The index of the token in the reply.
@@ -138,15 +138,20 @@ fn describe(plain: Option<&Token>, drafted: Option<&Token>) -> Option<String> {
     (plain.id != drafted.id).then(|| format!("the token is {} plain and {} drafted", plain.id, drafted.id))
 }
 
-/// Panics unless [`compare`] and [`Comparison::check`] succeed.
+/// [`compare`] and then [`Comparison::check`].
 ///
 /// [`DraftLen::Auto`] depends on the clock, so here it stands for the longest draft: a test then always drafts.
-#[track_caller]
-pub fn assert_drafted_equals_plain(engine: &Engine, mut request: Request) -> Comparison {
+pub fn check(engine: &Engine, mut request: Request, watch: impl FnMut(Run, &Event)) -> Result<Comparison> {
     if request.speculation.draft_len == DraftLen::Auto {
         request.speculation.draft_len = DraftLen::Fixed(usize::MAX);
     }
-    match compare(engine, request, |_, _| {}).and_then(|comparison| comparison.check().map(|()| comparison)) {
+    compare(engine, request, watch).and_then(|comparison| comparison.check().map(|()| comparison))
+}
+
+/// Panics unless [`check`] succeeds.
+#[track_caller]
+pub fn assert_drafted_equals_plain(engine: &Engine, request: Request) -> Comparison {
+    match check(engine, request, |_, _| {}) {
         Ok(comparison) => comparison,
         Err(error) => panic!("{error}"),
     }
