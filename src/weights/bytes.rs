@@ -50,7 +50,7 @@ impl Bytes {
     }
 
     pub(super) fn map(file: &File, path: &Path) -> io::Result<Self> {
-        let stamp = Stamp::of(&file.metadata()?);
+        let stamp = Stamp::of(file)?;
         // SAFETY: the mapping is read-only. That nobody rewrites a model while it is in use is a documented condition.
         let map = unsafe { memmap2::Mmap::map(file) }?;
         let len = map.len();

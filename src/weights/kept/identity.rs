@@ -75,8 +75,9 @@ impl Label {
 
     /// Whether no start can use its file any more.
     pub fn is_stale(&self) -> bool {
-        let is_unchanged =
-            |(path, stamp): &(String, Stamp)| std::fs::metadata(path).is_ok_and(|now| Stamp::of(&now) == *stamp);
+        let is_unchanged = |(path, stamp): &(String, Stamp)| {
+            std::fs::File::open(path).and_then(|file| Stamp::of(&file)).is_ok_and(|now| now == *stamp)
+        };
         self.quantizer != quantizer()
             || !self.sources.iter().all(is_unchanged)
             || self.adapter.as_ref().is_some_and(|folder| !Path::new(folder).exists())

@@ -65,8 +65,6 @@ fn nothing_is_written_for_a_plan_or_a_built_in_model() {
     assert!(planned.keeper.is_some() && demo.keeper.is_none() && !user.home.join("kept").exists());
 }
 
-/// Other systems have no time that cannot be set back.
-#[cfg(unix)]
 #[test]
 fn one_changed_weight_is_noticed_even_with_the_files_size_and_time_as_they_were() {
     let (user, folder) = (User::new(), Scratch::copy("models/qwen2"));
