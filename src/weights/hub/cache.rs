@@ -251,11 +251,14 @@ impl Snapshot {
         let (pointer, blob) = (self.folder.join(file), self.repository.blob(hash));
         let relative: PathBuf = file.split('/').map(|_| "..").chain(["..", "blobs", hash]).collect();
         create_parent(&pointer).map_err(unwritable)?;
-        // A damaged copy, or a link that leads nowhere, may be in the way.
-        let _ = fs::remove_file(&pointer);
-        let is_linked = ways.iter().any(|way| match way {
-            Link::Symbolic => symlink(&relative, &pointer).is_ok(),
-            Link::Hard => fs::hard_link(&blob, &pointer).is_ok(),
+        let is_linked = ways.iter().any(|way| {
+            // A damaged copy, or a link that leads nowhere, may be in the way.
+            let _ = fs::remove_file(&pointer);
+            match way {
+                // Wine reports links that it has not made, and Windows makes some on a share that it will not follow.
+                Link::Symbolic => symlink(&relative, &pointer).is_ok() && pointer.exists(),
+                Link::Hard => fs::hard_link(&blob, &pointer).is_ok(),
+            }
         });
         if is_linked { Ok(()) } else { fs::rename(blob, pointer).map_err(unwritable) }
     }

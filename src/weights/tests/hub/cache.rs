@@ -75,7 +75,7 @@ fn a_second_program_waits_and_then_takes_what_the_first_fetched() {
             std::thread::yield_now();
         }
         setup.home.write(setup.cached(&format!("blobs/{hash}")), &bytes);
-        lock.unlock().unwrap();
+        drop(lock);
         assert_is(second.join().unwrap(), QWEN3);
     });
     assert_eq!(setup.mock.sent(), 0);

@@ -75,7 +75,7 @@ fn the_name_of_an_unfinished_download_removes_only_that() {
     let lock = fs::File::create(setup.home.join("hub/.locks/models--me--tiny/abc.lock")).unwrap();
     lock.lock().unwrap();
     assert_eq!(setup.remove("hf:me/tiny").unwrap_err().to_string(), "another program is downloading it");
-    lock.unlock().unwrap();
+    drop(lock);
     assert_eq!(setup.remove("hf:me/tiny").unwrap().bytes, 5);
     assert_eq!(setup.listed(), ["hf:me/tiny/a.gguf"]);
 }
