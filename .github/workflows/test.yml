@@ -22,16 +22,16 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - uses: Swatinem/rust-cache@v2
         with:
           key: ${{ matrix.part }}
       # With it, scripts/test takes conda-forge's software Vulkan driver, which has more of a GPU's features.
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
       - run: .ci/run ${{ matrix.part }}
 
-  # These runners have no Vulkan device, so they test the CPU backend.
+  # These runners have no Vulkan device and no Chromium, so they test the CPU backend without the page.
   other:
     strategy:
       fail-fast: false
@@ -43,16 +43,14 @@ jobs:
       run:
         shell: bash
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - uses: Swatinem/rust-cache@v2
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: python -m pip install -r scripts/requirements.txt
-      - run: >-
-          cargo test --locked --no-fail-fast --
-          --skip vulkan --skip devices:: --skip engine::tests::faults --skip work_on_the_host --skip a_greedy_round_waits
+      - run: scripts/test-portable
         env:
           REDRAFT_TEST_PYTHON: python
       - run: cargo run --locked -- doctor

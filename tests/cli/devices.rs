@@ -1,4 +1,4 @@
-//! Every command obeys `--backend`. These tests need a Vulkan driver; a software one will do.
+//! Every command obeys `--backend`. The tests that are named for Vulkan need a driver; a software one will do.
 
 use std::process::Command;
 
@@ -18,18 +18,25 @@ fn without_drivers(arguments: &str) -> Command {
     command
 }
 
-#[test]
-fn commands_run_where_they_are_told_to() {
-    for backend in ["cpu", "vulkan"] {
-        for command in WITH_JSON {
-            let report = redraft(&format!("{command} --json --backend {backend}")).run().exits(0).json();
-            assert_eq!(report.get("plan").unwrap_or(&report)["backend"], backend, "{command}");
-        }
+fn assert_commands_run_on(backend: &str) {
+    for command in WITH_JSON {
+        let report = redraft(&format!("{command} --json --backend {backend}")).run().exits(0).json();
+        assert_eq!(report.get("plan").unwrap_or(&report)["backend"], backend, "{command}");
     }
 }
 
 #[test]
-fn vulkan_fails_rather_than_use_the_cpu() {
+fn commands_run_on_the_cpu_when_told_to() {
+    assert_commands_run_on("cpu");
+}
+
+#[test]
+fn commands_run_on_vulkan_when_told_to() {
+    assert_commands_run_on("vulkan");
+}
+
+#[test]
+fn a_missing_driver_is_no_reason_to_use_the_cpu_against_orders() {
     for command in WITH_JSON.into_iter().chain(["chat", "doctor", "serve --port 0"]) {
         let finished = without_drivers(&format!("{command} --backend vulkan")).run().exits(1);
         assert!(finished.error().contains("Vulkan"), "{finished:#?}");
@@ -45,8 +52,8 @@ fn auto_falls_back_to_the_cpu_and_says_why() {
 }
 
 #[test]
-fn devices_json() {
-    insta::assert_snapshot!(outline(&redraft("devices --json").run().exits(0).json()));
+fn vulkan_devices_json() {
+    insta::assert_snapshot!("devices_json", outline(&redraft("devices --json").run().exits(0).json()));
 }
 
 #[test]

@@ -59,9 +59,11 @@ fn errors_name_the_cause() {
         (1, "generate hello --dump-logits no-such-folder/logits"),
         (1, "verify -n 1"),
     ];
+    let no_folder = std::fs::File::open("no-such-folder/logits").unwrap_err().to_string();
     let case = |(code, arguments)| {
         let finished = on_cpu(arguments).run().exits(code);
-        format!("$ redraft {arguments}\n{}\n", finished.error().split("\n\n").next().unwrap())
+        let message = finished.error().split("\n\n").next().unwrap().replace(&no_folder, "[the system's words]");
+        format!("$ redraft {arguments}\n{message}\n")
     };
     insta::assert_snapshot!(cases.map(case).join("\n"));
 }

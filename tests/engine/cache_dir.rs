@@ -99,9 +99,8 @@ fn another_setup_or_scope_gets_nothing() {
         base().kv_type(KvType::Q8_0),
         base().quantize(Quantization::Q8_0),
         base().drafter(fixture("gguf/llama-bf16.gguf")),
-        base().backend(Backend::Vulkan),
     ];
-    assert_eq!(others.map(|builder| cached(builder, text(1, 100))), [0; 4]);
+    assert_eq!(others.map(|builder| cached(builder, text(1, 100))), [0; 3]);
     assert_eq!(["a", "", "a"].map(|salt| cached(base(), text(1, 100).cache_salt(salt))), [0, 0, 99]);
 
     let config = model.path().join("config.json");
@@ -110,6 +109,13 @@ fn another_setup_or_scope_gets_nothing() {
         fs::write(&config, original.replace(from, to)).unwrap();
         assert_eq!(cached(base(), text(1, 100)), 0, "{to}");
     }
+}
+
+#[test]
+fn vulkan_gets_nothing_that_the_cpu_has_saved() {
+    let folder = tempdir().unwrap();
+    let cached = |backend| once(target(backend, "models/llama"), &folder, text(1, 100)).stats.cached_tokens;
+    assert_eq!([Backend::Cpu, Backend::Cpu, Backend::Vulkan].map(cached), [0, 99, 0]);
 }
 
 #[test]

@@ -138,7 +138,7 @@ fn the_results_do_not_depend_on_threads_or_the_automatic_length() {
 }
 
 #[test]
-fn work_on_the_host_is_exact_and_close_to_the_device_alone() {
+fn work_on_the_host_is_exact_and_close_to_vulkan_alone() {
     let request = exactly(ask(STORY), 60);
     let engine = pair(Backend::Vulkan).gpu_layers(3).prefix_cache_bytes(1 << 26).build().unwrap();
     assert_eq!(engine.info().notes, ["5 of 8 layers run on the CPU"]);

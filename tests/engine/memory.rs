@@ -79,7 +79,7 @@ fn decoding_costs(engine: &Engine) -> (u64, impl Fn(Count) -> u64) {
 }
 
 #[test]
-fn a_greedy_round_waits_twice_and_reads_little() {
+fn a_greedy_round_on_vulkan_waits_twice_and_reads_little() {
     let mtp = with_mtp_head();
     let drafters = ["pair/dflash", "pair/dflash2", SMALL_HYBRID];
     let pairs = drafters.map(|drafter| pair(Backend::Vulkan).drafter(fixture(drafter)));

@@ -84,7 +84,7 @@ fn remote_equals_local_for_experts_and_other_families(backend: Backend) {
 }
 
 #[test]
-fn two_equal_gpus_give_the_bits_of_one() {
+fn two_equal_vulkan_devices_give_the_bits_of_one() {
     let divided = || pair(Backend::Vulkan).devices([0, 0]);
     let layers =
         |builder: EngineBuilder| Vec::from_iter(builder.plan().unwrap().devices.into_iter().map(|it| it.layers));

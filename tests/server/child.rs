@@ -29,6 +29,7 @@ impl Process {
         assert!(self.child.try_wait().unwrap().is_none(), "it has exited:\n{}", self.log());
     }
 
+    #[cfg(target_os = "linux")]
     pub fn signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
@@ -48,6 +49,7 @@ impl Process {
         port.unwrap()
     }
 
+    #[cfg(target_os = "linux")]
     pub fn exit_code(&mut self) -> Option<i32> {
         wait_until("the server exits", || self.child.try_wait().unwrap().is_some());
         self.child.wait().unwrap().code()

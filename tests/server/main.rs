@@ -2,7 +2,6 @@
 
 mod agents;
 mod answers;
-#[cfg(target_os = "linux")]
 mod child;
 #[cfg(target_os = "linux")]
 mod crowding;
@@ -19,7 +18,6 @@ mod origins;
 #[cfg(target_os = "linux")]
 mod processes;
 mod refusals;
-#[cfg(target_os = "linux")]
 mod restarts;
 mod scopes;
 mod scripted;

@@ -1,13 +1,11 @@
 //! A cache folder under real processes. Whatever happens to it costs only time.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use serde_json::{Value, json};
-use tempfile::{TempDir, tempdir};
+use tempfile::{NamedTempFile, TempDir, tempdir};
 
 use crate::child::{redraft, replica};
 use crate::fixtures::fixture;
@@ -40,13 +38,18 @@ impl Desk {
         self.0.path().join(name)
     }
 
-    /// Runs `generate` from a shell that has done `before`. The logits go to a pipe, which no limit on files binds.
+    /// Runs `generate`, and gives its logits as stdout. With anything in `before`, it runs from a shell that has done
+    /// that, and the logits go to a pipe, which no limit on files binds.
     fn spawn(&self, before: &str, seed: u64, options: &str) -> Output {
         let ids: Vec<String> = (0..PROMPT_TOKENS).map(|at| ((at * at + 37 * seed) % 700).to_string()).collect();
-        let arguments =
-            format!("-m model -d copy -n 12 --ignore-eos --backend cpu --threads 1 --prompt-ids {}", ids.join(","));
-        let script =
-            format!("{before} exec \"$0\" generate {arguments} {options} --dump-logits /dev/fd/3 3>&1 >/dev/null");
+        let common = "generate -m model -d copy -n 12 --ignore-eos --backend cpu --threads 1";
+        let arguments = format!("{common} --prompt-ids {} {options} --dump-logits", ids.join(","));
+        if before.is_empty() {
+            let logits = NamedTempFile::new().unwrap().into_temp_path();
+            let output = redraft(arguments.split_whitespace()).arg(&logits).current_dir(&self.0).output().unwrap();
+            return Output { stdout: fs::read(logits).unwrap(), ..output };
+        }
+        let script = format!("{before} exec \"$0\" {arguments} /dev/fd/3 3>&1 >/dev/null");
         let mut shell = Command::new("sh");
         shell.args(["-c", &script, env!("CARGO_BIN_EXE_redraft")]).current_dir(&self.0).output().unwrap()
     }
@@ -88,8 +91,10 @@ fn paths_in(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// In a shell's blocks of 512 or 1,024 bytes. A lesson is smaller, and a state larger.
+#[cfg(target_os = "linux")]
 const FILE_LIMIT: &str = "ulimit -c 0; ulimit -f 64;";
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_full_disk_costs_only_time() {
     let desk = Desk::new();
@@ -100,8 +105,11 @@ fn a_full_disk_costs_only_time() {
     desk.assert_recovers();
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_kill_in_the_middle_of_a_write_costs_only_time() {
+    use std::os::unix::process::ExitStatusExt;
+
     let desk = Desk::new();
     // The system kills a process at the moment that a file reaches the limit.
     assert!(desk.spawn(FILE_LIMIT, 0, "--cache-dir cache").status.signal().is_some());
@@ -124,7 +132,11 @@ fn a_damaged_file_costs_only_time() {
         ("page", |bytes| vec![0; bytes.len()]),
     ];
     for (extension, damage) in damages {
-        for path in desk.files(extension).into_iter().filter(|path| path.to_string_lossy().contains("/149-")) {
+        for path in desk
+            .files(extension)
+            .into_iter()
+            .filter(|path| path.file_name().unwrap().to_string_lossy().starts_with("149-"))
+        {
             fs::write(&path, damage(fs::read(&path).unwrap())).unwrap();
         }
         desk.assert_recovers();
@@ -155,7 +167,7 @@ fn other_weights_under_the_same_name_cost_only_time() {
     // One weight changes its sign, and the file keeps its size and time.
     bytes[8 + header + (start + end) / 2 + 1] ^= 0x80;
     fs::write(&path, bytes).unwrap();
-    fs::File::open(path).unwrap().set_modified(modified).unwrap();
+    fs::File::options().write(true).open(path).unwrap().set_modified(modified).unwrap();
     desk.assert_recovers();
     assert!(desk.as_cold("", 0).logits != before);
 }
@@ -207,7 +219,8 @@ fn a_killed_server_has_saved_each_key_apart_and_in_private() {
     drop(server);
 
     for path in paths_in(folder.path()).into_iter().filter(|path| *path != notes) {
-        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+        #[cfg(unix)]
+        assert_eq!(std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o077, 0, "{path:?}");
         let bytes = [path.to_str().unwrap().as_bytes(), &fs::read(&path).unwrap_or_default()].concat();
         assert!(!bytes.windows(6).any(|window| window == b"sesame"), "{path:?}");
     }

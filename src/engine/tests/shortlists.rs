@@ -54,18 +54,22 @@ fn assert_rare_tokens_are_drafted_from_their_own_context(builder: EngineBuilder)
     }
 }
 
+fn assert_shortlisted(backend: Backend, model: &TempDir, drafter: &str) {
+    let builder = Engine::builder(model.path()).backend(backend);
+    assert_rare_tokens_are_drafted_from_their_own_context(builder.drafter(repeated(&[drafter]).path()));
+}
+
 #[test]
 fn a_shortlist_holds_the_rare_tokens_of_the_context() {
     let (toy, gemma) = (repeated(&["pair/target", "pair/mtp"]), repeated(&["models/gemma4"]));
-    let on = |backend, model: &TempDir| Engine::builder(model.path()).backend(backend);
-    assert_rare_tokens_are_drafted_from_their_own_context(on(Backend::Cpu, &toy).drafter("mtp"));
-    let pairs = [
-        (Backend::Cpu, &toy, "pair/dflash"),
-        (Backend::Cpu, &gemma, "models/gemma4-assistant"),
-        (Backend::Cpu, &gemma, "models/gemma4-dspark"),
-        (Backend::Vulkan, &gemma, "models/gemma4-dspark"),
-    ];
-    for (backend, model, drafter) in pairs {
-        assert_rare_tokens_are_drafted_from_their_own_context(on(backend, model).drafter(repeated(&[drafter]).path()));
-    }
+    let with_head = Engine::builder(toy.path()).backend(Backend::Cpu).drafter("mtp");
+    assert_rare_tokens_are_drafted_from_their_own_context(with_head);
+    assert_shortlisted(Backend::Cpu, &toy, "pair/dflash");
+    assert_shortlisted(Backend::Cpu, &gemma, "models/gemma4-assistant");
+    assert_shortlisted(Backend::Cpu, &gemma, "models/gemma4-dspark");
+}
+
+#[test]
+fn on_vulkan() {
+    assert_shortlisted(Backend::Vulkan, &repeated(&["models/gemma4"]), "models/gemma4-dspark");
 }
