@@ -13,51 +13,49 @@ jobs:
 
   build:
     strategy:
+      fail-fast: false
       matrix:
-        include:
-          # The oldest runner gives the binary that starts on the most systems.
-          - { os: ubuntu-22.04, target: x86_64-unknown-linux-gnu }
-          - { os: macos-15, target: aarch64-apple-darwin }
-          # Without this, the binary would need the Visual C++ runtime to be installed.
-          - { os: windows-2025, target: x86_64-pc-windows-msvc, rustflags: -C target-feature=+crt-static }
+        os: [ubuntu-24.04, macos-15, windows-2025]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 60
+    timeout-minutes: 90
     defaults:
       run:
         shell: bash
     env:
       RUSTUP_TOOLCHAIN: "1.95"
-      RUSTFLAGS: ${{ matrix.rustflags }}
-      TARGET: ${{ matrix.target }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: cargo install --locked --path . --target "$TARGET" --root installed
-      - name: Check the binary and its version
-        run: |
-          installed/bin/redraft doctor --backend cpu
-          test "$(installed/bin/redraft --version)" = "redraft ${GITHUB_REF_NAME#v}"
-      - name: Pack it
-        run: |
-          name=redraft-$GITHUB_REF_NAME-$TARGET
-          mkdir dist "$name"
-          cp -R installed/bin/* README.md SPECULATIVE.md CHANGELOG.md LICENSE-* docs "$name"
-          if [ "$RUNNER_OS" = Windows ]; then 7z a "dist/$name.zip" "$name"; else tar czf "dist/$name.tar.gz" "$name"; fi
-      - uses: actions/upload-artifact@v4
+      # The oldest that the wheel is for.
+      - uses: actions/setup-python@v6
         with:
-          name: ${{ matrix.target }}
-          path: dist/*
+          python-version: "3.11"
+      - run: scripts/release "$GITHUB_REF_NAME"
+      - uses: actions/upload-artifact@v6
+        with:
+          name: ${{ matrix.os }}
+          path: target/dist/*
+          if-no-files-found: error
+
+  # The image is not published. This shows that it builds, and that its drivers load.
+  image:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v6
+      - run: docker build --file Containerfile --tag redraft .
+      - run: docker run --rm redraft verify --backend vulkan --draft 7 -n 40
 
   publish:
-    needs: [test, build]
+    needs: [test, build, image]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           merge-multiple: true
-      - name: Attach the binaries to the tag's release
+      - name: Attach the archives and the wheels to the tag's release
         run: |
           sha256sum redraft-* > SHA256SUMS
           gh release view "$GITHUB_REF_NAME" > /dev/null || gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes
