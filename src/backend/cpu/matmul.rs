@@ -19,8 +19,9 @@ use crate::weights::DType;
 const BATCH: usize = 64;
 /// Fewer for float rows that lie apart, and so compete for the same cache sets.
 const FLOAT_BATCH: usize = 16;
-/// More float rows than a cache set has ways are interleaved first, so that a batch's next blocks lie side by side.
+/// The first-level cache holds so many lines that lie a multiple of `CACHE_PERIOD` floats apart.
 const CACHE_WAYS: usize = 8;
+const CACHE_PERIOD: usize = 1024;
 
 /// Evaluates `$float` with the [`float::Element`] of a panel of float weights, and `$integer` for other weights.
 macro_rules! with_element {
@@ -124,8 +125,10 @@ fn cycles(weights: Packed, matrices: usize, rows: usize) -> usize {
     weights.panels() * (matrices * weights.panel_bytes() / 16 + rows * per_row)
 }
 
+/// Float rows are interleaved where the copy pays: if it allows larger batches, or if they would evict each other.
 fn interleaved_rows(op: &MatMul) -> usize {
-    if op.weights.shape.dtype.is_integer() || op.rows <= CACHE_WAYS { 1 } else { op.rows.min(BATCH) }
+    let most_apart = if op.weights.shape.cols.is_multiple_of(CACHE_PERIOD) { CACHE_WAYS } else { FLOAT_BATCH };
+    if op.weights.shape.dtype.is_integer() || op.rows <= most_apart { 1 } else { op.rows.min(BATCH) }
 }
 
 /// The room for the interleaved rows.
