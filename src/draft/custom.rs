@@ -162,7 +162,7 @@ impl Custom {
         let Err(panic) = catch_unwind(AssertUnwindSafe(|| hook(drafter.as_mut()))) else { return true };
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         let message = message.unwrap_or("no message");
-        tracing::warn!("the custom drafter panicked ({message}); requests go on without it, with the same output");
+        tracing::warn!("the custom drafter failed ({message}); requests go on without it, with the same output");
         // Half-changed, it may panic again as it is dropped.
         let _ = catch_unwind(AssertUnwindSafe(|| self.drafter = None));
         false

@@ -24,6 +24,7 @@ pub(super) fn from_json<T: DeserializeOwned>(what: &str, json: &str) -> Result<T
 pub(super) fn one_or_more<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     match Value::deserialize(deserializer)? {
         Value::String(one) => Ok(vec![one]),
+        Value::Null => Ok(Vec::new()),
         more => Vec::deserialize(more).map_err(D::Error::custom),
     }
 }

@@ -19,6 +19,8 @@ use crate::speculate::Decoder;
 use crate::text::Text;
 use crate::weights::{SamplingDefaults, Source};
 
+/// A user's drafter runs on the engine's thread, and Python's limits on recursion count on a main thread's stack.
+const STACK_BYTES: usize = 8 << 20;
 const MAX_BATCH_REPLIES: usize = 1024;
 const MAX_BATCH_TOKENS: usize = 4 << 20;
 
@@ -120,7 +122,8 @@ impl Engine {
     ) -> Result<Self> {
         let queue = Arc::new(Queue::new(info.slots.saturating_add(waiting)));
         let scheduler = Scheduler::new(decoder, cache, text.clone(), queue.clone(), vision.turns.clone(), recalls);
-        let thread = std::thread::Builder::new().name("redraft".into()).spawn(move || scheduler.run());
+        let thread =
+            std::thread::Builder::new().name("redraft".into()).stack_size(STACK_BYTES).spawn(move || scheduler.run());
         let thread = thread.map_err(|cause| error!(Internal, "the engine's thread did not start: {cause}"))?;
         let preparer = Preparer::new(text.clone(), vision, sampling, &info);
         Ok(Self(Arc::new(Inner { info, text, preparer, queue, thread: Mutex::new(Some(thread)) })))
@@ -246,6 +249,12 @@ impl Engine {
     /// Starts a [`shutdown`](Self::shutdown), and returns at once. [`status`](Self::status) tells when nothing is left.
     pub fn close(&self) {
         self.0.queue.close();
+    }
+
+    /// Like [`close`](Self::close), and cancels the requests already taken. Unlike [`abort`](Self::abort), it lets the
+    /// cache folder save what they have read.
+    pub fn close_and_cancel(&self) {
+        self.0.queue.close_and_cancel();
     }
 
     /// Refuses new requests, and ends those already taken with [`ShutDown`](crate::ErrorKind::ShutDown) and their

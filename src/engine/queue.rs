@@ -55,6 +55,8 @@ pub(super) struct State {
     pub checkpoints: usize,
     /// No more requests are taken; those already taken are served.
     pub closing: bool,
+    /// Those are cancelled.
+    pub cancels_all: bool,
     /// Why nothing more is served.
     pub failure: Option<Error>,
     /// Why nothing is served until a worker is back.
@@ -96,9 +98,10 @@ impl State {
 
     pub fn drop_cancelled(&mut self) {
         for Batch { waiting, .. } in &mut self.batches {
-            if waiting.iter().any(|job| job.sender.is_cancelled()) {
+            let is_cancelled = |job: &Job| self.cancels_all || job.sender.is_cancelled();
+            if waiting.iter().any(is_cancelled) {
                 let cancelled: VecDeque<Job>;
-                (cancelled, *waiting) = waiting.drain(..).partition(|job| job.sender.is_cancelled());
+                (cancelled, *waiting) = waiting.drain(..).partition(is_cancelled);
                 cancelled.into_iter().for_each(|job| job.finish(FinishReason::Cancelled));
             }
         }
@@ -112,7 +115,8 @@ impl State {
     /// The replies that could run now: first those of the batches with the fewest slots, and of those the longest
     /// without a turn. It has at most `depth` of each batch.
     pub fn line(&mut self, depth: usize, has_room_for_a_matcher: bool) -> Vec<Candidate> {
-        if self.batches.iter().filter_map(|batch| batch.waiting.front()).any(|job| job.sender.is_cancelled()) {
+        let mut firsts = self.batches.iter().filter_map(|batch| batch.waiting.front());
+        if self.cancels_all || firsts.any(|job| job.sender.is_cancelled()) {
             self.drop_cancelled();
         }
         let mut line = Vec::new();
@@ -181,6 +185,12 @@ impl Queue {
 
     pub fn close(&self) {
         self.state.lock().closing = true;
+        self.changed.notify_all();
+    }
+
+    pub fn close_and_cancel(&self) {
+        let mut state = self.state.lock();
+        (state.closing, state.cancels_all) = (true, true);
         self.changed.notify_all();
     }
 

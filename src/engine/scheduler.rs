@@ -113,7 +113,8 @@ impl Scheduler {
 
     /// One round for every running request that is ready. `false` when the engine has closed and has nothing left to do.
     fn step(&mut self) -> Result<bool> {
-        while let Some(index) = self.jobs.iter().position(|job| job.sender.is_cancelled()) {
+        let cancels_all = self.queue.state.lock().cancels_all;
+        while let Some(index) = self.jobs.iter().position(|job| cancels_all || job.sender.is_cancelled()) {
             self.release(index, Ok(FinishReason::Cancelled));
         }
         // Stop if `Engine::abort` has set a failure.
@@ -182,7 +183,7 @@ impl Scheduler {
         let is_alone = || {
             let is_wanted = matches!(&self.jobs[..], [job] if !job.sender.is_cancelled());
             let state = self.queue.state.lock();
-            is_wanted && state.batches() == 1 && state.failure.is_none()
+            is_wanted && !state.cancels_all && state.batches() == 1 && state.failure.is_none()
         };
         let patience = Patience { span, is_alone: &is_alone };
 

@@ -20,7 +20,7 @@
 //! # Ok::<(), redraft::Error>(())
 //! ```
 
-use super::{Engine, Event, Reply, Request};
+use super::{Engine, Event, FinishReason, Reply, Request};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::speculate::{DraftLen, SpeculativeConfig, Token};
@@ -98,6 +98,10 @@ pub fn compare(engine: &Engine, request: Request, mut watch: impl FnMut(Run, &Ev
             watch(run, &event);
             match event {
                 Event::Token(token) => each(token),
+                // Only the engine's closing can cancel it, and a reply that is cut short is no difference.
+                Event::Done(reply) if reply.finish_reason == FinishReason::Cancelled => {
+                    return Err(error!(ShutDown, "the engine has shut down"));
+                }
                 Event::Done(reply) => return Ok(*reply),
                 _ => {}
             }

@@ -73,6 +73,7 @@ pub(crate) use matrix::{FP8_BLOCK, Matrix};
 pub(crate) use mtp::MtpWeights;
 pub(crate) use opened::Opened;
 pub(crate) use pairing::shares_vocabulary;
+pub(crate) use parallel::{for_each_chunk, threads_or_all};
 pub(crate) use quantize::{Recipe, quantize_target};
 pub(crate) use rope::Rope;
 pub(crate) use search::{Found, Search};

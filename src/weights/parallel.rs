@@ -1,4 +1,6 @@
-//! Making the rows of a matrix on several threads, whose number changes no byte.
+//! Work at load, such as making a matrix's rows, on several threads. Their number changes no byte.
+//!
+//! Each piece of work has a pool of its own: rayon's global one would have no threads in the child of a fork.
 
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
@@ -7,7 +9,7 @@ use rayon::prelude::*;
 const TASK_WEIGHTS: usize = 1 << 18;
 
 /// The threads that were asked for, or else one for each processor.
-pub(super) fn threads_or_all(threads: Option<usize>) -> usize {
+pub(crate) fn threads_or_all(threads: Option<usize>) -> usize {
     threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
 }
 
@@ -19,17 +21,27 @@ pub(super) fn make_rows(
     fill: impl Fn(usize, &mut [f32], &mut [u8]) + Sync,
 ) -> Vec<u8> {
     let (mut bytes, task_rows) = (vec![0; rows * row_bytes], TASK_WEIGHTS.div_ceil(cols));
-    let fill_task = |(task, rows): (usize, &mut [u8])| {
+    for_each_chunk(&mut bytes, task_rows * row_bytes, threads, |task, rows| {
         let mut values = vec![0.0; cols];
         for (row, out) in rows.chunks_mut(row_bytes).enumerate() {
             fill(task * task_rows + row, &mut values, out);
         }
-    };
-    let (threads, task_bytes) = (threads.min(rows.div_ceil(task_rows)), task_rows * row_bytes);
-    if !in_pool(threads, || bytes.par_chunks_mut(task_bytes).enumerate().for_each(fill_task)) {
-        bytes.chunks_mut(task_bytes).enumerate().for_each(fill_task);
-    }
+    });
     bytes
+}
+
+/// Calls `task` with the index and the elements of each chunk of `len`.
+pub(crate) fn for_each_chunk<T: Send>(
+    all: &mut [T],
+    len: usize,
+    threads: usize,
+    task: impl Fn(usize, &mut [T]) + Sync,
+) {
+    let (threads, task) =
+        (threads.min(all.len().div_ceil(len)), |(index, chunk): (usize, &mut [T])| task(index, chunk));
+    if !in_pool(threads, || all.par_chunks_mut(len).enumerate().for_each(task)) {
+        all.chunks_mut(len).enumerate().for_each(task);
+    }
 }
 
 /// Runs `work` on a pool of `threads`. Returns false, with nothing done, if there is only one or they cannot start.

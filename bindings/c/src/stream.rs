@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use redraft::{Canceller, Event, Stream};
@@ -85,7 +85,10 @@ pub extern "C" fn redraft_stream_ready(
     ready: Option<&mut MaybeUninit<bool>>,
 ) -> *mut RedraftError {
     answer(ready, "ready", || {
-        Ok(given(stream, "stream")?.events.lock().is_ready_within(Duration::from_millis(milliseconds.into())))
+        let deadline = Instant::now() + Duration::from_millis(milliseconds.into());
+        // Another thread may hold the lock while it waits for an event.
+        let events = given(stream, "stream")?.events.try_lock_until(deadline);
+        Ok(events.is_some_and(|events| events.is_ready_within(deadline.saturating_duration_since(Instant::now()))))
     })
 }
 

@@ -42,8 +42,13 @@ async def refuse(_: Request, error: redraft.Error) -> JSONResponse:
 
 
 @app.post("/generate")
-async def generate(question: Question) -> dict[str, str | float]:
-    reply = await app.state.engine.agenerate(**question.model_dump())
+async def generate(question: Question, request: Request) -> dict[str, str | float]:
+    async with await asyncio.to_thread(app.state.engine.stream, **question.model_dump()) as running:
+        # The body has been read, so the connection's next message is that the client has left.
+        leaving = asyncio.ensure_future(request.receive())
+        leaving.add_done_callback(lambda _: running.cancel())
+        reply = await running
+        leaving.cancel()
     return {"text": reply.text, "tokens_per_round": reply.stats.tokens_per_round}
 
 

@@ -107,25 +107,25 @@ class Engine:
         self.info: Info = filled(Info, json.loads(self._native.info()))
         _engines.add(self)
 
-    def generate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Reply:
+    def generate(self, prompt: Prompt | None = None, **options: Unpack[RequestOptions]) -> Reply:
         """Answers a user's message, a list of messages as OpenAI writes them, or continues token ids."""
         with self.stream(prompt, **options) as stream:
             return stream.wait()
 
-    async def agenerate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Reply:
+    async def agenerate(self, prompt: Prompt | None = None, **options: Unpack[RequestOptions]) -> Reply:
         """`generate` for asyncio. Cancelling the task cancels the request."""
         with await asyncio.to_thread(self.stream, prompt, **options) as stream:
             return await stream
 
-    def stream(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Stream:
+    def stream(self, prompt: Prompt | None = None, **options: Unpack[RequestOptions]) -> Stream:
         """Checks and queues a request, and returns without waiting for its reply."""
         return Stream(self, self._native.stream(request_json(prompt, options)))
 
-    def render(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> str:
+    def render(self, prompt: Prompt | None = None, **options: Unpack[RequestOptions]) -> str:
         """What the chat template makes of a request, without running it."""
         return self._native.render(request_json(prompt, options))
 
-    def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
+    def tokenize(self, prompt: Prompt | None = None, **options: Unpack[RequestOptions]) -> list[int]:
         """The tokens that the model would see for a request. They need not fit the context."""
         return self._native.tokenize(request_json(prompt, options))
 

@@ -15,13 +15,13 @@ class PillowImage(Protocol):
     def save(self, file: IO[bytes], format: str, /, *, compress_level: int) -> None: ...
 
 
-Image = str | os.PathLike[str] | bytes | bytearray | memoryview | PillowImage
-"""A file's name, a file's bytes, or an image from Pillow."""
+Image = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | PillowImage
+"""A file's name, its bytes or the open file, or an image from Pillow."""
 
 
 def parts(images: Iterable[Image] | Image) -> list[dict[str, Any]]:
-    # A single name would otherwise be taken for a list of letters.
-    is_many = isinstance(images, Iterable) and not isinstance(images, str | bytes | bytearray | memoryview)
+    # A single name would otherwise be taken for a list of letters, and an open file for one of lines.
+    is_many = isinstance(images, Iterable) and not isinstance(images, str | bytes | bytearray | memoryview | io.IOBase)
     listed: Any = images if is_many else [images]
     # The library finds the format from the bytes.
     urls = (f"data:image/*;base64,{base64.b64encode(_file_bytes(image)).decode()}" for image in listed)
@@ -31,6 +31,8 @@ def parts(images: Iterable[Image] | Image) -> list[dict[str, Any]]:
 def _file_bytes(image: object) -> bytes:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
+    if isinstance(image, io.BufferedIOBase):
+        return image.read()
     if isinstance(image, str | os.PathLike):
         try:
             with open(image, "rb") as file:

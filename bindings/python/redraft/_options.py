@@ -45,6 +45,8 @@ class EngineOptions(TypedDict, total=False):
 class RequestOptions(TypedDict, total=False):
     """All but the first five have the name and meaning of a method of Rust's `Request`. `None` leaves the default."""
 
+    messages: Sequence[Mapping[str, Any]] | None
+    """A conversation, in place of the prompt."""
     raw: bool | None
     """Continue the prompt as it is, with no chat template."""
     suffix: str | None

@@ -13,8 +13,11 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """What the user says, a conversation as OpenAI writes it, or token ids."""
 
 
-def request_json(prompt: Prompt, options: RequestOptions) -> str:
+def request_json(prompt: Prompt | None, options: RequestOptions) -> str:
     form = without_none(options)
+    if "messages" in form and prompt is not None:
+        raise InvalidInputError("give a prompt or `messages`, not both")
+    prompt = form.pop("messages", prompt)
     for key, field in (("draft", "draft_len"), ("rollback", "rollback")):
         if key in form:
             form["speculation"] = {**form.get("speculation", {}), field: form.pop(key)}
@@ -31,7 +34,7 @@ def _prompt(prompt: object, raw: bool, suffix: str | None) -> tuple[str, Any]:
         if suffix is not None:
             return "infill", {"prefix": prompt, "suffix": suffix}
         return ("text", prompt) if raw else ("chat", [{"role": "user", "content": prompt}])
-    if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+    if isinstance(prompt, bytes | bytearray | Mapping) or not isinstance(prompt, Iterable):
         raise InvalidInputError(
             f"a prompt is a string, a list of messages or of token ids, not {type(prompt).__name__}"
         )

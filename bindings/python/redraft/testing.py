@@ -20,7 +20,9 @@ class Comparison:
     drafted: Reply
 
 
-def assert_drafted_equals_plain(engine: Engine, prompt: Prompt, **options: Unpack[RequestOptions]) -> Comparison:
+def assert_drafted_equals_plain(
+    engine: Engine, prompt: Prompt | None = None, **options: Unpack[RequestOptions]
+) -> Comparison:
     """Runs a request plain and drafted, past the cache and with one seed, and compares the bits of every logit.
 
     It raises `MismatchError`, an `AssertionError`, at the first position that differs. It does so too if nothing was

@@ -1,12 +1,12 @@
 //! An engine, from its loading to its end.
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::thread::ThreadId;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use redraft::{Canceller, EngineOptions, Request, testing};
+use redraft::{EngineOptions, Request, testing};
 
 use crate::drafter::PythonDrafter;
 use crate::forms::{InvalidInputError, OrRaise, json};
@@ -38,7 +38,6 @@ impl Home {
 pub struct Engine {
     engine: Held<redraft::Engine>,
     home: Arc<Home>,
-    streams: Mutex<Vec<Weak<Canceller>>>,
     wakeups: Mutex<Option<Wakeups>>,
 }
 
@@ -87,15 +86,11 @@ impl Engine {
         let load = |reporter: Arc<Reporter<_>>| builder.on_progress(move |it| reporter.report(json(&it))).build();
         let show = |progress: String| on_progress.call1((progress,)).map(drop);
         let engine = Held::new(on_a_thread(py, load, show)?.or_raise(py)?);
-        Ok(Self { engine, home, streams: Mutex::default(), wakeups: Mutex::new(Some(wakeups)) })
+        Ok(Self { engine, home, wakeups: Mutex::new(Some(wakeups)) })
     }
 
     fn stream(&self, py: Python, request: String) -> PyResult<Stream> {
-        let events = self.with_request(py, request, redraft::Engine::stream)?;
-        let (canceller, mut streams) = (Arc::new(events.canceller()), self.streams.lock());
-        streams.retain(|stream| stream.strong_count() > 0);
-        streams.push(Arc::downgrade(&canceller));
-        Ok(Stream::new(events, canceller, self.home.clone()))
+        Ok(Stream::new(self.with_request(py, request, redraft::Engine::stream)?, self.home.clone()))
     }
 
     fn check_drafted_equals_plain(&self, py: Python, request: String) -> PyResult<String> {
@@ -144,15 +139,15 @@ impl Engine {
         self.wakeups.lock().take()
     }
 
-    /// With `cancel`, running replies end at once. Aborting would do that too, but lose what the cache has yet to save.
+    /// With `cancel`, running replies end at once.
     fn shutdown(&self, py: Python, cancel: bool) -> PyResult<()> {
         self.home.refuse_its_drafter()?;
         // The child of a fork has nothing to stop.
         let Ok(engine) = self.engine.get().cloned() else { return Ok(()) };
-        let streams = if cancel { self.streams.lock().clone() } else { Vec::new() };
         quietly(py, move || {
-            engine.close();
-            streams.iter().filter_map(Weak::upgrade).for_each(|stream| stream.cancel());
+            if cancel {
+                engine.close_and_cancel();
+            }
             engine.shutdown();
         })
     }

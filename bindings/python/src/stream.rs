@@ -19,13 +19,13 @@ use crate::warnings;
 pub struct Stream {
     /// It is locked only without the GIL.
     events: Held<Mutex<redraft::Stream>>,
-    canceller: Arc<Canceller>,
+    canceller: Canceller,
     home: Arc<Home>,
 }
 
 impl Stream {
-    pub fn new(events: redraft::Stream, canceller: Arc<Canceller>, home: Arc<Home>) -> Self {
-        Self { events: Held::new(Mutex::new(events)), canceller, home }
+    pub fn new(events: redraft::Stream, home: Arc<Home>) -> Self {
+        Self { canceller: events.canceller(), events: Held::new(Mutex::new(events)), home }
     }
 }
 
@@ -61,6 +61,7 @@ impl Stream {
 
     /// Like `next`, but where that would wait it gives `None`, and `wake` is among the engine's wake-ups later.
     fn poll(&self, py: Python, only_last: bool, wake: Py<PyAny>) -> PyResult<Option<String>> {
+        self.home.refuse_its_drafter()?;
         let (events, waker) = (self.events.get()?, self.home.bell.waker(wake));
         let item = py.detach(|| {
             let mut events = events.lock();

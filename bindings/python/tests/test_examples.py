@@ -36,6 +36,7 @@ def call(with_the_toy):
             with connection.getresponse() as response:
                 yield response
 
+    call.port = port
     yield call
     server.terminate()
     server.wait(DEADLINE)
@@ -56,6 +57,12 @@ def test_the_server(call):
 
     with call("/stream", prompt=STORY, max_tokens=None, ignore_eos=True, draft=0) as response:
         assert response.read(3) == b"Ada" and active() == 1
+    eventually(lambda: active() == 0, within=3)
+
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", call.port)) as leaver:
+        endless = {"prompt": STORY, "max_tokens": None, "ignore_eos": True, "draft": 0}
+        leaver.request("POST", "/generate", json.dumps(endless), {"content-type": "application/json"})
+        eventually(lambda: active() == 1)
     eventually(lambda: active() == 0, within=3)
 
 

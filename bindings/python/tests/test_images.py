@@ -1,6 +1,7 @@
 """Pictures, in each form that Python has for them."""
 
 import base64
+import io
 import json
 
 import PIL.Image
@@ -33,8 +34,8 @@ def answer(engine, prompt=QUESTION, **options):
 def test_every_form_of_a_picture_gives_the_same_bits(seeing):
     stats = seeing.generate(QUESTION, images=[PLAIN], max_tokens=1, cache=False).stats
     assert seeing.sees_images() and stats.encoded_images == 1 and stats.image_time > 0
-    expected = answer(seeing, images=[PLAIN])
-    for images in ([str(PLAIN)], [PLAIN.read_bytes()], (PIL.Image.open(PLAIN),), PLAIN, str(PLAIN)):
+    expected, opened = answer(seeing, images=[PLAIN]), io.BytesIO(PLAIN.read_bytes())
+    for images in ([str(PLAIN)], [PLAIN.read_bytes()], (PIL.Image.open(PLAIN),), PLAIN, str(PLAIN), opened):
         assert answer(seeing, images=images) == expected
 
     url = "data:image/png;base64," + base64.b64encode(PLAIN.read_bytes()).decode()

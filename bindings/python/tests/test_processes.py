@@ -127,6 +127,40 @@ def test_the_child_of_a_fork_is_refused_and_can_exit():
     )
 
 
+def test_the_child_of_a_fork_can_make_its_own_engine_on_vulkan():
+    code = """
+        import os
+        def answer():
+            with redraft.Engine.demo(backend="vulkan", context=64, drafter="none") as engine:
+                print(engine.generate(STORY, stop=" the").text)
+        answer()
+        if os.fork():
+            os.wait()
+        else:
+            answer()
+    """
+    assert run(*script(code)).stdout == "Ada\nAda\n"
+
+
+def test_closing_cancels_a_comparison_too():
+    code = """
+        import threading
+        engine = redraft.Engine.demo(**CPU)
+        def compare():
+            try:
+                redraft.testing.assert_drafted_equals_plain(engine, STORY, ignore_eos=True)
+            except redraft.Error as error:
+                print(error.kind)
+        threading.Thread(target=compare).start()
+        eventually(lambda: engine.status().active)
+        queued = engine.stream(STORY, **ENDLESS)
+        engine.close()
+        assert queued.wait().finish_reason == "cancelled" and not queued.wait().tokens
+    """
+    ran = run(*script(code))
+    assert (ran.returncode, ran.stdout) == (0, "shut_down\n"), ran.stderr
+
+
 def test_the_command_runs_and_has_its_exit_codes():
     assert run(*COMMAND, "--version").stdout == f"redraft {redraft.__version__}\n"
     assert run(*COMMAND, "generate", "--backend=cpu", "-n20", STORY).stdout.startswith(OPENING)

@@ -134,6 +134,8 @@ def test_closing_keeps_what_the_cache_has_yet_to_save(tmp_path):
         ([1], {"raw": True}, "need a prompt that is a string"),
         (None, {}, "not NoneType"),
         (b"Hello", {}, "not bytes"),
+        (bytearray(b"Hello"), {}, "not bytearray"),
+        (STORY, {"messages": []}, "not both"),
     ],
 )
 def test_a_bad_request_names_its_cause(engine, prompt, options, cause):
@@ -177,6 +179,10 @@ def test_the_package_knows_every_kind_of_error_and_event():
     assert set(redraft.events._READERS) == variants("src/engine/reply.rs", "Event")
 
 
+def test_messages_may_be_a_keyword(engine):
+    assert engine.render(messages=[{"role": "user", "content": STORY}]) == engine.render(STORY)
+
+
 def test_the_typed_keywords_are_those_that_the_library_reads(engine):
     def expected(call):
         with pytest.raises(redraft.InvalidInputError) as caught:
@@ -187,4 +193,4 @@ def test_the_typed_keywords_are_those_that_the_library_reads(engine):
     read = expected(lambda **options: engine.generate(STORY, **options))
     typed = set(redraft.RequestOptions.__annotations__)
     assert read - typed == {"chat", "text", "tokens", "infill", "speculation"}
-    assert typed - read == {"raw", "suffix", "images", "draft", "rollback"}
+    assert typed - read == {"messages", "raw", "suffix", "images", "draft", "rollback"}

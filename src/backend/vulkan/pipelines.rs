@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use ash::util::read_spv;
 use ash::{khr, vk};
-use rayon::prelude::*;
 
 use super::cache::Cache;
 use super::context::Context;
@@ -15,6 +14,7 @@ use super::kernel::{Kernel, Variant};
 use super::schedule::{BINDINGS, PUSH_WORDS};
 use crate::Result;
 use crate::error::error;
+use crate::weights::{for_each_chunk, threads_or_all};
 
 /// The id of `WIDEN_HALVES_BY_HAND` in `common.glsl`.
 const WIDEN_HALVES: u32 = 31;
@@ -87,7 +87,8 @@ impl Pipelines {
     /// Compiles those that are missing, on all cores.
     pub fn make_all(&mut self, variants: impl IntoIterator<Item = Variant>) -> Result<()> {
         let missing: BTreeSet<_> = variants.into_iter().filter(|variant| !self.made.contains_key(variant)).collect();
-        let compiled: Vec<_> = missing.into_par_iter().map(|variant| (variant, self.compile(variant))).collect();
+        let mut compiled: Vec<_> = missing.into_iter().map(|variant| (variant, Ok(vk::Pipeline::null()))).collect();
+        for_each_chunk(&mut compiled, 1, threads_or_all(None), |_, one| one[0].1 = self.compile(one[0].0));
         // All that were made are kept, even after a failure, so that they are destroyed in the end.
         let mut outcome = Ok(());
         for (variant, pipeline) in compiled {

@@ -14,11 +14,9 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use rayon::prelude::*;
-
 use crate::backend::WeightShape;
 use crate::weights::codebook::{Codebook, iq1_m_factor, regroup_iq2_xs, regroup_seven_signs, regroup_signs};
-use crate::weights::{DType, FP8_BLOCK, Matrix, nvfp4_scale_code};
+use crate::weights::{DType, FP8_BLOCK, Matrix, for_each_chunk, nvfp4_scale_code, threads_or_all};
 
 pub const TILE: usize = 64;
 /// The columns that share a header.
@@ -124,10 +122,11 @@ impl Layout {
     pub fn repack(&self, stack: &[Matrix], first_tile: usize, out: &mut [u32]) {
         let (tile_words, per_matrix) = (self.tile_words(), stack[0].rows.div_ceil(TILE));
         let (tiles, share) = (out.len() / tile_words, THREAD_WORDS.div_ceil(tile_words));
-        out.par_chunks_mut(tile_words).with_min_len(share).enumerate().for_each(|(index, out)| {
-            let (matrix, first_row) =
-                (&stack[(first_tile + index) / per_matrix], (first_tile + index) % per_matrix * TILE);
-            self.repack_tile(matrix, first_row..matrix.rows.min(first_row + TILE), out);
+        for_each_chunk(out, share * tile_words, threads_or_all(None), |task, out| {
+            for (tile, out) in (first_tile + task * share..).zip(out.chunks_mut(tile_words)) {
+                let (matrix, first_row) = (&stack[tile / per_matrix], tile % per_matrix * TILE);
+                self.repack_tile(matrix, first_row..matrix.rows.min(first_row + TILE), out);
+            }
         });
         let end_tile = first_tile + tiles;
         for (index, matrix) in
